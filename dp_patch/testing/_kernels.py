@@ -1,0 +1,117 @@
+"""Running an operator on the CPU the way that a GPU would: with its generator, and its kernels."""
+
+import functools
+import os
+import threading
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_flatten, tree_map_only
+
+from ._machine import Machine
+
+_generator_lock = threading.RLock()
+# A DataLoader can fork while another thread draws numbers.
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(
+        before=_generator_lock.acquire, after_in_parent=_generator_lock.release, after_in_child=_generator_lock.release
+    )
+
+
+def run(machine: Machine, device: int, operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    kernel, is_random, takes_generator = _describe(operator)
+    if not is_random or kwargs.get("generator") is not None:
+        return _call(kernel, operator, device, args, kwargs)
+    if device >= 0 and takes_generator:
+        return _call(kernel, operator, device, args, {**kwargs, "generator": machine.generators[device]})
+    with _generator_lock:
+        if device < 0:
+            return kernel(*args, **kwargs)
+        _swap_states(torch.default_generator, machine.generators[device])
+        try:
+            return _call(kernel, operator, device, args, kwargs)
+        finally:
+            _swap_states(torch.default_generator, machine.generators[device])
+
+
+@functools.cache
+def _describe(operator: Any) -> tuple[Callable[..., Any], bool, bool]:
+    name = operator._schema.name
+    is_missing = name in _CUDA_ONLY and not torch._C._dispatch_has_kernel_for_dispatch_key(name, "CPU")
+    return (
+        _CUDA_ONLY[name] if is_missing else operator,
+        torch.Tag.nondeterministic_seeded in operator.tags,
+        any(argument.name == "generator" and argument.kwarg_only for argument in operator._schema.arguments),
+    )
+
+
+def _swap_states(first: torch.Generator, second: torch.Generator) -> None:
+    state = first.get_state()
+    first.set_state(second.get_state())
+    second.set_state(state)
+
+
+def _call(kernel: Callable[..., Any], operator: Any, device: int, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    try:
+        return kernel(*args, **kwargs)
+    except RuntimeError as error:
+        if device < 0 or "not implemented for 'Half'" not in str(error):
+            raise
+    return _call_in_float32(operator, args, kwargs)
+
+
+def _call_in_float32(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Stand in for a float16 kernel, of which older versions of torch have few on the CPU."""
+    narrow: dict[int, Tensor] = {}
+
+    def widen(tensor: Tensor) -> Tensor:
+        if tensor.dtype != torch.float16:
+            return tensor
+        wide = tensor.float()
+        narrow[id(wide)] = tensor
+        return wide
+
+    def restore(tensor: Tensor) -> Tensor:
+        if id(tensor) in narrow:
+            return narrow[id(tensor)]
+        return tensor.half() if tensor.dtype == torch.float32 and not operator._schema.is_mutable else tensor
+
+    args, kwargs = tree_map_only(Tensor, widen, (args, kwargs))
+    if kwargs.get("dtype") == torch.float16:
+        kwargs["dtype"] = torch.float32
+    result = operator(*args, **kwargs)
+    for position, argument in enumerate(operator._schema.arguments):
+        if argument.alias_info and argument.alias_info.is_write:
+            for wide in tree_flatten(args[position] if position < len(args) else kwargs.get(argument.name))[0]:
+                if id(wide) in narrow:
+                    narrow[id(wide)].resize_(wide.shape).copy_(wide)
+    return tree_map_only(Tensor, restore, result)
+
+
+def _unscale(gradients: list[Tensor], found_inf: Tensor, inverse_scale: Tensor) -> None:
+    for gradient in gradients:
+        if not gradient.isfinite().all():
+            found_inf.fill_(1)
+        gradient.mul_(inverse_scale.item())
+
+
+def _update_scale(
+    scale: Tensor, good_steps: Tensor, found_inf: Tensor, growth: float, backoff: float, interval: int
+) -> Tensor:
+    if found_inf.item():
+        good_steps.zero_()
+        scale.mul_(backoff)
+    elif good_steps.add_(1).item() == interval:
+        good_steps.zero_()
+        if (scale * growth).isfinite().item():
+            scale.mul_(growth)
+    return scale
+
+
+# GradScaler's operators, which older versions of torch have for CUDA alone.
+_CUDA_ONLY: dict[str, Callable[..., Any]] = {
+    "aten::_amp_foreach_non_finite_check_and_unscale_": _unscale,
+    "aten::_amp_update_scale_": _update_scale,
+}

@@ -1,0 +1,100 @@
+"""Getting the modes, which torch keeps per thread, onto each thread that uses the devices."""
+
+import concurrent.futures.thread
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple, ParamSpec, TypeVar
+
+import torch
+
+from ._functions import FunctionMode
+from ._machine import Machine
+from ._operators import OperatorMode
+from ._patches import Patches
+
+_P = ParamSpec("_P")
+_R = TypeVar("_R")
+
+
+class _ModeStack(NamedTuple):
+    """One of the calling thread's two stacks. A mode's own `with` also sets flags that threads would race on."""
+
+    size: Callable[[], int]
+    at: Callable[[int], Any]
+    push: Callable[[Any], None]
+    pop: Callable[[], Any]
+
+    def modes(self) -> list[Any]:
+        return [self.at(index) for index in range(self.size())]
+
+    def remove(self, mode: object) -> None:
+        modes = self.modes()
+        if mode in modes:
+            above = [self.pop() for _ in modes[modes.index(mode) :]][:-1]
+            for other in reversed(above):
+                self.push(other)
+
+
+_C: Any = torch._C
+_FUNCTION_STACK = _ModeStack(
+    _C._len_torch_function_stack,
+    _C._get_function_stack_at,
+    _C._push_on_torch_function_stack,
+    _C._pop_torch_function_stack,
+)
+_OPERATOR_STACK = _ModeStack(
+    _C._len_torch_dispatch_stack,
+    _C._get_dispatch_stack_at,
+    _C._push_on_torch_dispatch_stack,
+    lambda: _C._pop_torch_dispatch_stack(None),
+)
+
+
+def drop_stopped_modes() -> None:
+    """Clear this thread of earlier simulations that it has outlived. No other thread can do that for it."""
+    for stack in (_FUNCTION_STACK, _OPERATOR_STACK):
+        for mode in stack.modes():
+            if isinstance(mode, (FunctionMode, OperatorMode)) and not mode.machine.running:
+                stack.remove(mode)
+
+
+class Modes:
+    """The two modes of one simulation."""
+
+    def __init__(self, machine: Machine) -> None:
+        self._machine = machine
+        self._modes = ((_FUNCTION_STACK, FunctionMode(machine)), (_OPERATOR_STACK, OperatorMode(machine)))
+
+    @contextmanager
+    def active(self) -> Iterator[None]:
+        """Simulate on this thread, unless it does already."""
+        drop_stopped_modes()
+        missing = [(stack, mode) for stack, mode in self._modes if self._machine.running and mode not in stack.modes()]
+        try:
+            for stack, mode in missing:
+                stack.push(mode)
+            yield
+        finally:
+            for stack, mode in missing:
+                stack.remove(mode)
+
+    def around(self, function: Callable[_P, _R]) -> Callable[_P, _R]:
+        def simulated(*args: _P.args, **kwargs: _P.kwargs) -> _R:
+            with self.active():
+                return function(*args, **kwargs)
+
+        return simulated
+
+
+def install(patches: Patches, modes: Modes) -> None:
+    def bootstrap(original: Callable[..., None], thread: Any) -> None:
+        # Pools tend to outlive a simulation, so their threads take part job by job.
+        is_pooled = getattr(thread, "_target", None) is concurrent.futures.thread._worker
+        (original if is_pooled else modes.around(original))(thread)
+
+    def submit(original: Callable[..., Any], pool: object, job: Any, /, *args: Any, **kwargs: Any) -> Any:
+        return original(pool, modes.around(job), *args, **kwargs)
+
+    patches.wrap(threading.Thread, "_bootstrap_inner", bootstrap)
+    patches.wrap(concurrent.futures.ThreadPoolExecutor, "submit", submit)
