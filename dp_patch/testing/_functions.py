@@ -21,6 +21,13 @@ from ._transfer import move
 _Function = Callable[..., Any]
 _handlers: dict[object, _Function] = {}
 _FROM_DATA = (torch.tensor, torch.as_tensor, torch.asarray, Tensor.new_tensor, torch.sparse_coo_tensor)
+_ARITHMETIC = frozenset(
+    getattr(owner, pattern.format(name))
+    for owner in (torch, Tensor)
+    for name in ("add", "sub", "mul", "div", "truediv", "pow", "lerp", "maximum", "minimum", "where")
+    for pattern in ("{}", "{}_", "__{}__", "__i{}__")
+    if hasattr(owner, pattern.format(name))
+)
 
 
 class FunctionMode(TorchFunctionMode):
@@ -40,6 +47,8 @@ class FunctionMode(TorchFunctionMode):
             return _create(machine, device, func, args, {**kwargs, "device": "cpu"})
         if torch.is_autocast_enabled():
             args, kwargs = _autocast.cast_arguments(machine.memory, func, args, kwargs)
+        if func in _ARITHMETIC and torch.is_grad_enabled():
+            args = _with_scalars_moved(machine, func, args)
         result = func(*args, **kwargs)
         if isinstance(result, (Tensor, tuple, list)):
             _decide(machine, result, args)
@@ -65,6 +74,20 @@ def _create(machine: Machine, device: int, func: _Function, args: tuple[Any, ...
     _decide(machine, result, ())
     result = move(machine, result, device)
     return result.requires_grad_() if requires_grad else result
+
+
+def _with_scalars_moved(machine: Machine, func: _Function, args: tuple[Any, ...]) -> tuple[Any, ...]:
+    """A CPU scalar may take part in GPU arithmetic. Moving it there gives its gradient a way back."""
+    scalars = [i for i, arg in enumerate(args) if isinstance(arg, Tensor) and arg.requires_grad and arg.dim() == 0]
+    if not scalars:
+        return args
+    device_of, moved = machine.memory.device_of, list(args)
+    device = max(map(device_of, tensors_in(args)))
+    is_in_place = re.fullmatch(r"__i\w+__|[a-z]+_", func.__name__)
+    for position in scalars:
+        if device != HOST and device_of(args[position]) == HOST and not (is_in_place and position == 0):
+            moved[position] = move(machine, args[position], device)
+    return tuple(moved)
 
 
 def _decide(machine: Machine, result: object, args: tuple[Any, ...]) -> None:
@@ -197,9 +220,6 @@ def _set_grad(machine: Machine, func: _Function, tensor: Tensor, gradient: Any) 
 def _get_grad(machine: Machine, func: _Function, tensor: Tensor) -> Any:
     gradient = func(tensor)
     _decide(machine, gradient, (tensor,))
-    if gradient is not None and gradient.dim() == 0 and gradient.is_cpu:
-        # A CPU scalar may take part in a GPU operator, and autograd then brings its gradient home.
-        machine.memory.place(storage_of(gradient), machine.memory.device_of(tensor))
     return gradient
 
 
@@ -228,11 +248,6 @@ def _pin_memory(machine: Machine, func: _Function, tensor: Tensor, device: Any =
     if machine.memory.device_of(tensor) != HOST:
         raise RuntimeError("cannot pin a CUDA tensor: only dense CPU tensors can be pinned")
     return tensor.clone()
-
-
-@_handles(Tensor.record_stream)
-def _record_stream(machine: Machine, func: _Function, tensor: Tensor, stream: object) -> None:
-    pass
 
 
 @_handles(torch._pack_padded_sequence, torch._pad_packed_sequence)

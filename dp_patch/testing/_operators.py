@@ -24,6 +24,7 @@ _ONE_OPERAND = frozenset(
         "reshape_as",
         "resize_as_",
         "result_type",
+        "unflatten_dense_tensors",
         "view_as",
     }
 )

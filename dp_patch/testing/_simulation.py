@@ -4,7 +4,7 @@ import threading
 from collections.abc import Iterator
 from contextlib import _GeneratorContextManager, contextmanager
 
-from . import _autograd, _backends, _comm, _runtime, _serialization, _threads
+from . import _autograd, _backends, _comm, _constructors, _runtime, _serialization, _threads
 from ._machine import Machine
 from ._patches import Patches
 
@@ -74,6 +74,7 @@ def _simulate(n: int) -> Iterator[Simulation]:
         modes = _threads.Modes(machine)
         _backends.turn_compilers_off(patches)
         _runtime.install(patches, machine, modes.active)
+        _constructors.install(patches, machine)
         _comm.install(patches)
         _backends.install_cudnn(patches)
         _backends.install_grouping(patches, machine)

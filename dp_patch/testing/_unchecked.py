@@ -44,7 +44,6 @@ def unchecked_devices(n: int) -> Iterator[None]:
         patches.set(Tensor, "device", machine.devices[0])
         patches.set(Tensor, "is_cuda", True)
         patches.set(Tensor, "get_device", lambda tensor: 0)
-        patches.set(Tensor, "record_stream", lambda tensor, stream: None)
         patches.set(Tensor, "cuda", cuda)
         patches.wrap(Tensor, "to", to)
         for name in (*_FACTORIES, *_FACTORIES_WITH_LIKE, *(f"{name}_like" for name in _FACTORIES_WITH_LIKE)):
