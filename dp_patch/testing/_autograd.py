@@ -4,6 +4,7 @@ Python code that autograd calls runs inside a call that the function mode is han
 off. And the engine, which sees CPU tensors, neither selects nor checks devices.
 """
 
+import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -36,13 +37,13 @@ def _as_tuple(values: Any) -> tuple[Any, ...]:
 
 def install(patches: Patches, machine: Machine, modes: Modes) -> None:
     memory = machine.memory
-    apply = vars(Function)["apply"].__func__
+    apply = inspect.getattr_static(Function, "apply")
 
     def devices_of(values: tuple[Any, ...]) -> list[int]:
         return [memory.device_of(value) if isinstance(value, Tensor) else HOST for value in values]
 
     def forward(cls: Any, /, *args: Any, **kwargs: Any) -> Any:
-        result = apply(cls, *args, **kwargs)
+        result = apply.__get__(None, cls)(*args, **kwargs)
         if machine.running:
             outputs = _as_tuple(result)
             with torch._C.DisableTorchFunction():

@@ -21,8 +21,9 @@ def turn_compilers_off(patches: Patches) -> None:
         patches.enter_context(torch.compiler.set_stance("force_eager"))
     else:
         patches.set(eval_frame, "set_eval_frame", lambda callback: None)
-    patches.callback(torch._C._jit_set_texpr_fuser_enabled, torch._C._jit_texpr_fuser_enabled())
-    torch._C._jit_set_texpr_fuser_enabled(False)
+    if hasattr(torch._C, "_jit_texpr_fuser_enabled"):
+        patches.callback(torch._C._jit_set_texpr_fuser_enabled, torch._C._jit_texpr_fuser_enabled())
+        torch._C._jit_set_texpr_fuser_enabled(False)
 
 
 def install_cudnn(patches: Patches) -> None:
@@ -36,7 +37,7 @@ def _flatten_parameters(rnn: Any) -> None:
         return
     if len({(w.device, w.dtype) for w in weights}) > 1 or len({w.data_ptr() for w in weights}) < len(weights):
         return
-    with torch.no_grad():
+    with torch.inference_mode(weights[0].is_inference()), torch.no_grad():
         flat = torch._utils._flatten_dense_tensors(weights)
         for weight, part in zip(weights, torch._utils._unflatten_dense_tensors(flat, weights), strict=True):
             weight.data = part

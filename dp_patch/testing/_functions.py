@@ -203,6 +203,15 @@ def _with_way_back(machine: Machine, value: Any, target: Tensor) -> Any:
     return value
 
 
+@_handles(_attribute("data").__get__)
+def _get_data(machine: Machine, func: _Function, tensor: Tensor) -> Any:
+    if torch._C._dispatch_keys(tensor).has(torch._C.DispatchKey.Python):
+        return func(tensor)
+    # Under any dispatch mode, older versions of torch fail at this for inference tensors.
+    with torch._C._DisableTorchDispatch():
+        return func(tensor)
+
+
 @_handles(_attribute("grad").__set__)
 def _set_grad(machine: Machine, func: _Function, tensor: Tensor, gradient: Any) -> None:
     if isinstance(gradient, Tensor):

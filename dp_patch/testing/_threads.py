@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from typing import Any, NamedTuple, ParamSpec, TypeVar
 
 import torch
+from torch.utils._python_dispatch import _pop_mode
 
 from ._functions import FunctionMode
 from ._machine import Machine
@@ -47,7 +48,7 @@ _OPERATOR_STACK = _ModeStack(
     _C._len_torch_dispatch_stack,
     _C._get_dispatch_stack_at,
     _C._push_on_torch_dispatch_stack,
-    lambda: _C._pop_torch_dispatch_stack(None),
+    _pop_mode,
 )
 
 

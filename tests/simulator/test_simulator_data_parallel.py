@@ -164,6 +164,7 @@ class Scripted(nn.Module):
         return (self.fc(x) * 2 + torch.ones(2, device=x.device)).tanh()
 
 
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this torch has no TorchScript")
 @pytest.mark.filterwarnings("ignore:.*torch.jit.script")
 @simulated_devices(2)
 def test_a_scripted_module_matches_the_cpu_also_once_it_is_optimized():

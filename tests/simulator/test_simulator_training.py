@@ -30,6 +30,8 @@ def assign_into(x):
 @pytest.mark.parametrize("home", ["cpu", "cuda:0"])
 @pytest.mark.parametrize("send", [lambda x: x.to(1), copy_into, assign_into])
 def test_first_and_second_gradients_return_to_their_device(send, home):
+    if send is assign_into and torch.__version__ < (2, 2):
+        pytest.skip("this torch does not show item assignment to function modes")
     x = torch.tensor([1.0, 2.0], device=home, requires_grad=True)
     (slope,) = torch.autograd.grad(send(x * 1).pow(3).sum(), x, create_graph=True)
     slope.sum().backward()
