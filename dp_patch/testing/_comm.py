@@ -83,7 +83,7 @@ def _scatter_out(tensor: Tensor, out: Sequence[Tensor], dim: int, streams: Any) 
     return [target.copy_(chunk) for target, chunk in zip(out, chunks, strict=True)]
 
 
-def _gather(tensors: Sequence[Tensor], dim: int, destination: int | None) -> Tensor:
+def _gather(tensors: Sequence[Tensor], dim: int, destination: int) -> Tensor:
     shape = _gathered_shape(tensors, dim)
     is_channels_last = all(
         t.is_contiguous(memory_format=torch.channels_last) and not t.is_contiguous() for t in tensors

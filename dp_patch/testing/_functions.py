@@ -39,6 +39,7 @@ class FunctionMode(TorchFunctionMode):
         machine, kwargs = self.machine, kwargs or {}
         if not machine.running:
             return func(*args, **kwargs)
+        machine.thread.is_idle_daemon = False
         if (handler := _handlers.get(func)) is not None:
             return handler(machine, func, *args, **kwargs)
         if kwargs.get("pin_memory"):

@@ -15,6 +15,7 @@ class _ThreadState(threading.local):
         self.device = 0
         self.streams: dict[int, Any] = {}
         self.destination: int | None = None
+        self.is_idle_daemon = False  # started during the simulation, and yet to call torch
 
 
 class Machine:

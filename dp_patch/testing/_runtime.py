@@ -59,7 +59,7 @@ def _install_queries(patches: Patches, machine: Machine) -> None:
     patches.replace(torch.cuda, "init", _nothing)
     patches.replace(torch.cuda, "ipc_collect", _nothing)
     patches.replace(torch.cuda, "_lazy_init", _refuse_real_cuda)
-    patches.replace(torch._C, "_cuda_clearCublasWorkspaces", _nothing)
+    patches.set(torch._C, "_cuda_clearCublasWorkspaces", _nothing)
     # Activation checkpointing saves the devices' random state only if this is set.
     patches.set(torch.cuda, "_initialized", True)
 

@@ -73,7 +73,7 @@ def _simulate(n: int) -> Iterator[Simulation]:
     with start(n) as (patches, machine):
         modes = _threads.Modes(machine)
         _backends.turn_compilers_off(patches)
-        _runtime.install(patches, machine, modes.active)
+        _runtime.install(patches, machine, modes.guarding)
         _constructors.install(patches, machine)
         _comm.install(patches)
         _backends.install_cudnn(patches)

@@ -3,7 +3,7 @@
 import concurrent.futures.thread
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any, NamedTuple, ParamSpec, TypeVar
 
 import torch
@@ -64,14 +64,14 @@ class Modes:
     """The two modes of one simulation."""
 
     def __init__(self, machine: Machine) -> None:
-        self._machine = machine
+        self.machine = machine
         self._modes = ((_FUNCTION_STACK, FunctionMode(machine)), (_OPERATOR_STACK, OperatorMode(machine)))
 
     @contextmanager
     def active(self) -> Iterator[None]:
         """Simulate on this thread, unless it does already."""
         drop_stopped_modes()
-        missing = [(stack, mode) for stack, mode in self._modes if self._machine.running and mode not in stack.modes()]
+        missing = [(stack, mode) for stack, mode in self._modes if self.machine.running and mode not in stack.modes()]
         try:
             for stack, mode in missing:
                 stack.push(mode)
@@ -79,6 +79,18 @@ class Modes:
         finally:
             for stack, mode in missing:
                 stack.remove(mode)
+
+    def guarding(self) -> AbstractContextManager[None]:
+        """`active`, for a device guard.
+
+        A daemon thread that begins with a guard is a worker, which is likely to outlive the simulation.
+        It takes part guard by guard, so that it is not left holding modes.
+        """
+        if self.machine.thread.is_idle_daemon:
+            self.machine.thread.is_idle_daemon = False
+            for stack, mode in self._modes:
+                stack.remove(mode)
+        return self.active()
 
     def around(self, function: Callable[_P, _R]) -> Callable[_P, _R]:
         def simulated(*args: _P.args, **kwargs: _P.kwargs) -> _R:
@@ -90,9 +102,12 @@ class Modes:
 
 def install(patches: Patches, modes: Modes) -> None:
     def bootstrap(original: Callable[..., None], thread: Any) -> None:
-        # Pools tend to outlive a simulation, so their threads take part job by job.
-        is_pooled = getattr(thread, "_target", None) is concurrent.futures.thread._worker
-        (original if is_pooled else modes.around(original))(thread)
+        if getattr(thread, "_target", None) is concurrent.futures.thread._worker:
+            # Pools tend to outlive a simulation, so their threads take part job by job.
+            original(thread)
+        else:
+            modes.machine.thread.is_idle_daemon = thread.daemon
+            modes.around(original)(thread)
 
     def submit(original: Callable[..., Any], pool: object, job: Any, /, *args: Any, **kwargs: Any) -> Any:
         return original(pool, modes.around(job), *args, **kwargs)

@@ -122,18 +122,23 @@ def test_a_pool_takes_part_job_by_job():
         assert older.submit(mode_count).result() == newer.submit(mode_count).result() == 0
 
 
-def test_an_older_thread_takes_part_inside_a_device_guard():
-    worker = Worker()
+def test_a_worker_takes_part_guard_by_guard():
+    older = Worker()
     with simulated_devices(2):
-        assert worker.run(guarded_job) == (1, 2)
-    assert worker.run(mode_count) == 0
-    worker.close()
+        newer = Worker()
+        for worker in (older, newer) * 2:
+            assert worker.run(guarded_job) == (1, 2)
+    for worker in (older, newer):
+        assert worker.run(mode_count) == 0
+        worker.close()
 
 
 def test_a_thread_started_in_a_simulation_takes_part_until_the_simulation_ends():
     with simulated_devices(2):
         worker = Worker()
-        assert worker.run(step) == torch.device("cuda:0")
+        for _ in range(2):
+            assert worker.run(step) == torch.device("cuda:0")
+            assert worker.run(guarded_job) == (1, 2)
         tensor = torch.ones(2, device=1)
     assert worker.run(lambda: (tensor + torch.ones(2)).device) == torch.device("cpu")
     with simulated_devices(2):
