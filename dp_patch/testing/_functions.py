@@ -15,7 +15,7 @@ from torch.utils._device import DeviceContext, _device_constructors
 from . import _autocast
 from ._machine import Machine, device_name
 from ._memory import HOST, UNDECIDED, storage_of
-from ._operators import tensors_in
+from ._operators import make_alias, tensors_in
 from ._transfer import move
 
 _Function = Callable[..., Any]
@@ -206,11 +206,14 @@ def _with_way_back(machine: Machine, value: Any, target: Tensor) -> Any:
 
 @_handles(_attribute("data").__get__)
 def _get_data(machine: Machine, func: _Function, tensor: Tensor) -> Any:
-    if torch._C._dispatch_keys(tensor).has(torch._C.DispatchKey.Python):
-        return func(tensor)
-    # Under any dispatch mode, older versions of torch fail at this for inference tensors.
-    with torch._C._DisableTorchDispatch():
-        return func(tensor)
+    return make_alias(func, tensor)
+
+
+@_handles(Tensor.view)
+def _view(machine: Machine, func: _Function, tensor: Tensor, /, *args: Any, **kwargs: Any) -> Any:
+    if "dtype" in kwargs or (args and isinstance(args[0], torch.dtype)):
+        return make_alias(func, tensor, *args, **kwargs)
+    return func(tensor, *args, **kwargs)
 
 
 @_handles(_attribute("grad").__set__)

@@ -1,7 +1,7 @@
 """The dispatch mode: it checks the devices of each operator's operands, and labels its results."""
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -67,6 +67,18 @@ def tensors_in(value: object) -> Iterator[Tensor]:
     elif isinstance(value, (list, tuple)):
         for item in value:
             yield from tensors_in(item)
+
+
+def make_alias(function: Callable[..., Any], tensor: Tensor, /, *args: Any, **kwargs: Any) -> Any:
+    """Make a tensor on the same storage, which needs no label, out of the mode's sight.
+
+    Under any dispatch mode, older versions of torch fail at `as_subclass`, and in inference mode
+    at `.data` and `view(dtype)`.
+    """
+    if torch._C._dispatch_keys(tensor).has(torch._C.DispatchKey.Python):
+        return function(tensor, *args, **kwargs)
+    with torch._C._DisableTorchDispatch():
+        return function(tensor, *args, **kwargs)
 
 
 class OperatorMode(TorchDispatchMode):

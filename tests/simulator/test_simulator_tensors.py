@@ -50,6 +50,21 @@ def test_a_tensor_reports_its_device(make, mode):
         assert vars(tensor) == {}
 
 
+def test_a_normal_tensor_can_be_reinterpreted_in_inference_mode():
+    tensor = torch.ones(2, device=1)
+    with torch.inference_mode():
+        bits = tensor.view(torch.int32)
+    assert (bits.device, bits.data_ptr()) == (SECOND, tensor.data_ptr())
+
+
+def test_a_subclass_keeps_its_type_and_device():
+    class Image(torch.Tensor):
+        pass
+
+    result = torch.ones(2).as_subclass(Image).cuda(1) + 1
+    assert (type(result), result.device) == (Image, SECOND)
+
+
 def test_the_current_device_is_the_default_index():
     with torch.cuda.device(1):
         assert torch.ones(1).cuda().device == torch.ones(1, device="cuda").device == SECOND
