@@ -47,3 +47,8 @@ class Patches:
             wrapt.unwrap_object(owner, name, wrapper)
         except (wrapt.WrapperNotFoundError, wrapt.WrapperNotOutermostError):
             self._buried[owner, name] = wrapper
+
+
+def without_our_wrapper(function: Any) -> Any:
+    """What ``function`` wraps, if it is a wrapper of ours."""
+    return function.__wrapped__ if getattr(function, "__globals__", None) is globals() else function

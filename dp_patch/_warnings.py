@@ -48,7 +48,7 @@ def warn_once(site: Site, problem: str, remedy: str) -> None:
     names = _announced.setdefault(site.owner, set())
     if site.name not in names:
         names.add(site.name)
-        _warn(f"{site} {problem}. {remedy}")
+        warn(f"{site} {problem}. {remedy}")
 
 
 def warn_guess(site: Site, problem: str, rule: str) -> None:
@@ -65,10 +65,10 @@ def postponed() -> Iterator[None]:
     finally:
         _postponed.reset(token)
     for message in messages:
-        _warn(message)
+        warn(message)
 
 
-def _warn(message: str) -> None:
+def warn(message: str) -> None:
     messages = _postponed.get()
     if messages is None:
         warnings.warn(message, DataParallelWarning, stacklevel=_depth_of_caller())
@@ -80,6 +80,11 @@ def _depth_of_caller() -> int:
     """The stack level of the first frame outside dp_patch, torch and the standard helpers between them."""
     frame: FrameType | None = sys._getframe(1)
     depth = 1
-    while frame and frame.f_globals.get("__name__", "").partition(".")[0] in ("dp_patch", "torch", "contextlib", "copy"):
+    while frame and frame.f_globals.get("__name__", "").partition(".")[0] in (
+        "dp_patch",
+        "torch",
+        "contextlib",
+        "copy",
+    ):
         frame, depth = frame.f_back, depth + 1
     return depth

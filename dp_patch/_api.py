@@ -1,0 +1,91 @@
+"""The public functions that need torch."""
+
+from typing import Any
+
+from torch import nn
+
+from dp_patch import _cache, _torch, _warnings
+from dp_patch._flow.distribute import Distributor, find_cuts
+from dp_patch._lock import LOCK
+from dp_patch._report import Report, report_of
+from dp_patch._state import descriptor, notes
+from dp_patch._state.declarations import declare
+from dp_patch._state.rules import AUTO, Split
+from dp_patch._state.shards import Shards
+from dp_patch._state.values import MISSING
+from dp_patch._warnings import Site
+
+__all__ = ["Split", "declare", "explain", "per_device", "release"]
+
+
+def per_device(module: nn.Module, name: str) -> list[Any]:
+    """The replicas' own values of an attribute, in device order.
+
+    Where they have none of their own, as for a buffer, this is what each gets at its next call.
+    A replica that lacks the attribute gives ``None``. A module that was never replicated gives one value.
+
+    Args:
+        module: the module that owns the attribute, or a ``DataParallel`` around it.
+        name: the attribute's name.
+
+    Example:
+        >>> [len(shard) for shard in dp_patch.per_device(net, "features")]
+        [6, 6]
+    """
+    _require_module("per_device", module)
+    if isinstance(module, nn.DataParallel) and name not in vars(module):
+        module = module.module
+    with LOCK:
+        stored = vars(module).get(name)
+        if type(stored) is Shards and not stored.was_edited():
+            return [None if part is MISSING else part for part in stored.parts]
+    value = getattr(module, name)
+    cache = next((cache for cache in _cache.caches_around(module) if id(module) in cache.members), None)
+    if cache is None or cache.journal.last_batch is None:
+        return [value]
+    cuts = find_cuts(
+        value, AUTO, notes.batch_axes_of(module, name), cache.journal.last_batch, Site(type(module), "", name)
+    )
+    with _torch.outside_inference_mode(grad=True):
+        replicas = [
+            Distributor(cache.devices[0], device, rank, lambda _: False) for rank, device in enumerate(cache.devices)
+        ]
+        return [replica.copy(value, cuts, private=False) if cuts else replica.move(value) for replica in replicas]
+
+
+def explain(model: nn.Module) -> Report:
+    """What dp_patch did for a model: each attribute that was written or translated, cache hits, and bytes.
+
+    Args:
+        model: a ``DataParallel``, the module that it wraps, or a module that contains either.
+
+    Example:
+        >>> print(dp_patch.explain(model))
+    """
+    _require_module("explain", model)
+    model = model.module if isinstance(model, nn.DataParallel) else model
+    paths = {id(module): path for path, module in model.named_modules()}
+    caches = sorted(_cache.caches_around(model), key=lambda cache: paths.get(id(cache.root()), ""))
+    prefixes = [paths.get(id(cache.root()), "") for cache in caches]
+    return report_of([cache.journal for cache in caches], type(model).__name__, prefixes)
+
+
+def release(model: nn.Module) -> None:
+    """Settle the state onto the source, deliver held gradients, and free the replicas. The model stays usable.
+
+    Args:
+        model: a ``DataParallel``, the module that it wraps, or a module that contains either.
+    """
+    _require_module("release", model)
+    with _warnings.postponed(), LOCK:
+        for cache in _cache.caches_around(model):
+            cache.release()
+        _cache.settle(model.modules())
+        descriptor.remove_unused()
+
+
+def _require_module(function: str, value: object) -> None:
+    if not isinstance(value, nn.Module):
+        raise TypeError(
+            f"dp_patch.{function}() takes a torch.nn.Module, not a {type(value).__name__}. Pass the model itself."
+        )

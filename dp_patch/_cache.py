@@ -1,0 +1,222 @@
+"""Everything that is kept for one source between calls. It hangs on the source, and dies with it."""
+
+import weakref
+from collections import deque
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from operator import attrgetter
+from typing import Any
+
+import torch
+from torch import nn
+
+from dp_patch import _lease, _options, _warnings
+from dp_patch._flow import shared
+from dp_patch._flow.context import Context
+from dp_patch._flow.weights import Transport
+from dp_patch._journal import Journal
+from dp_patch._lease import Lease
+from dp_patch._lock import LOCK
+from dp_patch._replicas.survey import Snapshot, Survey
+from dp_patch._replicas.tree import Tree
+from dp_patch._state import descriptor, notes, shards
+from dp_patch._state.batch import Batch
+from dp_patch._transport.held import HeldGradients
+from dp_patch._transport.kept import KeptCopies
+
+_IDLE_TREES_PER_DEVICE = 4
+# A training loop holds the last step's graph, and with it perhaps its replicas, until the next forward is done.
+_AWAITED_LEASES = 2
+
+live: "weakref.WeakSet[Cache]" = weakref.WeakSet()
+_kept_journals: list[Journal] | None = None
+
+
+@dataclass(frozen=True)
+class Request:
+    """What is known about a call when its replicas are made."""
+
+    batch: Batch | None = None
+    dim: int | None = None
+    no_sync: bool = False
+    exposed: bool = True
+
+
+class Cache:
+    def __init__(self, root: nn.Module) -> None:
+        self.root: Callable[[], nn.Module | None] = weakref.ref(root, self._forget)
+        self.journal = Journal(type(root).__name__)
+        self.held = HeldGradients()
+        self.members: dict[int, int] = {}  # the ids of the modules, as of the last call
+        self.devices: Sequence[torch.device] = ()  # of the last call
+        self._ran_inference = False
+        self._survey: Survey | None = None
+        self._idle: dict[int, list[Tree]] = {}
+        self._lent: weakref.WeakSet[Lease] = weakref.WeakSet()
+        self._awaited: deque[Lease] = deque(maxlen=_AWAITED_LEASES)
+        self._kept: KeptCopies | None = None
+        self._in_window = False
+        live.add(self)
+        if _kept_journals is not None:
+            _kept_journals.append(self.journal)
+
+    def lend(self, root: nn.Module, devices: list[torch.device], detach: bool, request: Request) -> Lease | None:
+        """Replicas that are ready to run, or None for a module that cannot be replicated as it stands."""
+        with _warnings.postponed(), LOCK:
+            self.reclaim()
+            snapshot = self._snapshot(root)
+            if not _is_replicable(snapshot, devices[0]):
+                return None
+            self.devices = devices
+            idle = [self._idle.get(rank) for rank in range(len(devices))]
+            self.journal.calls += 1
+            self.journal.cache_hits += all(idle)
+            trees = [own.pop() if own else Tree(snapshot.survey.outline) for own in idle]
+            context = Context(snapshot, trees, devices, self.journal, request.batch)
+            if self._ran_inference and not torch.is_inference_mode_enabled():
+                shared.thaw_all(context)
+            self._ran_inference = torch.is_inference_mode_enabled()
+            lease = Lease(context, self._transport(detach, request.no_sync), request.dim, request.exposed)
+        lease.dress()
+        return lease
+
+    def await_return(self, lease: Lease) -> None:
+        """From now on, ``lease`` is taken back as soon as nobody holds its replicas."""
+        if lease.exposed:
+            lease.live_with_replicas()
+        with LOCK:
+            self._lent.add(lease)
+            self._awaited.append(lease)
+            _lease.live.add(lease)
+
+    def reclaim(self, just_used: Lease | None = None) -> None:
+        with LOCK:
+            for lease in list(self._lent):
+                if lease not in self._lent:  # a finalizer has got here first
+                    continue
+                if lease.is_tangled:
+                    self._stop_awaiting(lease)
+                    if not lease.exposed:
+                        self._lent.discard(lease)
+                elif not lease.is_held():
+                    self._take_back(lease, waited=lease is not just_used)
+
+    def release(self, *, left_device: bool = False) -> None:
+        """Deliver held gradients, settle the state onto the source, and free the replicas."""
+        with LOCK:
+            self.held.deliver()
+            self.reclaim()
+            for lease in self._lent:
+                if lease.runs:
+                    lease.leave_replicas()
+            self._forget()
+            self.members = {}
+            root = self.root()
+            settle(root.modules() if root is not None else (), detach=left_device)
+
+    def _snapshot(self, root: nn.Module) -> Snapshot:
+        snapshot = self._survey.snapshot() if self._survey else None
+        while snapshot is None:
+            survey = Survey(root, self._forget_structure)
+            self._survey, self._idle, self.members = survey, {}, survey.outline.index
+            snapshot = survey.snapshot()
+        return snapshot
+
+    def _transport(self, detach: bool, no_sync: bool) -> Transport:
+        differentiable = torch.is_grad_enabled() and not detach
+        in_window = no_sync or self._in_window or bool(self.held)
+        self._in_window = no_sync or (in_window and not differentiable and bool(self.held))
+        always_kept = _options.current is not None and _options.current["broadcast"] == "changed"
+        kept = (self._kept or KeptCopies()) if always_kept or in_window else None
+        self._kept = kept if always_kept or self._in_window else None
+        return Transport(differentiable, self.held, hold=no_sync, kept=kept, closes=in_window and not no_sync)
+
+    def _take_back(self, lease: Lease, waited: bool) -> None:
+        self._lent.discard(lease)
+        _lease.live.discard(lease)
+        self._stop_awaiting(lease)
+        for rank, (tree, reusable) in enumerate(zip(lease.context.trees, lease.strip(waited), strict=True)):
+            idle = self._idle.setdefault(rank, [])
+            if reusable and lease.context.snapshot.survey is self._survey and len(idle) < _IDLE_TREES_PER_DEVICE:
+                idle.append(tree)
+
+    def _stop_awaiting(self, lease: Lease) -> None:
+        if lease in self._awaited:
+            self._awaited.remove(lease)
+
+    def _forget_structure(self, dead: Any = None) -> None:
+        self._survey, self._idle = None, {}
+
+    def _forget(self, dead: Any = None) -> None:
+        """Also breaks the cycle from here through the source's attributes and back, once the source has died."""
+        self._forget_structure()
+        self._awaited.clear()
+        self._kept, self._in_window = None, False
+        if dead is not None:
+            self.held, self.root = HeldGradients(), _no_module
+
+
+def _no_module() -> None:
+    return None
+
+
+def _is_replicable(snapshot: Snapshot, home: torch.device) -> bool:
+    tensors, outline = snapshot.parameters + snapshot.buffers, snapshot.survey.outline
+    if any(issubclass(kind, nn.parameter.UninitializedTensorMixin) for kind in set(map(type, tensors))):
+        return False
+    return set(map(attrgetter("device"), tensors)) <= {home} and not (
+        outline.scripted and outline.mixes_script_and_python
+    )
+
+
+def cache_of(root: nn.Module) -> Cache:
+    with LOCK:
+        carrier = notes.carrier_of(root)
+        if carrier.cache is None:
+            carrier.cache = Cache(root)
+        return carrier.cache  # type: ignore[no-any-return]
+
+
+def all_caches() -> list[Cache]:
+    with LOCK:
+        return list(live)
+
+
+def caches_around(model: nn.Module) -> list[Cache]:
+    """The caches of the sources that lie inside ``model``, or that it lies inside of."""
+    inside = set(map(id, model.modules()))
+    roots = [(cache, cache.root()) for cache in all_caches()]
+    return [
+        cache
+        for cache, root in roots
+        if root is not None
+        and (id(root) in inside or (id(model) in cache.members and any(m is model for m in root.modules())))
+    ]
+
+
+def settle(modules: Iterable[nn.Module], *, detach: bool = False) -> None:
+    values = [value for module in modules for value in vars(module).values()]
+    shards.settle([value for value in values if type(value) is shards.Shards], detach=detach)
+
+
+def release_all() -> None:
+    with LOCK:
+        for cache in list(live):
+            cache.release()
+        shards.settle(list(shards.live))  # of modules that have left their tree
+        descriptor.remove_unused()
+
+
+def deliver_gradients(model: nn.Module) -> None:
+    """Add the gradients that ``no_sync`` holds for ``model`` to ``.grad``. Costs nothing if there are none."""
+    if any(cache.held for cache in all_caches()):
+        for cache in caches_around(model):
+            cache.held.deliver()
+
+
+def keep_journals() -> list[Journal]:
+    """A list to which the journal of every source is added from now on, so that it outlives the source."""
+    global _kept_journals
+    if _kept_journals is None:
+        _kept_journals = [cache.journal for cache in all_caches()]
+    return _kept_journals

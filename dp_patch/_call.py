@@ -1,0 +1,212 @@
+"""What replaces ``DataParallel.forward``, ``replicate`` and ``parallel_apply``."""
+
+import contextlib
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from itertools import chain
+from typing import Any
+
+import torch
+from torch import nn
+
+from dp_patch import _cache, _lease, _no_sync, _options, _run, _scatter, _torch, _warnings
+from dp_patch._cache import Cache, Request
+from dp_patch._lease import Lease
+from dp_patch._lock import LOCK
+from dp_patch._patching import without_our_wrapper
+from dp_patch._replicas import running
+from dp_patch._replicas.tree import is_replica
+from dp_patch._state.batch import Batch
+from dp_patch._state.values import tensors_in
+
+Wrapper = nn.DataParallel[Any]
+
+
+@_torch.hidden_from_compiler
+def forward(wrapped: Callable[..., Any], wrapper: Wrapper, /, *inputs: Any, **kwargs: Any) -> Any:
+    if wrapper.device_ids and is_replica(wrapper):
+        return wrapper.module(*inputs, **kwargs)  # nested: the outer wrapper has split the batch already
+    if len(wrapper.device_ids) < 2 or not _torch.is_stock(wrapped):
+        return wrapped(wrapper, *inputs, **kwargs)
+    with torch.autograd.profiler.record_function("DataParallel.forward"):
+        replicas, inputs, module_kwargs = _scatter_and_replicate(wrapper, inputs, kwargs)
+        lent = replicas.lent if isinstance(replicas, Replicas) else None
+        try:
+            outputs = _apply(wrapper, replicas, inputs, module_kwargs, lent and lent[1])
+        finally:
+            del replicas, inputs, module_kwargs
+            if lent:
+                lent[0].reclaim(just_used=lent[1])
+            del lent
+        return wrapper.gather(outputs, wrapper.output_device)
+
+
+def _scatter_and_replicate(wrapper: Wrapper, inputs: Any, kwargs: Any) -> tuple[Sequence[nn.Module], Any, Any]:
+    """Stock checks the device of every tensor first. ``replicate`` does that faster, and we repeat it only to raise."""
+    module, replicas = wrapper.module, None
+    try:
+        _scatter.recent.forward = getattr(module, "forward", None)
+        inputs, kwargs = wrapper.scatter(inputs, kwargs, wrapper.device_ids)
+        if not inputs and not kwargs:
+            inputs, kwargs = ((),), ({},)
+        batch = Batch.of(list(zip(inputs, kwargs, strict=False)), wrapper.dim)
+        with _requesting(wrapper, batch, exposed=not _has_stock_steps(wrapper)):
+            replicas = wrapper.replicate(module, wrapper.device_ids[: len(inputs)])
+        return replicas, inputs, kwargs
+    finally:
+        _scatter.recent.forward = None
+        if not isinstance(replicas, Replicas):
+            _check_devices(wrapper)
+
+
+def _apply(wrapper: Wrapper, replicas: Sequence[nn.Module], inputs: Any, kwargs: Any, lease: Lease | None) -> Any:
+    if lease is None or not lease.exposed or lease.context.batch is None:
+        return wrapper.parallel_apply(replicas, inputs, kwargs)
+    # A subclass may run the replicas by its own means. Then we write back for it.
+    runs, started = lease.runs, lease.begin(lease.context.batch)
+    outputs = wrapper.parallel_apply(replicas, inputs, kwargs)
+    if lease.runs == runs:
+        _commit(lease, started, outputs, threads=set())
+    return outputs
+
+
+class Replicas(list[nn.Module]):
+    """The list that ``replicate`` returns. Dropping it frees the replicas' memory at once, as in stock."""
+
+    lent: tuple[Cache, Lease] | None = None
+
+    def __del__(self) -> None:
+        lent, self.lent = self.lent, None
+        self.clear()
+        # A finalizer can run anywhere, so it must not wait. What it misses, the next call takes back.
+        if lent and lent[1].exposed and LOCK.mutex.acquire(blocking=False):
+            try:
+                lent[0].reclaim()
+            finally:
+                LOCK.mutex.release()
+
+    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+        return list, (list(self),)
+
+
+@_torch.hidden_from_compiler
+def replicate(
+    wrapped: Callable[..., Any], /, network: nn.Module, devices: Sequence[Any], detach: bool = False
+) -> list[nn.Module]:
+    if devices and not is_replica(network):
+        cache = _cache.cache_of(network)
+        lease = cache.lend(network, list(map(_torch.device_of, devices)), detach, _pending.request or Request())
+        if lease:
+            replicas = Replicas(tree.modules[0] for tree in lease.context.trees)
+            replicas.lent = cache, lease
+            cache.await_return(lease)
+            return replicas
+    return wrapped(network, devices, detach)  # type: ignore[no-any-return]
+
+
+def replicate_method(wrapped: Callable[..., Any], wrapper: Wrapper, /, *args: Any, **kwargs: Any) -> Any:
+    """For subclasses with a forward of their own."""
+    with _requesting(wrapper, None, exposed=True) if _pending.request is None else contextlib.nullcontext():
+        return wrapped(wrapper, *args, **kwargs)
+
+
+@_torch.hidden_from_compiler
+def parallel_apply(
+    wrapped: Callable[..., Any],
+    /,
+    modules: Sequence[nn.Module],
+    inputs: Sequence[Any],
+    kwargs_tup: Sequence[dict[str, Any]] | None = None,
+    devices: Sequence[Any] | None = None,
+) -> list[Any]:
+    count = len(modules)
+    if not count or any(given is not None and len(given) != count for given in (inputs, kwargs_tup, devices)):
+        return wrapped(modules, inputs, kwargs_tup, devices)  # type: ignore[no-any-return]
+    kwargs = kwargs_tup or [{}] * count
+    leases = _lease.find(modules)
+    started: list[Any] = [None] * count
+    for lease, positions in leases:
+        batch = _batch_for(lease, [(inputs[position], kwargs[position]) for position in positions])
+        for position, replica in zip(positions, lease.begin(batch), strict=True):
+            started[position] = replica
+    places = [
+        replica.device if device is None and replica else _torch.device_of(device)
+        for device, replica in zip(devices or [None] * count, started, strict=True)
+    ]
+    try:
+        outcomes = _run.run(modules, inputs, kwargs, places, started)
+    except BaseException:
+        for lease, _ in leases:
+            lease.abandon()
+        raise
+    try:
+        _raise_first_failure(outcomes, [lease for lease, _ in leases])
+        outputs = [outcome.output for outcome in outcomes]
+        for lease, positions in leases:
+            _commit(
+                lease, [started[position] for position in positions], outputs, {outcome.thread for outcome in outcomes}
+            )
+        return outputs
+    finally:
+        outcomes.clear()
+
+
+def _batch_for(lease: Lease, arguments: list[Any]) -> Batch:
+    if not lease.exposed and lease.context.batch:
+        return lease.context.batch
+    return Batch.of(arguments, _scatter.dim_of(arguments[0]) if lease.dim is None else lease.dim)
+
+
+def _raise_first_failure(outcomes: list[_run.Outcome], leases: list[Lease]) -> None:
+    failure = next((outcome for outcome in outcomes if outcome.error is not None), None)
+    if failure and failure.error is not None:
+        for lease in leases:
+            lease.roll_back(failure.error, failure.names_in_code)
+        try:
+            raise failure.error
+        finally:
+            del failure  # or the exception would hold itself, through this frame
+
+
+def _commit(lease: Lease, replicas: list[running.RunningReplica], outputs: Any, threads: set[int]) -> None:
+    lease.commit(replicas, threads)
+    if lease.transport.closes:
+        lease.transport.held.close_after(tensors_in(outputs).values())
+    running.replay(replicas)
+    if _options.current is None:  # another thread has called `disable()` meanwhile
+        with _warnings.postponed():
+            _cache.release_all()
+
+
+class _Pending(threading.local):
+    request: Request | None = None
+
+
+_pending = _Pending()
+
+
+@contextlib.contextmanager
+def _requesting(wrapper: Wrapper, batch: Batch | None, exposed: bool) -> Iterator[None]:
+    """Tell ``replicate``, through whatever a subclass puts in between, about the call that it serves."""
+    outer = _pending.request
+    _pending.request = Request(batch, getattr(wrapper, "dim", 0), _no_sync.is_inside(wrapper), exposed)
+    try:
+        yield
+    finally:
+        _pending.request = outer
+
+
+def _has_stock_steps(wrapper: Wrapper) -> bool:
+    """Whether nothing but the forward touches the replicas."""
+    module = _torch.parallel_module("data_parallel")
+    methods = (getattr(step, "__func__", None) for step in (wrapper.replicate, wrapper.parallel_apply))
+    return all(map(_torch.is_stock, map(without_our_wrapper, (*methods, module.replicate, module.parallel_apply))))
+
+
+def _check_devices(wrapper: Wrapper) -> None:
+    for tensor in chain(wrapper.module.parameters(), wrapper.module.buffers()):
+        if tensor.device != wrapper.src_device_obj:
+            raise RuntimeError(
+                f"module must have its parameters and buffers on device {wrapper.src_device_obj} (device_ids[0]) "
+                f"but found one of them on device: {tensor.device}"
+            ) from None

@@ -1,0 +1,1 @@
+"""Moving state between the source and its replicas, before and after they run."""

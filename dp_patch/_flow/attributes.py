@@ -1,0 +1,265 @@
+"""From the replicas to the source: plain attributes."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import nn
+
+from dp_patch import _torch
+from dp_patch._flow.adoption import Adoption
+from dp_patch._flow.buffers import BufferWrites
+from dp_patch._flow.context import Context, Given, Restorer, Step
+from dp_patch._replicas import references
+from dp_patch._replicas.outline import attributes_of
+from dp_patch._replicas.survey import BOOKKEEPING, REGISTRIES, Key
+from dp_patch._replicas.tree import Changes
+from dp_patch._state import descriptor, notes, rules
+from dp_patch._state.batch import Batch
+from dp_patch._state.inference import thaw
+from dp_patch._state.merge import Column, equal_constants
+from dp_patch._state.shards import Shards
+from dp_patch._state.values import MISSING, TooLarge, is_tensor, refill, tensors_in
+from dp_patch._warnings import warn_guess, warn_once
+
+LARGE_MOVE = 16 * 2**20
+
+
+class AttributeWrites:
+    """Plans what the source will show for each attribute that a replica wrote, or that has a rule.
+
+    It comes after ``structure`` and ``buffers`` have made their plans, since a module's bookkeeping moves with those.
+    """
+
+    def __init__(
+        self,
+        context: Context,
+        batch: Batch,
+        restorers: Sequence[Restorer],
+        structure: Adoption,
+        buffers: BufferWrites,
+    ) -> None:
+        self._context, self._batch, self._restorers = context, batch, restorers
+        self._structure, self._buffers = structure, buffers
+        self._trees = context.trees[: batch.replicas]
+
+    def plan(self, changes: Sequence[Changes]) -> list[Step]:
+        context = self._context
+        writers: dict[Key, set[int]] = {}
+        for rank, own in enumerate(changes):
+            for position, names in own.attributes.items():
+                for name in names:
+                    writers.setdefault((position, name), set()).add(rank)
+        steps = []
+        for key in {**context.attributes, **writers}:
+            if key[1] not in BOOKKEEPING and context.sources[key[0]] is not None:
+                steps += self._plan_one(key, context.attributes.get(key), writers.get(key, set()))
+        return steps
+
+    def _plan_one(self, key: Key, given: Given | None, writers: set[int]) -> list[Step]:
+        context, (position, name) = self._context, key
+        rule = given.rule if given else context.rule(key)
+        if not rule.kept:
+            if writers:
+                context.note(key, rule.label, "writes are dropped")
+            return []
+        if given and not (writers or rule.reduce or given.becomes_own or any(s.changed() for s in given.own_stamps)):
+            return self._plan_unwritten(key, given)
+
+        source, before = context.sources[position], context.snapshot.attributes[position].get(name, MISSING)
+        current = attributes_of(source).get(name, MISSING)
+        values = [self._value_after(rank, key, rank in writers) for rank in range(len(self._trees))]
+        if any(name in self._trees[0].tables[kind][position] for kind in REGISTRIES):
+            return self._plan_registered(key, values[0])
+        parts = [restorer.restore(value, key) for restorer, value in zip(self._restorers, values, strict=True)]
+        old = given.source if given else before
+        changed_meanwhile = current is not before and not (
+            position in context.outline.scripted and equal_constants([current, before])
+        )
+        if rule.reduce:
+            return self._plan_reduced(
+                key, rule, old, parts, current if changed_meanwhile else old, in_place=0 not in writers
+            )
+        if changed_meanwhile:
+            context.note(key, rule.label, "changed on the source during the call, which wins")
+            return []
+        if equal_constants(parts) or self._only_device_0_will_do(parts[0]):
+            context.note(key, rule.label, "deleted" if parts[0] is MISSING else "one value for all devices")
+            return [functools.partial(self._store, key, parts[0])]
+        refers = any(part is not value for part, value in zip(parts, values, strict=True))
+        return self._plan_shards(key, rule, before, parts, refers, rebound=bool(writers))
+
+    def _value_after(self, rank: int, key: Key, written: bool) -> Any:
+        presets = self._context.presets[rank]
+        if key in presets and not written:
+            return presets[key]
+        return dict.get(self._trees[rank].spaces[key[0]], key[1], MISSING)
+
+    def _plan_unwritten(self, key: Key, given: Given) -> list[Step]:
+        context = self._context
+        if type(given.source) is Shards:
+            return [functools.partial(given.source.note_call, self._batch)]
+        if given.refers:
+            context.note(key, "follow", "refers to the model, so each replica gets its own", keep_earlier=True)
+        elif any(value is not given.source for value in given.values):
+            context.note(key, "move", "names device 0, so it is moved on every call", keep_earlier=True)
+        if any(stamp.changed() for stamp in given.copies):
+            context.note(key, "follow", "refers to the model and is copied; writes to the copy were lost")
+            problem = (
+                "refers to the model, so each replica gets a translated copy of it, and a write to that copy was lost"
+            )
+            if key[1].isidentifier():
+                warn_guess(context.site(key), problem, '"stock"')
+            else:
+                warn_once(
+                    context.site(key), problem, 'Keep what it writes in an attribute declared "local" or "stock".'
+                )
+        if len(self._trees) > 1 and not given.rule.declared:
+            self._check_moved(key, given)
+        return []
+
+    def _check_moved(self, key: Key, given: Given) -> None:
+        context = self._context
+        if any(_torch.version(tensor) != version for tensor, version in given.moved):
+            context.note(key, "move", "moved on every call; only device 0's in-place writes are kept")
+            problem = (
+                'is moved to each device and was written in place there. Rule "auto" keeps only device 0\'s writes'
+            )
+            warn_guess(context.site(key), f'{problem}; "sum" would add them all', '"stock"')
+        size = sum(tensor.numel() * tensor.element_size() for tensor, _ in given.moved) // len(given.values)
+        if size > LARGE_MOVE:
+            problem = f'is a plain tensor of {size / 2**20:.0f} MB on device 0, which rule "auto" moves to every device on each call'
+            warn_guess(context.site(key), problem, '"stock"')
+
+    def _plan_registered(self, key: Key, value: Any) -> list[Step]:
+        """The name is that of a child, a parameter or a buffer on device 0."""
+        context, (position, name) = self._context, key
+        if value is MISSING:
+            return [functools.partial(self._store, key, MISSING)]
+        if value is None:
+            return [functools.partial(setattr, context.sources[position], name, None)]
+        context.note(key, "stock", "a tensor assigned over a parameter lasts for that call only")
+        return []
+
+    def _plan_reduced(
+        self, key: Key, rule: rules.Rule, old: Any, parts: list[Any], current: Any, in_place: bool
+    ) -> list[Step]:
+        context, weights = self._context, self._batch.weights
+        if current is not old:
+            if rule is not rules.RULES["sum"] or type(current) is Shards:
+                return []
+            # A sum loses nothing by taking in what another thread has added meanwhile.
+            parts, weights, in_place = [current, *parts], (0, *weights), False
+        value = thaw(rules.reduce(rule, context.site(key), old, parts, weights, context.devices[0]))
+        context.note(key, rule.label, "declared")
+        return [functools.partial(self._store_reduced, key, old if in_place else MISSING, value)]
+
+    def _store_reduced(self, key: Key, old: Any, value: Any) -> None:
+        """Where the replicas edited the old object in place, the source's is edited in place too."""
+        if refill(old, value):
+            value = old
+        elif is_tensor(old) and is_tensor(value) and (old.shape, old.dtype) == (value.shape, value.dtype):
+            if old.is_leaf and (old.requires_grad or not value.requires_grad) and not old.is_inference():
+                old.data.copy_(value.detach())
+                value = old
+        self._store(key, value)
+
+    def _only_device_0_will_do(self, value: Any) -> bool:
+        """It is tied to members of the model, from which the other devices' values would drift apart."""
+        try:
+            if self._structure.adopted and references.trace(value, lambda node: id(node) in self._structure.adopted):
+                return True
+        except TooLarge:
+            return False
+        tensors = [tensor for tensor in tensors_in(value).values() if not self._context.snapshot.is_member(tensor)]
+        views = {_storage_of(tensor) for tensor in tensors if not self._may_be_shard(tensor)} - {0}
+        return bool(views) and not views.isdisjoint(self._weight_storages)
+
+    def _may_be_shard(self, tensor: torch.Tensor) -> bool:
+        return tensor.ndim > 0 and any(sizes[0] == tensor.shape[0] for sizes in self._batch.splits)
+
+    @functools.cached_property
+    def _weight_storages(self) -> set[int]:
+        return set(map(_storage_of, self._context.snapshot.parameters))
+
+    def _plan_shards(
+        self, key: Key, rule: rules.Rule, before: Any, parts: list[Any], refers: bool, rebound: bool
+    ) -> list[Step]:
+        context, source = self._context, self._context.sources[key[0]]
+        earlier = before if type(before) is Shards else None
+        columns = self._judge(key, rule, parts, before)
+        batched = any(column.axis is not None for column in columns.values())
+        follow_first = (
+            rebound and not (rule.declared or batched) and self._members_changed(key[0], thorough=not columns)
+        )
+        if follow_first:
+            context.note(key, "first", "its module's buffers or members changed in the same call")
+        elif batched:
+            axes = sorted({column.axis for column in columns.values() if column.axis is not None})
+            context.note(key, rule.label, f"concatenated along batch axis {', '.join(map(str, axes))} when read")
+        elif is_tensor(parts[0]) and parts[0].ndim == 0 and parts[0].is_floating_point():
+            context.note(key, rule.label, "a scalar on each device; their mean, weighted by shard size, when read")
+        else:
+            context.note(key, rule.label, "each device keeps its own; no batch axis, so the source shows device 0's")
+
+        def store() -> None:
+            shards = (
+                earlier
+                if earlier and not rebound
+                else Shards(source, context.site(key), MISSING if rebound else before)
+            )
+            shards.replace_parts(parts, context.devices, columns)
+            shards.refers, shards.follow_first, shards.declared = refers, follow_first, rule.declared
+            shards.note_call(self._batch)
+            lazy = key[0] not in context.outline.scripted and descriptor.install(type(source), key[1])
+            self._store(key, shards if lazy else shards.read())
+
+        return [store]
+
+    def _members_changed(self, position: int, thorough: bool) -> bool:
+        # Hooks come and go without bearing on the tensors that their module stores.
+        return (thorough and position in self._structure.restructured) or self._buffers.were_edited(position, thorough)
+
+    def _judge(self, key: Key, rule: rules.Rule, parts: list[Any], before: Any) -> dict[Any, Column]:
+        tensors = [tensors_in(part) for part in parts]
+        paths = [path for path in tensors[0] if all(path in own for own in tensors)]
+        if not paths:
+            return {}
+        axes = notes.axes_of(self._context.sources[key[0]], key[1])
+        earlier = before.columns if type(before) is Shards else {}
+        if type(before) is not Shards:
+            axes.note_users_value(before)
+        columns = {}
+        for path in paths:
+            column = [own[path] for own in tensors]
+            if (
+                path in earlier
+                and earlier[path].first_id == id(column[0])
+                and len(parts) >= earlier[path].batch.replicas
+            ):
+                columns[path] = earlier[path]
+            elif len(column) == 1 or column[0] is not column[1]:
+                columns[path] = Column(
+                    axes.judge(path, column, self._batch, rule, self._context.site(key)), self._batch, id(column[0])
+                )
+        return columns
+
+    def _store(self, key: Key, value: Any) -> None:
+        (position, name), snapshot = key, self._context.snapshot
+        source: nn.Module = self._context.sources[position]
+        if position in self._context.outline.scripted:
+            setattr(source, name, value)
+        elif value is MISSING:
+            vars(source).pop(name, None)
+        else:
+            vars(source)[name] = value
+        # For replicas that run again, and so that held ones do not keep the old value alive.
+        snapshot.attributes[position] = snapshot.attributes[position] | {name: value}
+
+
+def _storage_of(tensor: torch.Tensor) -> int:
+    try:
+        return tensor.untyped_storage().data_ptr()
+    except (RuntimeError, NotImplementedError):
+        return 0

@@ -1,0 +1,92 @@
+"""Making one replica's version of a value that lives on device 0."""
+
+import copy
+from collections import deque
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from dp_patch._state.axes import Axes, existing_axis, split_error
+from dp_patch._state.batch import Batch, Sizes
+from dp_patch._state.rules import Rule
+from dp_patch._state.values import Path, fields_of, is_array, is_tensor, tensors_in, transform
+from dp_patch._warnings import Site
+
+
+class Cut(NamedTuple):
+    axis: int
+    sizes: Sizes
+
+
+def find_cuts(value: Any, rule: Rule, axes: Axes | None, batch: Batch, site: Site) -> dict[Path, Cut]:
+    """Where to split the tensors in a value: where it is declared, or where a batch axis is known and fits."""
+    cuts = {}
+    for path, tensor in tensors_in(value).items():
+        axis = existing_axis(tensor, rule.dim, site) if rule.dim is not None else axes.known.get(path) if axes else None
+        if axis is None or axis >= tensor.ndim:
+            continue
+        sizes = batch.split_of(tensor.shape[axis])
+        if sizes:
+            cuts[path] = Cut(axis, sizes)
+        elif rule.dim is not None and (batch.splits or batch.replicas > 1):
+            # What an earlier batch left is no mistake of the user's, and the forward may well overwrite it.
+            if not (axes and axes.produced.get(path) == tuple(tensor.shape)):
+                rows = f"has {sum(batch.weights)} rows" if batch.splits else "has no tensor argument"
+                raise split_error(site, rule.dim, f"it has shape {tuple(tensor.shape)} and the call {rows}")
+    return cuts
+
+
+@dataclass(frozen=True)
+class Distributor:
+    """Moves values from one device to one replica.
+
+    Attributes:
+        is_member: recognises the model's own tensors, which are translated later instead.
+    """
+
+    origin: torch.device
+    device: torch.device
+    rank: int
+    is_member: Callable[[object], bool]
+
+    def move(self, value: Any) -> Any:
+        """Tensors and devices in a plain attribute or in tuples."""
+        return transform(value, lambda path, item: self._moved(item), tuples_only=True)
+
+    def copy(self, value: Any, cuts: Mapping[Path, Cut], private: bool) -> Any:
+        """A value that the replica may keep and edit. If ``private``, not even device 0 edits the original."""
+
+        def own(path: Path, item: Any) -> Any:
+            if path in cuts:
+                axis, sizes = cuts[path]
+                return self._tensor_copy(item.narrow(axis, sum(sizes[: self.rank]), sizes[self.rank]))
+            if is_tensor(item) and (private or self.rank) and not self.is_member(item):
+                return self._tensor_copy(item)
+            if private and type(item) is deque:
+                return deque(self.copy(list(item), {}, private), item.maxlen)
+            if private and (type(item) is set or is_array(item)):
+                return item.copy()
+            return self._moved(item)
+
+        return transform(value, own, copy_mutable=True)
+
+    def copy_object(self, value: Any) -> Any:
+        """A private copy of an ordinary object, and of the containers and tensors that it holds."""
+        if issubclass(type(value), nn.Module) or callable(value) or is_tensor(value) or not fields_of(value):
+            return value
+        twin = copy.copy(value)
+        for name, item in fields_of(twin).items() if twin is not value else ():
+            object.__setattr__(twin, name, self.copy(item, {}, private=True))
+        return twin
+
+    def _moved(self, item: Any) -> Any:
+        if is_tensor(item):
+            stays = self.rank == 0 or item.device != self.origin or self.is_member(item)
+            return item if stays else item.to(self.device, copy=True)
+        return self.device if type(item) is torch.device and item == self.origin else item
+
+    def _tensor_copy(self, tensor: Tensor) -> Tensor:
+        return tensor.to(self.device, copy=True) if tensor.device == self.origin else tensor.clone()

@@ -1,0 +1,52 @@
+"""Hook handles, which point at the tables of one module, and so must be led across to the other tree."""
+
+import copy
+import weakref
+from collections.abc import Callable, Sequence
+from itertools import compress, count, repeat
+from operator import is_
+from typing import Any
+
+from torch.utils.hooks import RemovableHandle
+
+from dp_patch._replicas.running import RunningReplica, current_replica
+from dp_patch._replicas.watch import Table
+
+
+def create(wrapped: Callable[..., None], handle: RemovableHandle, /, *args: Any, **kwargs: Any) -> None:
+    wrapped(handle, *args, **kwargs)
+    if replica := current_replica():
+        replica.handles.append(handle)
+
+
+def remove(wrapped: Callable[..., None], handle: RemovableHandle, /) -> None:
+    """A replica removes its own copy of a hook. The source follows device 0 afterwards."""
+    replica = current_replica()
+    wrapped((replica and _redirected(handle, replica.source_hook_tables, replica.tree.hook_tables)) or handle)
+
+
+def redirect_to_source(replicas: Sequence[RunningReplica]) -> None:
+    """Let the handles of adopted hooks remove them from the source, wherever the forward has put those handles."""
+    first = replicas[0]
+    for number, handle in enumerate(first.handles):
+        twin = _redirected(handle, first.tree.hook_tables, first.source_hook_tables)
+        for replica in replicas if twin else ():
+            if len(replica.handles) == len(first.handles):
+                vars(replica.handles[number]).update(vars(twin))
+
+
+def _redirected(handle: RemovableHandle, old: Sequence[Table], new: Sequence[Table]) -> RemovableHandle | None:
+    """A handle for the same hook in the corresponding tables. None unless the hook is in one of ``old``."""
+
+    def across(reference: Any) -> Any:
+        place = next(compress(count(), map(is_, old, repeat(reference()))), None)
+        return reference if place is None else weakref.ref(new[place])
+
+    if (
+        handle.id not in (handle.hooks_dict_ref() or ())
+        or (main := across(handle.hooks_dict_ref)) is handle.hooks_dict_ref
+    ):
+        return None
+    twin = copy.copy(handle)
+    twin.hooks_dict_ref, twin.extra_dict_ref = main, tuple(map(across, handle.extra_dict_ref))
+    return twin

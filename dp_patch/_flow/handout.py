@@ -1,0 +1,267 @@
+"""From the source to the replicas: attributes, hooks and tensor attributes that cannot simply be shared."""
+
+from collections import deque
+from collections.abc import Callable, Sequence
+from itertools import chain, compress, count
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from dp_patch import _torch
+from dp_patch._flow.context import Context, Given
+from dp_patch._flow.distribute import Distributor, find_cuts
+from dp_patch._replicas import references
+from dp_patch._replicas.survey import Key, Slot
+from dp_patch._replicas.tree import Tree
+from dp_patch._replicas.watch import all_values
+from dp_patch._state import notes, rules
+from dp_patch._state.shards import Shards
+from dp_patch._state.stamp import Stamp
+from dp_patch._state.values import (
+    ATOMIC,
+    MISSING,
+    TooLarge,
+    compound_mask,
+    is_container,
+    is_mutable,
+    is_tensor,
+    leaves_of,
+    warn_too_large,
+)
+
+# An own container up to this size is examined again whenever a replica has changed it in place.
+_SMALL_CONTAINER = 64
+
+
+class Handout:
+    """Gives each replica its version of everything that the survey has marked."""
+
+    def __init__(self, context: Context, inference: bool) -> None:
+        self._context, self._inference = context, inference
+        home, is_member = context.devices[0], context.snapshot.is_member
+        self._distributors = [Distributor(home, device, rank, is_member) for rank, device in enumerate(context.devices)]
+        self._moved: dict[int, list[Any]] = {}
+
+    def give_all(self) -> None:
+        context, snapshot = self._context, self._context.snapshot
+        for entry in snapshot.survey.ruled_buffers:
+            self._give_buffer((snapshot.buffer_layout.owners[entry], snapshot.buffer_layout.names[entry]))
+        for position, name, slot in snapshot.slots:
+            context.attributes[position, name] = self._give((position, name), snapshot.attributes[position][name], slot)
+        anchors: list[dict[int, Any]] = [{} for _ in context.trees]
+        for tree, own in zip(context.trees, anchors, strict=True):
+            tree.translator = references.Translator(_counterparts(context, tree, own))
+        # Private containers go first, because hooks and closures that hold them must find the replica's.
+        for key, given in sorted(context.attributes.items(), key=lambda item: not item[1].rule.private):
+            self._deliver(key, given)
+            if given.rule.private:
+                value = snapshot.attributes[key[0]][key[1]]
+                for own, copy in zip(anchors, given.values, strict=True):
+                    own[id(value.origin if type(value) is Shards else value)] = copy
+        self._translate_hooks()
+        self._copy_tensor_attributes(snapshot.parameters, [tree.parameters for tree in context.trees])
+        self._copy_tensor_attributes(snapshot.buffers, [tree.buffers for tree in context.trees])
+
+    def give_again(self, wanted: Callable[[Given], bool]) -> None:
+        """For replicas that were made before their batch was known, or that run more than once."""
+        context = self._context
+        for key in [key for key, given in context.buffers.items() if wanted(given)]:
+            self._give_buffer(key)
+        for key, earlier in list(context.attributes.items()):
+            if wanted(earlier) and earlier.slot and not any(key in presets for presets in context.presets):
+                value = context.snapshot.attributes[key[0]].get(key[1], MISSING)
+                context.attributes[key] = given = self._give(key, value, earlier.slot)
+                self._deliver(key, given)
+
+    def _give_buffer(self, key: Key) -> None:
+        context = self._context
+        buffer = context.source_buffers.get(key)
+        if buffer is None or context.rule(key).shared:
+            return
+        detached = buffer if torch.is_grad_enabled() and buffer.requires_grad else buffer.detach()
+        twin = next((given for given in context.buffers.values() if given.source is buffer), None)
+        if twin is None or twin is context.buffers.get(key):
+            twin = self._give_fresh(key, detached.view_as(detached) if detached is buffer else detached)
+            twin.source, twin.moved = buffer, []
+            twin.own_stamps = [Stamp(value) for value in twin.values]
+        context.buffers[key] = twin
+        place = context.snapshot.buffer_layout.place_of.get(id(buffer))
+        for tree, value in zip(context.trees, twin.values, strict=True):
+            tree.tables[_torch.BUFFERS][key[0]][key[1]] = value
+            if place is not None:
+                tree.buffers[place] = value
+
+    def _give(self, key: Key, value: Any, slot: Slot) -> Given:
+        try:
+            if type(value) is Shards:
+                given = self._give_shards(key, value)
+            elif slot.data:
+                given = self._give_fresh(key, value)
+            else:
+                given = Given(self._context.rule(key), value, [value] * len(self._distributors))
+        except TooLarge:
+            warn_too_large(self._context.site(key), "all replicas share it as it is")
+            value = value.merged() if type(value) is Shards else value
+            return Given(rules.RULES["stock"], value, [value] * len(self._distributors))
+        given.slot, given.refers = slot, (given.refers or slot.refers) and not given.rule.shared
+        return given
+
+    def _give_shards(self, key: Key, shards: Shards) -> Given:
+        """The replicas' own values, unless something calls for starting from the merged one."""
+        context, rule = self._context, self._context.rule(key)
+        if rule.reduce or not rule.kept or shards.was_edited() or self._is_split_differently(shards):
+            given = self._give_fresh(key, shards.merged(), keep=True)
+            given.refers = True
+            return given
+        if not self._inference:
+            shards.thaw()
+        own = 1 if shards.follow_first else len(shards.parts)
+        given = Given(rule, shards, [], refers=shards.refers, depends_on_batch=shards.has_batch_axis)
+        for rank, device in enumerate(context.devices):
+            theirs = rank if rank < own else 0
+            part = shards.parts[theirs]
+            if rank != theirs or shards.devices[theirs] != device:
+                part = Distributor(shards.devices[theirs], device, rank, context.snapshot.is_member).copy(
+                    part, {}, rank > 0
+                )
+                # Another replica's rows are good enough to look at, but must not be counted as this one's.
+                given.becomes_own = not shards.has_batch_axis
+            given.values.append(part)
+        if shards.refers and any(map(is_mutable, given.values)):
+            given.becomes_own = True  # translation copies them, so edits would be lost otherwise
+        elif len(context.devices) < own and not shards.has_batch_axis:
+            given.own_stamps = [Stamp(value) for value in given.values]  # those who sit out must catch up
+        else:
+            small = [value for value in given.values if is_mutable(value) and len(value) <= _SMALL_CONTAINER]
+            given.own_stamps = [Stamp(value, deep=False) for value in small]
+        return given
+
+    def _is_split_differently(self, shards: Shards) -> bool:
+        """Whether these are the rows of a batch of the same size, divided another way."""
+        batch = self._context.batch
+        earlier = {column.batch.weights for column in shards.columns.values() if column.axis is not None}
+        return batch is not None and any(batch.split_of(sum(sizes)) not in (None, sizes) for sizes in earlier)
+
+    def _give_fresh(self, key: Key, value: Any, keep: bool = False) -> Given:
+        """Versions of a value that the source holds whole."""
+        context, rule = self._context, self._context.rule(key)
+        given = Given(rule, value, [value] * len(self._distributors))
+        if rule.shared or value is MISSING:
+            return given
+        if rule.reduce:
+            rules.check_reducible(rule, context.site(key), value)
+        axes = None if rule.reduce else notes.batch_axes_of(context.sources[key[0]], key[1])
+        given.depends_on_batch = rule.dim is not None or axes is not None
+        cuts = (
+            find_cuts(value, rule, axes, context.batch, context.site(key))
+            if given.depends_on_batch and context.batch
+            else {}
+        )
+        if cuts or rule.private or keep:
+            given.values = [distributor.copy(value, cuts, rule.private) for distributor in self._distributors]
+            if rule.private and not rule.reduce and not is_container(value):
+                given.values = [d.copy_object(item) for d, item in zip(self._distributors, given.values, strict=True)]
+            given.becomes_own = rule.kept and not rule.reduce
+        else:
+            given.values = self._move(value)
+            tensors = (leaves_of(own, tuples_only=True).values() for own in given.values)
+            given.moved = [(item, _torch.version(item)) for item in chain(*tensors) if self._was_moved(item)]
+        return given
+
+    def _move(self, value: Any) -> list[Any]:
+        if id(value) not in self._moved:  # a table that many layers share is sent once, and stays shared
+            self._moved[id(value)] = [distributor.move(value) for distributor in self._distributors]
+        return list(self._moved[id(value)])
+
+    def _was_moved(self, item: Any) -> bool:
+        context = self._context
+        return is_tensor(item) and item.device in context.devices and not context.snapshot.is_member(item)
+
+    def _deliver(self, key: Key, given: Given) -> None:
+        if given.refers:
+            is_own = given.rule.private or given.becomes_own or type(given.source) is Shards
+            given.values, copies = self._translate(given.values, None if is_own else given.slot, key)
+            if not is_own:
+                given.copies = [Stamp(copy, deep=False) for copy in copies]
+        for tree, value in zip(self._context.trees, given.values, strict=True):
+            tree.assign(*key, value)
+
+    def _translate(self, values: Sequence[Any], slot: Slot | None, key: Key) -> tuple[list[Any], list[Any]]:
+        """Each replica's value with its references translated, and the mutable objects that were copied for that."""
+        snapshot = self._context.snapshot
+        translated, copies = [], []
+        route, traced = None, MISSING
+        for tree, value in zip(self._context.trees, values, strict=True):
+            assert tree.translator
+            try:
+                if route is None or value is not traced:
+                    route, traced = snapshot.trace(value, slot.shared if slot else None, as_helper=slot is None), value
+            except TooLarge:
+                warn_too_large(self._context.site(key), "references in it are not translated")
+                return list(values), []
+            translated.append(tree.translator.translate(value, route))
+            copies += [tree.translator.made[node][1] for node in route.mutable() if node in tree.translator.made]
+        return translated, copies
+
+    def _translate_hooks(self) -> None:
+        context, snapshot = self._context, self._context.snapshot
+        size = len(context.sources)
+        for place, hooks in snapshot.hooks:
+            if _torch.HOOKS[place // size] not in _torch.FORWARD_HOOKS:
+                continue
+            key = place % size, "forward hook"
+            for hook_id, hook in hooks.items():
+                slot = snapshot.survey.hook_slot(snapshot, hook, key[0])
+                if slot.refers:
+                    translated, copies = self._translate([hook] * len(context.trees), slot, key)
+                    for tree, own in zip(context.trees, translated, strict=True):
+                        if hook_id in tree.hook_tables[place]:
+                            tree.hook_tables[place][hook_id] = own
+                    given = context.attributes.setdefault(key, Given(rules.AUTO, hook, translated, refers=True))
+                    given.copies += [Stamp(copy, deep=False) for copy in copies]
+
+    def _copy_tensor_attributes(self, sources: Sequence[Tensor], rows: Sequence[Sequence[Tensor]]) -> None:
+        attributes = list(map(vars, sources))
+        places = list(compress(count(), attributes))
+        if not places:
+            return
+        attributes = list(map(attributes.__getitem__, places))
+        for row in rows:
+            deque(map(dict.update, map(vars, map(row.__getitem__, places)), attributes), maxlen=0)
+        if not any(compound_mask(all_values(attributes))):
+            return
+        for place, own in zip(places, attributes, strict=True):
+            for name, value in list(own.items()):
+                if type(value) not in ATOMIC:
+                    for row, carried in zip(rows, self._carry(value, name), strict=True):
+                        vars(row[place])[name] = carried
+
+    def _carry(self, value: Any, name: str) -> list[Any]:
+        """An attribute of a tensor, moved and translated. Mutable objects there stay shared."""
+        if is_mutable(value):
+            return [value] * len(self._distributors)
+        try:
+            return self._translate(self._move(value), Slot(data=True, refers=True), (0, name))[0]
+        except TooLarge:
+            return [value] * len(self._distributors)
+
+
+def _counterparts(context: Context, tree: Tree, anchors: dict[int, Any]) -> Callable[[object], Any]:
+    """Finds a replica's stand-in for a member of the source. It must not refer to the tree, which will own it."""
+    snapshot, aliased = context.snapshot, context.aliased
+    modules, buffers = tree.modules, tree.buffers
+    lookups = (
+        (snapshot.survey.outline.index, modules),
+        (snapshot.parameter_layout.place_of, tree.parameters),
+        (snapshot.buffer_layout.place_of, buffers),
+    )
+
+    def counterpart(member: object) -> Any:
+        for places, members in lookups:
+            if id(member) in places:
+                aliased.add(id(member))
+                return members[places[id(member)]]
+        return anchors.get(id(member), member)
+
+    return counterpart

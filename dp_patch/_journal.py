@@ -1,0 +1,17 @@
+"""What happened in the calls of one wrapped module. It holds only numbers and words."""
+
+from dataclasses import dataclass, field
+
+from dp_patch._state.batch import Batch
+
+
+@dataclass
+class Journal:
+    title: str
+    calls: int = 0
+    cache_hits: int = 0
+    bytes_sent: int = 0
+    bytes_skipped: int = 0
+    last_batch: Batch | None = None
+    # (module path, attribute) -> (rule, reason)
+    rows: dict[tuple[str, str], tuple[str, str]] = field(default_factory=dict)

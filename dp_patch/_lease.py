@@ -1,0 +1,199 @@
+"""One set of replicas, from being dressed for a call until nobody holds it any more."""
+
+import contextlib
+import weakref
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import nn
+
+from dp_patch import _diagnosis, _torch, _warnings
+from dp_patch._flow import adoption, buffers, handles, shared, weights
+from dp_patch._flow.attributes import AttributeWrites
+from dp_patch._flow.context import Context, Restorer
+from dp_patch._flow.handout import Handout
+from dp_patch._lock import LOCK
+from dp_patch._replicas.running import RunningReplica
+from dp_patch._replicas.tree import Changes, Namespace
+from dp_patch._state.batch import Batch
+from dp_patch._state.values import MISSING
+
+
+class Lease:
+    """The steps of a call, in order: ``dress``, ``begin``, then ``commit`` or ``roll_back``, and at last ``strip``.
+
+    Attributes:
+        exposed: other code can get at the replicas outside their forward, so they must be checked for its writes.
+        runs: how many forwards were committed. Hand-written loops may run the same replicas again and again.
+    """
+
+    def __init__(self, context: Context, transport: weights.Transport, dim: int | None, exposed: bool) -> None:
+        self.context, self.transport, self.dim, self.exposed = context, transport, dim, exposed
+        self.runs = 0
+        self._shared_before: dict[Any, Any] = {}
+        context.presets = [{} for _ in context.trees]
+
+    def dress(self) -> None:
+        """Refresh the trees from the source, bind the weights, and hand out what cannot be shared."""
+        context = self.context
+        inference = torch.is_inference_mode_enabled()
+        with _warnings.postponed(), _torch.outside_inference_mode(grad=self.transport.differentiable):
+            with LOCK, self._sources():
+                for tree in context.trees:
+                    tree.refresh(context.snapshot, context.sources)
+                weights.bind(context, self.transport)
+                Handout(context, inference).give_all()
+            for tree in context.trees:
+                tree.seal()
+            self._record()
+
+    def live_with_replicas(self) -> None:
+        """Whoever holds the replicas may run them at any time, so they keep us alive."""
+        for tree in self.context.trees:
+            if type(tree.spaces[0]) is Namespace:
+                tree.spaces[0].lease = self
+
+    def begin(self, batch: Batch) -> list[RunningReplica]:
+        context = self.context
+        if self.exposed:
+            self._set_aside_presets()
+            again, other_batch = self.runs > 0, self.runs == 0 and batch != context.batch
+            context.batch = batch
+            if again or other_batch:
+                self._give_again(reductions=again)
+        self._shared_before = shared.before_first_call(context)
+        sources, tables = context.outline.modules(), context.snapshot.survey.hook_tables()
+        pairs = zip(context.trees[: batch.replicas], context.devices, strict=False)
+        return [RunningReplica(rank, device, batch, tree, sources, tables) for rank, (tree, device) in enumerate(pairs)]
+
+    def commit(self, replicas: Sequence[RunningReplica], threads: set[int]) -> None:
+        """Write back what the replicas did. If that cannot be done, nothing is."""
+        context, batch = self.context, replicas[0].batch
+        changes = [replica.tree.changes() for replica in replicas]
+        with _warnings.postponed(), LOCK, self._sources():
+            weights.refreeze(context)
+            restorers = [Restorer(context, replica.tree) for replica in replicas]
+            try:
+                structure = adoption.Adoption(context, restorers[0], changes)
+                buffer_writes = buffers.BufferWrites(context, batch, restorers, changes)
+                steps = [*structure.plan(), *buffer_writes.plan()]
+                steps += AttributeWrites(context, batch, restorers, structure, buffer_writes).plan(changes)
+            except BaseException:
+                self._undo(changes)
+                raise
+            for step in steps:
+                step()
+            handles.redirect_to_source(replicas)
+            shared.after_first_call(context, batch, self._shared_before, threads)
+            context.journal.last_batch = batch
+            self._finish(changes)
+
+    def roll_back(self, error: BaseException, names_in_code: frozenset[str]) -> None:
+        """Drop what the replicas wrote, and tell the user if an attribute is the likely cause."""
+        context = self.context
+        with LOCK, self._sources():
+            weights.refreeze(context)
+            _diagnosis.annotate(error, context, names_in_code)
+            context.snapshot.survey.look_at_everything_again()
+        self._undo([tree.changes() for tree in context.trees])
+
+    def abandon(self) -> None:
+        """The replicas are in an unknown state, and may still be running. They are never used again."""
+        for tree in self.context.trees:
+            tree.tangled = True
+
+    @property
+    def is_tangled(self) -> bool:
+        return any(tree.tangled for tree in self.context.trees)
+
+    def is_held(self) -> bool:
+        return any(tree.is_held() for tree in self.context.trees)
+
+    def strip(self, waited: bool) -> list[bool]:
+        """Empty the trees, which nobody holds. Returns for each whether it can be used again."""
+        if waited or self.exposed:
+            for tree in self.context.trees:
+                tree.changes()  # made by their holder, or during backward
+        self.leave_replicas()
+        return [not self.is_tangled and tree.strip() for tree in self.context.trees]
+
+    def leave_replicas(self) -> None:
+        for tree in self.context.trees:
+            if type(tree.spaces[0]) is Namespace:
+                tree.spaces[0].lease = None
+
+    def rank_of(self, module: object) -> int | None:
+        return next((rank for rank, tree in enumerate(self.context.trees) if id(module) in tree.index), None)
+
+    @contextlib.contextmanager
+    def _sources(self) -> Iterator[None]:
+        self.context.sources = self.context.outline.modules()
+        try:
+            yield
+        finally:
+            self.context.sources = []
+
+    def _record(self) -> None:
+        buffers.record(self.context)
+        adoption.record(self.context)
+
+    def _set_aside_presets(self) -> None:
+        """What was set on the replicas since they were made or last ran is not the forward's doing."""
+        for tree, presets in zip(self.context.trees, self.context.presets, strict=True):
+            changes = tree.changes()
+            for position, names in changes.attributes.items():
+                for name in names:
+                    presets.setdefault((position, name), tree.baseline[position].get(name, MISSING))
+            tree.accept(changes)
+        self._record()
+
+    def _give_again(self, reductions: bool) -> None:
+        context = self.context
+        if any(
+            given.rule.reduce or given.depends_on_batch
+            for given in (*context.attributes.values(), *context.buffers.values())
+        ):
+            handout = Handout(context, torch.is_inference_mode_enabled())
+            with LOCK, self._sources(), _torch.outside_inference_mode(grad=torch.is_grad_enabled()):
+                handout.give_again(lambda given: bool(given.rule.reduce) if reductions else given.depends_on_batch)
+            for tree in context.trees:
+                tree.accept(tree.changes())
+            self._record()
+
+    def _finish(self, changes: Sequence[Changes]) -> None:
+        """Let go of the values from before the call. Through their graphs they could hold every earlier call's."""
+        context = self.context
+        self.runs += 1
+        self._shared_before = {}
+        for tree, own in zip(context.trees, changes, strict=False):
+            tree.accept(own)
+        for table in (context.attributes, context.buffers):
+            for given in table.values():
+                given.forget_call()
+
+    def _undo(self, changes: Sequence[Changes]) -> None:
+        for tree, own in zip(self.context.trees, changes, strict=False):
+            tree.undo(own)
+
+
+live: "weakref.WeakSet[Lease]" = weakref.WeakSet()
+
+
+def find(modules: Sequence[nn.Module]) -> list[tuple[Lease, list[int]]]:
+    """The leases to which these modules, or the owners of these methods, belong, each with their positions."""
+    owners = [
+        getattr(module, "__self__", module) if not isinstance(module, nn.Module) else module for module in modules
+    ]
+    with LOCK:
+        leases = list(live)
+    found = []
+    for lease in leases:
+        ranks = {position: rank for position, owner in enumerate(owners) if (rank := lease.rank_of(owner)) is not None}
+        if sorted(ranks.values()) == list(range(len(ranks))) and ranks:
+            found.append((lease, sorted(ranks, key=ranks.__getitem__)))
+        elif ranks:
+            site = lease.context.outline.site(0, "forward")
+            problem = f"runs on replicas {list(ranks.values())} of one set, so what it writes is dropped, as in stock"
+            _warnings.warn_once(site, problem, "Pass parallel_apply the first replicas of a set, each once.")
+    return found

@@ -1,0 +1,125 @@
+"""Parameters as replicas see them.
+
+A replica's weight is an inner node of the graph, so that its gradient flows to the source. torch refuses
+much on such a tensor that it allows on a parameter. The class here lets it pass for one.
+"""
+
+import functools
+from collections import deque
+from collections.abc import Callable, Iterable, Sequence
+from itertools import repeat
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from dp_patch import _torch
+
+# Entries in a replica parameter's `__dict__`. They are ours, and are not copied to the source.
+WANTS_GRAD = "_replica_requires_grad"  # what `requires_grad` reports, where the real flag may differ
+GRADIENT_TARGET = "_replica_gradient_target"  # where gradients go if it is unfrozen
+DATA_REPLACED = "_replica_data_replaced"
+MARKS = frozenset({WANTS_GRAD, GRADIENT_TARGET, DATA_REPLACED})
+
+_real_requires_grad: Any = Tensor.requires_grad
+_real_data: Any = Tensor.data
+
+
+class ReplicaParameter(nn.Parameter):
+    """A replica's copy of a parameter."""
+
+    source_class: type[nn.Parameter] = nn.Parameter
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Any:
+        """``type(p)(data)``, as ``deepcopy`` does it, makes an ordinary parameter."""
+        return cls.source_class(*args, **kwargs)
+
+    @property
+    def grad_fn(self) -> None:  # type: ignore[override]
+        """None, or ``register_parameter`` would refuse an alias."""
+        return None
+
+    @property  # type: ignore[override]
+    def requires_grad(self) -> bool:
+        return self.__dict__[WANTS_GRAD] if WANTS_GRAD in self.__dict__ else _real_requires_grad.__get__(self)  # type: ignore[no-any-return]
+
+    @requires_grad.setter
+    def requires_grad(self, wanted: bool) -> None:
+        marks = vars(self)
+        with _torch.outside_inference_mode(grad=True):
+            if not wanted and not self.is_leaf:
+                marks[GRADIENT_TARGET] = self.view_as(self) if self.layout is torch.strided else self.clone()
+                self.detach_()
+            elif wanted and self.is_leaf and GRADIENT_TARGET in marks:
+                target = marks.pop(GRADIENT_TARGET).requires_grad_()
+                with _torch.keeping_version(self):  # the value stays, so graphs that saved it are still good
+                    _Reconnect.apply(self, target)
+            elif self.is_leaf:
+                _real_requires_grad.__set__(self, wanted)
+        marks[WANTS_GRAD] = wanted
+
+    def requires_grad_(self, mode: bool = True, *, requires_grad: bool | None = None) -> "ReplicaParameter":
+        self.requires_grad = mode if requires_grad is None else requires_grad
+        return self
+
+    @property  # type: ignore[override]
+    def data(self) -> Tensor:
+        return _real_data.__get__(self)  # type: ignore[no-any-return]
+
+    @data.setter
+    def data(self, value: Tensor) -> None:
+        _real_data.__set__(self, value)
+        vars(self)[DATA_REPLACED] = True
+
+
+class _Reconnect(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, parameter: Tensor, target: Tensor) -> Tensor:
+        ctx.mark_dirty(parameter)
+        ctx.device = target.device
+        return parameter
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[None, Tensor]:
+        return None, gradient.to(ctx.device)
+
+
+@functools.lru_cache(maxsize=256)
+def replica_class(kind: type) -> type:
+    """The class for copies of a parameter of this class. It keeps a subclass's methods where that is safe."""
+    if kind is nn.Parameter or not issubclass(kind, nn.Parameter) or _torch.overrides_torch_function(kind):
+        return ReplicaParameter
+    if "__slots__" in vars(kind):
+        return ReplicaParameter
+    return type(kind.__name__, (ReplicaParameter, kind), {"source_class": kind})
+
+
+def disguise(copies: Sequence[Tensor], classes: Sequence[type]) -> None:
+    """Turn plain tensors into replica parameters. Tensor subclasses keep their class."""
+    if set(map(type, copies)) == {Tensor}:
+        deque(map(setattr, copies, repeat("__class__"), classes), maxlen=0)
+        return
+    for copy, kind in zip(copies, classes, strict=True):
+        if type(copy) is Tensor:
+            copy.__class__ = kind
+        else:
+            _torch.mark_as_parameter(copy)
+
+
+def mark(parameters: Iterable[Tensor], name: str, values: Iterable[object]) -> None:
+    deque(map(setattr, parameters, repeat(name), values), maxlen=0)
+
+
+def new_parameter(wrapped: Callable[..., Any], cls: type, /, data: Any = None, *args: Any, **kwargs: Any) -> Any:
+    """``nn.Parameter(self.weight)`` on a replica, which torch would refuse for the weight's class."""
+    return wrapped(cls, data.data if isinstance(data, ReplicaParameter) else data, *args, **kwargs)
+
+
+def convert(module: nn.Module, function: Callable[[Tensor], Tensor]) -> None:
+    """What ``to()`` and its like do to a replica's own parameters: they may change dtype, but never device."""
+    for parameter in vars(module)[_torch.PARAMETERS].values():
+        if parameter is not None:
+            with torch.no_grad():
+                converted = function(parameter)
+                if converted.dtype != parameter.dtype:
+                    parameter.data = converted.to(parameter.device)

@@ -1,0 +1,60 @@
+"""Which replica the current thread is running."""
+
+import threading
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import nn
+from torch.utils.hooks import RemovableHandle
+
+from dp_patch._replicas.tree import Tree
+from dp_patch._replicas.watch import Table
+from dp_patch._state.batch import Batch
+
+# Gets the payloads of each replica, in device order.
+Handler = Callable[[list[list[Any]], Batch], object]
+
+
+@dataclass
+class RunningReplica:
+    """One replica, for the length of its forward.
+
+    Attributes:
+        rank: its place in ``device_ids``.
+    """
+
+    rank: int
+    device: torch.device
+    batch: Batch
+    tree: Tree
+    sources: Sequence[nn.Module]
+    source_hook_tables: Sequence[Table]
+    deferred: dict[Handler, list[Any]] = field(default_factory=dict)
+    handles: list[RemovableHandle] = field(default_factory=list)  # of the hooks that it registered
+
+    def source_of(self, module: nn.Module) -> nn.Module:
+        """The source's module for one of this replica's. Any other module is returned as it is."""
+        return self.sources[self.tree.index[id(module)]] if id(module) in self.tree.index else module
+
+    def defer(self, handler: Handler, payload: Any) -> None:
+        """Have ``handler`` called once, on the calling thread, after all replicas have succeeded and been written back."""
+        self.deferred.setdefault(handler, []).append(payload)
+
+
+class _Current(threading.local):
+    replica: RunningReplica | None = None
+
+
+current = _Current()
+
+
+def current_replica() -> RunningReplica | None:
+    """The replica whose forward is running on this thread, if any."""
+    return current.replica
+
+
+def replay(replicas: Sequence[RunningReplica]) -> None:
+    for handler in dict.fromkeys(handler for replica in replicas for handler in replica.deferred):
+        handler([replica.deferred.get(handler, []) for replica in replicas], replicas[0].batch)

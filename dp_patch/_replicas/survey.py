@@ -1,0 +1,303 @@
+"""Keeping track of the source: what it holds now, and which attributes replicas cannot simply share."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from itertools import chain, compress
+from operator import itemgetter
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from dp_patch import _torch
+from dp_patch._replicas import references
+from dp_patch._replicas.outline import Layout, Outline, attributes_of, table_of
+from dp_patch._replicas.watch import Table, changed_keys, changed_values, differing_names
+from dp_patch._state import notes
+from dp_patch._state.declarations import rules_for
+from dp_patch._state.rules import AUTO, Rule
+from dp_patch._state.shards import Shards
+from dp_patch._state.values import (
+    ATOMIC,
+    MISSING,
+    TooLarge,
+    compound_mask,
+    is_container,
+    is_mutable,
+    is_tensor,
+    leaves_of,
+    warn_too_large,
+)
+
+REGISTRIES = (_torch.CHILDREN, _torch.PARAMETERS, _torch.BUFFERS)
+TABLES = (*REGISTRIES, *_torch.HOOKS)
+# Every replica has its own of these. They are never handed out or copied back as attributes.
+BOOKKEEPING = frozenset(
+    {*TABLES, _torch.NON_PERSISTENT, _torch.FORMER_PARAMETERS, _torch.IS_REPLICA, *_torch.FLAT_WEIGHTS}
+)
+
+Key = tuple[int, str]  # a module's position in the outline, and a name
+
+_FORGOTTEN: Any = object()
+
+
+@dataclass
+class Slot:
+    """An attribute that each replica needs its own version of."""
+
+    data: bool  # it holds tensors, devices or per-device values, or has a rule
+    refers: bool  # it leads to the tree
+    shared: dict[int, Any] = field(default_factory=dict)  # containers inside it that lead nowhere
+
+
+@dataclass
+class Snapshot:
+    """The source at the start of one call."""
+
+    survey: "Survey"
+    attributes: list[Table]
+    slots: list[tuple[int, str, Slot]]
+    parameters: list[Tensor]
+    buffers: list[Tensor]
+    parameter_layout: Layout
+    buffer_layout: Layout
+    hooks: list[tuple[int, Table]]  # the filled tables, by their position in a tree's `hook_tables`
+    non_persistent: list[tuple[int, set[str]]]
+    anchors: frozenset[int]
+    helpers: frozenset[int]
+
+    def is_member(self, value: object) -> bool:
+        key = id(value)
+        return (
+            key in self.survey.outline.index
+            or key in self.parameter_layout.place_of
+            or key in self.buffer_layout.place_of
+        )
+
+    def trace(self, value: Any, shared: dict[int, Any] | None = None, as_helper: bool = False) -> references.Route:
+        """The ways from a value to the tree. ``as_helper`` is for values that the survey has not seen."""
+
+        def is_end(node: object) -> bool:
+            return self.is_member(node) or id(node) in self.anchors
+
+        helpers = (
+            self.helpers | {id(value)} if as_helper and references.is_helper(value, self.is_member) else self.helpers
+        )
+        return references.trace(value, is_end if self.anchors else self.is_member, helpers, shared)
+
+
+class Survey:
+    """Looks at an attribute when it is assigned, and after that only checks that it is the same object.
+
+    Attributes:
+        rules: each module's declared rules.
+        shared: the objects that all replicas share, by module and name.
+        unproven: the containers among them that have not been through a call yet.
+    """
+
+    def __init__(self, root: nn.Module, on_death: Callable[[Any], None]) -> None:
+        self.outline = Outline(root, on_death)
+        count = len(self.outline.paths)
+        self.rules: list[Mapping[str, Rule]] = []
+        self.shared: dict[Key, Any] = {}
+        self.unproven: set[Key] = set()
+        self.ruled_buffers: list[int] = []  # entries of the buffer layout
+        self.resizable_buffers: set[int] = set()  # places in the buffer layout
+        self._copies: list[Table] = [{} for _ in range(count)]
+        self._keys: list[tuple[str, ...]] = [()] * count
+        self._tables: dict[str, list[Any]] = {}
+        self._hook_tables: list[Table] = []
+        self._slots: dict[Key, Slot] = {}
+        self._helpers: dict[Key, int] = {}
+        self._followed: frozenset[int] = frozenset()
+        self._hooks: dict[int, tuple[Any, Slot]] = {}
+        self._parameters = self._buffers = Layout([])
+        self._revision = -1
+
+    def snapshot(self) -> Snapshot | None:
+        """None if the tree has another shape by now."""
+        modules = self.outline.modules()
+        if list(map(type, modules)) != self.outline.kinds:
+            return None
+        changes = self._copy_changed_attributes(modules)
+        if self.outline.children.read(self._registry(modules, _torch.CHILDREN)) is None:
+            return None
+        earlier = self._parameters, self._buffers
+        self._parameters, parameters = _read(self._parameters, self._registry(modules, _torch.PARAMETERS))
+        self._buffers, buffers = _read(self._buffers, self._registry(modules, _torch.BUFFERS))
+        snapshot = Snapshot(
+            survey=self,
+            attributes=list(self._copies),
+            slots=[],
+            parameters=parameters,
+            buffers=buffers,
+            parameter_layout=self._parameters,
+            buffer_layout=self._buffers,
+            hooks=_filled_copies(self._hook_tables),
+            non_persistent=_filled_copies(self._tables[_torch.NON_PERSISTENT]),
+            anchors=frozenset(),
+            helpers=frozenset(),
+        )
+        same_members = self._parameters is earlier[0] and self._buffers.has_names_of(earlier[1])
+        if self._buffers is not earlier[1]:
+            kinds, entries = self.outline.kinds, zip(self._buffers.owners, self._buffers.places, strict=True)
+            fixed = set(filter(_torch.never_resizes_buffers, set(kinds)))
+            self.resizable_buffers = {place for owner, place in entries if kinds[owner] not in fixed}
+        if not same_members or self._revision != notes.revision:
+            changes += self._start_afresh(modules)
+        self._inspect(snapshot, modules, changes)
+        self._forget_data()
+        return snapshot
+
+    def hook_slot(self, snapshot: Snapshot, hook: Any, position: int) -> Slot:
+        known = self._hooks.get(id(hook))
+        if known is None:
+            slot = Slot(data=False, refers=False)
+            slot.refers = self._refers(snapshot, hook, slot, position, "forward hook")
+            known = self._hooks[id(hook)] = hook, slot
+        return known[1]
+
+    def hook_tables(self) -> list[Table]:
+        """The source's hook tables, in the order of a tree's."""
+        return self._hook_tables
+
+    def look_at_everything_again(self) -> None:
+        self._revision = -1
+
+    def look_again(self, position: int, name: str) -> None:
+        if name in self._copies[position]:
+            self._copies[position] = {**self._copies[position], name: _FORGOTTEN}
+
+    def _copy_changed_attributes(self, modules: list[nn.Module]) -> list[Key]:
+        live = list(map(vars, modules))
+        for position in self.outline.scripted:
+            live[position] = attributes_of(modules[position])
+        changes: list[Key] = []
+        for position in changed_values(live, self._copies).union(changed_keys(live, self._keys)):
+            before, now = self._copies[position], live[position].copy()
+            self._copies[position], self._keys[position] = now, tuple(now)
+            changes += [(position, name) for name in differing_names(now, before)]
+        if not self._tables or not BOOKKEEPING.isdisjoint(name for _, name in changes):
+            kinds = (*TABLES, _torch.NON_PERSISTENT)
+            self._tables = {kind: [copy.get(kind, {}) for copy in self._copies] for kind in kinds}
+            self._hook_tables = list(chain.from_iterable(itemgetter(*_torch.HOOKS)(self._tables)))
+        return changes
+
+    def _registry(self, modules: list[nn.Module], kind: str) -> list[Table]:
+        tables = self._tables[kind]
+        for position in self.outline.scripted:
+            tables = list(tables) if tables is self._tables[kind] else tables
+            tables[position] = table_of(modules[position], kind)
+        return tables
+
+    def _start_afresh(self, modules: list[nn.Module]) -> list[Key]:
+        """Rules or members have changed, and with them any verdict. Returns all attributes worth a look."""
+        self._revision = notes.revision
+        self.rules, passed_on = [], list[Mapping[str, Rule]]()
+        for module, parent in zip(modules, self.outline.parents, strict=True):
+            own, inheritance = rules_for(module, passed_on[parent] if parent >= 0 else {})
+            self.rules.append(own)
+            passed_on.append(inheritance)
+        entries = enumerate(zip(self._buffers.owners, self._buffers.names, strict=True))
+        self.ruled_buffers = [
+            entry
+            for entry, (owner, name) in entries
+            if name in self.rules[owner] or notes.batch_axes_of(modules[owner], name)
+        ]
+        self._hooks = {}
+        return [
+            (position, name)
+            for position, copy in enumerate(self._copies)
+            for name in (*compress(copy, compound_mask(copy.values())), *self.rules[position])
+            if name not in BOOKKEEPING
+        ]
+
+    def _inspect(self, snapshot: Snapshot, modules: list[nn.Module], changes: list[Key]) -> None:
+        pending = dict.fromkeys(key for key in changes if key[1] not in BOOKKEEPING)
+        for position, name in pending:
+            value = self._copies[position].get(name)
+            self._helpers.pop((position, name), None)
+            if type(value) not in ATOMIC and not self._is_shared_by_rule(position, name):
+                if references.is_helper(value, snapshot.is_member):
+                    self._helpers[position, name] = id(value)
+        snapshot.helpers = frozenset(self._helpers.values())
+        snapshot.anchors = frozenset(self._anchors([*pending, *self._slots]))
+        if not self._followed >= snapshot.helpers | snapshot.anchors:
+            # Callables that were shared so far may lead to what is followed from now on.
+            self._hooks = {}
+            pending.update((key, None) for key, value in self.shared.items() if callable(value))
+            for slot in self._slots.values():
+                slot.shared.clear()
+        self._followed = snapshot.helpers | snapshot.anchors
+        for position, name in pending:
+            self._classify(snapshot, modules[position], position, name)
+        snapshot.slots = [(position, name, slot) for (position, name), slot in self._slots.items()]
+        if len(self._hooks) > sum(len(table) for _, table in snapshot.hooks):
+            self._hooks = {}  # some were removed, and we must not keep what they hold
+
+    def _anchors(self, keys: list[Key]) -> list[int]:
+        """The containers of which each replica gets its own, so that references to them must follow."""
+        anchors = []
+        for position, name in keys:
+            if self.rules[position].get(name, AUTO).private:
+                value = self._copies[position].get(name)
+                value = value.origin if type(value) is Shards else value
+                if value is not MISSING and type(value) not in ATOMIC and not is_tensor(value):
+                    anchors.append(id(value))
+        return anchors
+
+    def _classify(self, snapshot: Snapshot, module: nn.Module, position: int, name: str) -> None:
+        self._slots.pop((position, name), None)
+        earlier = self.shared.pop((position, name), None)
+        value, rule = self._copies[position].get(name, MISSING), self.rules[position].get(name, AUTO)
+        if value is MISSING or (type(value) in ATOMIC and not rule.reduce):
+            return
+        slot = Slot(data=type(value) is Shards, refers=False)
+        if not slot.data and not rule.shared:
+            slot.data = rule.private or rule.dim is not None or _names_a_device(value)
+            slot.data |= is_container(value) and notes.batch_axes_of(module, name) is not None
+            slot.refers = self._refers(snapshot, value, slot, position, name)
+        if slot.data or slot.refers:
+            self._slots[position, name] = slot
+        else:
+            self.shared[position, name] = value
+            if is_mutable(value) and not rule.declared and value is not earlier:
+                self.unproven.add((position, name))
+
+    def _refers(self, snapshot: Snapshot, value: Any, slot: Slot, position: int, name: str) -> bool:
+        try:
+            if id(value) in snapshot.anchors and self.rules[position].get(name, AUTO).private:
+                return bool(references.trace(value, snapshot.is_member, snapshot.helpers))
+            return bool(snapshot.trace(value, slot.shared))
+        except TooLarge:
+            warn_too_large(self.outline.site(position, name), "all replicas share it as it is")
+            return False
+
+    def _is_shared_by_rule(self, position: int, name: str) -> bool:
+        return self.rules[position].get(name, AUTO).shared
+
+    def _forget_data(self) -> None:
+        """Hold no tensors between calls: the source may drop them to free memory."""
+        forgotten: dict[int, Table] = {}
+        for (position, name), slot in self._slots.items():
+            if slot.data:
+                forgotten.setdefault(position, {})[name] = _FORGOTTEN
+        for position, names in forgotten.items():
+            self._copies[position] = self._copies[position] | names
+
+
+def _read(layout: Layout, tables: list[Table]) -> tuple[Layout, list[Tensor]]:
+    members = layout.read(tables)
+    return (layout, members) if members is not None else _read(Layout(tables), tables)
+
+
+def _filled_copies(tables: list[Any]) -> list[tuple[int, Any]]:
+    return [(position, tables[position].copy()) for position in compress(range(len(tables)), tables)]
+
+
+def _names_a_device(value: Any) -> bool:
+    try:
+        leaves = leaves_of(value, tuples_only=True).values()
+    except TooLarge:
+        return False
+    return any(is_tensor(leaf) or type(leaf) is torch.device for leaf in leaves)

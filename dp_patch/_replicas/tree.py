@@ -1,0 +1,257 @@
+"""One replica of a module tree. Between calls it holds no tensors, and can serve any device."""
+
+import sys
+from collections import OrderedDict, deque
+from collections.abc import Sequence
+from itertools import chain, compress, count, repeat, starmap
+from operator import is_not, itemgetter
+from typing import Any, NamedTuple
+
+from torch import Tensor, nn
+
+from dp_patch import _torch
+from dp_patch._replicas.outline import Outline, table_of
+from dp_patch._replicas.references import Translator
+from dp_patch._replicas.survey import REGISTRIES, TABLES, Snapshot
+from dp_patch._replicas.watch import Table, TableWatch, changed_values, differing_names
+from dp_patch._state.merge import equal_constants
+from dp_patch._state.values import MISSING, identical
+
+_OWN = (*REGISTRIES, *_torch.HOOKS, _torch.NON_PERSISTENT, _torch.IS_REPLICA, _torch.FORMER_PARAMETERS)
+
+
+class Namespace(dict[str, Any]):
+    """A replica's ``__dict__``.
+
+    ``Module.__setattr__`` alone asks for the parameters with ``get``, in order to refuse a tensor under a
+    parameter's name. Stock replicas allow that. Answering with none lets the tensor shadow the parameter.
+    """
+
+    __slots__ = ("lease",)
+
+    def get(self, name: str, default: Any = None, /) -> Any:  # type: ignore[override]
+        return {} if name == _torch.PARAMETERS else dict.get(self, name, default)
+
+
+def is_replica(module: nn.Module) -> bool:
+    return type(vars(module)) is Namespace
+
+
+class Changes(NamedTuple):
+    """What was written to a tree since its baseline."""
+
+    attributes: dict[int, list[str]]  # the names, by module
+    tables: list[tuple[str, int, Table]]  # the kind, the module, and the earlier contents
+
+
+class Tree:
+    """The replica modules, in the outline's order.
+
+    Attributes:
+        spaces: their ``__dict__``.
+        tables: their own tables, by kind.
+        baseline: copies of ``spaces``, against which writes are found.
+        overridden: the attributes that a module's own replication has set, which we leave alone.
+        tangled: references to its modules were added or removed, so we cannot tell who else holds it.
+    """
+
+    def __init__(self, outline: Outline) -> None:
+        size = len(outline.kinds)
+        self._outline = outline
+        self.tables: dict[str, list[Any]] = {
+            kind: _several(dict, size) for kind in (*REGISTRIES, _torch.FORMER_PARAMETERS)
+        }
+        self.tables |= {kind: _several(OrderedDict, size) for kind in _torch.HOOKS}
+        self.tables[_torch.NON_PERSISTENT] = _several(set, size)
+        self.hook_tables: list[Table] = list(chain.from_iterable(self.tables[kind] for kind in _torch.HOOKS))
+        self._watched: list[Table] = list(chain.from_iterable(self.tables[kind] for kind in TABLES))
+        self._own = [self.tables.get(kind) or [True] * size for kind in _OWN]
+        self.spaces: list[Table] = _several(Namespace, size)
+        self.modules: list[Any] = list(map(object.__new__, outline.kinds))
+        deque(map(object.__setattr__, self.modules, repeat("__dict__"), self.spaces), maxlen=0)
+        self.index = dict(zip(map(id, self.modules), count()))
+        self.baseline: list[Table] = [{}] * size
+        self.parameters: Sequence[Tensor] = ()
+        self.buffers: list[Tensor] = []
+        self.overridden: set[tuple[int, str]] = set()
+        self.translator: Translator | None = None
+        self.tangled = False
+        self._mirrored: list[Table | None] = [None] * size  # the version of the source that each space shows
+        self._dirty: set[int] = set()  # spaces that hold more than that
+        self._unbased: set[int] = set()
+        self._not_copied: set[int] = set()  # modules that chose to be their own replica
+        self._table_watch = TableWatch(())
+        self._holders: list[int] = []
+
+    def refresh(self, snapshot: Snapshot, sources: Sequence[nn.Module]) -> None:
+        """Mirror the source's attributes, hooks and children. Only modules that changed cost anything."""
+        for position in compress(count(), map(is_not, self._mirrored, snapshot.attributes)):
+            self._mirror(position, snapshot.attributes[position])
+        for position, hooks in snapshot.hooks:
+            self.hook_tables[position].update(hooks)
+        for position, names in snapshot.non_persistent:
+            self.tables[_torch.NON_PERSISTENT][position].update(names)
+        for position in self._outline.rebuilt:
+            self._rebuild(position, sources[position])
+        children = list(map(self.modules.__getitem__, self._outline.child_positions))
+        self._outline.children.fill(self.tables[_torch.CHILDREN], children)
+
+    def bind(self, snapshot: Snapshot, parameters: Sequence[Tensor], buffers: list[Tensor]) -> None:
+        self.parameters, self.buffers = parameters, buffers
+        layout, former = snapshot.parameter_layout, self.tables[_torch.FORMER_PARAMETERS]
+        layout.fill(self.tables[_torch.PARAMETERS], parameters)
+        layout.fill(former, parameters)
+        for entry in layout.empty_entries:
+            del former[layout.owners[entry]][layout.names[entry]]
+        snapshot.buffer_layout.fill(self.tables[_torch.BUFFERS], buffers)
+
+    def assign(self, position: int, name: str, value: Any) -> None:
+        if (position, name) not in self.overridden:
+            if value is MISSING:
+                self.spaces[position].pop(name, None)
+            else:
+                self.spaces[position][name] = value
+            self._dirty.add(position)
+            self._unbased.add(position)
+
+    def seal(self) -> None:
+        """It is ready to run. Anything that differs from now on is somebody else's doing."""
+        for position in self._outline.rebuilt:
+            self._announce_members(position)
+        self._take_baseline(tables=True)
+        self._holders = self._count_holders()
+
+    def changes(self) -> Changes:
+        for position in self._outline.scripted:
+            self._read_script(position)
+        written = {
+            position: differing_names(self.spaces[position], self.baseline[position])
+            for position in changed_values(self.spaces, self.baseline)
+        }
+        self._dirty.update(written)
+        for position, names in written.items():
+            for kind in set(names).intersection(TABLES):
+                self._take_back_table(position, kind)
+        size = len(self.modules)
+        tables = [(TABLES[place // size], place % size, before) for place, before in self._table_watch.changes()]
+        replaced = [self.baseline[position].get(name) for position, names in written.items() for name in names]
+        for kind, position, before in tables:
+            replaced += [before.get(name) for name in differing_names(self.tables[kind][position], before)]
+        ids = set(map(id, replaced))
+        self.tangled |= not (self.index.keys().isdisjoint(ids) and ids.isdisjoint(map(id, self._copies())))
+        return Changes(written, tables)
+
+    def accept(self, changes: Changes) -> None:
+        self._unbased.update(changes.attributes)
+        self._take_baseline(tables=bool(changes.tables))
+
+    def undo(self, changes: Changes) -> None:
+        restored = [(self.spaces[position], self.baseline[position]) for position in changes.attributes]
+        for table, before in restored + [(self.tables[kind][position], old) for kind, position, old in changes.tables]:
+            table.clear()
+            table.update(before)
+
+    def is_held(self) -> bool:
+        """Whether a caller, a running thread or a graph refers to any of its modules."""
+        return self._count_holders() != self._holders
+
+    def strip(self) -> bool:
+        """Let go of everything that belongs to one call. Returns whether it can serve another."""
+        rebuilt = self._outline.rebuilt
+        for position in rebuilt:
+            self.index.pop(id(self.modules[position]), None)
+            self.modules[position] = object.__new__(self._outline.kinds[position])
+            self.spaces[position] = Namespace()
+            object.__setattr__(self.modules[position], "__dict__", self.spaces[position])
+        for position in self._dirty.union(rebuilt):
+            self.spaces[position].clear()
+            self.baseline[position], self._mirrored[position] = {}, None
+        for tables in (self._watched, self.tables[_torch.FORMER_PARAMETERS], self.tables[_torch.NON_PERSISTENT]):
+            for table in filter(None, tables):
+                table.clear()
+        if self.translator:
+            self.translator.dismantle()
+        self.parameters, self.buffers, self.translator, self._table_watch = (), [], None, TableWatch(())
+        self.overridden, self._dirty, self._not_copied = set(), set(), set()
+        same_classes = list(map(type, self.modules)) == self._outline.kinds
+        return same_classes and identical(list(map(vars, self.modules)), self.spaces)
+
+    def _mirror(self, position: int, attributes: Table) -> None:
+        space = self.spaces[position]
+        space.clear()
+        space.update(attributes)
+        # These come last, so that any name added later shows in the sequence of values alone.
+        space.update(zip(_OWN, map(itemgetter(position), self._own), strict=True))
+        self._mirrored[position] = attributes
+        self._unbased.add(position)
+
+    def _rebuild(self, position: int, source: nn.Module) -> None:
+        """Let a module that overrides replication make its replica, and fit that into the tree."""
+        self.index.pop(id(self.modules[position]), None)
+        self.modules[position] = replica = _torch.replicate_one(source)
+        if replica is source:
+            self._not_copied.add(position)
+            return
+        self.index[id(replica)] = position
+        if position in self._outline.scripted:
+            return
+        made, original = vars(replica), vars(source)
+        self.overridden.update((position, name) for name in differing_names(made, original))
+        for kind in _torch.HOOKS:
+            if made.get(kind) is not original.get(kind):
+                self.tables[kind][position].clear()
+                self.tables[kind][position].update(made.get(kind, {}))
+        for kind in REGISTRIES:
+            self.tables[kind][position].update(item for item in made[kind].items() if item[0] not in original[kind])
+        self._mirror(position, made)
+        object.__setattr__(replica, "__dict__", self.spaces[position])
+
+    def _announce_members(self, position: int) -> None:
+        """Assign a rebuilt module's members one by one, as stock does: RNNs and TorchScript take note of that."""
+        replica = self.modules[position]
+        if position in self._not_copied or type(replica).__setattr__ is nn.Module.__setattr__:
+            return
+        members = {name: member for kind in REGISTRIES for name, member in self.tables[kind][position].items()}
+        if position in self._outline.scripted:
+            for name, child in self.tables[_torch.CHILDREN][position].items():
+                getattr(replica, _torch.CHILDREN)[name] = child
+            members |= {name: value for name, value in self.spaces[position].items() if name not in _OWN}
+            members[_torch.FORMER_PARAMETERS] = self.tables[_torch.FORMER_PARAMETERS][position]
+        for name, member in members.items():
+            if member is not None:
+                setattr(replica, name, member)
+        self._unbased.add(position)
+
+    def _read_script(self, position: int) -> None:
+        replica, space = self.modules[position], self.spaces[position]
+        self.tables[_torch.BUFFERS][position].update(table_of(replica, _torch.BUFFERS))
+        for name, value in _torch.script_attributes(replica).items():
+            if not equal_constants([value, space.get(name)]):
+                space[name] = value
+
+    def _take_back_table(self, position: int, kind: str) -> None:
+        """A forward has replaced a whole table, as ``del layers[0]`` does. Treat that as edits of ours."""
+        own, contents = self.tables[kind][position], dict(dict.get(self.spaces[position], kind, {}))
+        own.clear()
+        own.update(contents)
+        self.spaces[position][kind] = own
+
+    def _take_baseline(self, tables: bool) -> None:
+        for position in self._unbased:
+            self.baseline[position] = self.spaces[position].copy()
+        self._unbased.clear()
+        if tables:
+            self._table_watch = TableWatch(self._watched)
+
+    def _copies(self) -> list[Any]:
+        return [copy for _, copy in self.translator.made.values()] if self.translator else []
+
+    def _count_holders(self) -> list[int]:
+        counts = list(map(sys.getrefcount, chain(self.modules, self._copies())))
+        for position in self._not_copied:
+            counts[position] = 0
+        return counts
+
+
+def _several(kind: type, size: int) -> list[Any]:
+    return list(starmap(kind, repeat((), size)))

@@ -1,0 +1,1 @@
+"""What an attribute is worth across devices: rules, per-device values and their merge."""

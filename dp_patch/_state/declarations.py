@@ -1,0 +1,70 @@
+"""Recording declared rules, and finding the ones that apply to a module."""
+
+import weakref
+from collections.abc import Callable, Mapping
+
+from torch import nn
+
+from dp_patch._lock import LOCK
+from dp_patch._state import notes
+from dp_patch._state.rules import Rule, Split, parse
+
+Provider = Callable[[nn.Module], Mapping[str, Rule]]
+
+_by_class: weakref.WeakKeyDictionary[type, dict[str, Rule]] = weakref.WeakKeyDictionary()
+_providers: list[tuple[type, Provider]] = []
+
+
+def declare(module_or_class: nn.Module | type[nn.Module], /, **rules: str | Split) -> None:
+    """Say how attributes and buffers behave across devices, which also silences their warnings.
+
+    Declarations survive ``deepcopy``, and leave no trace in pickles.
+
+    Args:
+        module_or_class: a module, which includes its descendants, or a class, which includes its subclasses.
+        **rules: for each name ``"auto"``, ``"first"``, ``"mean"``, ``"min"``, ``"max"``, ``"sum"``,
+            ``"local"``, ``"stock"`` or a :class:`Split`.
+
+    Example:
+        >>> dp_patch.declare(net, rows="sum", hidden=dp_patch.Split(dim=1))
+    """
+    target = module_or_class
+    if not issubclass(target if isinstance(target, type) else type(target), nn.Module):
+        given = f"the class {target.__name__}" if isinstance(target, type) else f"a {type(target).__name__}"
+        names = ", ".join(f"`{name}`" for name in rules) or "rules"
+        raise TypeError(f"Cannot declare {names} on {given}. Pass the torch.nn.Module that owns it, or its class.")
+    parsed = {name: parse(name, rule) for name, rule in rules.items()}
+    with LOCK:
+        if isinstance(target, type):
+            _by_class.setdefault(target, {}).update(parsed)
+        else:
+            for module in target.modules():
+                own = notes.carrier_of(module).notes
+                (own.declared if module is target else own.inherited).update(parsed)
+        notes.announce_change()
+
+
+def provide_rules(kind: type, provider: Provider) -> Callable[[], None]:
+    """Let ``provider(module)`` give default rules for instances of ``kind``. Returns the function that ends this."""
+    entry = (kind, provider)
+
+    def withdraw() -> None:
+        _providers.remove(entry)
+        notes.announce_change()
+
+    _providers.append(entry)
+    notes.announce_change()
+    return withdraw
+
+
+def rules_for(module: nn.Module, from_ancestors: Mapping[str, Rule]) -> tuple[Mapping[str, Rule], Mapping[str, Rule]]:
+    """A module's rules, and those that it passes on to its descendants. The nearest declaration wins."""
+    own = notes.find_notes(module)
+    passed_on = {**own.inherited, **from_ancestors, **own.declared} if own else from_ancestors
+    defaults: dict[str, Rule] = {}
+    for kind, provider in _providers:
+        if isinstance(module, kind):
+            defaults.update(provider(module))
+    for kind in reversed(type(module).__mro__) if _by_class else ():
+        defaults.update(_by_class.get(kind, ()))
+    return {**defaults, **passed_on} if defaults else passed_on, passed_on

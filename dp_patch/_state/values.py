@@ -1,0 +1,229 @@
+"""Walking through nested attribute values without running their code.
+
+Values include tensors, dead weak proxies and objects whose operators raise. So everything here
+asks ``type(value)`` and compares by identity, never with ``isinstance``, ``==`` or ``bool``.
+"""
+
+import copy
+from collections import deque
+from collections.abc import Callable, Iterable, Sequence
+from itertools import compress
+from operator import is_, not_
+from types import MemberDescriptorType
+from typing import Any, TypeGuard
+
+import torch
+from torch import Tensor
+
+from dp_patch._warnings import Site, warn_guess
+
+MAX_DEPTH = 64
+MAX_ITEMS = 100_000  # numbers and strings do not count
+
+Path = tuple[Any, ...]
+
+ATOMIC = frozenset(
+    {type(None), bool, int, float, complex, str, bytes, range, type, torch.dtype, torch.layout, torch.Size}
+)
+
+
+class _Missing:
+    def __repr__(self) -> str:
+        return "<not set>"
+
+
+MISSING: Any = _Missing()
+
+
+class TooLarge(Exception):
+    """A value goes beyond what we are willing to look through."""
+
+
+class Budget:
+    def __init__(self) -> None:
+        self._left = MAX_ITEMS
+
+    def spend(self, items: int, depth: int) -> None:
+        self._left -= items
+        if self._left < 0 or depth > MAX_DEPTH:
+            raise TooLarge
+
+
+def warn_too_large(site: Site, consequence: str) -> None:
+    limit = f"is nested deeper than {MAX_DEPTH} levels or holds more than {MAX_ITEMS:,} objects"
+    warn_guess(site, f"{limit}, which is the limit for looking inside it, so {consequence}", '"stock"')
+
+
+def is_tensor(value: object) -> TypeGuard[Tensor]:
+    return issubclass(type(value), Tensor)
+
+
+def is_container(value: object) -> bool:
+    return issubclass(type(value), tuple | list | dict) and type(value) is not torch.Size
+
+
+def is_mutable(value: object) -> bool:
+    return issubclass(type(value), list | dict | set | deque)
+
+
+def is_array(value: object) -> bool:
+    """NumPy's arrays and scalars, recognised without importing it."""
+    return type(value).__module__ == "numpy" and hasattr(type(value), "shape")
+
+
+def keys_of(container: Any) -> Sequence[Any]:
+    return list(container) if issubclass(type(container), dict) else range(len(container))
+
+
+def items_of(container: Any) -> list[Any]:
+    return list(container.values() if issubclass(type(container), dict) else container)
+
+
+def compound_mask(values: Iterable[object]) -> Iterable[bool]:
+    """For each value, whether it needs a closer look. Runs at C speed, so a huge list of numbers is cheap."""
+    return map(not_, map(ATOMIC.__contains__, map(type, values)))
+
+
+def identical(these: Sequence[object], those: Sequence[object]) -> bool:
+    return len(these) == len(those) and all(map(is_, these, those))
+
+
+def fields_of(value: object) -> dict[str, Any]:
+    """An object's instance attributes, slots included."""
+    try:
+        fields = dict(object.__getattribute__(value, "__dict__"))
+    except Exception:
+        fields = {}
+    for kind in type(value).__mro__:
+        if "__slots__" in vars(kind):
+            for name, slot in vars(kind).items():
+                if type(slot) is MemberDescriptorType and _is_filled(slot, value):
+                    fields[name] = slot.__get__(value)
+    return fields
+
+
+def _is_filled(slot: MemberDescriptorType, value: object) -> bool:
+    try:
+        slot.__get__(value)
+    except AttributeError:
+        return False
+    return True
+
+
+def rebuild(template: Any, items: Sequence[Any]) -> Any:
+    """A container of the template's type and keys, with these items."""
+    kind = type(template)
+    if kind is dict:
+        return dict(zip(template, items, strict=True))
+    if issubclass(kind, tuple):
+        try:
+            return tuple.__new__(kind, items)
+        except TypeError:  # torch.return_types and other tuples written in C
+            return kind(items)
+    result = shallow_copy(template)
+    for key, item in zip(keys_of(template), items, strict=True):
+        result[key] = item
+    return result
+
+
+def shallow_copy(container: Any) -> Any:
+    try:
+        return copy.copy(container)
+    except Exception:  # dicts with attribute access often answer the copy protocol's questions with a KeyError
+        base: Any = dict if issubclass(type(container), dict) else list
+        result = base.__new__(type(container))
+        base.__init__(result, container)
+        return result
+
+
+def refill(container: Any, contents: Any) -> bool:
+    """Give a mutable container these contents in place, so that other references see them. False if it cannot."""
+    if type(container) is not type(contents) or not is_mutable(container):
+        return False
+    if container is not contents:
+        if issubclass(type(container), dict):
+            for key in container.keys() - contents.keys():
+                del container[key]
+            for key, item in contents.items():
+                container[key] = item
+        else:
+            container.clear()
+            (container.update if issubclass(type(container), set) else container.extend)(contents)
+    return True
+
+
+def transform(
+    value: Any, leaf: Callable[[Path, Any], Any], *, copy_mutable: bool = False, tuples_only: bool = False
+) -> Any:
+    """Apply ``leaf`` to all but numbers and strings, through tuples, lists and dicts.
+
+    Containers in which nothing changes are kept, unless they are mutable and ``copy_mutable`` is set.
+
+    Raises:
+        TooLarge: beyond the limits.
+    """
+    if not is_container(value):
+        return value if type(value) in ATOMIC else leaf((), value)
+    return _Transform(leaf, copy_mutable, tuples_only).visit(value, ())
+
+
+class _Transform:
+    def __init__(self, leaf: Callable[[Path, Any], Any], copy_mutable: bool, tuples_only: bool) -> None:
+        self._leaf, self._copy_mutable, self._tuples_only = leaf, copy_mutable, tuples_only
+        self._budget = Budget()
+        self._open: set[int] = set()
+
+    def visit(self, value: Any, path: Path) -> Any:
+        if not is_container(value) or (self._tuples_only and is_mutable(value)):
+            return self._leaf(path, value)
+        if id(value) in self._open:
+            return value
+        self._open.add(id(value))
+        items = items_of(value)
+        positions = list(compress(range(len(items)), compound_mask(items)))
+        self._budget.spend(len(positions), len(path))
+        changed = self._copy_mutable and is_mutable(value)
+        keys = keys_of(value) if positions else ()
+        for position in positions:
+            item = self.visit(items[position], (*path, keys[position]))
+            changed |= item is not items[position]
+            items[position] = item
+        self._open.remove(id(value))
+        return rebuild(value, items) if changed else value
+
+
+def leaves_of(value: Any, *, tuples_only: bool = False) -> dict[Path, Any]:
+    found: dict[Path, Any] = {}
+    transform(value, found.setdefault, tuples_only=tuples_only)
+    return found
+
+
+def tensors_in(value: Any) -> dict[Path, Tensor]:
+    """The tensors in a value, by path. None if it is beyond the limits."""
+    try:
+        return {path: item for path, item in leaves_of(value).items() if is_tensor(item)}
+    except TooLarge:
+        return {}
+
+
+def map_tensors(value: Any, function: Callable[[Tensor], Any]) -> Any:
+    """``value`` with ``function`` applied to its tensors, through tuples, lists and dicts."""
+    return transform(value, lambda path, item: function(item) if is_tensor(item) else item)
+
+
+def moved_to(tensor: Tensor, device: torch.device) -> Tensor:
+    """Host tensors stay where they are."""
+    return tensor if tensor.device.type != device.type else tensor.to(device)
+
+
+def weighted_mean(values: Sequence[Any], weights: Sequence[float]) -> Any:
+    """The mean of numbers, or of tensors on one device. Equal values give exactly that value."""
+    first, total = values[0], sum(weights)
+    mean = sum(value * (weight / total) for value, weight in zip(values, weights, strict=True))
+    if not is_tensor(mean):
+        return first if not is_array(mean) and all(value == first for value in values) else mean
+    tensors = [torch.as_tensor(value, device=mean.device) for value in values]
+    equal = torch.stack([tensor == tensors[0] for tensor in torch.broadcast_tensors(*tensors)]).all(0)
+    # Rounding is corrected in the value only: the gradient must still reach every replica.
+    rounding = (tensors[0] - mean).detach()
+    return mean + torch.where(equal & rounding.isfinite(), rounding, 0)

@@ -1,0 +1,242 @@
+"""Every private or version-dependent name of torch that dp_patch uses, and the check that they exist."""
+
+import contextlib
+import functools
+import importlib
+import operator
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from types import FunctionType
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+PARAMETERS, BUFFERS, CHILDREN = "_parameters", "_buffers", "_modules"
+FORMER_PARAMETERS = "_former_parameters"
+NON_PERSISTENT = "_non_persistent_buffers_set"
+IS_REPLICA = "_is_replica"
+APPLY = "_apply"
+FORWARD_HOOKS = ("_forward_hooks", "_forward_pre_hooks")
+HOOKS = tuple(name for name, value in vars(nn.Module()).items() if "_hooks" in name and isinstance(value, dict))
+# An RNN derives these from its own weights, so they describe one device only.
+FLAT_WEIGHTS = frozenset({"_flat_weights", "_flat_weights_names", "_flat_weight_refs"})
+
+_SCRIPT_MODULE: Any = getattr(getattr(torch, "jit", None), "ScriptModule", ())  # newer releases have no TorchScript
+
+_REQUIRED = (
+    "torch._C:_current_graph_task_id",
+    "torch._C:_will_engine_execute_node",
+    "torch:Tensor._backward_hooks",
+    "torch:Tensor._post_accumulate_grad_hooks",
+    "torch:Tensor._version",
+    "torch:_foreach_norm",
+    "torch:_has_compatible_shallow_copy_type",
+    "torch._utils:ExceptionWrapper",
+    "torch._utils:_get_available_device_type",
+    "torch._utils:_get_device_index",
+    "torch.autograd:Variable._execution_engine.queue_callback",
+    "torch.autograd:_is_checkpoint_valid",
+    "torch.autograd.grad_mode:_unsafe_preserve_version_counter",
+    "torch.nn:DataParallel.forward",
+    "torch.nn:DataParallel.parallel_apply",
+    "torch.nn:DataParallel.replicate",
+    "torch.nn:Module._apply",
+    "torch.nn:Module._replicate_for_data_parallel",
+    "torch.nn.modules.batchnorm:_NormBase",
+    "torch.nn.parallel._functions:ReduceAddCoalesced",
+    "torch.nn.parallel.comm:broadcast_coalesced",
+    "torch.nn.parallel.parallel_apply:parallel_apply",
+    "torch.nn.parallel.replicate:replicate",
+    "torch.nn.parallel.scatter_gather:scatter",
+    "torch.nn.parallel.scatter_gather:scatter_kwargs",
+    "torch.optim.optimizer:register_optimizer_step_pre_hook",
+    "torch.utils.hooks:RemovableHandle.remove",
+)
+
+
+def check() -> None:
+    """Raise unless this torch has all we rely on. Its version number plays no part."""
+    missing = [name.replace(":", ".") for name in _REQUIRED if not _exists(name)]
+    tables = (PARAMETERS, BUFFERS, CHILDREN, NON_PERSISTENT, *FORWARD_HOOKS)
+    missing += [f"torch.nn.Module.{name}" for name in tables if name not in vars(nn.Module())]
+    if missing:
+        raise RuntimeError(
+            f"dp_patch relies on {', '.join(missing)}, which torch {torch.__version__} lacks. "
+            "Nothing was patched. Upgrade dp_patch, or install a torch version that its README lists."
+        )
+
+
+def _exists(name: str) -> bool:
+    module, _, path = name.partition(":")
+    try:
+        functools.reduce(getattr, path.split("."), importlib.import_module(module))
+    except (ImportError, AttributeError):
+        return False
+    return True
+
+
+def parallel_module(name: str) -> Any:
+    """A submodule of ``torch.nn.parallel``, which the package hides behind a function of the same name."""
+    return sys.modules[f"torch.nn.parallel.{name}"]
+
+
+def is_stock(function: Any) -> bool:
+    """Whether this is one of the functions of ``torch.nn.parallel`` itself, with nobody's wrapper around it."""
+    return type(function) is FunctionType and function.__globals__.get("__package__") == "torch.nn.parallel"
+
+
+def device_of(device: Any) -> torch.device:
+    """The accelerator that a ``device_ids`` entry names."""
+    return torch.device(torch._utils._get_available_device_type(), torch._utils._get_device_index(device, True))
+
+
+def autocast_state(device_type: str) -> tuple[bool, torch.dtype]:
+    if hasattr(torch, "get_autocast_dtype"):
+        return torch.is_autocast_enabled(device_type), torch.get_autocast_dtype(device_type)
+    if device_type == "cpu":
+        return torch.is_autocast_cpu_enabled(), torch.get_autocast_cpu_dtype()
+    return torch.is_autocast_enabled(), torch.get_autocast_gpu_dtype()
+
+
+def capture_exception(where: str) -> Callable[[], object]:
+    """A function that raises the exception being handled, as stock reports it. It keeps no frame alive."""
+    return torch._utils.ExceptionWrapper(where=where).reraise  # type: ignore[no-any-return]
+
+
+# Modules
+
+
+def is_scripted(kind: type) -> bool:
+    return issubclass(kind, _SCRIPT_MODULE)
+
+
+def overrides_replication(kind: type[nn.Module]) -> bool:
+    method = kind._replicate_for_data_parallel
+    # fx overrides it only because its `__new__` makes a class without a forward. We do not call `__new__`,
+    # and its copy drops hooks and attributes, and takes the graph away from the source.
+    return method is not nn.Module._replicate_for_data_parallel and method.__module__ != "torch.fx.graph_module"
+
+
+def replicate_one(module: nn.Module) -> nn.Module:
+    return module._replicate_for_data_parallel()  # type: ignore[no-any-return]
+
+
+def never_resizes_buffers(kind: type[nn.Module]) -> bool:
+    return issubclass(kind, nn.modules.batchnorm._NormBase) and kind.forward.__module__.startswith("torch.nn.")
+
+
+def script_attributes(module: Any) -> dict[str, Any]:
+    """The numbers, strings and tensors of a TorchScript module, which live outside its ``__dict__``."""
+    native = module._c
+    declared = torch._C.ConcreteModuleType.from_jit_type(native._type()).get_attributes()  # type: ignore[attr-defined]
+    registered = {name for table in (PARAMETERS, BUFFERS) for name, _ in getattr(module, table).items()}
+    values = {name: native.getattr(name) for name in declared if name not in registered}
+    return {name: value for name, value in values.items() if isinstance(value, Tensor | int | float | str | None)}
+
+
+def is_compiled(function: Any) -> bool:
+    return "_torchdynamo_orig_callable" in vars(function)
+
+
+def hidden_from_compiler(function: Callable[..., Any]) -> Callable[..., Any]:
+    """``function``, run as plain Python even inside ``torch.compile``, without paying to import the compiler."""
+    hidden: list[Callable[..., Any]] = []
+
+    @functools.wraps(function)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        if not hidden:
+            disable = getattr(sys.modules.get("torch._dynamo"), "disable", None)
+            if disable is None:
+                return function(*args, **kwargs)
+            hidden.append(disable(function))
+        return hidden[0](*args, **kwargs)
+
+    return call
+
+
+# Tensors
+
+
+def version(tensor: Tensor) -> int:
+    """How often a tensor was edited in place. Inference tensors keep no count."""
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def versions(tensors: Sequence[Tensor]) -> list[int]:
+    try:
+        return list(map(operator.attrgetter("_version"), tensors))
+    except RuntimeError:
+        return list(map(version, tensors))
+
+
+def keeping_version(tensor: Tensor) -> contextlib.AbstractContextManager[Any]:
+    return torch.autograd.grad_mode._unsafe_preserve_version_counter(tensor)
+
+
+def can_swap_data(old: Tensor, new: Tensor) -> bool:
+    """Whether ``old.data = new`` works, and no graph that saved ``old`` would see it."""
+    return (
+        type(old) is type(new)
+        and torch._has_compatible_shallow_copy_type(old, new)
+        and not (old.requires_grad or new.requires_grad or old.is_inference())
+        and _owners(old) <= _owners(old.detach())
+    )
+
+
+def _owners(tensor: Tensor) -> int:
+    """References from C++. torch 2.1 does not tell."""
+    return int(tensor._use_count()) if hasattr(tensor, "_use_count") else 1
+
+
+def mark_as_parameter(tensor: Any) -> None:
+    """Make a tensor subclass pass ``isinstance(tensor, nn.Parameter)``."""
+    tensor._is_param = True
+
+
+def overrides_torch_function(kind: Any) -> bool:
+    return kind.__torch_function__ is not nn.Parameter.__torch_function__
+
+
+@contextlib.contextmanager
+def outside_inference_mode(grad: bool) -> Iterator[None]:
+    """For tensors that may outlive the call, and so must be fit for training."""
+    with torch.inference_mode(False), torch.set_grad_enabled(grad):
+        yield
+
+
+# Autograd
+
+
+def reduce_add(rows: Sequence[Sequence[Tensor]], destination: int) -> Sequence[Tensor]:
+    flat = [gradient for row in rows for gradient in row]
+    return parallel_module("_functions").ReduceAddCoalesced.apply(destination, len(rows[0]), *flat)  # type: ignore[no-any-return]
+
+
+def has_gradient_hooks(parameter: Tensor) -> bool:
+    return bool(parameter._backward_hooks or parameter._post_accumulate_grad_hooks)
+
+
+def will_accumulate(node: Any) -> bool:
+    """Whether the running backward writes ``.grad`` through this node. ``autograd.grad`` does not."""
+    try:
+        return bool(torch._C._will_engine_execute_node(node))  # type: ignore[attr-defined]
+    except RuntimeError:
+        return False
+
+
+def is_plain_backward() -> bool:
+    """Whether the running backward is neither ``autograd.grad`` nor limited to some ``inputs``."""
+    return bool(torch.autograd._is_checkpoint_valid())
+
+
+def absolute_sums(tensors: list[Tensor]) -> Sequence[Tensor]:
+    return torch._foreach_norm(tensors, 1)
+
+
+def current_backward() -> int:
+    return int(torch._C._current_graph_task_id())
+
+
+def after_backward(callback: Callable[[], None]) -> None:
+    torch.autograd.Variable._execution_engine.queue_callback(callback)

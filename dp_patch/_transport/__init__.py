@@ -1,0 +1,1 @@
+"""Moving weights and gradients between devices, or avoiding it."""

@@ -1,0 +1,48 @@
+"""Copying tensors from device 0 to the other devices, with torch's coalesced broadcast."""
+
+from collections.abc import Sequence
+from operator import attrgetter
+
+import torch
+from torch import Tensor
+from torch.nn.parallel import comm
+
+_nbytes = attrgetter("nbytes")
+
+
+def send(tensors: Sequence[Tensor], devices: Sequence[torch.device]) -> list[list[Tensor]]:
+    """Copies without a graph, for each device after the first. They may be slices of shared buckets."""
+    if not tensors or len(devices) == 1:
+        return [[] for _ in devices[1:]]
+    indices = [device.index for device in devices]
+    with torch.no_grad():
+        if all(map(Tensor.numel, tensors)) and not any(map(Tensor.is_complex, tensors)):
+            return comm.broadcast_coalesced(tensors, indices)[1:]  # type: ignore[no-any-return]
+        # The broadcast forgets the shapes of empty tensors. And it sends complex ones as pairs of reals,
+        # which can only be viewed as complex again if nothing of odd length precedes them in the bucket.
+        real = send([tensor for tensor in tensors if tensor.numel() and not tensor.is_complex()], devices)
+        pairs = send([torch.view_as_real(t.resolve_conj()) for t in tensors if t.numel() and t.is_complex()], devices)
+        return [_interleave(tensors, *row) for row in zip(real, pairs, devices[1:], strict=True)]
+
+
+def _interleave(
+    tensors: Sequence[Tensor], real: list[Tensor], pairs: list[Tensor], device: torch.device
+) -> list[Tensor]:
+    reals, complexes = iter(real), (torch.view_as_complex(pair).detach() for pair in pairs)
+    return [
+        next(complexes if tensor.is_complex() else reals) if tensor.numel() else torch.empty_like(tensor, device=device)
+        for tensor in tensors
+    ]
+
+
+def with_own_storage(copy: Tensor, source: Tensor) -> Tensor:
+    """A copy that ``resize_`` can grow without overwriting its neighbours in the bucket."""
+    alone = copy.layout is not torch.strided or copy.untyped_storage().nbytes() == copy.nbytes
+    return copy if alone and copy.device != source.device else copy.clone()
+
+
+def bytes_in(tensors: Sequence[Tensor]) -> int:
+    try:
+        return sum(map(_nbytes, tensors))
+    except RuntimeError:  # sparse tensors have no `nbytes`
+        return sum((tensor.detach().coalesce().values() if tensor.is_sparse else tensor).nbytes for tensor in tensors)

@@ -1,0 +1,143 @@
+"""Threads that outlive the call, because cuDNN keeps its plans per thread."""
+
+import atexit
+import contextlib
+import contextvars
+import os
+import threading
+import time
+from collections.abc import Callable, Sequence
+from queue import SimpleQueue
+
+import torch
+
+from dp_patch import _torch
+
+Job = Callable[[], None]  # must not raise
+
+_GRACE_AT_EXIT = 2.0  # seconds
+
+
+class CallerState:
+    """The thread-local settings of the caller, to be taken on by a replica's thread."""
+
+    def __init__(self, devices: Sequence[torch.device]) -> None:
+        self._backend = getattr(torch, devices[0].type)
+        self._streams = {device: self._backend.current_stream(device.index) for device in devices}
+        self._grad, self._inference = torch.is_grad_enabled(), torch.is_inference_mode_enabled()
+        self._autocast = {kind: _torch.autocast_state(kind) for kind in (devices[0].type, "cpu")}
+        self._autocast_cache = torch.is_autocast_cache_enabled()
+
+    def enter(self, stack: contextlib.ExitStack, device: torch.device) -> None:
+        stack.enter_context(self._backend.device(device.index))
+        stack.enter_context(self._backend.stream(self._streams[device]))
+        if self._inference:
+            stack.enter_context(torch.inference_mode())
+        stack.enter_context(torch.set_grad_enabled(self._grad))
+        for kind, (enabled, dtype) in self._autocast.items():
+            # An earlier forward on this thread may have switched autocast on and left it so.
+            if enabled or _torch.autocast_state(kind)[0]:
+                stack.enter_context(torch.autocast(kind, dtype, enabled, self._autocast_cache))
+
+
+class _Pool:
+    """Grows on demand, so that concurrent and nested calls never wait for each other."""
+
+    def __init__(self) -> None:
+        self.lock = threading.Lock()
+        self.idle: dict[torch.device, list[_Worker]] = {}
+        self.busy: set[_Worker] = set()
+        self.open = False
+
+    def take(self, device: torch.device) -> "_Worker":
+        with self.lock:
+            idle = self.idle.get(device)
+            worker = idle.pop() if idle else _Worker(self, device)
+            self.busy.add(worker)
+            return worker
+
+    def put_back(self, worker: "_Worker") -> bool:
+        with self.lock:
+            self.busy.discard(worker)
+            if self.open:
+                self.idle.setdefault(worker.device, []).append(worker)
+            return self.open
+
+
+class _Worker:
+    def __init__(self, pool: _Pool, device: torch.device) -> None:
+        self.device = device
+        self.inbox: SimpleQueue[tuple[Job, SimpleQueue[None]] | None] = SimpleQueue()
+        self.thread = threading.Thread(target=self._serve, args=(pool,), name=f"dp_patch {device}", daemon=True)
+        self.thread.start()
+
+    def _serve(self, pool: _Pool) -> None:
+        while order := self.inbox.get():
+            job, done = order
+            contextvars.Context().run(job)
+            # The caller counts the references to its replicas as soon as it wakes.
+            del order, job
+            stays = pool.put_back(self)
+            done.put(None)
+            if not stays:
+                return
+
+
+_pool = _Pool()
+
+
+def run_all(jobs: list[Job], devices: Sequence[torch.device]) -> None:
+    """Run the jobs at the same time, and wait for them all. Empties ``jobs``."""
+    done: SimpleQueue[None] = SimpleQueue()
+    workers: list[_Worker] = []
+    try:
+        # Replicas may wait for each other, so none starts until all have a thread.
+        workers.extend(map(_pool.take, devices))
+    except BaseException:
+        jobs[:] = [_nothing] * len(workers)
+        raise
+    finally:
+        for worker in workers:
+            worker.inbox.put((jobs.pop(0), done))
+    for _ in workers:
+        done.get()
+
+
+def _nothing() -> None:
+    pass
+
+
+def start() -> None:
+    _pool.open = True
+
+
+def stop() -> None:
+    """End the idle threads now, and the busy ones when they are done."""
+    with _pool.lock:
+        _pool.open = False
+        workers = [worker for idle in _pool.idle.values() for worker in idle]
+        _pool.idle.clear()
+    for worker in workers:
+        worker.inbox.put(None)
+    for worker in workers:
+        worker.thread.join()
+
+
+@atexit.register
+def _stop_at_exit() -> None:
+    """A thread that is inside torch when the interpreter shuts down aborts the process. Give it a moment."""
+    busy = list(_pool.busy)
+    stop()
+    deadline = time.monotonic() + _GRACE_AT_EXIT
+    for worker in busy:
+        worker.thread.join(max(0.0, deadline - time.monotonic()))
+
+
+def _forget_parents_threads() -> None:
+    global _pool
+    was_open, _pool = _pool.open, _Pool()
+    _pool.open = was_open
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_forget_parents_threads)
