@@ -77,7 +77,7 @@ def release(model: nn.Module) -> None:
         model: a ``DataParallel``, the module that it wraps, or a module that contains either.
     """
     _require_module("release", model)
-    with _warnings.postponed(), LOCK:
+    with _warnings.Postponed(), LOCK:
         for cache in _cache.caches_around(model):
             cache.release()
         _cache.settle(model.modules())

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from dp_patch import _lease, _options, _warnings
+from dp_patch import _lease, _options, _torch, _warnings
 from dp_patch._flow import shared
 from dp_patch._flow.context import Context
 from dp_patch._flow.weights import Transport
@@ -62,8 +62,9 @@ class Cache:
 
     def lend(self, root: nn.Module, devices: list[torch.device], detach: bool, request: Request) -> Lease | None:
         """Replicas that are ready to run, or None for a module that cannot be replicated as it stands."""
-        with _warnings.postponed(), LOCK:
-            self.reclaim()
+        with _warnings.Postponed(), LOCK:
+            if self._lent:
+                self.reclaim()
             snapshot = self._snapshot(root)
             if not _is_replicable(snapshot, devices[0]):
                 return None
@@ -162,7 +163,7 @@ def _no_module() -> None:
 
 def _is_replicable(snapshot: Snapshot, home: torch.device) -> bool:
     tensors, outline = snapshot.parameters + snapshot.buffers, snapshot.survey.outline
-    if any(issubclass(kind, nn.parameter.UninitializedTensorMixin) for kind in set(map(type, tensors))):
+    if any(map(_torch.is_uninitialized, set(map(type, tensors)))):
         return False
     return set(map(attrgetter("device"), tensors)) <= {home} and not (
         outline.scripted and outline.mixes_script_and_python

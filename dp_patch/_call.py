@@ -1,8 +1,7 @@
 """What replaces ``DataParallel.forward``, ``replicate`` and ``parallel_apply``."""
 
-import contextlib
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from itertools import chain
 from typing import Any
 
@@ -50,8 +49,8 @@ def _scatter_and_replicate(wrapper: Wrapper, inputs: Any, kwargs: Any) -> tuple[
         if not inputs and not kwargs:
             inputs, kwargs = ((),), ({},)
         batch = Batch.of(list(zip(inputs, kwargs, strict=False)), wrapper.dim)
-        with _requesting(wrapper, batch, exposed=not _has_stock_steps(wrapper)):
-            replicas = wrapper.replicate(module, wrapper.device_ids[: len(inputs)])
+        request = Request(batch, wrapper.dim, _no_sync.is_inside(wrapper), exposed=not _has_stock_steps(wrapper))
+        replicas = _with_request(request, wrapper.replicate, module, wrapper.device_ids[: len(inputs)])
         return replicas, inputs, kwargs
     finally:
         _scatter.recent.forward = None
@@ -95,7 +94,7 @@ def replicate(
 ) -> list[nn.Module]:
     if devices and not is_replica(network):
         cache = _cache.cache_of(network)
-        lease = cache.lend(network, list(map(_torch.device_of, devices)), detach, _pending.request or Request())
+        lease = cache.lend(network, _torch.devices_of(devices), detach, _pending.request or Request())
         if lease:
             replicas = Replicas(tree.modules[0] for tree in lease.context.trees)
             replicas.lent = cache, lease
@@ -106,8 +105,8 @@ def replicate(
 
 def replicate_method(wrapped: Callable[..., Any], wrapper: Wrapper, /, *args: Any, **kwargs: Any) -> Any:
     """For subclasses with a forward of their own."""
-    with _requesting(wrapper, None, exposed=True) if _pending.request is None else contextlib.nullcontext():
-        return wrapped(wrapper, *args, **kwargs)
+    request = _pending.request or Request(None, getattr(wrapper, "dim", 0), _no_sync.is_inside(wrapper))
+    return _with_request(request, wrapped, wrapper, *args, **kwargs)
 
 
 @_torch.hidden_from_compiler
@@ -123,16 +122,13 @@ def parallel_apply(
     if not count or any(given is not None and len(given) != count for given in (inputs, kwargs_tup, devices)):
         return wrapped(modules, inputs, kwargs_tup, devices)  # type: ignore[no-any-return]
     kwargs = kwargs_tup or [{}] * count
-    leases = _lease.find(modules)
+    leases = _leases_of(modules)
     started: list[Any] = [None] * count
     for lease, positions in leases:
         batch = _batch_for(lease, [(inputs[position], kwargs[position]) for position in positions])
         for position, replica in zip(positions, lease.begin(batch), strict=True):
             started[position] = replica
-    places = [
-        replica.device if device is None and replica else _torch.device_of(device)
-        for device, replica in zip(devices or [None] * count, started, strict=True)
-    ]
+    places = _devices_for(devices or [None] * count, started)
     try:
         outcomes = _run.run(modules, inputs, kwargs, places, started)
     except BaseException:
@@ -149,6 +145,22 @@ def parallel_apply(
         return outputs
     finally:
         outcomes.clear()
+
+
+def _leases_of(modules: Sequence[nn.Module]) -> list[tuple[Lease, list[int]]]:
+    if isinstance(modules, Replicas) and modules.lent and not modules.lent[1].exposed:
+        return [(modules.lent[1], list(range(len(modules))))]
+    return _lease.find(modules)
+
+
+def _devices_for(given: Sequence[Any], replicas: Sequence[running.RunningReplica | None]) -> list[torch.device]:
+    """Where none is given, a replica runs on its own device. Stock takes the current one for all."""
+    own = [
+        replica.device
+        for device, replica in zip(given, replicas, strict=True)
+        if replica and device in (None, replica.device.index)
+    ]
+    return own if len(own) == len(given) else _torch.devices_of(given)
 
 
 def _batch_for(lease: Lease, arguments: list[Any]) -> Batch:
@@ -174,7 +186,7 @@ def _commit(lease: Lease, replicas: list[running.RunningReplica], outputs: Any, 
         lease.transport.held.close_after(tensors_in(outputs).values())
     running.replay(replicas)
     if _options.current is None:  # another thread has called `disable()` meanwhile
-        with _warnings.postponed():
+        with _warnings.Postponed():
             _cache.release_all()
 
 
@@ -185,13 +197,11 @@ class _Pending(threading.local):
 _pending = _Pending()
 
 
-@contextlib.contextmanager
-def _requesting(wrapper: Wrapper, batch: Batch | None, exposed: bool) -> Iterator[None]:
+def _with_request(request: Request, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """Tell ``replicate``, through whatever a subclass puts in between, about the call that it serves."""
-    outer = _pending.request
-    _pending.request = Request(batch, getattr(wrapper, "dim", 0), _no_sync.is_inside(wrapper), exposed)
+    outer, _pending.request = _pending.request, request
     try:
-        yield
+        return function(*args, **kwargs)
     finally:
         _pending.request = outer
 

@@ -28,6 +28,6 @@ def apply(wrapped: Callable[..., Any], module: nn.Module, /, fn: Callable[..., A
     for cache in caches:
         tensors = (*module.parameters(recurse=False), *module.buffers(recurse=False))
         if id(module) in cache.members and any(tensor.device not in cache.devices[:1] for tensor in tensors):
-            with _warnings.postponed():
+            with _warnings.Postponed():
                 cache.release(left_device=True)
     return result

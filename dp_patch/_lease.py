@@ -1,8 +1,7 @@
 """One set of replicas, from being dressed for a call until nobody holds it any more."""
 
-import contextlib
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -38,8 +37,8 @@ class Lease:
         """Refresh the trees from the source, bind the weights, and hand out what cannot be shared."""
         context = self.context
         inference = torch.is_inference_mode_enabled()
-        with _warnings.postponed(), _torch.outside_inference_mode(grad=self.transport.differentiable):
-            with LOCK, self._sources():
+        with _warnings.Postponed(), _torch.outside_inference_mode(grad=self.transport.differentiable):
+            with LOCK, context:
                 for tree in context.trees:
                     tree.refresh(context.snapshot, context.sources)
                 weights.bind(context, self.transport)
@@ -71,7 +70,7 @@ class Lease:
         """Write back what the replicas did. If that cannot be done, nothing is."""
         context, batch = self.context, replicas[0].batch
         changes = [replica.tree.changes() for replica in replicas]
-        with _warnings.postponed(), LOCK, self._sources():
+        with _warnings.Postponed(), LOCK, context:
             weights.refreeze(context)
             restorers = [Restorer(context, replica.tree) for replica in replicas]
             try:
@@ -92,7 +91,7 @@ class Lease:
     def roll_back(self, error: BaseException, names_in_code: frozenset[str]) -> None:
         """Drop what the replicas wrote, and tell the user if an attribute is the likely cause."""
         context = self.context
-        with LOCK, self._sources():
+        with LOCK, context:
             weights.refreeze(context)
             _diagnosis.annotate(error, context, names_in_code)
             context.snapshot.survey.look_at_everything_again()
@@ -126,14 +125,6 @@ class Lease:
     def rank_of(self, module: object) -> int | None:
         return next((rank for rank, tree in enumerate(self.context.trees) if id(module) in tree.index), None)
 
-    @contextlib.contextmanager
-    def _sources(self) -> Iterator[None]:
-        self.context.sources = self.context.outline.modules()
-        try:
-            yield
-        finally:
-            self.context.sources = []
-
     def _record(self) -> None:
         buffers.record(self.context)
         adoption.record(self.context)
@@ -155,7 +146,7 @@ class Lease:
             for given in (*context.attributes.values(), *context.buffers.values())
         ):
             handout = Handout(context, torch.is_inference_mode_enabled())
-            with LOCK, self._sources(), _torch.outside_inference_mode(grad=torch.is_grad_enabled()):
+            with LOCK, context, _torch.outside_inference_mode(grad=torch.is_grad_enabled()):
                 handout.give_again(lambda given: bool(given.rule.reduce) if reductions else given.depends_on_batch)
             for tree in context.trees:
                 tree.accept(tree.changes())

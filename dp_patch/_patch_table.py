@@ -60,7 +60,7 @@ def apply() -> None:
 
 
 def undo() -> None:
-    with _warnings.postponed():
+    with _warnings.Postponed():
         try:
             _cache.release_all()
         finally:

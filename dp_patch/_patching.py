@@ -21,7 +21,7 @@ class Patches:
         self._active = True
         wrapper = self._buried.pop((owner, name), None)
         if wrapper is None or wrapt.resolve_path(owner, name)[2] in list(wrapt.wrapper_chain(wrapper.__wrapped__)):
-            wrapper = wrapt.wrap_object(owner, name, self._make_wrapper, (replacement,))
+            wrapper = wrapt.wrap_object(owner, name, self._make_wrapper, (replacement,))  # type: ignore[arg-type]
         self.on_undo(functools.partial(self._unwrap, owner, name, wrapper))
 
     def on_undo(self, step: Callable[[], object]) -> None:

@@ -1,6 +1,5 @@
 """Running replicas side by side, and reporting their failures as stock does."""
 
-import contextlib
 import functools
 import threading
 import traceback
@@ -56,9 +55,8 @@ def _run_one(
     outcome.thread = threading.get_ident()
     outer, running.current.replica = running.current.replica, replica
     try:
-        with contextlib.ExitStack() as stack:
-            state.enter(stack, device)
-            outcome.output = module(*(arguments if isinstance(arguments, list | tuple) else (arguments,)), **kwargs)
+        arguments = arguments if isinstance(arguments, (list, tuple)) else (arguments,)
+        outcome.output = state.run(device, functools.partial(module, *arguments, **kwargs))
     except Exception as error:
         frames = (frame for frame, _ in traceback.walk_tb(error.__traceback__))
         outcome.names_in_code = frozenset(name for frame in frames for name in frame.f_code.co_names)

@@ -15,6 +15,7 @@ from dp_patch._state.values import Path, is_tensor, tensors_in, transform
 class _Recent(threading.local):
     dim = 0
     shapes: frozenset[torch.Size] = frozenset()  # of the first shards
+    prepared = False  # `scatter_kwargs` is calling `scatter`
     forward: Callable[..., Any] | None = None  # that the arguments are meant for
 
 
@@ -22,6 +23,8 @@ recent = _Recent()
 
 
 def scatter(wrapped: Callable[..., Any], /, inputs: Any, target_gpus: Sequence[Any], dim: int = 0) -> Any:
+    if recent.prepared:
+        return wrapped(inputs, target_gpus, dim)
     inputs, shards = _prepare(inputs, len(target_gpus), dim, _describe_item)
     scattered = wrapped(inputs, target_gpus[:shards] if shards < len(target_gpus) else target_gpus, dim)
     if dim or recent.dim:
@@ -33,7 +36,13 @@ def scatter_kwargs(
     wrapped: Callable[..., Any], /, inputs: Any, kwargs: Any, target_gpus: Sequence[Any], dim: int = 0
 ) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
     (inputs, kwargs), shards = _prepare((inputs, kwargs), len(target_gpus), dim, _describe_argument)
-    inputs, kwargs = wrapped(inputs, kwargs, target_gpus[:shards] if shards < len(target_gpus) else target_gpus, dim)
+    recent.prepared = True
+    try:
+        inputs, kwargs = wrapped(
+            inputs, kwargs, target_gpus[:shards] if shards < len(target_gpus) else target_gpus, dim
+        )
+    finally:
+        recent.prepared = False
     if dim or recent.dim:
         recent.dim, recent.shapes = dim, _shapes((inputs[:1], kwargs[:1]))
     return inputs, kwargs

@@ -24,6 +24,9 @@ FLAT_WEIGHTS = frozenset({"_flat_weights", "_flat_weights_names", "_flat_weight_
 
 _SCRIPT_MODULE: Any = getattr(getattr(torch, "jit", None), "ScriptModule", ())  # newer releases have no TorchScript
 
+_AUTOCAST_TAKES_DEVICE = hasattr(torch, "get_autocast_dtype")
+_AS_IS = contextlib.nullcontext()
+
 _REQUIRED = (
     "torch._C:_current_graph_task_id",
     "torch._C:_will_engine_execute_node",
@@ -86,13 +89,15 @@ def is_stock(function: Any) -> bool:
     return type(function) is FunctionType and function.__globals__.get("__package__") == "torch.nn.parallel"
 
 
-def device_of(device: Any) -> torch.device:
-    """The accelerator that a ``device_ids`` entry names."""
-    return torch.device(torch._utils._get_available_device_type(), torch._utils._get_device_index(device, True))
+def devices_of(entries: Sequence[Any]) -> list[torch.device]:
+    """The accelerators that a ``device_ids`` list names."""
+    kind = torch._utils._get_available_device_type()
+    indices = (entry if type(entry) is int else torch._utils._get_device_index(entry, True) for entry in entries)
+    return [torch.device(kind, index) for index in indices]
 
 
 def autocast_state(device_type: str) -> tuple[bool, torch.dtype]:
-    if hasattr(torch, "get_autocast_dtype"):
+    if _AUTOCAST_TAKES_DEVICE:
         return torch.is_autocast_enabled(device_type), torch.get_autocast_dtype(device_type)
     if device_type == "cpu":
         return torch.is_autocast_cpu_enabled(), torch.get_autocast_cpu_dtype()
@@ -189,6 +194,10 @@ def _owners(tensor: Tensor) -> int:
     return int(tensor._use_count()) if hasattr(tensor, "_use_count") else 1
 
 
+def is_uninitialized(kind: type) -> bool:
+    return issubclass(kind, nn.parameter.UninitializedTensorMixin)  # type: ignore[attr-defined]
+
+
 def mark_as_parameter(tensor: Any) -> None:
     """Make a tensor subclass pass ``isinstance(tensor, nn.Parameter)``."""
     tensor._is_param = True
@@ -198,9 +207,15 @@ def overrides_torch_function(kind: Any) -> bool:
     return kind.__torch_function__ is not nn.Parameter.__torch_function__
 
 
-@contextlib.contextmanager
-def outside_inference_mode(grad: bool) -> Iterator[None]:
+def outside_inference_mode(grad: bool) -> contextlib.AbstractContextManager[Any]:
     """For tensors that may outlive the call, and so must be fit for training."""
+    if torch.is_inference_mode_enabled():
+        return _leave_inference_mode(grad)
+    return _AS_IS if torch.is_grad_enabled() == grad else torch.enable_grad() if grad else torch.no_grad()
+
+
+@contextlib.contextmanager
+def _leave_inference_mode(grad: bool) -> Iterator[None]:
     with torch.inference_mode(False), torch.set_grad_enabled(grad):
         yield
 
@@ -230,8 +245,8 @@ def is_plain_backward() -> bool:
     return bool(torch.autograd._is_checkpoint_valid())
 
 
-def absolute_sums(tensors: list[Tensor]) -> Sequence[Tensor]:
-    return torch._foreach_norm(tensors, 1)
+def absolute_sums(tensors: list[Tensor]) -> list[Tensor]:
+    return list(torch._foreach_norm(tensors, 1))
 
 
 def current_backward() -> int:

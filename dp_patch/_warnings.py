@@ -3,8 +3,6 @@
 import sys
 import warnings
 import weakref
-from collections.abc import Iterator
-from contextlib import contextmanager
 from contextvars import ContextVar
 from types import FrameType
 from typing import NamedTuple
@@ -55,17 +53,17 @@ def warn_guess(site: Site, problem: str, rule: str) -> None:
     warn_once(site, problem, f"To choose, and silence this: {site.declare_line(rule)}")
 
 
-@contextmanager
-def postponed() -> Iterator[None]:
-    """Hold warnings until the block is done: a filter may turn them into errors, and state must not be left half written."""
-    messages: list[str] = []
-    token = _postponed.set(messages)
-    try:
-        yield
-    finally:
-        _postponed.reset(token)
-    for message in messages:
-        warn(message)
+class Postponed:
+    """Holds warnings until the block is done. A filter may make errors of them, with state half written."""
+
+    def __enter__(self) -> None:
+        self._messages: list[str] = []
+        self._token = _postponed.set(self._messages)
+
+    def __exit__(self, failure: type[BaseException] | None, *details: object) -> None:
+        _postponed.reset(self._token)
+        for message in self._messages if failure is None else ():
+            warn(message)
 
 
 def warn(message: str) -> None:

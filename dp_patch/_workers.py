@@ -8,12 +8,14 @@ import threading
 import time
 from collections.abc import Callable, Sequence
 from queue import SimpleQueue
+from typing import TypeVar
 
 import torch
 
 from dp_patch import _torch
 
 Job = Callable[[], None]  # must not raise
+Result = TypeVar("Result")
 
 _GRACE_AT_EXIT = 2.0  # seconds
 
@@ -28,16 +30,23 @@ class CallerState:
         self._autocast = {kind: _torch.autocast_state(kind) for kind in (devices[0].type, "cpu")}
         self._autocast_cache = torch.is_autocast_cache_enabled()
 
-    def enter(self, stack: contextlib.ExitStack, device: torch.device) -> None:
-        stack.enter_context(self._backend.device(device.index))
-        stack.enter_context(self._backend.stream(self._streams[device]))
-        if self._inference:
-            stack.enter_context(torch.inference_mode())
-        stack.enter_context(torch.set_grad_enabled(self._grad))
-        for kind, (enabled, dtype) in self._autocast.items():
-            # An earlier forward on this thread may have switched autocast on and left it so.
-            if enabled or _torch.autocast_state(kind)[0]:
-                stack.enter_context(torch.autocast(kind, dtype, enabled, self._autocast_cache))
+    def run(self, device: torch.device, function: Callable[[], Result]) -> Result:
+        """Call ``function`` on ``device``. Everything is set anew, whatever an earlier forward left on this thread."""
+        with self._backend.device(device.index):
+            self._backend.set_stream(self._streams[device])
+            autocast = [
+                kind for kind, (enabled, _) in self._autocast.items() if enabled or _torch.autocast_state(kind)[0]
+            ]
+            if not autocast and not self._inference:
+                with torch.set_grad_enabled(self._grad):
+                    return function()
+            with contextlib.ExitStack() as stack:
+                stack.enter_context(torch.inference_mode(self._inference))
+                stack.enter_context(torch.set_grad_enabled(self._grad))
+                for kind in autocast:
+                    enabled, dtype = self._autocast[kind]
+                    stack.enter_context(torch.autocast(kind, dtype, enabled, self._autocast_cache))
+                return function()
 
 
 class _Pool:

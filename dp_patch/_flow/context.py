@@ -55,7 +55,7 @@ class Context:
     """One call: the source as it was, the replicas, and what they were given.
 
     Attributes:
-        sources: the source's modules. Empty between steps, so that held replicas do not keep them alive.
+        sources: the source's modules, inside ``with`` only, so that held replicas do not keep them alive.
         aliased: the ids of source tensors that an attribute refers to.
     """
 
@@ -75,6 +75,12 @@ class Context:
     non_persistent: list[set[str]] = field(default_factory=list)  # on device 0
     # What a subclass has set on each replica before the forward, with the value it replaced.
     presets: list[dict[Key, Any]] = field(default_factory=list)
+
+    def __enter__(self) -> None:
+        self.sources = self.outline.modules()
+
+    def __exit__(self, *exception: object) -> None:
+        self.sources = []
 
     @property
     def outline(self) -> Outline:

@@ -4,7 +4,7 @@ import sys
 from collections import OrderedDict, deque
 from collections.abc import Sequence
 from itertools import chain, compress, count, repeat, starmap
-from operator import is_not, itemgetter
+from operator import is_not, itemgetter, methodcaller
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
@@ -15,9 +15,10 @@ from dp_patch._replicas.references import Translator
 from dp_patch._replicas.survey import REGISTRIES, TABLES, Snapshot
 from dp_patch._replicas.watch import Table, TableWatch, changed_values, differing_names
 from dp_patch._state.merge import equal_constants
-from dp_patch._state.values import MISSING, identical
+from dp_patch._state.values import ATOMIC, MISSING, identical
 
 _OWN = (*REGISTRIES, *_torch.HOOKS, _torch.NON_PERSISTENT, _torch.IS_REPLICA, _torch.FORMER_PARAMETERS)
+_NO_TABLES = TableWatch(())
 
 
 class Namespace(dict[str, Any]):
@@ -28,6 +29,7 @@ class Namespace(dict[str, Any]):
     """
 
     __slots__ = ("lease",)
+    lease: object
 
     def get(self, name: str, default: Any = None, /) -> Any:  # type: ignore[override]
         return {} if name == _torch.PARAMETERS else dict.get(self, name, default)
@@ -65,6 +67,7 @@ class Tree:
         self.tables[_torch.NON_PERSISTENT] = _several(set, size)
         self.hook_tables: list[Table] = list(chain.from_iterable(self.tables[kind] for kind in _torch.HOOKS))
         self._watched: list[Table] = list(chain.from_iterable(self.tables[kind] for kind in TABLES))
+        self._all_tables = list(chain.from_iterable(self.tables.values()))
         self._own = [self.tables.get(kind) or [True] * size for kind in _OWN]
         self.spaces: list[Table] = _several(Namespace, size)
         self.modules: list[Any] = list(map(object.__new__, outline.kinds))
@@ -80,7 +83,7 @@ class Tree:
         self._dirty: set[int] = set()  # spaces that hold more than that
         self._unbased: set[int] = set()
         self._not_copied: set[int] = set()  # modules that chose to be their own replica
-        self._table_watch = TableWatch(())
+        self._table_watch = _NO_TABLES
         self._holders: list[int] = []
 
     def refresh(self, snapshot: Snapshot, sources: Sequence[nn.Module]) -> None:
@@ -129,16 +132,20 @@ class Tree:
             for position in changed_values(self.spaces, self.baseline)
         }
         self._dirty.update(written)
+        replaced = []
         for position, names in written.items():
-            for kind in set(names).intersection(TABLES):
-                self._take_back_table(position, kind)
-        size = len(self.modules)
-        tables = [(TABLES[place // size], place % size, before) for place, before in self._table_watch.changes()]
-        replaced = [self.baseline[position].get(name) for position, names in written.items() for name in names]
-        for kind, position, before in tables:
-            replaced += [before.get(name) for name in differing_names(self.tables[kind][position], before)]
-        ids = set(map(id, replaced))
-        self.tangled |= not (self.index.keys().isdisjoint(ids) and ids.isdisjoint(map(id, self._copies())))
+            for name in names:
+                if name in TABLES:
+                    self._take_back_table(position, name)
+                replaced.append(self.baseline[position].get(name))
+        tables = []
+        for place, before in self._table_watch.changes():
+            number, position = divmod(place, len(self.modules))
+            tables.append((TABLES[number], position, before))
+            replaced += [before.get(name) for name in differing_names(self._watched[place], before)]
+        if not ATOMIC.issuperset(map(type, replaced)):
+            ids = set(map(id, replaced))
+            self.tangled |= not (self.index.keys().isdisjoint(ids) and ids.isdisjoint(map(id, self._copies())))
         return Changes(written, tables)
 
     def accept(self, changes: Changes) -> None:
@@ -166,12 +173,10 @@ class Tree:
         for position in self._dirty.union(rebuilt):
             self.spaces[position].clear()
             self.baseline[position], self._mirrored[position] = {}, None
-        for tables in (self._watched, self.tables[_torch.FORMER_PARAMETERS], self.tables[_torch.NON_PERSISTENT]):
-            for table in filter(None, tables):
-                table.clear()
+        deque(map(methodcaller("clear"), filter(None, self._all_tables)), maxlen=0)
         if self.translator:
             self.translator.dismantle()
-        self.parameters, self.buffers, self.translator, self._table_watch = (), [], None, TableWatch(())
+        self.parameters, self.buffers, self.translator, self._table_watch = (), [], None, _NO_TABLES
         self.overridden, self._dirty, self._not_copied = set(), set(), set()
         same_classes = list(map(type, self.modules)) == self._outline.kinds
         return same_classes and identical(list(map(vars, self.modules)), self.spaces)
@@ -209,7 +214,7 @@ class Tree:
     def _announce_members(self, position: int) -> None:
         """Assign a rebuilt module's members one by one, as stock does: RNNs and TorchScript take note of that."""
         replica = self.modules[position]
-        if position in self._not_copied or type(replica).__setattr__ is nn.Module.__setattr__:
+        if position in self._not_copied or not _overrides_setattr(type(replica)):
             return
         members = {name: member for kind in REGISTRIES for name, member in self.tables[kind][position].items()}
         if position in self._outline.scripted:
@@ -255,3 +260,7 @@ class Tree:
 
 def _several(kind: type, size: int) -> list[Any]:
     return list(starmap(kind, repeat((), size)))
+
+
+def _overrides_setattr(kind: Any) -> bool:
+    return kind.__setattr__ is not nn.Module.__setattr__

@@ -3,9 +3,9 @@
 Values are compared by identity: ``==`` would run their code.
 """
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from itertools import chain, compress, count, islice, repeat
-from operator import is_, is_not, ne, not_
+from operator import is_, is_not, methodcaller, ne, not_
 from typing import Any
 
 from dp_patch._state.values import MISSING, identical
@@ -37,31 +37,27 @@ class TableWatch:
         self._tables = tables
         self._filled, self._lengths, self._keys, self._values = self._read()
 
-    def changes(self) -> Iterator[tuple[int, Table]]:
+    def changes(self) -> list[tuple[int, Table]]:
         """The position and the earlier contents of each table that has changed since."""
         filled, lengths, keys, values = self._read()
-        if (
-            filled == self._filled
-            and lengths == self._lengths
-            and keys == self._keys
-            and identical(values, self._values)
-        ):
-            return
+        same_keys = lengths == self._lengths and keys == self._keys
+        if same_keys and identical(values, self._values) and identical(filled, self._filled):
+            return []
         items = zip(self._keys, self._values, strict=True)
-        earlier = {
-            position: dict(islice(items, length)) for position, length in zip(self._filled, self._lengths, strict=True)
-        }
-        for position in sorted({*filled, *earlier}):
-            now, before = self._tables[position], earlier.get(position, {})
-            if list(now) != list(before) or not identical(list(now.values()), list(before.values())):
-                yield position, before
+        earlier = {id(table): dict(islice(items, n)) for table, n in zip(self._filled, self._lengths, strict=True)}
+        candidates = list({id(table): table for table in (*self._filled, *filled)}.values())
+        befores = [earlier.get(id(table), {}) for table in candidates]
+        places = changed_values(candidates, befores).union(changed_keys(candidates, list(map(tuple, befores))))
+        changed = {id(candidates[place]): befores[place] for place in places}
+        positions = compress(count(), map(changed.__contains__, map(id, self._tables)))
+        return [(position, changed[id(self._tables[position])]) for position in positions]
 
-    def _read(self) -> tuple[list[int], list[int], list[Any], list[Any]]:
-        positions = list(compress(range(len(self._tables)), self._tables))
-        filled = list(map(self._tables.__getitem__, positions))
-        return positions, list(map(len, filled)), list(chain.from_iterable(filled)), all_values(filled)
+    def _read(self) -> tuple[list[Table], list[int], list[Any], list[Any]]:
+        filled = list(filter(None, self._tables))
+        keys, values = chain.from_iterable(map(dict.keys, filled)), chain.from_iterable(map(dict.values, filled))
+        return filled, list(map(len, filled)), list(keys), list(values)
 
 
 def all_values(tables: Iterable[Table]) -> list[Any]:
     # Not `dict.values`, which ignores the order of an OrderedDict.
-    return [value for table in tables for value in table.values()]
+    return list(chain.from_iterable(map(methodcaller("values"), tables)))

@@ -1,10 +1,11 @@
 """How one call's batch was divided."""
 
+import contextlib
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from dp_patch._state.values import identical, tensors_in
+from dp_patch._state.values import tensors_in
 
 Sizes = tuple[int, ...]
 
@@ -29,10 +30,11 @@ class Batch:
         shards = [tensors_in(own) for own in arguments]
         splits: dict[Sizes, None] = {}
         for path in shards[0] if shards else ():
-            column = [own[path] for own in shards if path in own and -own[path].ndim <= dim < own[path].ndim]
-            shared = len(column) > 1 and identical(column[1:], column[:-1])
-            if len(column) == len(shards) and not shared:
-                splits[tuple(tensor.shape[dim] for tensor in column)] = None
+            column = [own.get(path) for own in shards]
+            if len(column) == 1 or column[0] is not column[1]:  # one tensor for all is not a batch
+                shapes = [() if tensor is None else tensor.shape for tensor in column]
+                with contextlib.suppress(IndexError):
+                    splits[tuple([shape[dim] for shape in shapes])] = None
         # Beside a longer batch, a single row on every device is one row that was sent to all.
         longer = [sizes for sizes in splits if max(sizes) > 1]
         return cls(dim, len(shards), tuple(longer or splits))

@@ -25,6 +25,8 @@ Path = tuple[Any, ...]
 ATOMIC = frozenset(
     {type(None), bool, int, float, complex, str, bytes, range, type, torch.dtype, torch.layout, torch.Size}
 )
+_CONTAINERS = (tuple, list, dict)
+_MUTABLE = (list, dict, set, deque)
 
 
 class _Missing:
@@ -59,11 +61,11 @@ def is_tensor(value: object) -> TypeGuard[Tensor]:
 
 
 def is_container(value: object) -> bool:
-    return issubclass(type(value), tuple | list | dict) and type(value) is not torch.Size
+    return issubclass(type(value), _CONTAINERS) and type(value) is not torch.Size
 
 
 def is_mutable(value: object) -> bool:
-    return issubclass(type(value), list | dict | set | deque)
+    return issubclass(type(value), _MUTABLE)
 
 
 def is_array(value: object) -> bool:
@@ -199,11 +201,32 @@ def leaves_of(value: Any, *, tuples_only: bool = False) -> dict[Path, Any]:
 
 
 def tensors_in(value: Any) -> dict[Path, Tensor]:
-    """The tensors in a value, by path. None if it is beyond the limits."""
+    """The tensors in a value, by path. Empty if it is beyond the limits."""
+    found: dict[Path, Tensor] = {}
     try:
-        return {path: item for path, item in leaves_of(value).items() if is_tensor(item)}
+        return found if _find_few_tensors(value, (), found) else _find_tensors(value)
     except TooLarge:
         return {}
+
+
+def _find_few_tensors(value: Any, path: Path, found: dict[Path, Tensor]) -> bool:
+    """The quick way, for a call's arguments. False for all but small, shallow, plain containers."""
+    kind = type(value)
+    if kind is tuple or kind is dict:
+        if len(value) > 16 or len(path) > 2:
+            return False
+        for key, item in value.items() if kind is dict else enumerate(value):
+            if not _find_few_tensors(item, (*path, key), found):
+                return False
+    elif issubclass(kind, Tensor):
+        found[path] = value
+    elif issubclass(kind, _CONTAINERS):
+        return False
+    return True
+
+
+def _find_tensors(value: Any) -> dict[Path, Tensor]:
+    return {path: item for path, item in leaves_of(value).items() if is_tensor(item)}
 
 
 def map_tensors(value: Any, function: Callable[[Tensor], Any]) -> Any:

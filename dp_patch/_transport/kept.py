@@ -61,7 +61,7 @@ class KeptCopies:
             return []
         # Copies are replaced, never overwritten: a live graph may have saved them. The old ones go first,
         # so that memory does not hold both, and a failure leaves no row that looks up to date.
-        rows = [self._rows.pop(key, None) or list(sources) for key in keys]
+        rows = [self._rows.pop(key, []) or list(sources) for key in keys]
         for row in rows:
             for position in positions:
                 row[position] = sources[position]
