@@ -27,7 +27,7 @@ def forward(wrapped: Callable[..., Any], wrapper: Wrapper, /, *inputs: Any, **kw
         return wrapper.module(*inputs, **kwargs)  # nested: the outer wrapper has split the batch already
     if len(wrapper.device_ids) < 2 or not _torch.is_stock(wrapped):
         return wrapped(wrapper, *inputs, **kwargs)
-    with torch.autograd.profiler.record_function("DataParallel.forward"):
+    with _torch.profiled("DataParallel.forward"):
         replicas, inputs, module_kwargs = _scatter_and_replicate(wrapper, inputs, kwargs)
         lent = replicas.lent if isinstance(replicas, Replicas) else None
         try:

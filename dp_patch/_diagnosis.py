@@ -44,16 +44,11 @@ def _on_one_device(context: Context) -> Iterator[tuple[Key, str]]:
         except TooLarge:
             continue
         if any(issubclass(type(item), nn.Module) and _has_weights(item) for item in items):
-            yield (
-                key,
-                "holds a layer that is not registered, and so not replicated. Keep it in an nn.ModuleList or nn.ModuleDict.",
-            )
+            remedy = "Keep it in an nn.ModuleList or nn.ModuleDict."
+            yield key, f"holds a layer that is not registered, and so not replicated. {remedy}"
         elif any(is_tensor(item) and item.device in context.devices for item in items):
-            rule = '"auto"' if is_tensor(value) else '"local"'
-            yield (
-                key,
-                f"is shared by all replicas, but holds tensors of one device. To give each its own: {site.declare_line(rule)}",
-            )
+            line = site.declare_line('"auto"' if is_tensor(value) else '"local"')
+            yield key, f"is shared by all replicas, but holds tensors of one device. To give each its own: {line}"
 
 
 def _has_weights(module: nn.Module) -> bool:

@@ -13,6 +13,7 @@ class Patches:
     def __init__(self) -> None:
         self._active = False
         self._undo_steps: list[Callable[[], object]] = []
+        self._wrappers: dict[tuple[Any, Any], Callable[..., Any]] = {}
         # Wrappers that another library has wrapped in turn. They stay in place, passing calls through.
         self._buried: dict[tuple[object, str], Any] = {}
 
@@ -33,6 +34,9 @@ class Patches:
             self._undo_steps.pop()()
 
     def _make_wrapper(self, wrapped: Any, replacement: Callable[..., Any]) -> Callable[..., Any]:
+        if (wrapped, replacement) in self._wrappers:  # all bindings of a function stay one object, as pickle demands
+            return self._wrappers[wrapped, replacement]
+
         # A plain function, because torch.compile and accelerate look through wrapt's proxies and would skip it.
         @functools.wraps(wrapped)
         def wrapper(*args: Any, **kwargs: Any) -> Any:
@@ -40,6 +44,7 @@ class Patches:
                 return replacement(wrapped, *args, **kwargs)
             return wrapped(*args, **kwargs)
 
+        self._wrappers[wrapped, replacement] = wrapper
         return wrapper
 
     def _unwrap(self, owner: object, name: str, wrapper: Any) -> None:

@@ -40,6 +40,7 @@ _REQUIRED = (
     "torch._utils:_get_device_index",
     "torch.autograd:Variable._execution_engine.queue_callback",
     "torch.autograd:_is_checkpoint_valid",
+    "torch.autograd:_profiler_enabled",
     "torch.autograd.grad_mode:_unsafe_preserve_version_counter",
     "torch.nn:DataParallel.forward",
     "torch.nn:DataParallel.parallel_apply",
@@ -102,6 +103,11 @@ def autocast_state(device_type: str) -> tuple[bool, torch.dtype]:
     if device_type == "cpu":
         return torch.is_autocast_cpu_enabled(), torch.get_autocast_cpu_dtype()
     return torch.is_autocast_enabled(), torch.get_autocast_gpu_dtype()
+
+
+def profiled(name: str) -> contextlib.AbstractContextManager[Any]:
+    """``record_function``, which is not free, only while a profiler is listening."""
+    return torch.autograd.profiler.record_function(name) if torch.autograd._profiler_enabled() else _AS_IS
 
 
 def capture_exception(where: str) -> Callable[[], object]:

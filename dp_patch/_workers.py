@@ -25,7 +25,8 @@ class CallerState:
 
     def __init__(self, devices: Sequence[torch.device]) -> None:
         self._backend = getattr(torch, devices[0].type)
-        self._streams = {device: self._backend.current_stream(device.index) for device in devices}
+        self._stream_api = getattr(torch, "accelerator", self._backend)  # the same calls, but faster
+        self._streams = {device: self._stream_api.current_stream(device.index) for device in devices}
         self._grad, self._inference = torch.is_grad_enabled(), torch.is_inference_mode_enabled()
         self._autocast = {kind: _torch.autocast_state(kind) for kind in (devices[0].type, "cpu")}
         self._autocast_cache = torch.is_autocast_cache_enabled()
@@ -33,13 +34,13 @@ class CallerState:
     def run(self, device: torch.device, function: Callable[[], Result]) -> Result:
         """Call ``function`` on ``device``. Everything is set anew, whatever an earlier forward left on this thread."""
         with self._backend.device(device.index):
-            self._backend.set_stream(self._streams[device])
+            self._stream_api.set_stream(self._streams[device])
             autocast = [
                 kind for kind, (enabled, _) in self._autocast.items() if enabled or _torch.autocast_state(kind)[0]
             ]
             if not autocast and not self._inference:
-                with torch.set_grad_enabled(self._grad):
-                    return function()
+                torch.set_grad_enabled(self._grad)
+                return function()
             with contextlib.ExitStack() as stack:
                 stack.enter_context(torch.inference_mode(self._inference))
                 stack.enter_context(torch.set_grad_enabled(self._grad))
@@ -73,10 +74,25 @@ class _Pool:
             return self.open
 
 
+class _Countdown:
+    """Wakes the caller once, when the last job is done."""
+
+    def __init__(self, jobs: int) -> None:
+        self._tickets = list(range(jobs))
+        self._done: SimpleQueue[None] = SimpleQueue()
+
+    def tick(self) -> None:
+        if self._tickets.pop() == 0:
+            self._done.put(None)
+
+    def wait(self) -> None:
+        self._done.get()
+
+
 class _Worker:
     def __init__(self, pool: _Pool, device: torch.device) -> None:
         self.device = device
-        self.inbox: SimpleQueue[tuple[Job, SimpleQueue[None]] | None] = SimpleQueue()
+        self.inbox: SimpleQueue[tuple[Job, _Countdown] | None] = SimpleQueue()
         self.thread = threading.Thread(target=self._serve, args=(pool,), name=f"dp_patch {device}", daemon=True)
         self.thread.start()
 
@@ -87,7 +103,7 @@ class _Worker:
             # The caller counts the references to its replicas as soon as it wakes.
             del order, job
             stays = pool.put_back(self)
-            done.put(None)
+            done.tick()
             if not stays:
                 return
 
@@ -97,7 +113,7 @@ _pool = _Pool()
 
 def run_all(jobs: list[Job], devices: Sequence[torch.device]) -> None:
     """Run the jobs at the same time, and wait for them all. Empties ``jobs``."""
-    done: SimpleQueue[None] = SimpleQueue()
+    done = _Countdown(len(jobs))
     workers: list[_Worker] = []
     try:
         # Replicas may wait for each other, so none starts until all have a thread.
@@ -108,8 +124,7 @@ def run_all(jobs: list[Job], devices: Sequence[torch.device]) -> None:
     finally:
         for worker in workers:
             worker.inbox.put((jobs.pop(0), done))
-    for _ in workers:
-        done.get()
+    done.wait()
 
 
 def _nothing() -> None:

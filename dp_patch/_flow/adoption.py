@@ -90,7 +90,7 @@ class Adoption:
             )
             return False
         if len(self._changes) > 1 and any(tensor.requires_grad and tensor.is_leaf for tensor in new):
-            problem = "was created in a forward, so in that one call every device used weights of its own. Device 0's are kept"
+            problem = "was created in a forward, so in that call each device used its own weights. Device 0's are kept"
             warn_once(context.site(key), problem, "To avoid that, call the module once before wrapping it.")
         return True
 

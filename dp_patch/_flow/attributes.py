@@ -129,7 +129,7 @@ class AttributeWrites:
             warn_guess(context.site(key), f'{problem}; "sum" would add them all', '"stock"')
         size = sum(tensor.numel() * tensor.element_size() for tensor, _ in given.moved) // len(given.values)
         if size > LARGE_MOVE:
-            problem = f'is a plain tensor of {size / 2**20:.0f} MB on device 0, which rule "auto" moves to every device on each call'
+            problem = f'is a plain tensor of {size >> 20} MB, which rule "auto" moves to every device on each call'
             warn_guess(context.site(key), problem, '"stock"')
 
     def _plan_registered(self, key: Key, value: Any) -> list[Step]:
@@ -159,10 +159,9 @@ class AttributeWrites:
         """Where the replicas edited the old object in place, the source's is edited in place too."""
         if refill(old, value):
             value = old
-        elif is_tensor(old) and is_tensor(value) and (old.shape, old.dtype) == (value.shape, value.dtype):
-            if old.is_leaf and (old.requires_grad or not value.requires_grad) and not old.is_inference():
-                old.data.copy_(value.detach())
-                value = old
+        elif _can_overwrite(old, value):
+            old.data.copy_(value.detach())
+            value = old
         self._store(key, value)
 
     def _only_device_0_will_do(self, value: Any) -> bool:
@@ -263,3 +262,9 @@ def _storage_of(tensor: torch.Tensor) -> int:
         return tensor.untyped_storage().data_ptr()
     except (RuntimeError, NotImplementedError):
         return 0
+
+
+def _can_overwrite(old: Any, new: Any) -> bool:
+    if not (is_tensor(old) and is_tensor(new)) or (old.shape, old.dtype) != (new.shape, new.dtype):
+        return False
+    return old.is_leaf and (old.requires_grad or not new.requires_grad) and not old.is_inference()

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from dp_patch import _torch
-from dp_patch._flow.context import Context, Restorer, Step
+from dp_patch._flow.context import Context, Given, Restorer, Step
 from dp_patch._replicas.outline import table_of
 from dp_patch._replicas.survey import Key
 from dp_patch._replicas.tree import Changes
@@ -103,10 +103,8 @@ class BufferWrites:
                 is_tensor(new) and new.is_floating_point() and is_tensor(parts[0]) and not parts[0].is_floating_point()
             )
             return new.round().to(parts[0].dtype) if rounded else new
-        if given and key not in self._rebound and key not in self._reshaped:
-            # Without a graph it may have been edited through `.data`, and merging it again does no harm.
-            if not given.becomes_own or (old.requires_grad and not any(stamp.changed() for stamp in given.own_stamps)):
-                return old
+        if given and key not in self._rebound and key not in self._reshaped and not _may_be_edited(given):
+            return old
         axis = self._batch_axis(key, rule, old, parts)
         if axis is not None:
             context.note(key, rule.label, f"a buffer, concatenated along batch axis {axis}")
@@ -144,7 +142,7 @@ class BufferWrites:
             new = thaw(new.to(context.devices[0]))
             in_place = 0 not in self._rebound.get(key, ())
             if is_tensor(old) and (in_place or not self._is_aliased(old)) and _torch.can_swap_data(old, new):
-                # Graphs have saved the replicas' tensors, which keep the old memory. Copying into it would corrupt them.
+                # Graphs have saved the replicas' tensors, which keep the old memory. A copy into it corrupts them.
                 old.data = new
                 vars(old).update(vars(new))
                 new = old
@@ -169,6 +167,11 @@ class BufferWrites:
                 before = context.non_persistent[position]
                 steps.append(functools.partial(_update_set, context.sources[position], before, now[position]))
         return steps
+
+
+def _may_be_edited(given: Given) -> bool:
+    """Shards without a graph may have been edited through ``.data``, and merging them again does no harm."""
+    return given.becomes_own and (not given.values[0].requires_grad or any(s.changed() for s in given.own_stamps))
 
 
 def _update_set(module: torch.nn.Module, before: set[str], now: set[str]) -> None:

@@ -31,11 +31,12 @@ def find_cuts(value: Any, rule: Rule, axes: Axes | None, batch: Batch, site: Sit
         sizes = batch.split_of(tensor.shape[axis])
         if sizes:
             cuts[path] = Cut(axis, sizes)
-        elif rule.dim is not None and (batch.splits or batch.replicas > 1):
-            # What an earlier batch left is no mistake of the user's, and the forward may well overwrite it.
-            if not (axes and axes.produced.get(path) == tuple(tensor.shape)):
-                rows = f"has {sum(batch.weights)} rows" if batch.splits else "has no tensor argument"
-                raise split_error(site, rule.dim, f"it has shape {tuple(tensor.shape)} and the call {rows}")
+            continue
+        # What an earlier batch left is no mistake of the user's, and the forward may well overwrite it.
+        left_over = axes is not None and axes.produced.get(path) == tuple(tensor.shape)
+        if rule.dim is not None and (batch.splits or batch.replicas > 1) and not left_over:
+            rows = f"has {sum(batch.weights)} rows" if batch.splits else "has no tensor argument"
+            raise split_error(site, rule.dim, f"it has shape {tuple(tensor.shape)} and the call {rows}")
     return cuts
 
 

@@ -1,5 +1,6 @@
 """From the source to the replicas: attributes, hooks and tensor attributes that cannot simply be shared."""
 
+import functools
 from collections import deque
 from collections.abc import Callable, Sequence
 from itertools import chain, compress, count
@@ -39,9 +40,13 @@ class Handout:
 
     def __init__(self, context: Context, inference: bool) -> None:
         self._context, self._inference = context, inference
-        home, is_member = context.devices[0], context.snapshot.is_member
-        self._distributors = [Distributor(home, device, rank, is_member) for rank, device in enumerate(context.devices)]
         self._moved: dict[int, list[Any]] = {}
+        self._anchors: list[dict[int, Any]] = [{} for _ in context.trees]  # each replica's private containers
+
+    @functools.cached_property
+    def _distributors(self) -> list[Distributor]:
+        devices, is_member = self._context.devices, self._context.snapshot.is_member
+        return [Distributor(devices[0], device, rank, is_member) for rank, device in enumerate(devices)]
 
     def give_all(self) -> None:
         context, snapshot = self._context, self._context.snapshot
@@ -49,15 +54,12 @@ class Handout:
             self._give_buffer((snapshot.buffer_layout.owners[entry], snapshot.buffer_layout.names[entry]))
         for position, name, slot in snapshot.slots:
             context.attributes[position, name] = self._give((position, name), snapshot.attributes[position][name], slot)
-        anchors: list[dict[int, Any]] = [{} for _ in context.trees]
-        for tree, own in zip(context.trees, anchors, strict=True):
-            tree.translator = references.Translator(_counterparts(context, tree, own))
         # Private containers go first, because hooks and closures that hold them must find the replica's.
         for key, given in sorted(context.attributes.items(), key=lambda item: not item[1].rule.private):
             self._deliver(key, given)
             if given.rule.private:
                 value = snapshot.attributes[key[0]][key[1]]
-                for own, copy in zip(anchors, given.values, strict=True):
+                for own, copy in zip(self._anchors, given.values, strict=True):
                     own[id(value.origin if type(value) is Shards else value)] = copy
         self._translate_hooks()
         self._copy_tensor_attributes(snapshot.parameters, [tree.parameters for tree in context.trees])
@@ -192,8 +194,8 @@ class Handout:
         snapshot = self._context.snapshot
         translated, copies = [], []
         route, traced = None, MISSING
-        for tree, value in zip(self._context.trees, values, strict=True):
-            assert tree.translator
+        for tree, anchors, value in zip(self._context.trees, self._anchors, values, strict=True):
+            tree.translator = tree.translator or references.Translator(_counterparts(self._context, tree, anchors))
             try:
                 if route is None or value is not traced:
                     route, traced = snapshot.trace(value, slot.shared if slot else None, as_helper=slot is None), value

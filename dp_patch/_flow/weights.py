@@ -60,10 +60,9 @@ def _parameters(context: Context, transport: Transport) -> list[list[Tensor]]:
     context.frozen = list(compress(count(), map(not_, trainable)))
     for row in rows:
         parameter.disguise(row, classes)
-        if transport.differentiable:
-            frozen = context.frozen
+        if transport.differentiable and (frozen := context.frozen):
             parameter.mark(map(row.__getitem__, frozen), parameter.GRADIENT_TARGET, map(sources.__getitem__, frozen))
-        elif row is not rows[0]:
+        elif not transport.differentiable and row is not rows[0]:
             parameter.mark(compress(row, trainable), parameter.WANTS_GRAD, repeat(True))
     return rows
 
@@ -71,6 +70,8 @@ def _parameters(context: Context, transport: Transport) -> list[list[Tensor]]:
 def _buffers(context: Context, transport: Transport) -> list[list[Tensor]]:
     """Buffers that have a rule or a batch axis are left as the source's, and handed out with the attributes."""
     snapshot, layout = context.snapshot, context.snapshot.buffer_layout
+    if not snapshot.buffers:
+        return [[] for _ in context.trees]
     handed_out = {layout.places[entry] for entry in snapshot.survey.ruled_buffers if not _is_stock(context, entry)}
     places = [place for place in range(len(snapshot.buffers)) if place not in handed_out]
     sources = list(map(snapshot.buffers.__getitem__, places))
@@ -98,9 +99,11 @@ def _connect(
     sources: Sequence[Tensor], rows: list[list[Tensor]], held: HeldGradients | None = None, hold: bool = False
 ) -> None:
     """Let gradients flow from the copies of those sources that need one."""
-    needy = list(compress(count(), map(_requires_grad, sources)))
+    if sources and all(map(_requires_grad, sources)) and all(map(_is_leaf, sources)):
+        rows[:] = map(list, link(sources, rows, held, hold))
+        return
     inner = list(compress(count(), map(not_, map(_is_leaf, sources))))
-    leaves = sorted(set(needy).difference(inner)) if inner else needy
+    leaves = sorted(set(compress(count(), map(_requires_grad, sources))).difference(inner))
     # A tensor with a history gets a node of its own: if it goes unused, no backward must enter that history.
     for places, waiting in [(leaves, held), *(([place], None) for place in inner)]:
         if places:

@@ -46,22 +46,26 @@ class Layout:
         self.first_entries = list(first_entries.values())
         self.place_of = {key: place for place, key in enumerate(first_entries)}
         self.places = list(map(self.place_of.get, self._ids, repeat(-1)))
+        self._has_repeats = len(self.places) > len(self.place_of)
         self.empty_entries = [entry for entry, place in enumerate(self.places) if place < 0]
 
     def read(self, tables: Sequence[Table]) -> list[Any] | None:
         """The distinct members, or None if the tables no longer fit this layout."""
         if list(map(len, tables)) != self._lengths:
             return None
+        if not self.names:
+            return []
         filled = list(filter(None, tables))
         entries = all_values(filled)
         if list(map(id, entries)) != self._ids or list(chain.from_iterable(filled)) != self.names:
             return None
-        return list(map(entries.__getitem__, self.first_entries))
+        return list(map(entries.__getitem__, self.first_entries)) if self._has_repeats else entries
 
     def fill(self, tables: Sequence[Table], members: Sequence[Any]) -> None:
         """Register stand-ins for the distinct members in a replica's tables."""
-        entries = map([*members, None].__getitem__, self.places)
-        deque(map(setitem, map(tables.__getitem__, self.owners), self.names, entries), maxlen=0)
+        if self.names:
+            entries = map([*members, None].__getitem__, self.places) if self._has_repeats else members
+            deque(map(setitem, map(tables.__getitem__, self.owners), self.names, entries), maxlen=0)
 
     def has_names_of(self, other: "Layout") -> bool:
         return self.names == other.names and self.owners == other.owners

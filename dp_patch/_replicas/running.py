@@ -39,7 +39,7 @@ class RunningReplica:
         return self.sources[self.tree.index[id(module)]] if id(module) in self.tree.index else module
 
     def defer(self, handler: Handler, payload: Any) -> None:
-        """Have ``handler`` called once, on the calling thread, after all replicas have succeeded and been written back."""
+        """Have ``handler`` called once, on the calling thread, after all replicas' writes have reached the source."""
         self.deferred.setdefault(handler, []).append(payload)
 
 

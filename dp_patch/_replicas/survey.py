@@ -217,9 +217,9 @@ class Survey:
         for position, name in pending:
             value = self._copies[position].get(name)
             self._helpers.pop((position, name), None)
-            if type(value) not in ATOMIC and not self._is_shared_by_rule(position, name):
-                if references.is_helper(value, snapshot.is_member):
-                    self._helpers[position, name] = id(value)
+            may_follow = type(value) not in ATOMIC and not self.rules[position].get(name, AUTO).shared
+            if may_follow and references.is_helper(value, snapshot.is_member):
+                self._helpers[position, name] = id(value)
         snapshot.helpers = frozenset(self._helpers.values())
         snapshot.anchors = frozenset(self._anchors([*pending, *self._slots]))
         if not self._followed >= snapshot.helpers | snapshot.anchors:
@@ -272,9 +272,6 @@ class Survey:
         except TooLarge:
             warn_too_large(self.outline.site(position, name), "all replicas share it as it is")
             return False
-
-    def _is_shared_by_rule(self, position: int, name: str) -> bool:
-        return self.rules[position].get(name, AUTO).shared
 
     def _forget_data(self) -> None:
         """Hold no tensors between calls: the source may drop them to free memory."""

@@ -7,6 +7,8 @@ import torch
 from torch import Tensor
 from torch.nn.parallel import comm
 
+from dp_patch import _torch
+
 _nbytes = attrgetter("nbytes")
 
 
@@ -15,7 +17,7 @@ def send(tensors: Sequence[Tensor], devices: Sequence[torch.device]) -> list[lis
     if not tensors or len(devices) == 1:
         return [[] for _ in devices[1:]]
     indices = [device.index for device in devices]
-    with torch.no_grad():
+    with _torch.outside_inference_mode(grad=False):
         if all(map(Tensor.numel, tensors)) and not any(map(Tensor.is_complex, tensors)):
             return comm.broadcast_coalesced(tensors, indices)[1:]  # type: ignore[no-any-return]
         # The broadcast forgets the shapes of empty tensors. And it sends complex ones as pairs of reals,
