@@ -1,6 +1,8 @@
 """Makes a model that works on one GPU work the same under ``torch.nn.DataParallel``.
 
 Importing this package patches nothing and does not import torch.
+
+PYTEST_DONT_REWRITE: ``DP_PATCH=1`` imports it before pytest loads its plugin, which pytest would warn about.
 """
 
 import importlib
@@ -40,4 +42,4 @@ def __getattr__(name: str) -> Any:
 
 
 def __dir__() -> list[str]:
-    return sorted({*globals(), *__all__, "testing"})
+    return sorted({*__all__, "testing", "__version__"})

@@ -33,6 +33,8 @@ def forward(wrapped: Callable[..., Any], wrapper: Wrapper, /, *inputs: Any, **kw
         try:
             outputs = _apply(wrapper, replicas, inputs, module_kwargs, lent and lent[1])
         finally:
+            if lent and not lent[1].exposed:
+                replicas.clear()  # the frames of a traceback may hold the list
             del replicas, inputs, module_kwargs
             if lent:
                 lent[0].reclaim(just_used=lent[1])
@@ -40,7 +42,7 @@ def forward(wrapped: Callable[..., Any], wrapper: Wrapper, /, *inputs: Any, **kw
         return wrapper.gather(outputs, wrapper.output_device)
 
 
-def _scatter_and_replicate(wrapper: Wrapper, inputs: Any, kwargs: Any) -> tuple[Sequence[nn.Module], Any, Any]:
+def _scatter_and_replicate(wrapper: Wrapper, inputs: Any, kwargs: Any) -> tuple[list[nn.Module], Any, Any]:
     """Stock checks the device of every tensor first. ``replicate`` does that faster, and we repeat it only to raise."""
     module, replicas = wrapper.module, None
     try:
@@ -56,6 +58,7 @@ def _scatter_and_replicate(wrapper: Wrapper, inputs: Any, kwargs: Any) -> tuple[
         _scatter.recent.forward = None
         if not isinstance(replicas, Replicas):
             _check_devices(wrapper)
+            _check_replicas(module, replicas)
 
 
 def _apply(wrapper: Wrapper, replicas: Sequence[nn.Module], inputs: Any, kwargs: Any, lease: Lease | None) -> Any:
@@ -220,3 +223,10 @@ def _check_devices(wrapper: Wrapper) -> None:
                 f"module must have its parameters and buffers on device {wrapper.src_device_obj} (device_ids[0]) "
                 f"but found one of them on device: {tensor.device}"
             ) from None
+
+
+def _check_replicas(module: nn.Module, replicas: Sequence[nn.Module] | None) -> None:
+    """A subclass or another library may make replicas without ever calling torch's ``replicate``."""
+    if replicas and _options.current is not None and replicas[0] is not module and not _lease.find(replicas):
+        problem = "runs on replicas that were not made by torch.nn.parallel.replicate, so what it writes is dropped"
+        _warnings.warn_once(_warnings.Site(type(module), "", "forward"), problem, "Let that function make them.")

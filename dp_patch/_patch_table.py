@@ -10,7 +10,7 @@ from torch.utils.hooks import RemovableHandle
 
 from dp_patch import _cache, _call, _conversion, _no_sync, _scatter, _torch, _warnings, _workers
 from dp_patch._flow import handles
-from dp_patch._patching import Patches
+from dp_patch._patching import Patches, without_our_wrapper
 from dp_patch._replicas import parameter
 
 # Class, attribute, replacement.
@@ -37,20 +37,9 @@ def apply() -> None:
     try:
         for owner, name, replacement in METHODS:
             _patches.wrap(owner, name, replacement)
-        namespaces = [
-            (module, _namespace(module))
-            for module in list(sys.modules.values())
-            if issubclass(type(module), ModuleType)
-        ]
+        modules = [module for module in list(sys.modules.values()) if issubclass(type(module), ModuleType)]
         for submodule, name, replacement in FUNCTIONS:
-            home = _torch.parallel_module(submodule)
-            in_torch = {id(home), id(_torch.parallel_module("data_parallel")), id(nn.parallel)}
-            function = getattr(home, name)
-            bound = {
-                id(m): m for m, names in namespaces if name in names and (names[name] is function or id(m) in in_torch)
-            }
-            for module in bound.values():
-                _patches.wrap(module, name, replacement)
+            _patch_function(_torch.parallel_module(submodule), name, replacement, modules)
     except BaseException:
         _patches.undo()
         raise
@@ -67,6 +56,19 @@ def undo() -> None:
             _patches.undo()
             _no_sync.disarm()
             _workers.stop()
+
+
+def _patch_function(home: ModuleType, name: str, replacement: Callable[..., Any], modules: list[ModuleType]) -> None:
+    in_torch = [
+        module for module in (home, _torch.parallel_module("data_parallel"), nn.parallel) if name in vars(module)
+    ]
+    others = [module for module in modules if _namespace(module).get(name) is getattr(home, name)]
+    bindings = {id(module): module for module in (*in_torch, *others)}.values()
+    if all(_torch.is_stock(without_our_wrapper(getattr(module, name))) for module in bindings):
+        for module in bindings:
+            _patches.wrap(module, name, replacement)
+    else:  # we do not call what we replace, so on top we would cut the other library off
+        _patches.divert(home, name, replacement)
 
 
 def _namespace(module: ModuleType) -> dict[str, Any]:

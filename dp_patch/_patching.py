@@ -1,59 +1,80 @@
 """Reversible changes to other libraries."""
 
+import contextlib
 import functools
+import gc
 from collections.abc import Callable
+from types import FunctionType, ModuleType
 from typing import Any
 
 import wrapt
 
 
 class Patches:
-    """A group of wrappers that are removed together, and can be applied again."""
+    """A group of wrappers that are removed together, and can be applied again.
+
+    A wrapper that cannot be removed, because another library has wrapped it in turn, passes calls through.
+    """
 
     def __init__(self) -> None:
-        self._active = False
         self._undo_steps: list[Callable[[], object]] = []
         self._wrappers: dict[tuple[Any, Any], Callable[..., Any]] = {}
-        # Wrappers that another library has wrapped in turn. They stay in place, passing calls through.
-        self._buried: dict[tuple[object, str], Any] = {}
+        self._active: set[Callable[..., Any]] = set()
 
     def wrap(self, owner: object, name: str, replacement: Callable[..., Any]) -> None:
         """Route calls of ``owner.name`` through ``replacement(wrapped, *args, **kwargs)``."""
-        self._active = True
-        wrapper = self._buried.pop((owner, name), None)
-        if wrapper is None or wrapt.resolve_path(owner, name)[2] in list(wrapt.wrapper_chain(wrapper.__wrapped__)):
-            wrapper = wrapt.wrap_object(owner, name, self._make_wrapper, (replacement,))  # type: ignore[arg-type]
-        self.on_undo(functools.partial(self._unwrap, owner, name, wrapper))
+        wrapper = wrapt.wrap_object(owner, name, self._wrapper_for, (replacement,))  # type: ignore[arg-type]
+        self.on_undo(functools.partial(_unwrap, owner, name, wrapper))
+
+    def divert(self, module: ModuleType, name: str, replacement: Callable[..., Any]) -> None:
+        """Like :meth:`wrap`, but underneath the wrappers that others have put around a function of ``module``.
+
+        They hold the function itself, out of our reach, so it is its code that we exchange.
+        """
+        for function in gc.get_referrers(vars(module)):
+            if type(function) is FunctionType and function.__code__.co_name == name and not function.__closure__:
+                saved = {field: getattr(function, field) for field in ("__code__", "__kwdefaults__")}
+                original = FunctionType(function.__code__, function.__globals__, name, function.__defaults__)
+                original.__kwdefaults__ = function.__kwdefaults__
+                for field, value in saved.items():
+                    self.on_undo(functools.partial(setattr, function, field, value))
+                function.__kwdefaults__ = {"_diverted_to": functools.partial(replacement, original)}
+                function.__code__ = _diversion.__code__
 
     def on_undo(self, step: Callable[[], object]) -> None:
         self._undo_steps.append(step)
 
     def undo(self) -> None:
-        self._active = False
+        self._active.clear()
         while self._undo_steps:
             self._undo_steps.pop()()
 
-    def _make_wrapper(self, wrapped: Any, replacement: Callable[..., Any]) -> Callable[..., Any]:
-        if (wrapped, replacement) in self._wrappers:  # all bindings of a function stay one object, as pickle demands
-            return self._wrappers[wrapped, replacement]
+    def _wrapper_for(self, wrapped: Any, replacement: Callable[..., Any]) -> Callable[..., Any]:
+        # Someone may have put back a wrapper of ours that they had saved.
+        wrapped = wrapped.__wrapped__ if id(wrapped) in map(id, self._wrappers.values()) else wrapped
 
         # A plain function, because torch.compile and accelerate look through wrapt's proxies and would skip it.
         @functools.wraps(wrapped)
         def wrapper(*args: Any, **kwargs: Any) -> Any:
-            if self._active:
+            if wrapper in self._active:
                 return replacement(wrapped, *args, **kwargs)
             return wrapped(*args, **kwargs)
 
-        self._wrappers[wrapped, replacement] = wrapper
-        return wrapper
+        # One wrapper for all bindings and all time: pickle demands the first, and `from ... import` the second.
+        chosen = self._wrappers.setdefault((id(wrapped), replacement), wrapper)
+        self._active.add(chosen)
+        return chosen
 
-    def _unwrap(self, owner: object, name: str, wrapper: Any) -> None:
-        try:
-            wrapt.unwrap_object(owner, name, wrapper)
-        except (wrapt.WrapperNotFoundError, wrapt.WrapperNotOutermostError):
-            self._buried[owner, name] = wrapper
+
+def _unwrap(owner: object, name: str, wrapper: Any) -> None:
+    with contextlib.suppress(wrapt.WrapperNotFoundError, wrapt.WrapperNotOutermostError):
+        wrapt.unwrap_object(owner, name, wrapper)
+
+
+def _diversion(*args: Any, _diverted_to: Any, **kwargs: Any) -> Any:
+    return _diverted_to(*args, **kwargs)
 
 
 def without_our_wrapper(function: Any) -> Any:
     """What ``function`` wraps, if it is a wrapper of ours."""
-    return function.__wrapped__ if getattr(function, "__globals__", None) is globals() else function
+    return function.__wrapped__ if type(function) is FunctionType and function.__globals__ is globals() else function

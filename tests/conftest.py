@@ -1,6 +1,7 @@
 """One fixture supplies the devices: real ones if torch sees enough, else simulated ones."""
 
 import contextlib
+import sys
 
 import pytest
 import torch
@@ -9,19 +10,30 @@ import dp_patch
 from dp_patch.testing import simulated_devices
 
 
+def pytest_addoption(parser):
+    parser.addoption("--one-gpu", action="store_true", help="replicate onto the one real GPU, with device_ids=[0, 0]")
+
+
 def pytest_configure(config):
     config.addinivalue_line("markers", "devices(n): run the test on n devices instead of two")
+    config.addinivalue_line("markers", "distinct_devices: device_ids=[0, 0] will not do, so --one-gpu simulates them")
 
 
 @pytest.fixture
-def devices(request):
+def devices(request, monkeypatch):
     """The ids of two devices, or of as many as the `devices` marker asks for. dp_patch is off."""
     marker = request.node.get_closest_marker("devices")
     count = marker.args[0] if marker else 2
-    real = torch.cuda.device_count() >= count
+    ids, real = list(range(count)), torch.cuda.device_count() >= count
+    if request.config.getoption("--one-gpu") and not request.node.get_closest_marker("distinct_devices"):
+        if not torch.cuda.is_available():
+            pytest.fail("--one-gpu needs a GPU, and torch sees none")
+        ids, real = [0] * count, True
+    if real:  # for wrappers without `device_ids`, on a machine that has more
+        monkeypatch.setattr(sys.modules["torch.nn.parallel.data_parallel"], "_get_all_device_indices", ids.copy)
     with contextlib.nullcontext() if real else simulated_devices(count), dp_patch.disabled():
         torch.manual_seed(0)
-        yield list(range(count))
+        yield ids
 
 
 @pytest.fixture

@@ -13,7 +13,7 @@ from dp_patch._flow.buffers import BufferWrites
 from dp_patch._flow.context import Context, Given, Restorer, Step
 from dp_patch._replicas import references
 from dp_patch._replicas.outline import attributes_of
-from dp_patch._replicas.survey import BOOKKEEPING, REGISTRIES, Key
+from dp_patch._replicas.survey import BOOKKEEPING, REGISTRIES, Key, Slot
 from dp_patch._replicas.tree import Changes
 from dp_patch._state import descriptor, notes, rules
 from dp_patch._state.batch import Batch
@@ -74,9 +74,7 @@ class AttributeWrites:
             return self._plan_registered(key, values[0])
         parts = [restorer.restore(value, key) for restorer, value in zip(self._restorers, values, strict=True)]
         old = given.source if given else before
-        changed_meanwhile = current is not before and not (
-            position in context.outline.scripted and equal_constants([current, before])
-        )
+        changed_meanwhile = not self._is_same(position, current, before)
         if rule.reduce:
             return self._plan_reduced(
                 key, rule, old, parts, current if changed_meanwhile else old, in_place=0 not in writers
@@ -90,6 +88,11 @@ class AttributeWrites:
         refers = any(part is not value for part, value in zip(parts, values, strict=True))
         return self._plan_shards(key, rule, before, parts, refers, rebound=bool(writers))
 
+    def _is_same(self, position: int, current: Any, before: Any) -> bool:
+        if current is before or (type(before) is Shards and current is before.settled_as):
+            return True
+        return position in self._context.outline.scripted and equal_constants([current, before])  # boxed anew each time
+
     def _value_after(self, rank: int, key: Key, written: bool) -> Any:
         presets = self._context.presets[rank]
         if key in presets and not written:
@@ -98,8 +101,9 @@ class AttributeWrites:
 
     def _plan_unwritten(self, key: Key, given: Given) -> list[Step]:
         context = self._context
-        if type(given.source) is Shards:
-            return [functools.partial(given.source.note_call, self._batch)]
+        stored = context.snapshot.attributes[key[0]].get(key[1])
+        if type(stored) is Shards:
+            return [functools.partial(stored.note_call, self._batch)]
         if given.refers:
             context.note(key, "follow", "refers to the model, so each replica gets its own", keep_earlier=True)
         elif any(value is not given.source for value in given.values):
@@ -127,7 +131,7 @@ class AttributeWrites:
                 'is moved to each device and was written in place there. Rule "auto" keeps only device 0\'s writes'
             )
             warn_guess(context.site(key), f'{problem}; "sum" would add them all', '"stock"')
-        size = sum(tensor.numel() * tensor.element_size() for tensor, _ in given.moved) // len(given.values)
+        size = sum(tensor.numel() * tensor.element_size() for tensor, _ in given.moved) // len(context.trees)
         if size > LARGE_MOVE:
             problem = f'is a plain tensor of {size >> 20} MB, which rule "auto" moves to every device on each call'
             warn_guess(context.site(key), problem, '"stock"')
@@ -153,6 +157,9 @@ class AttributeWrites:
             parts, weights, in_place = [current, *parts], (0, *weights), False
         value = thaw(rules.reduce(rule, context.site(key), old, parts, weights, context.devices[0]))
         context.note(key, rule.label, "declared")
+        context.attributes.setdefault(
+            key, Given(rule, old, [], Slot(data=True, refers=False))
+        )  # in case they run again
         return [functools.partial(self._store_reduced, key, old if in_place else MISSING, value)]
 
     def _store_reduced(self, key: Key, old: Any, value: Any) -> None:

@@ -98,6 +98,7 @@ class BufferWrites:
         home = context.devices[0]
         if rule.reduce:
             context.note(key, rule.label, "declared")
+            context.buffers.setdefault(key, Given(rule, old, []))  # in case they run again
             new = rules.reduce(rule, context.site(key), old, parts, self._batch.weights, home)
             rounded = (
                 is_tensor(new) and new.is_floating_point() and is_tensor(parts[0]) and not parts[0].is_floating_point()
@@ -171,7 +172,8 @@ class BufferWrites:
 
 def _may_be_edited(given: Given) -> bool:
     """Shards without a graph may have been edited through ``.data``, and merging them again does no harm."""
-    return given.becomes_own and (not given.values[0].requires_grad or any(s.changed() for s in given.own_stamps))
+    has_graph = any(shard.requires_grad for shard in given.values)
+    return given.becomes_own and (not has_graph or any(stamp.changed() for stamp in given.own_stamps))
 
 
 def _update_set(module: torch.nn.Module, before: set[str], now: set[str]) -> None:

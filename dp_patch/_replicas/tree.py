@@ -198,9 +198,11 @@ class Tree:
             self._not_copied.add(position)
             return
         self.index[id(replica)] = position
-        if position in self._outline.scripted:
-            return
         made, original = vars(replica), vars(source)
+        if position in self._outline.scripted:
+            for kind in _torch.FORWARD_HOOKS:
+                made[kind].update(original[kind])
+            return
         self.overridden.update((position, name) for name in differing_names(made, original))
         for kind in _torch.HOOKS:
             if made.get(kind) is not original.get(kind):

@@ -28,7 +28,7 @@ def declare(module_or_class: nn.Module | type[nn.Module], /, **rules: str | Spli
     Example:
         >>> dp_patch.declare(net, rows="sum", hidden=dp_patch.Split(dim=1))
     """
-    target = module_or_class
+    target = module_or_class.module if isinstance(module_or_class, nn.DataParallel) else module_or_class
     if not issubclass(target if isinstance(target, type) else type(target), nn.Module):
         given = f"the class {target.__name__}" if isinstance(target, type) else f"a {type(target).__name__}"
         names = ", ".join(f"`{name}`" for name in rules) or "rules"

@@ -34,10 +34,12 @@ class Shards:
         refers: some part refers to the model, and must be translated for its replica.
         follow_first: every replica continues from device 0's part.
         origin: the source's own value, from which the parts were made.
+        settled_as: the value that took its place on the source, which is no edit by the user.
     """
 
     def __init__(self, owner: nn.Module, site: Site, origin: Any = MISSING) -> None:
         self.owner, self.site, self.origin = weakref.ref(owner), site, origin
+        self.settled_as: Any = _UNREAD
         self.parts: list[Any] = []
         self.devices: Sequence[torch.device] = ()
         self.columns: dict[Path, Column] = {}
@@ -148,8 +150,8 @@ def settle(placeholders: Iterable[Shards], *, detach: bool = False) -> None:
     for shards in placeholders:
         owner, name = shards.owner(), shards.site.name
         if owner is not None and vars(owner).get(name) is shards:
-            value = shards.read()
-            if value is MISSING:
+            shards.settled_as = _detach(shards.read()) if detach else shards.read()
+            if shards.settled_as is MISSING:
                 del vars(owner)[name]
             else:
-                vars(owner)[name] = _detach(value) if detach else value
+                vars(owner)[name] = shards.settled_as

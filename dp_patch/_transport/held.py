@@ -23,6 +23,8 @@ Shares = dict[tuple[int, torch.device], Tensor]  # by replica and device
 
 def add_up(rows: Sequence[Sequence[Tensor]], home: torch.device) -> Sequence[Tensor]:
     """Sum each column of gradients on ``home``, with torch's coalesced reduction."""
+    if len(rows) == 1:
+        return rows[0]
     if not any(map(Tensor.is_complex, rows[0])):
         return _torch.reduce_add(rows, home.index)
     # As pairs of reals, in buckets of their own, so that each starts at an even offset.
@@ -216,7 +218,7 @@ def _add_up_shares(shares: Sequence[Shares], home: torch.device) -> list[Tensor]
     totals: dict[int, Tensor] = {}
     for keys, positions in alike.items():
         rows = [[shares[position][key] for position in positions] for key in keys]
-        totals.update(zip(positions, add_up(rows, home) if len(rows) > 1 else rows[0], strict=True))
+        totals.update(zip(positions, add_up(rows, home), strict=True))
     return [totals[position] for position in range(len(shares))]
 
 

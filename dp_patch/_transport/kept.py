@@ -23,6 +23,8 @@ class KeptCopies:
         self, sources: Sequence[Tensor], devices: Sequence[torch.device]
     ) -> tuple[list[list[Tensor]], list[Tensor]]:
         """Up-to-date copies for each device after the first, and every tensor that had to be sent for that."""
+        if not sources:
+            return [[] for _ in devices[1:]], []
         self._follow_layout(sources)
         keys = list(enumerate(devices))[1:]
         present = [key for key in keys if key in self._rows]
