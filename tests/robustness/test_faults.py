@@ -1,0 +1,351 @@
+"""A call that goes wrong ends with the user's exception, frees its activations, and leaves the next call correct."""
+
+import contextlib
+import itertools
+import signal
+import threading
+
+import pytest
+import torch
+from helpers import assert_equal, assert_like_one_device, gradients, model_with, rows
+from robustness_kit import (
+    PATIENCE,
+    Background,
+    Stateful,
+    assert_next_call_is_correct,
+    device_memory,
+    twin_of,
+    wait_for,
+)
+from torch import nn
+from torch.nn.parallel import comm
+from torch.utils._python_dispatch import TorchDispatchMode
+
+import dp_patch
+
+pytestmark = pytest.mark.usefixtures("no_collector")
+
+OutOfMemory = torch.cuda.OutOfMemoryError
+
+
+class BadSample(Exception):
+    pass
+
+
+class NeedsTwoArguments(Exception):
+    def __init__(self, row, reason):
+        super().__init__(f"row {row}: {reason}")
+
+
+def warmed_up(devices):
+    """A wrapper that has made one call, and its twin on one device."""
+    net = Stateful().cuda()
+    model, twin = nn.DataParallel(net, devices), twin_of(net)
+    assert_next_call_is_correct(model, twin)
+    net.probe.seen.clear()
+    return model, twin
+
+
+def raising(kind, *arguments):
+    def fail(*args, **kwargs):
+        raise kind(*arguments)
+
+    return fail
+
+
+def on_device(index, action):
+    return lambda activation: action(activation) if activation.device.index == index else None
+
+
+@pytest.mark.devices(3)
+@pytest.mark.parametrize("device", [0, 1, 2])
+@pytest.mark.parametrize("kind", [BadSample, OutOfMemory, KeyboardInterrupt, SystemExit])
+def test_a_forward_that_fails_on_one_device_leaves_no_trace(patched, device, kind):
+    model, twin = warmed_up(patched)
+    net, x = model.module, rows()
+    before = device_memory(patched)
+
+    net.probe.action = on_device(device, raising(kind, "row 7 is corrupt"))
+    with pytest.raises(kind, match="row 7 is corrupt"):
+        model(x)
+
+    assert len(net.probe.seen) == 3 and net.probe.alive() == 0
+    assert device_memory(patched) == before
+    assert_equal([net.calls, net.level, net.features], [twin.calls, twin.level, twin.features])
+    assert_next_call_is_correct(model, twin)
+
+
+@pytest.mark.parametrize("count", [1, 20], ids=["one replica", "all replicas"])
+def test_activations_are_freed_in_time_for_a_retry_inside_the_handler(patched, count):
+    model, twin = warmed_up(patched)
+    x = rows(count)
+    model.module.probe.action = raising(OutOfMemory, "out of memory")
+    with pytest.raises(OutOfMemory) as still_held:
+        model(x)
+
+    assert still_held.value.__traceback__ is not None
+    assert model.module.probe.seen and model.module.probe.alive() == 0
+    assert_next_call_is_correct(model, twin, count=10)
+
+
+@pytest.mark.parametrize(
+    "error",
+    [(BadSample, "bad"), (KeyError, "bad"), (StopIteration, "bad"), (NeedsTwoArguments, 7, "bad")],
+    ids=lambda error: error[0].__name__,
+)
+@pytest.mark.parametrize("failing", [{1}, {0, 1}], ids=["second", "both"])
+def test_the_exception_is_the_one_stock_raises(devices, error, failing):
+    def forward(self, x):
+        return raising(*error)() if x.device.index in failing else x
+
+    def outcome():
+        with pytest.raises(Exception, match="bad") as caught:
+            nn.DataParallel(model_with(forward), devices)(rows())
+        lines = str(caught.value).strip().splitlines()
+        return caught.type, lines[0], lines[-1]
+
+    expected = outcome()
+    with dp_patch.enabled():
+        assert outcome() == expected
+
+
+@pytest.mark.parametrize("step", ["scatter", "broadcast_coalesced"])
+def test_running_out_of_memory_before_the_forward_leaves_no_trace(patched, monkeypatch, step):
+    model, twin = warmed_up(patched)
+    x = rows()
+    before = device_memory(patched)
+    with monkeypatch.context() as patch, pytest.raises(OutOfMemory):
+        patch.setattr(comm, step, raising(OutOfMemory, "out of memory"))
+        model(x)
+
+    assert device_memory(patched) == before
+    assert_next_call_is_correct(model, twin)
+
+
+def test_running_out_of_memory_in_gather_frees_the_outputs(patched, monkeypatch):
+    model, twin = warmed_up(patched)
+    x = rows()
+    with monkeypatch.context() as patch, pytest.raises(OutOfMemory):
+        patch.setattr(comm, "gather", raising(OutOfMemory, "out of memory"))
+        model(x)
+
+    assert len(model.module.probe.seen) == 2 and model.module.probe.alive() == 0
+    twin(x)  # the forward itself has succeeded
+    assert_next_call_is_correct(model, twin)
+
+
+@pytest.mark.parametrize("device", [0, 1])
+@pytest.mark.parametrize("accumulating", [False, True])
+def test_a_backward_that_fails_on_one_device_does_not_reach_the_next_step(patched, device, accumulating):
+    model, twin = warmed_up(patched)
+    net, x = model.module, rows()
+    with model.no_sync() if accumulating else contextlib.nullcontext():
+        model(x).sum().backward()
+        net.probe.action = on_device(device, lambda hidden: hidden.register_hook(raising(OutOfMemory, "backward")))
+        with pytest.raises(OutOfMemory, match="backward"):
+            model(x).sum().backward()
+
+    twin(x), twin(x)
+    failed, net.probe.seen = net.probe.seen, []
+    assert_next_call_is_correct(model, twin)
+    assert [reference() for reference in failed] == [None] * 4
+
+
+class FailingOperator(TorchDispatchMode):
+    """The calling thread runs out of memory in its nth operator that could allocate."""
+
+    def __init__(self, number):
+        super().__init__()
+        self.left = number
+
+    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+        if not operator.is_view:
+            self.left -= 1
+            if self.left == -1:
+                raise OutOfMemory("out of memory")
+        return operator(*args, **(kwargs or {}))
+
+
+@pytest.mark.parametrize("broadcast", ["always", "changed"])
+def test_running_out_of_memory_at_any_point_commits_all_or_nothing(patched, broadcast):
+    dp_patch.enable(broadcast=broadcast)
+    model, twin = warmed_up(patched)
+    net, x = model.module, rows()
+    for number in itertools.count():
+        for layer in (net.layer, twin.layer):
+            layer.weight.data.mul_(0.99)
+        try:
+            with FailingOperator(number):
+                model(x)
+            break
+        except OutOfMemory:
+            pass
+        assert net.probe.alive() == 0
+        if net.calls > twin.calls:
+            twin(x)
+        assert_equal([net.calls, net.level, net.features], [twin.calls, twin.level, twin.features])
+        assert_next_call_is_correct(model, twin)
+        net.probe.seen.clear()
+    assert number > 0
+
+
+def test_a_failed_call_adopts_nothing(patched):
+    def forward(self, x, fail):
+        self.head = nn.Linear(9, 1).to(x.device)
+        self.register_buffer("cache", x.new_ones(4))
+        self.layer.register_forward_hook(lambda module, inputs, output: output * 0)
+        self.layer.weight.flag = True
+        del self.mode
+        if fail and x.device.index == 1:
+            raise BadSample
+        return x
+
+    net = model_with(forward, mode="new")
+    keys = list(net.state_dict())
+    with pytest.raises(BadSample):
+        nn.DataParallel(net, patched)(rows(), True)
+
+    assert list(net.state_dict()) == keys and net.mode == "new"
+    assert not hasattr(net.layer.weight, "flag") and net.layer(rows()).abs().sum() > 0
+
+
+@contextlib.contextmanager
+def python_handles_ctrl_c():
+    """Background jobs of a shell start with the signal ignored."""
+    if threading.current_thread() is not threading.main_thread() or not hasattr(signal, "pthread_kill"):
+        pytest.skip("needs to signal the main thread")
+    earlier = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, earlier)
+
+
+@pytest.mark.parametrize("next_call", ["while they still run", "after they have ended"])
+def test_ctrl_c_while_replicas_run(patched, next_call):
+    model, twin = warmed_up(patched)
+    net, x = model.module, rows()
+    all_running, carry_on, threads = threading.Barrier(2), threading.Event(), []
+
+    def interrupt(hidden):
+        threads.append(threading.current_thread())
+        if all_running.wait(PATIENCE) == 0:
+            signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+        wait_for(carry_on)
+
+    net.probe.action = interrupt
+    try:
+        with python_handles_ctrl_c(), pytest.raises(KeyboardInterrupt):
+            model(x)
+        interrupted, net.probe.seen = net.probe.seen, []
+        if next_call == "while they still run":
+            assert_next_call_is_correct(model, twin)
+    finally:
+        carry_on.set()
+    dp_patch.disable()
+    for thread in threads:
+        thread.join(PATIENCE)
+    dp_patch.enable()
+
+    assert not any(thread.is_alive() for thread in threads)
+    assert [reference() for reference in interrupted] == [None, None]
+    assert_next_call_is_correct(model, twin)
+    del model, net
+    assert device_memory(patched[1:]) == [0] or torch.version.cuda  # real devices keep library workspaces
+
+
+@pytest.mark.parametrize("enable_again", [False, True])
+@pytest.mark.parametrize("fails", [False, True])
+def test_disable_during_another_threads_call(patched, enable_again, fails):
+    model, twin = warmed_up(patched)
+    net, x = model.module, rows()
+    all_running, carry_on, threads = threading.Barrier(3), threading.Event(), []
+
+    def pause(hidden):
+        threads.append(threading.current_thread())
+        all_running.wait(PATIENCE)
+        wait_for(carry_on)
+        if fails:
+            raise BadSample
+
+    net.probe.action = pause
+    call = Background(model, x)
+    all_running.wait(PATIENCE)
+    try:
+        Background(dp_patch.disable).result()
+        if enable_again:
+            dp_patch.enable()
+    finally:
+        carry_on.set()
+    if fails:
+        with pytest.raises(BadSample):
+            call.result()
+    else:
+        assert_equal(call.result(), twin(x))
+
+    if not enable_again:
+        assert_equal(vars(net)["features"], twin.features)  # settled, not a placeholder
+        for thread in threads:
+            thread.join(PATIENCE)
+            assert not thread.is_alive()
+    assert_equal([net.calls, net.level, net.features], [twin.calls, twin.level, twin.features])
+    dp_patch.enable()
+    assert_next_call_is_correct(model, twin)
+
+
+@pytest.mark.parametrize("action", ["disable", "release"])
+def test_a_replica_may_itself_disable_or_release(patched, action):
+    model, twin = warmed_up(patched)
+    net, x = model.module, rows()
+    net.probe.action = on_device(1, lambda _: dp_patch.disable() if action == "disable" else dp_patch.release(net))
+
+    assert_equal(Background(model, x).result(), twin(x))
+    dp_patch.enable()
+    assert_next_call_is_correct(model, twin)
+
+
+def test_switching_on_and_off_never_breaks_calls_on_other_threads(patched):
+    net, x = model_with(lambda self, x: self.layer(x)), rows()
+    expected, model = net(x), nn.DataParallel(net, patched)
+    callers = [Background(lambda: [model(x) for _ in range(25)]) for _ in range(2)]
+    while any(caller.is_alive() for caller in callers):
+        dp_patch.disable()
+        dp_patch.enable()
+    for caller in callers:
+        assert_equal(caller.result(), [expected] * 25)
+
+
+@pytest.mark.parametrize("where", ["around", "inside"])
+def test_a_nested_wrapper_keeps_state(devices, where):
+    def script(wrap):
+        net = Stateful().cuda()
+        model = wrap(wrap(net) if where == "around" else nn.Sequential(wrap(net), nn.Tanh()))
+        outputs = [model(rows(count)) for count in (20, 1, 14)]
+        sum(output.sum() for output in outputs).backward()
+        return outputs, net.calls, net.level, net.features, gradients(net)
+
+    assert_like_one_device(script, devices)
+
+
+def test_a_failure_inside_a_nested_wrapper_reaches_the_caller(patched):
+    inner, twin = warmed_up(patched)
+    inner.module.probe.action = on_device(1, raising(BadSample))
+    with pytest.raises(BadSample):
+        nn.DataParallel(inner, patched)(rows())
+    assert inner.module.probe.alive() == 0
+    assert_next_call_is_correct(inner, twin)
+
+
+def test_replicas_may_call_a_wrapper_from_outside_the_model(devices):
+    def script(wrap):
+        teacher = wrap(model_with(lambda self, x: self.layer(x)))
+
+        def forward(self, x):
+            self.error = self.layer(x) - teacher(x.to(0)).to(x.device)
+            return self.error.square()
+
+        net = model_with(forward)
+        Background(wrap(net), rows()).result().sum().backward()
+        return net.error, gradients(net), list(gradients(teacher).values())
+
+    assert_like_one_device(script, devices)
