@@ -1,0 +1,117 @@
+"""The time of a training step on real GPUs: one device, stock DataParallel, dp_patch and DDP."""
+
+import contextlib
+import gc
+import os
+import statistics
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+import dp_patch
+from benchmarks.models import CLASSES, MAX_TOKENS, VOCABULARY, Bert, resnet
+from benchmarks.results import Results, Row, show_progress
+
+# The same for every contender, and small enough for one device of 8 GB.
+_ROWS = 32
+
+
+class Workload(NamedTuple):
+    name: str
+    model: Callable[[], nn.Module]
+    batch: Callable[[int], Tensor]
+    batches_per_step: int = 1
+
+
+def run(quick: bool) -> Results:
+    devices = list(range(torch.cuda.device_count()))
+    workloads, share, steps = _workloads(quick), max(2, _ROWS // len(devices)), 1 if quick else 20
+    rows = share * len(devices)
+    contenders = {
+        "one device": (lambda net: net, devices[:1], dp_patch.disabled()),
+        "stock": (nn.DataParallel, devices, dp_patch.disabled()),
+        "dp_patch": (nn.DataParallel, devices, dp_patch.enabled(broadcast="always")),
+    }
+    total = len(contenders) * len(workloads) + 1
+    times: dict[str, list[float]] = {name: [] for name in contenders}
+    for workload in workloads:
+        for name, (wrap, used, patch) in contenders.items():
+            show_progress(sum(map(len, times.values())), total, f"{workload.name}: {name}")
+            with patch:
+                times[name].append(_step_time(workload, wrap, used, rows, steps))
+            gc.collect()
+            torch.cuda.empty_cache()
+    backend = "nccl" if dist.is_nccl_available() else "gloo"
+    show_progress(total - 1, total, f"every workload: DDP over {backend}")
+    with tempfile.TemporaryDirectory() as folder:
+        arguments = (len(devices), backend, Path(folder), workloads, share, steps)
+        torch.multiprocessing.spawn(_distributed_process, arguments, nprocs=len(devices))
+        times["DDP"] = [float(word) for word in (Path(folder) / "times").read_text().split()]
+    return Results(
+        f"Time of a training step on {len(devices)} GPUs ({torch.cuda.get_device_name(0)})",
+        f"The median of {steps} steps in float32, with {rows} rows a batch over all devices. DDP runs over {backend}. "
+        "dp_patch and DDP accumulate under `no_sync`, which stock lacks.",
+        [Row(each.name, "ms", {name: times[name][index] for name in times}) for index, each in enumerate(workloads)],
+    )
+
+
+def _workloads(quick: bool) -> list[Workload]:
+    bert = partial(Bert, 1, 8) if quick else partial(Bert, 12, 768)
+    resnet50 = partial(resnet, (1,), 2) if quick else partial(resnet, (3, 4, 6, 3), 64)
+    tokens = partial(_tokens, 4 if quick else MAX_TOKENS)
+    return [
+        Workload("BERT-base", bert, tokens),
+        Workload("BERT-base, accumulating 8 batches", bert, tokens, batches_per_step=8),
+        Workload("ResNet-50", resnet50, partial(_images, 16 if quick else 224)),
+    ]
+
+
+def _tokens(length: int, rows: int) -> Tensor:
+    return torch.randint(VOCABULARY, (rows, length))
+
+
+def _images(size: int, rows: int) -> Tensor:
+    return torch.randn(rows, 3, size, size)
+
+
+def _step_time(workload: Workload, wrap: Callable[..., Any], devices: Sequence[int], rows: int, steps: int) -> float:
+    torch.manual_seed(0)
+    model = wrap(workload.model().cuda())
+    x, labels = workload.batch(rows).cuda(), torch.randint(CLASSES, (rows,)).cuda()
+    optimizer = torch.optim.SGD(model.parameters(), lr=1e-3, momentum=0.9)
+    no_sync = getattr(model, "no_sync", contextlib.nullcontext)
+    times = []
+    for _ in range(2 + steps // 4 + steps):  # the first ones warm up
+        start = time.perf_counter()
+        for remaining in reversed(range(workload.batches_per_step)):
+            with no_sync() if remaining else contextlib.nullcontext():
+                nn.functional.cross_entropy(model(x), labels).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        for device in devices:
+            torch.cuda.synchronize(device)
+        times.append(time.perf_counter() - start)
+    return statistics.median(times[-steps:]) * 1000
+
+
+def _distributed_process(
+    rank: int, count: int, backend: str, folder: Path, workloads: list[Workload], rows: int, steps: int
+) -> None:
+    dp_patch.disable()  # DP_PATCH may be set
+    if sys.platform == "linux":  # the processes are on one machine, whose name may not resolve
+        os.environ.setdefault(f"{backend.upper()}_SOCKET_IFNAME", "lo")
+    torch.cuda.set_device(rank)
+    dist.init_process_group(backend, (folder / "store").as_uri(), world_size=count, rank=rank)
+    wrap = partial(nn.parallel.DistributedDataParallel, device_ids=[rank])
+    times = [_step_time(workload, wrap, [rank], rows, steps) for workload in workloads]
+    if rank == 0:
+        (folder / "times").write_text(" ".join(map(str, times)))
+    dist.destroy_process_group()
