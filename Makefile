@@ -1,0 +1,61 @@
+# Every target installs what it needs into $(VENV).
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+TORCH := torch==2.13.0
+PIP := $(BIN)/python -m pip install --quiet
+# Each worker imports torch and the frameworks, so more than a few gain nothing.
+PYTEST_ARGS ?= --numprocesses auto --maxprocesses 4 --dist worksteal
+BENCH_ARGS ?= --plot build/bench.png
+
+.PHONY: help install demo test lint bench matrix gpu-check
+
+help:
+	@sed -n 's/^\([a-z-]*\):.*## \(.*\)/make \1|\2/p' Makefile | awk -F'|' '{ printf "%-16s%s\n", $$1, $$2 }'
+
+install: $(VENV)/.with-dev ## set up everything for development
+
+demo: $(VENV)/.with-demo ## show four failures of stock DataParallel beside dp_patch, then train a GAN
+	$(BIN)/python examples/quickstart.py
+	@echo
+	$(BIN)/python examples/gan.py
+
+test: $(VENV)/.with-dev ## run the suite, on real GPUs if there are two and else on simulated devices
+	$(BIN)/python -m pytest $(PYTEST_ARGS)
+
+lint: $(VENV)/.with-dev ## run ruff and mypy
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+
+bench: $(VENV)/.with-bench ## compare the cost with stock's
+	$(BIN)/python -m benchmarks $(BENCH_ARGS)
+
+matrix: $(VENV)/.with-matrix ## run the suite on the oldest and newest torch and Python
+	$(BIN)/nox $(NOX_ARGS)
+
+gpu-check: $(VENV)/.with-dev ## run the suite on real GPUs; a single one stands in for two, as device_ids=[0, 0]
+	@$(BIN)/python -c 'import sys, torch; n = torch.cuda.device_count(); \
+	print("torch", torch.__version__, "sees", [torch.cuda.get_device_name(i) for i in range(n)]); \
+	sys.exit(None if n else "This check needs a GPU. Without one, use: make test")'
+	$(BIN)/python -m pytest $$($(BIN)/python -c 'import torch; print("--one-gpu" * (torch.cuda.device_count() == 1))')
+
+# torch goes in first and alone, or a package that depends on it would choose the version.
+$(VENV)/.with-torch:
+	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
+	@echo "Installing $(TORCH). The first time, this can take some minutes."
+	$(PIP) $(TORCH)
+	@touch $@
+
+# torch warns when it is imported without numpy.
+$(VENV)/.with-demo: PACKAGES := --editable . numpy
+$(VENV)/.with-bench: PACKAGES := --editable ".[bench]"
+$(VENV)/.with-dev: PACKAGES := --editable ".[dev]"
+$(addprefix $(VENV)/.with-,demo bench dev): $(VENV)/.with-torch pyproject.toml dp_patch.pth
+	$(PIP) $(TORCH) $(PACKAGES)
+	@touch $@
+
+$(VENV)/.with-matrix:
+	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
+	$(PIP) nox
+	@touch $@
