@@ -1,0 +1,28 @@
+"""Lightning's Trainer, as ``pytorch_lightning`` or ``lightning.pytorch``."""
+
+from types import ModuleType
+
+from dp_patch._integrations.lightning import log, version_1, version_2
+from dp_patch._patching import Patches
+from dp_patch._seams import RULES, provide_rules
+
+# These belong to the run and not to the model, even where they hold its parameters or the ids of its modules.
+_RUN_STATE = (
+    "_trainer",
+    "_fabric",
+    "_fabric_optimizers",
+    "_current_fx_name",
+    "_metric_attributes",
+    "_param_requires_grad_state",
+    "_compiler_ctx",
+    "_example_input_array",
+)
+
+
+def apply(package: ModuleType, patches: Patches) -> None:
+    module = package.LightningModule
+    patches.on_undo(provide_rules(module, lambda _: dict.fromkeys(_RUN_STATE, RULES["stock"])))
+    patches.wrap(module, "log", log.log)
+    patches.wrap(module, "log_dict", log.log_dict)
+    version = version_1 if hasattr(package.strategies, "DataParallelStrategy") else version_2
+    version.apply(package, patches)
