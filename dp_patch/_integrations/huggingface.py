@@ -119,7 +119,8 @@ class DataParallel(nn.DataParallel[Any]):
             if weight and shard.kwargs.get("num_items_in_batch") is not None:
                 shard.kwargs["num_items_in_batch"] = shard.kwargs["num_items_in_batch"] * (weight / sum(weights))
         outputs = run_shards(self.module, _call, shards, devices, _is_accumulating(setting.accelerator))
-        return Joiner(type(self.module), "forward", devices[0], sizes, weights, setting.per_sample).join(outputs)
+        joiner = Joiner(type(self.module), "forward", devices[0], sizes, weights, setting.per_sample, ["['loss']"])
+        return joiner.join(outputs)
 
 
 def _call(replica: nn.Module, shard: Arguments) -> Any:

@@ -1,6 +1,7 @@
 """torchmetrics: a replica's metric only takes note of its calls, and the source's metric gets them."""
 
 import functools
+import sys
 import threading
 import weakref
 from collections.abc import Callable
@@ -27,7 +28,7 @@ _direct_calls = threading.RLock()
 def apply(package: ModuleType, patches: Patches) -> None:
     for kind in (package.Metric, package.MetricCollection):
         # `update` and `compute` are closures on each instance, out of reach for a patch of the class.
-        patches.wrap(kind, "_replicate_for_data_parallel", functools.partial(_replicate, package))
+        patches.wrap(kind, "_replicate_for_data_parallel", _replicate)
         patches.on_undo(provide_rules(kind, _rules))
 
 
@@ -36,16 +37,14 @@ def _rules(metric: Any) -> dict[str, Rule]:
     return dict.fromkeys((*_METHODS, *_BOOKKEEPING, *getattr(metric, "_defaults", ())), RULES["stock"])
 
 
-def _replicate(package: ModuleType, wrapped: Callable[..., Any], source: Any) -> Any:
+def _replicate(wrapped: Callable[..., Any], source: Any) -> Any:
     replica = wrapped(source)
     for method in _METHODS:
-        vars(replica)[method] = functools.partial(_call, package, source, weakref.ref(replica), method)
+        vars(replica)[method] = functools.partial(_call, source, weakref.ref(replica), method)
     return replica
 
 
-def _call(
-    package: ModuleType, source: Any, replica: Callable[[], Any], method: str, /, *args: Any, **kwargs: Any
-) -> Any:
+def _call(source: Any, replica: Callable[[], Any], method: str, /, *args: Any, **kwargs: Any) -> Any:
     running = current_replica()
     call = replay.Call(metrics_replay.plan, source, "", method, frozen(Arguments(args, kwargs)))
     if running is None:  # on a thread of the user's own, or recomputed for a checkpoint
@@ -56,7 +55,7 @@ def _call(
     if method in ("forward", "compute"):
         with_history = method == "compute"
         earlier = [own for own in replay.deferred_by(running) if own.target is source] if with_history else []
-        stand_in = _StandIn(package, running.device, with_history)
+        stand_in = _StandIn(running.device, with_history)
         try:
             metric = stand_in.copy(replica())
             for own in earlier:
@@ -72,8 +71,8 @@ def _call(
 class _StandIn:
     """Makes a working copy of a replica's metric, to give the replica the value for its shard."""
 
-    def __init__(self, package: ModuleType, device: torch.device, with_history: bool) -> None:
-        self._metric, self._device, self._with_history = package.Metric, device, with_history
+    def __init__(self, device: torch.device, with_history: bool) -> None:
+        self._metric, self._device, self._with_history = sys.modules["torchmetrics"].Metric, device, with_history
         self._made: list[nn.Module] = []
 
     def copy(self, module: Any) -> Any:

@@ -189,7 +189,7 @@ def _rows_to_split(module: nn.Module, arguments: Arguments, batch_rows: frozense
     time_may_come_first = rows not in batch_rows or any(
         getattr(member, "batch_first", True) is False for member in module.modules()
     )
-    if time_may_come_first and any(tensor.ndim > 2 and tensor.shape[1] in batch_rows for tensor in tensors):
+    if time_may_come_first and any(tensor.ndim > 1 and tensor.shape[1] in batch_rows for tensor in tensors):
         return None
     return rows if any(size > 1 and rows % size == 0 for size in batch_rows) else None
 

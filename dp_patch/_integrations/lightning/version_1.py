@@ -16,21 +16,23 @@ from dp_patch._patching import Patches
 
 Wrapped = Callable[..., Any]
 
+_partial = functools.cache(functools.partial)  # `Patches` keeps one wrapper for each replacement that it has seen
+
 
 def apply(package: ModuleType, patches: Patches) -> None:
     kind = package.strategies.DataParallelStrategy
     is_overridden = importlib.import_module(f"{package.__name__}.utilities.model_helpers").is_overridden
     replacements: dict[str, Wrapped] = {
-        **{method: functools.partial(_step, is_overridden, method) for method in run.STEPS},
-        "batch_to_device": functools.partial(_batch_to_device, package.strategies.Strategy),
+        **{method: _partial(_step, is_overridden, method) for method in run.STEPS},
+        "batch_to_device": _partial(_batch_to_device, package.strategies.Strategy),
         "training_step_end": _training_step_end,
         "block_backward_sync": _block_backward_sync,
         "optimizer_step": _optimizer_step,
         "teardown": _teardown,
     }
     for name, replacement in replacements.items():
-        patches.wrap(kind, name, functools.partial(_with_several_gpus, replacement))
-    patches.wrap(package.Trainer, "_call_lightning_module_hook", functools.partial(_call_hook, kind))
+        patches.wrap(kind, name, _partial(_with_several_gpus, replacement))
+    patches.wrap(package.Trainer, "_call_lightning_module_hook", _partial(_call_hook, kind))
 
 
 def _with_several_gpus(replacement: Wrapped, wrapped: Wrapped, strategy: Any, /, *args: Any, **kwargs: Any) -> Any:

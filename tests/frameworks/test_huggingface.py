@@ -1,0 +1,208 @@
+"""The Hugging Face ``Trainer`` on several GPUs gives the results of one GPU with the same total batch size."""
+
+import runpy
+from pathlib import Path
+
+import pytest
+import torch
+from helpers import assert_equal, assert_like_one_device
+from torch import nn
+
+import dp_patch
+
+transformers = pytest.importorskip("transformers")
+accelerate = pytest.importorskip("accelerate")
+pytestmark = pytest.mark.filterwarnings("error::dp_patch.DataParallelWarning")
+
+SIZES = {"vocab_size": 20, "hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2}
+
+
+def llama(kind="LlamaForCausalLM", **sizes):
+    return getattr(transformers, kind)(transformers.LlamaConfig(**SIZES | sizes))
+
+
+def bert(kind):
+    config = transformers.BertConfig(
+        **SIZES, hidden_dropout_prob=0, attention_probs_dropout_prob=0, max_position_embeddings=8, num_labels=3
+    )
+    return getattr(transformers, kind)(config)
+
+
+def texts(count, vocabulary=20):
+    """Each has another number of labels, and the last three of the first batch of six have none."""
+    tokens = torch.randint(vocabulary, (count, 5), generator=torch.Generator().manual_seed(1))
+    labels = tokens.masked_fill(torch.arange(5) < torch.arange(count)[:, None] % 4, -100)
+    labels[3:6] = -100
+    return [{"input_ids": own, "labels": label} for own, label in zip(tokens, labels, strict=True)]
+
+
+@pytest.fixture
+def make_trainer(tmp_path):
+    def make(model, data, gpus, kind=transformers.Trainer, trainer_options=None, **options):
+        arguments = transformers.TrainingArguments(
+            tmp_path,
+            per_device_train_batch_size=6 // gpus,
+            per_device_eval_batch_size=6 // gpus,
+            **{"optim": "sgd", "learning_rate": 0.5, "num_train_epochs": 1, "logging_steps": 1} | options,
+            save_strategy="no",
+            report_to=[],
+            disable_tqdm=True,
+            dataloader_pin_memory=False,
+        )
+        arguments._n_gpu = gpus  # as if CUDA_VISIBLE_DEVICES had hidden the others
+        trainer = kind(model, arguments, train_dataset=data, eval_dataset=data, **trainer_options or {})
+        trainer._get_train_sampler = lambda *args: torch.utils.data.SequentialSampler(data)
+        return trainer
+
+    yield make
+    accelerate.state.AcceleratorState._reset_state(True)
+    accelerate.state.GradientState._reset_state()
+
+
+@pytest.fixture
+def gpus(devices, monkeypatch):
+    """The trainer takes every device that it sees."""
+    monkeypatch.setattr(nn.DataParallel.__init__, "__defaults__", (devices, None, 0))
+    return len(devices)
+
+
+@pytest.fixture
+def results(make_trainer):
+    def run(make_model, data, gpus, scope=dp_patch.enabled, **options):
+        torch.manual_seed(0)
+        with scope():
+            trainer = make_trainer(make_model(), data, gpus, **options)
+            seen = set()
+            trainer.model.get_input_embeddings().register_forward_hook(lambda m, i, out: seen.add(out.device.index))
+            trainer.train()
+            prediction = trainer.predict(data)
+            losses = [entry["loss"] for entry in trainer.state.log_history if "loss" in entry]
+            losses += [trainer.evaluate()["eval_loss"], prediction.metrics["test_loss"]]
+        assert len(seen) == gpus
+        return dict(trainer.model.state_dict()), torch.tensor(losses), torch.tensor(prediction.predictions)
+
+    return run
+
+
+@pytest.fixture
+def assert_like_one_gpu(results, gpus):
+    def check(make_model, data, **options):
+        assert_equal(
+            results(make_model, data, gpus, **options), results(make_model, data, 1, dp_patch.disabled, **options)
+        )
+
+    return check
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"average_tokens_across_devices": False},
+        {"gradient_accumulation_steps": 2, "max_grad_norm": 0.1, "num_train_epochs": 2},
+        {"label_smoothing_factor": 0.1},
+    ],
+    ids=["plain", "tokens not averaged", "accumulation and clipping", "label smoothing"],
+)
+def test_a_language_model_with_uneven_labels_and_a_last_batch_of_one(assert_like_one_gpu, options):
+    assert_like_one_gpu(llama, texts(13), **options)
+
+
+@pytest.mark.devices(3)
+def test_models_that_take_their_own_mean(assert_like_one_gpu):
+    sentences = [{"input_ids": text["input_ids"], "labels": index % 3} for index, text in enumerate(texts(11))]
+    assert_like_one_gpu(lambda: bert("BertForSequenceClassification"), sentences)
+    assert_like_one_gpu(lambda: bert("BertForTokenClassification"), texts(9, vocabulary=3))
+
+
+def test_stock_differs(results, gpus):
+    def model():
+        return bert("BertForTokenClassification")
+
+    stock, one = (results(model, texts(12, vocabulary=3), count, dp_patch.disabled) for count in (gpus, 1))
+    assert not torch.allclose(stock[1], one[1], atol=0.01)
+
+
+def test_a_loss_function_gets_the_whole_batch_and_its_count(assert_like_one_gpu):
+    def loss(outputs, labels, num_items_in_batch):
+        return outputs.logits[labels >= 0].square().sum() / num_items_in_batch
+
+    assert_like_one_gpu(llama, texts(9), trainer_options={"compute_loss_func": loss})
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_lora_with_gradient_checkpointing(assert_like_one_gpu, reentrant):
+    peft = pytest.importorskip("peft")
+
+    def model():
+        return peft.get_peft_model(llama(), peft.LoraConfig(task_type="CAUSAL_LM", r=2, init_lora_weights=False))
+
+    checkpointing = {"gradient_checkpointing": True, "gradient_checkpointing_kwargs": {"use_reentrant": reentrant}}
+    assert_like_one_gpu(model, texts(15), gradient_accumulation_steps=2, **checkpointing)
+
+
+def test_a_step_that_skips_the_model_still_gets_the_held_gradients(assert_like_one_gpu):
+    class Skipping(transformers.Trainer):
+        def training_step(self, model, inputs, num_items_in_batch=None):
+            if self.accelerator.sync_gradients:
+                return torch.zeros((), device=self.args.device)
+            return super().training_step(model, inputs, num_items_in_batch)
+
+    assert_like_one_gpu(llama, texts(18), kind=Skipping, gradient_accumulation_steps=3, max_grad_norm=0.1)
+
+
+def test_mixed_precision_with_a_scaler(results, gpus):
+    dtypes = set()
+
+    def model():
+        net = llama()
+        net.lm_head.register_forward_hook(lambda layer, inputs, output: dtypes.add(output.dtype))
+        return net
+
+    options = {"fp16": True, "gradient_accumulation_steps": 2}
+    expected = results(model, texts(13), 1, dp_patch.disabled, **options)
+    torch.testing.assert_close(results(model, texts(13), gpus, **options), expected, rtol=0, atol=5e-3)
+    assert dtypes == {torch.float16}
+
+
+def test_accumulation_sends_weights_and_gradients_once(simulation, make_trainer, monkeypatch):
+    monkeypatch.setattr(nn.DataParallel.__init__, "__defaults__", ([0, 1], None, 0))
+
+    def bytes_moved(scope):
+        before = simulation.bytes_moved
+        with scope():
+            make_trainer(llama(hidden_size=64), texts(24), 2, gradient_accumulation_steps=4).train()
+        return simulation.bytes_moved - before
+
+    assert bytes_moved(dp_patch.enabled) < 0.3 * bytes_moved(dp_patch.disabled)
+
+
+def test_disable_leaves_a_stock_wrapper(gpus, make_trainer):
+    with dp_patch.enabled():
+        trainer = make_trainer(llama(), texts(3), gpus)
+        trainer.train()
+    assert type(trainer.model_wrapped) is nn.DataParallel
+    assert trainer.args.n_gpu == gpus
+
+
+def test_hidden_states_and_dtype_on_every_call(devices):
+    class Encoder(transformers.LlamaModel):
+        def forward(self, tokens):
+            states = super().forward(tokens, output_hidden_states=True, use_cache=False).hidden_states
+            return [state.to(self.device, self.dtype) for state in states]
+
+    def script(wrap):
+        model = wrap(Encoder(transformers.LlamaConfig(**SIZES | {"num_hidden_layers": 2})).cuda())
+        return [model(torch.randint(20, (6, 5)).cuda()) for _ in range(3)]
+
+    assert_like_one_device(script, devices)
+    with pytest.raises(StopIteration):
+        script(nn.DataParallel)
+
+
+def test_the_example_matches_one_gpu(gpus, make_trainer, monkeypatch):
+    examples = Path(__file__).parents[2] / "examples"
+    monkeypatch.syspath_prepend(examples)
+    one, patched = runpy.run_path(str(examples / "huggingface_trainer.py"))["main"]()
+    assert patched == pytest.approx(one, rel=1e-4)
+    assert one[-1] < one[0]
