@@ -1,0 +1,217 @@
+"""Every guess is announced once, with a line to paste, and a failure names the attribute behind it."""
+
+import copy
+import re
+
+import pytest
+import torch
+from helpers import FEATURES, ROWS, WIDTH, assert_equal, model_with, recorded_warnings, rows
+from scripts import each, on_devices, put, train, warns_once
+from torch import nn
+
+import dp_patch
+
+
+def buffered(net):
+    net.register_buffer("value", None)
+
+
+# What each forward does with `value`, and how the model is prepared.
+GUESSES = {
+    "mean of scalars": (lambda self, out: put(self, "value", out.mean()), None),
+    "device 0's number": (lambda self, out: put(self, "value", out.sum().item()), None),
+    "device 0's tensor": (lambda self, out: put(self, "value", out[0, :2]), None),
+    "equal shards": (lambda self, out: put(self, "value", torch.ones_like(out)), None),
+    "two axes": (lambda self, out: put(self, "value", (out @ out.t())[None]), None),
+    "buffer with a batch axis": (lambda self, out: put(self, "value", out.detach()), buffered),
+    "overwritten dict": (lambda self, out: self.value.update(conv=out), lambda net: put(net, "value", {})),
+    "translated copy": (lambda self, out: self.value.append(1), lambda net: put(net, "value", [net.layer])),
+    "moved tensor": (lambda self, out: self.value.add_(1), lambda net: put(net, "value", rows(1))),
+}
+
+
+def guessing(case):
+    """A function that makes instances of one new class, each at the path `encoder.1`."""
+    write, prepare = case
+    kind = type(model_with(lambda self, x: (write(self, self.layer(x)), x)[1]))
+
+    def build():
+        net = kind()
+        net.layer = nn.Linear(FEATURES, WIDTH).cuda()
+        if prepare:
+            prepare(net)
+        root = nn.Sequential()
+        root.encoder = nn.Sequential(nn.Identity(), net)
+        return root
+
+    return kind, build
+
+
+def call_and_read(root, devices):
+    for _ in range(2):
+        nn.DataParallel(root, devices)(rows())
+        assert root.encoder[1].value is not None
+
+
+@each("case", GUESSES)
+def test_guess_warns_once_per_class_and_attribute_at_the_user_s_line(patched, case):
+    _, build = guessing(case)
+    with pytest.warns(UserWarning) as caught:
+        for _ in range(2):
+            call_and_read(build(), patched)
+    (warning,) = caught
+    assert warning.category is dp_patch.DataParallelWarning and warning.filename == __file__
+    assert "encoder.1.value" in str(warning.message)
+
+
+@each("case", GUESSES)
+def test_line_in_the_warning_can_be_pasted_and_silences_it(patched, case):
+    with recorded_warnings() as messages:
+        call_and_read(guessing(case)[1](), patched)
+    kind, build = guessing(case)
+    exec(re.search(r"dp_patch\.declare\(.*\)", messages[0]).group(), {"dp_patch": dp_patch, kind.__name__: kind})
+    root = build()
+    for _ in range(2):
+        nn.DataParallel(root, patched)(rows())
+        getattr(root.encoder[1], "value", None)
+
+
+def test_each_attribute_gets_its_own_warning(patched):
+    net = model_with(lambda self, x: vars(self).update(one=x.mean(), two=x.sum()) or x)
+    nn.DataParallel(net, patched)(rows())
+    for name in ("one", "two"):
+        with warns_once(name):
+            getattr(net, name)
+
+
+@each("case", GUESSES)
+def test_warning_turned_into_an_error_leaves_a_usable_model(patched, case):
+    root, x = guessing(case)[1](), rows()
+    with pytest.raises(dp_patch.DataParallelWarning):
+        call_and_read(root, patched)
+    assert_equal(nn.DataParallel(root, patched)(x), x)
+
+
+@each(
+    "write",
+    {
+        "by name": lambda kept, out: kept.update(conv=out),
+        "by layer number": lambda kept, out: kept.update({0: out, 1: out}),
+        "on the host": lambda kept, out: kept.update(conv=out.detach().cpu()),
+        "in a tuple": lambda kept, out: kept.update(conv=(out, None)),
+        "in a list": lambda kept, out: kept.update(conv=[out]),
+        "nested": lambda kept, out: kept.setdefault("encoder", {}).update(conv=out),
+        "losses": lambda kept, out: kept.update(kl=out.mean()),
+    },
+)
+@pytest.mark.parametrize("first", [1, ROWS])
+def test_dict_in_which_replicas_overwrite_each_other_warns_and_names_local(patched, write, first):
+    net = model_with(lambda self, x: write(self.kept, self.layer(x)) or self.layer(x), kept={})
+    with warns_once("kept", '"local"'):
+        train(nn.DataParallel(net, patched), net, sizes=(first, ROWS, ROWS))
+
+
+def test_dict_that_is_assigned_afresh_before_each_call_warns_too(patched):
+    net = model_with(lambda self, x: self.kept.update(conv=x) or x)
+    with warns_once("kept", '"local"'):
+        for _ in range(3):
+            net.kept = {}
+            nn.DataParallel(net, patched)(rows())
+
+
+@each(
+    "write",
+    {
+        "by device": lambda kept, out: kept.update({out.device: out}),
+        "by index": lambda kept, out: kept.update({out.get_device(): out}),
+        "by device name": lambda kept, out: kept.update({str(out.device): out}),
+        "by layer and device": lambda kept, out: kept.update({("conv", out.device.index): out}),
+        "by a name with the device": lambda kept, out: kept.update({f"conv_{out.device}": out}),
+        "nested by device": lambda kept, out: kept.setdefault(out.device.index, {}).update(conv=out),
+        "appended": lambda kept, out: kept.setdefault("outputs", []).append(out),
+        "settings": lambda kept, out: kept.update(width=out.shape[1]),
+        "host cache": lambda kept, out: kept.update(table=torch.arange(WIDTH)),
+    },
+)
+def test_dict_that_is_used_safely_does_not_warn(patched, write):
+    net = model_with(lambda self, x: write(self.kept, self.layer(x)) or self.layer(x), kept={})
+    train(nn.DataParallel(net, patched), net)
+    assert net.kept
+
+
+def notes_of(call, kind=RuntimeError):
+    with pytest.raises(kind) as caught:
+        call()
+    assert caught.type is kind
+    return "\n".join(getattr(caught.value, "__notes__", ()))
+
+
+@on_devices(2, 3)
+@each("kind", {"GRU": nn.GRU, "LSTM": nn.LSTM})
+def test_failure_on_an_undeclared_hidden_state_names_it_and_the_remedy_works(patched, kind):
+    def forward(self, x):
+        out, self.hidden = self.rnn(x, self.hidden)
+        return out
+
+    state, x = rows(1, ROWS, WIDTH), rows(ROWS, 2, FEATURES)
+    net = model_with(forward, rnn=kind(FEATURES, WIDTH, batch_first=True), bystander=rows())
+    net.hidden = (state, state) if kind is nn.LSTM else state
+    expected, model = copy.deepcopy(net)(x), nn.DataParallel(nn.Sequential(net), patched)
+    notes = notes_of(lambda: model(x))
+    assert "0.hidden" in notes and "Split(dim=1)" in notes and "bystander" not in notes
+    exec(re.search(r"dp_patch\.declare\(.*\)", notes).group(), {"dp_patch": dp_patch, "Model": type(net)})
+    assert_equal(model(x), expected)
+
+
+def cached_in_a_dict(self, x):
+    return x + self.held.setdefault("mask", torch.ones(FEATURES, device=x.device))
+
+
+FAILURES = {
+    "dict of tensors": (lambda self, x: x + self.held["mask"], lambda: {"mask": rows(1)}, '"local"'),
+    "list of tensors": (lambda self, x: x + self.held[0], lambda: [rows(1)], '"local"'),
+    "dict filled by a replica": (cached_in_a_dict, dict, '"local"'),
+    "list of unregistered layers": (lambda self, x: self.held[0](x), lambda: [nn.Linear(3, 3).cuda()], "ModuleList"),
+    "full-batch tensor": (lambda self, x: x + self.held, rows, "Split(dim=0)"),
+    "full-batch tensor in a cat": (lambda self, x: torch.cat([x, self.held], 1), rows, "Split(dim=0)"),
+    "full-batch mask": (lambda self, x: x[self.held], lambda: rows()[:, 0] > 0, "Split(dim=0)"),
+}
+
+
+@each("case", FAILURES)
+def test_failure_names_the_likely_attribute_and_keeps_its_type(devices, case):
+    forward, build, remedy = case
+    with pytest.raises((RuntimeError, IndexError)) as stock:
+        nn.DataParallel(model_with(forward, held=build()), devices)(rows())
+    with dp_patch.enabled(), recorded_warnings():
+        model = nn.DataParallel(model_with(forward, held=build(), names={"a": 1}), devices)
+        notes = notes_of(lambda: model(rows()), stock.type)
+    assert "`held`" in notes and remedy in notes and "names" not in notes
+
+
+def test_failure_after_a_change_of_batch_size_names_the_stored_state(patched):
+    net = model_with(lambda self, x: put(self, "state", x + self.state), state=0)
+    model = nn.DataParallel(net, patched)
+    model(rows())
+    assert "`state`" in notes_of(lambda: model(rows(14)))
+
+
+@each(
+    "case",
+    {
+        "wrong input width": (lambda self, x: self.layer(x[:, :2]), RuntimeError),
+        "the user's own error": (lambda self, x: int("many"), ValueError),
+    },
+)
+def test_unrelated_failure_gets_no_note(patched, case):
+    net = model_with(case[0], tables={"mask": rows(1)}, prototypes=rows())
+    assert notes_of(lambda: nn.DataParallel(net, patched)(rows()), case[1]) == ""
+
+
+def test_scalar_that_nobody_reads_warns_only_when_it_is_settled(patched):
+    net = model_with(lambda self, x: put(self, "last_loss", self.layer(x).mean())[None])
+    train(nn.DataParallel(net, patched), net)
+    for look in (dp_patch.explain, repr, dir, nn.Module.state_dict, nn.Module.float):
+        look(net)
+    with warns_once("last_loss"):
+        dp_patch.release(net)
