@@ -20,7 +20,17 @@ from dp_patch._seams import RULES, Rule, current_replica, provide_rules
 from dp_patch._torch import BUFFERS, CHILDREN
 
 _METHODS = ("update", "forward", "compute", "reset")
-_BOOKKEEPING = ("_defaults", "_computed", "_forward_cache", "_cache", "_update_count", "_state_is_copy", "_groups")
+_BOOKKEEPING = (
+    "_persistent",
+    "_reductions",
+    "_defaults",
+    "_computed",
+    "_forward_cache",
+    "_cache",
+    "_update_count",
+    "_state_is_copy",
+    "_groups",
+)
 
 _direct_calls = threading.RLock()
 
@@ -82,6 +92,7 @@ class _StandIn:
         if not self._with_history and isinstance(module, self._metric):
             attributes |= module._defaults
         attributes |= {"_forward_cache": None, "_computed": None}
+        attributes |= dict.fromkeys(("_to_sync", "sync_on_compute", "dist_sync_on_step"), False)  # the source syncs
         children = {name: self.copy(child) for name, child in attributes.pop(CHILDREN).items()}
         buffers = frozen(dict(attributes.pop(BUFFERS)))
         twin = object.__new__(type(module))

@@ -88,7 +88,9 @@ def call_source(metric: Any, method: str, arguments: Arguments) -> Any:
 
 
 def device_of(metric: Any) -> torch.device:
-    return next((member.device for member in _metrics_in(metric)), torch.device("cpu"))
+    """Where its arguments belong. A metric with list states may have been left on the host, and take any."""
+    devices = (member.device for member in _metrics_in(metric) if member.device.type != "cpu")
+    return next(devices, torch.device("cuda"))
 
 
 def _metrics_in(module: Any) -> list[Any]:
@@ -103,33 +105,35 @@ def _join(shards: list[Arguments], metric: Any, sizes: Sizes, dim: int) -> Argum
     if all(isinstance(leaf, numbers.Number) or getattr(leaf, "ndim", None) == 0 for leaf in chain(*leaves)):
         return _aggregate(nested.moved(shards, home), metric, sizes)
     lengths: set[Sizes] = set()
-
-    def join(parts: list[Any]) -> Any:
-        first = parts[0]
-        if any(type(part) is not type(first) for part in parts):
-            raise _Unjoinable
-        if isinstance(first, Tensor):
-            axis = dim if dim in nested.batch_axes(parts, sizes) else 0
-            if not nested.can_concatenate(parts, axis):
-                raise _Unjoinable
-            lengths.add(tuple(part.shape[axis] for part in parts))
-            return nested.concatenate(parts, axis, home)
-        if type(first) is list and tuple(map(len, parts)) == sizes:
-            lengths.add(sizes)
-            return list(chain(*parts))
-        if type(first) in (dict, tuple, Arguments):
-            items = [nested.parts_of(part) or {} for part in parts]
-            if all(own.keys() == items[0].keys() for own in items):
-                return nested.with_parts(first, {key: join([own[key] for own in items]) for key in items[0]})
-        elif isinstance(first, bool | str | None) and len(set(parts)) == 1:
-            return first
-        raise _Unjoinable
-
-    joined: Arguments = join(shards)
+    joined: Arguments = _concatenate(shards, sizes, dim, home, lengths)
     # Flattened or masked rows will do, unless each may be a single sample without its batch axis.
     if len(lengths) != 1 or (max(sizes) == 1 and lengths != {sizes}):
         raise _Unjoinable
     return joined
+
+
+def _concatenate(parts: list[Any], sizes: Sizes, dim: int, home: torch.device, lengths: set[Sizes]) -> Any:
+    """``lengths`` gains those of everything that is concatenated."""
+    first = parts[0]
+    if any(type(part) is not type(first) for part in parts):
+        raise _Unjoinable
+    if isinstance(first, Tensor):
+        axis = dim if dim in nested.batch_axes(parts, sizes) else 0
+        if not nested.can_concatenate(parts, axis):
+            raise _Unjoinable
+        lengths.add(tuple(part.shape[axis] for part in parts))
+        return nested.concatenate(parts, axis, home)
+    if type(first) is list and tuple(map(len, parts)) == sizes:
+        lengths.add(sizes)
+        return list(chain(*parts))
+    if type(first) in (dict, tuple, Arguments):
+        items = [nested.parts_of(part) or {} for part in parts]
+        if all(own.keys() == items[0].keys() for own in items):
+            joined = {key: _concatenate([own[key] for own in items], sizes, dim, home, lengths) for key in items[0]}
+            return nested.with_parts(first, joined)
+    elif isinstance(first, bool | str | None) and len(set(parts)) == 1:
+        return first
+    raise _Unjoinable
 
 
 def _aggregate(shards: list[Arguments], metric: Any, sizes: Sizes) -> Arguments:

@@ -141,6 +141,18 @@ def test_a_submodule_that_does_not_work_by_rows_gets_the_whole_batch(devices, ca
         assert_like_one_device(manual_script(make_part, lambda part, x: part(x)), devices, warns=True)
 
 
+@pytest.mark.parametrize("edit", [lambda data: data["x"].mul_(2), lambda data: data.update(x=data["x"] * 2)])
+def test_a_submodules_edits_of_its_arguments_reach_the_step(devices, edit):
+    class Editing(nn.Linear):
+        def forward(self, data):
+            edit(data)
+            return super().forward(data["x"])
+
+    script = manual_script(lambda: Editing(5, 5), lambda part, x: part(data := {"x": x}) + data["x"])
+    with pytest.warns(dp_patch.DataParallelWarning, match="edits its arguments"):
+        assert_like_one_device(script, devices, warns=True)
+
+
 def test_a_failing_step_raises_its_own_error_and_leaves_no_trace(devices):
     part = nn.Linear(4, 9)
     with pytest.raises(RuntimeError, match="8x5 and 4x9"):

@@ -154,6 +154,16 @@ def test_a_metric_from_before_enable_counts_and_stays_copyable(devices):
         assert_equal(copy.deepcopy(net.total).compute().item(), 6)
 
 
+def test_a_metric_with_list_states_may_be_left_on_the_host(devices):
+    def script(wrap):
+        net = model_with(lambda self, x: self.rank.update(x[:, 0], x[:, 1]))
+        net.rank = tm.SpearmanCorrCoef()
+        wrap(net)(rows())
+        return net.rank.compute()
+
+    assert_like_one_device(script, devices)
+
+
 def test_states_are_not_sent_to_the_devices(simulation):
     net = model_with(lambda self, x: self.values(x), values=tm.CatMetric())
     net.values.update(torch.ones(100_000).cuda())

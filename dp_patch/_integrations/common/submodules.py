@@ -18,6 +18,7 @@ from dp_patch._integrations.common import nested
 from dp_patch._integrations.common.shards import Arguments, Sizes, count_rows, divide, run_shards, shard_sizes
 from dp_patch._integrations.common.steps import Steps
 from dp_patch._seams import current_replica
+from dp_patch._torch import version
 from dp_patch._warnings import Site, warn_once
 
 # What `Module.__call__` runs instead, if a module has it. Unlike `forward`, it encloses the hooks.
@@ -112,7 +113,7 @@ class Submodules:
         """The call has worked on the whole batch, after failing on its shards."""
         if problem == _AMBIGUOUS:
             experience.doubtful = True
-        elif min(sizes) > 1 or problem == _UNBATCHED:  # many layers refuse a single row
+        elif min(sizes) > 1 or problem in (_UNBATCHED, _EDITS):  # many layers refuse a single row
             experience.whole = True
             remedy = "To split it, let it take and return tensors with one row per sample."
             warn_once(Site(type(module), path, "forward"), f"{problem}, so it gets the whole batch", remedy)
@@ -132,14 +133,20 @@ class Submodules:
         results: dict[int, list[Any]] = {}
 
         def call(replica: nn.Module, shard: Arguments) -> Any:
-            output, running = replica(*shard.args, **shard.kwargs), current_replica()
+            running, before = current_replica(), _state_of(shard)
             assert running
+            output = replica(*shard.args, **shard.kwargs)
+            if _state_of(shard) != before:
+                raise _NotByRows(_EDITS)
             results[running.rank] = list(nested.leaves_of(output))
             if len(results) == len(sizes):
                 experience.axes = _find_axes([results[rank] for rank in range(len(sizes))], sizes, experience.axes)
             return output
 
-        outputs = run_shards(module, call, divide(arguments, sizes, devices), devices, self._steps.holding)
+        shards = divide(arguments, sizes, devices)
+        if experience.axes is None:  # a trial must not edit the caller's tensors, of which this shard holds views
+            shards[0] = nested.map_leaves(shards[0], lambda leaf: leaf.clone() if isinstance(leaf, Tensor) else leaf)
+        outputs = run_shards(module, call, shards, devices, self._steps.holding)
         columns = zip(*(nested.tensors_of(output) for output in outputs), strict=True)
         axes = experience.axes or ()
         joined = (nested.concatenate(list(parts), axis, devices[0]) for parts, axis in zip(columns, axes, strict=True))
@@ -148,11 +155,16 @@ class Submodules:
 
 _UNBATCHED = "returns something that does not have one row per sample"
 _AMBIGUOUS = "returns a tensor with several axes as long as its shard"
+_EDITS = "edits its arguments in place"
+
+
+def _state_of(shard: Arguments) -> list[tuple[int, int]]:
+    return [(id(leaf), version(leaf) if isinstance(leaf, Tensor) else 0) for leaf in nested.leaves_of(shard)]
 
 
 def _describe(error: Exception) -> str:
     if isinstance(error, _NotByRows):  # it has been raised anew, with the traceback in its message
-        return _AMBIGUOUS if str(error).rstrip().endswith(_AMBIGUOUS) else _UNBATCHED
+        return next(problem for problem in (_UNBATCHED, _AMBIGUOUS, _EDITS) if str(error).rstrip().endswith(problem))
     return f"raises {type(error).__name__} on a shard of the batch"
 
 
