@@ -1,5 +1,6 @@
 """The public functions that need torch."""
 
+import contextlib
 from typing import Any
 
 from torch import nn
@@ -12,7 +13,7 @@ from dp_patch._state import descriptor, notes
 from dp_patch._state.declarations import declare
 from dp_patch._state.rules import AUTO, Split
 from dp_patch._state.shards import Shards
-from dp_patch._state.values import MISSING
+from dp_patch._state.values import MISSING, TooLarge
 from dp_patch._warnings import Site
 
 __all__ = ["Split", "declare", "explain", "per_device", "release"]
@@ -46,11 +47,12 @@ def per_device(module: nn.Module, name: str) -> list[Any]:
     cuts = find_cuts(
         value, AUTO, notes.batch_axes_of(module, name), cache.journal.last_batch, Site(type(module), "", name)
     )
-    with _torch.outside_inference_mode(grad=True):
+    with _torch.outside_inference_mode(grad=True), contextlib.suppress(TooLarge):
         replicas = [
             Distributor(cache.devices[0], device, rank, lambda _: False) for rank, device in enumerate(cache.devices)
         ]
         return [replica.copy(value, cuts, private=False) if cuts else replica.move(value) for replica in replicas]
+    return [value] * len(cache.devices)
 
 
 def explain(model: nn.Module) -> Report:

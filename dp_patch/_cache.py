@@ -23,6 +23,7 @@ from dp_patch._state import descriptor, notes, shards
 from dp_patch._state.batch import Batch
 from dp_patch._transport.held import HeldGradients
 from dp_patch._transport.kept import KeptCopies
+from dp_patch._transport.link import Route
 
 _IDLE_TREES_PER_DEVICE = 4
 # A training loop holds the last step's graph, and with it perhaps its replicas, until the next forward is done.
@@ -53,7 +54,7 @@ class Cache:
         self._survey: Survey | None = None
         self._idle: dict[int, list[Tree]] = {}
         self._lent: weakref.WeakSet[Lease] = weakref.WeakSet()
-        self._awaited: deque[Lease] = deque(maxlen=_AWAITED_LEASES)
+        self._awaited: deque[Lease] = deque()
         self._kept: KeptCopies | None = None
         self._in_window = False
         live.add(self)
@@ -88,6 +89,8 @@ class Cache:
         with LOCK:
             self._lent.add(lease)
             self._awaited.append(lease)
+            if len(self._awaited) > _AWAITED_LEASES:
+                self._awaited.popleft().give_up()
             _lease.live.add(lease)
 
     def reclaim(self, just_used: Lease | None = None) -> None:
@@ -130,7 +133,9 @@ class Cache:
         always_kept = _options.current is not None and _options.current["broadcast"] == "changed"
         kept = (self._kept or KeptCopies()) if always_kept or in_window else None
         self._kept = kept if always_kept or self._in_window else None
-        return Transport(differentiable, self.held, hold=no_sync, kept=kept, closes=in_window and not no_sync)
+        return Transport(
+            differentiable, Route(weakref.ref(self.held), hold=no_sync), kept=kept, closes=in_window and not no_sync
+        )
 
     def _take_back(self, lease: Lease, waited: bool) -> None:
         self._lent.discard(lease)
@@ -151,7 +156,8 @@ class Cache:
     def _forget(self, dead: Any = None) -> None:
         """Also breaks the cycle from here through the source's attributes and back, once the source has died."""
         self._forget_structure()
-        self._awaited.clear()
+        while self._awaited:
+            self._awaited.pop().give_up()
         self._kept, self._in_window = None, False
         if dead is not None:
             self.held, self.root = HeldGradients(), _no_module

@@ -83,7 +83,7 @@ class Lease:
                 raise
             for step in steps:
                 step()
-            handles.redirect_to_source(replicas)
+            handles.redirect_to_source(replicas, structure.rehooked)
             shared.after_first_call(context, batch, self._shared_before, threads)
             context.journal.last_batch = batch
             self._finish(changes)
@@ -116,6 +116,16 @@ class Lease:
                 tree.changes()  # made by their holder, or during backward
         self.leave_replicas()
         return [not self.is_tangled and tree.strip() for tree in self.context.trees]
+
+    def give_up(self) -> None:
+        """We stop waiting for these replicas.
+
+        If a graph calls into a replica that stores a tensor of that graph, neither is ever freed: the garbage
+        collector cannot see through autograd. Once backward has run, the replica can do without the history.
+        """
+        if self.runs and self.transport.route.was_taken:
+            for tree in self.context.trees:
+                tree.drop_histories()
 
     def leave_replicas(self) -> None:
         for tree in self.context.trees:

@@ -77,4 +77,5 @@ def _diversion(*args: Any, _diverted_to: Any, **kwargs: Any) -> Any:
 
 def without_our_wrapper(function: Any) -> Any:
     """What ``function`` wraps, if it is a wrapper of ours."""
-    return function.__wrapped__ if type(function) is FunctionType and function.__globals__ is globals() else function
+    is_ours = type(function) is FunctionType and function.__globals__ is globals()
+    return vars(function)["__wrapped__"] if is_ours else function

@@ -234,6 +234,13 @@ def reduce_add(rows: Sequence[Sequence[Tensor]], destination: int) -> Sequence[T
     return parallel_module("_functions").ReduceAddCoalesced.apply(destination, len(rows[0]), *flat)  # type: ignore[no-any-return]
 
 
+gradient_hooks_of = operator.attrgetter("_backward_hooks")
+
+
+def attach_gradient_hooks(tensor: Tensor, node: Any) -> None:
+    node._register_hook_dict(tensor)
+
+
 def has_gradient_hooks(parameter: Tensor) -> bool:
     return bool(parameter._backward_hooks or parameter._post_accumulate_grad_hooks)
 

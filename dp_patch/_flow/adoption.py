@@ -2,10 +2,11 @@
 
 import functools
 from collections.abc import Iterator, Sequence
-from itertools import chain
+from itertools import chain, compress, count
 from typing import Any
 
 from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
 
 from dp_patch import _torch
 from dp_patch._flow.context import Context, Restorer, Step
@@ -30,17 +31,19 @@ class Adoption:
 
     Attributes:
         adopted: the ids of the new modules and parameters.
+        rehooked: the source's handles for adopted gradient hooks, by the ids of device 0's.
         restructured: the modules whose tables any replica has changed.
     """
 
     def __init__(self, context: Context, restorer: Restorer, changes: Sequence[Changes]) -> None:
         self._context, self._restorer, self._changes = context, restorer, changes
         self.adopted: set[int] = set()
+        self.rehooked: dict[int, RemovableHandle] = {}
         self.restructured = {position for own in changes for kind, position, _ in own.tables if kind != _torch.BUFFERS}
 
     def plan(self) -> list[Step]:
         context, tree = self._context, self._context.trees[0]
-        steps = list(self._plan_tensor_attributes())
+        steps = [*self._plan_tensor_attributes(), *self._plan_gradient_hooks()]
         for kind, position, before in self._changes[0].tables:
             if kind != _torch.BUFFERS and context.sources[position] is not None:
                 steps += self._plan_table(kind, position, before, tree.tables[kind][position])
@@ -112,6 +115,23 @@ class Adoption:
             for name in attributes.keys() - BOOKKEEPING:
                 attributes[name] = thaw(self._restorer.restore(attributes[name], key))
         return value
+
+    def _plan_gradient_hooks(self) -> Iterator[Step]:
+        context, layout = self._context, self._context.snapshot.parameter_layout
+        tables = list(map(_torch.gradient_hooks_of, context.trees[0].parameters))
+        for place in compress(count(), tables):
+            key = layout.owners[layout.first_entries[place]], layout.names[layout.first_entries[place]]
+            if context.rule(key).kept and context.snapshot.parameters[place].requires_grad:
+                context.note(key, "adopt", "a gradient hook that device 0 registered")
+                hooks = {number: self._restorer.restore(hook, key) for number, hook in tables[place].items()}
+                yield functools.partial(self._move_gradient_hooks, place, hooks)
+
+    def _move_gradient_hooks(self, place: int, hooks: dict[int, Any]) -> None:
+        """On the source they see the whole gradient, this call's too, so no replica may apply them as well."""
+        for tree in self._context.trees:
+            (_torch.gradient_hooks_of(tree.parameters[place]) or {}).clear()
+        source = self._context.snapshot.parameters[place]
+        self.rehooked.update((number, source.register_hook(hook)) for number, hook in hooks.items())
 
     def _plan_tensor_attributes(self) -> Iterator[Step]:
         context, tree, snapshot = self._context, self._context.trees[0], self._context.snapshot

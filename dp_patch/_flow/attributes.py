@@ -1,6 +1,7 @@
 """From the replicas to the source: plain attributes."""
 
 import functools
+import weakref
 from collections.abc import Sequence
 from typing import Any
 
@@ -17,9 +18,10 @@ from dp_patch._replicas.survey import BOOKKEEPING, REGISTRIES, Key, Slot
 from dp_patch._replicas.tree import Changes
 from dp_patch._state import descriptor, notes, rules
 from dp_patch._state.batch import Batch
+from dp_patch._state.columns import Column, Columns, put_to_sleep
 from dp_patch._state.inference import thaw
-from dp_patch._state.merge import Column, equal_constants
-from dp_patch._state.shards import Shards
+from dp_patch._state.merge import equal_constants
+from dp_patch._state.shards import Shards, judge_columns
 from dp_patch._state.values import MISSING, TooLarge, is_tensor, refill, tensors_in
 from dp_patch._warnings import warn_guess, warn_once
 
@@ -106,7 +108,7 @@ class AttributeWrites:
             return [functools.partial(stored.note_call, self._batch)]
         if given.refers:
             context.note(key, "follow", "refers to the model, so each replica gets its own", keep_earlier=True)
-        elif any(value is not given.source for value in given.values):
+        elif given.is_moved:
             context.note(key, "move", "names device 0, so it is moved on every call", keep_earlier=True)
         if any(stamp.changed() for stamp in given.copies):
             context.note(key, "follow", "refers to the model and is copied; writes to the copy were lost")
@@ -194,7 +196,7 @@ class AttributeWrites:
     ) -> list[Step]:
         context, source = self._context, self._context.sources[key[0]]
         earlier = before if type(before) is Shards else None
-        columns = self._judge(key, rule, parts, before)
+        columns = self._find_columns(key, rule, parts, before)
         batched = any(column.axis is not None for column in columns.values())
         follow_first = (
             rebound and not (rule.declared or batched) and self._members_changed(key[0], thorough=not columns)
@@ -215,8 +217,10 @@ class AttributeWrites:
                 if earlier and not rebound
                 else Shards(source, context.site(key), MISSING if rebound else before)
             )
+            if earlier:
+                put_to_sleep(earlier.columns, earlier.parts, len(parts))
             shards.replace_parts(parts, context.devices, columns)
-            shards.refers, shards.follow_first, shards.declared = refers, follow_first, rule.declared
+            shards.refers, shards.follow_first, shards.rule = refers, follow_first, rule
             shards.note_call(self._batch)
             lazy = key[0] not in context.outline.scripted and descriptor.install(type(source), key[1])
             self._store(key, shards if lazy else shards.read())
@@ -227,29 +231,16 @@ class AttributeWrites:
         # Hooks come and go without bearing on the tensors that their module stores.
         return (thorough and position in self._structure.restructured) or self._buffers.were_edited(position, thorough)
 
-    def _judge(self, key: Key, rule: rules.Rule, parts: list[Any], before: Any) -> dict[Any, Column]:
-        tensors = [tensors_in(part) for part in parts]
-        paths = [path for path in tensors[0] if all(path in own for own in tensors)]
-        if not paths:
-            return {}
-        axes = notes.axes_of(self._context.sources[key[0]], key[1])
-        earlier = before.columns if type(before) is Shards else {}
+    def _find_columns(self, key: Key, rule: rules.Rule, parts: list[Any], before: Any) -> Columns:
+        context, source = self._context, self._context.sources[key[0]]
+        given = context.attributes.get(key)
+        known = [Column(weakref.ref(tensor), None, self._batch) for tensor in given.whole] if given else []
         if type(before) is not Shards:
-            axes.note_users_value(before)
-        columns = {}
-        for path in paths:
-            column = [own[path] for own in tensors]
-            if (
-                path in earlier
-                and earlier[path].first_id == id(column[0])
-                and len(parts) >= earlier[path].batch.replicas
-            ):
-                columns[path] = earlier[path]
-            elif len(column) == 1 or column[0] is not column[1]:
-                columns[path] = Column(
-                    axes.judge(path, column, self._batch, rule, self._context.site(key)), self._batch, id(column[0])
-                )
-        return columns
+            if tensors_in(parts[0]):
+                notes.axes_of(source, key[1]).note_users_value(before)
+        elif given is None or given.source is before or given.source is None:  # the replicas went on from their parts
+            known += before.columns.values()
+        return judge_columns(source, context.site(key), rule, parts, self._batch, known)
 
     def _store(self, key: Key, value: Any) -> None:
         (position, name), snapshot = key, self._context.snapshot

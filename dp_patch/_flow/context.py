@@ -31,6 +31,7 @@ class Given:
     Attributes:
         source: the source's value, merged if the replicas got it afresh.
         becomes_own: the replicas keep these values, as if they had written them.
+        whole: device 0's tensors that were not split, and so are no shards however long they are.
         moved: tensors that were only moved, with their versions. Writes to those are lost.
         copies: mutable objects that were only translated. Writes to those are lost too.
     """
@@ -40,14 +41,16 @@ class Given:
     values: list[Any]
     slot: Slot | None = None
     refers: bool = False
+    is_moved: bool = False
     becomes_own: bool = False
     depends_on_batch: bool = False
+    whole: list[Tensor] = field(default_factory=list)
     moved: list[tuple[Tensor, int]] = field(default_factory=list)
     copies: list[Stamp] = field(default_factory=list)
     own_stamps: list[Stamp] = field(default_factory=list)
 
     def forget_call(self) -> None:
-        self.source, self.values, self.moved, self.own_stamps = None, [], [], []
+        self.source, self.values, self.whole, self.moved, self.own_stamps = None, [], [], [], []
 
 
 @dataclass

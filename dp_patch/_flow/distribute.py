@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from dp_patch._state.axes import Axes, existing_axis, split_error
 from dp_patch._state.batch import Batch, Sizes
 from dp_patch._state.rules import Rule
-from dp_patch._state.values import Path, fields_of, is_array, is_tensor, tensors_in, transform
+from dp_patch._state.values import Path, fields_of, is_array, is_tensor, moved_to, tensors_in, transform
 from dp_patch._warnings import Site
 
 
@@ -57,10 +57,21 @@ class Distributor:
         """Tensors and devices in a plain attribute or in tuples."""
         return transform(value, lambda path, item: self._moved(item), tuples_only=True)
 
-    def copy(self, value: Any, cuts: Mapping[Path, Cut], private: bool) -> Any:
-        """A value that the replica may keep and edit. If ``private``, not even device 0 edits the original."""
+    def copy(
+        self, value: Any, cuts: Mapping[Path, Cut], private: bool, ready: Mapping[Path, Tensor] | None = None
+    ) -> Any:
+        """A value that the replica may keep and edit.
+
+        Args:
+            value: the original.
+            cuts: the tensors of which it gets only its shard.
+            private: not even device 0 edits the original.
+            ready: tensors to take in place of copies.
+        """
 
         def own(path: Path, item: Any) -> Any:
+            if ready and path in ready:
+                return moved_to(ready[path], self.device)
             if path in cuts:
                 axis, sizes = cuts[path]
                 return self._tensor_copy(item.narrow(axis, sum(sizes[: self.rank]), sizes[self.rank]))

@@ -1,8 +1,8 @@
-"""Hook handles, which point at the tables of one module, and so must be led across to the other tree."""
+"""Hook handles, which point at the tables of one module or tensor, and so must be led across to the other tree."""
 
 import copy
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from itertools import compress, count, repeat
 from operator import is_
 from typing import Any
@@ -25,13 +25,18 @@ def remove(wrapped: Callable[..., None], handle: RemovableHandle, /) -> None:
     wrapped((replica and _redirected(handle, replica.source_hook_tables, replica.tree.hook_tables)) or handle)
 
 
-def redirect_to_source(replicas: Sequence[RunningReplica]) -> None:
-    """Let the handles of adopted hooks remove them from the source, wherever the forward has put those handles."""
+def redirect_to_source(replicas: Sequence[RunningReplica], rehooked: Mapping[int, RemovableHandle]) -> None:
+    """Let the handles of adopted hooks remove them from the source, wherever the forward has put those handles.
+
+    Args:
+        replicas: that have run.
+        rehooked: the source's handles for gradient hooks, by the ids of device 0's.
+    """
     first = replicas[0]
     for number, handle in enumerate(first.handles):
-        twin = _redirected(handle, first.tree.hook_tables, first.source_hook_tables)
+        twin = rehooked.get(handle.id) or _redirected(handle, first.tree.hook_tables, first.source_hook_tables)
         for replica in replicas if twin else ():
-            if len(replica.handles) == len(first.handles):
+            if replica is first or len(replica.handles) == len(first.handles):
                 vars(replica.handles[number]).update(vars(twin))
 
 

@@ -28,6 +28,7 @@ from dp_patch._state.values import (
     is_mutable,
     is_tensor,
     leaves_of,
+    tensors_in,
     warn_too_large,
 )
 
@@ -59,8 +60,8 @@ class Handout:
             self._deliver(key, given)
             if given.rule.private:
                 value = snapshot.attributes[key[0]][key[1]]
-                for own, copy in zip(self._anchors, given.values, strict=True):
-                    own[id(value.origin if type(value) is Shards else value)] = copy
+                for own, tree in zip(self._anchors, context.trees, strict=True):
+                    own[id(value.origin if type(value) is Shards else value)] = dict.get(tree.spaces[key[0]], key[1])
         self._translate_hooks()
         self._copy_tensor_attributes(snapshot.parameters, [tree.parameters for tree in context.trees])
         self._copy_tensor_attributes(snapshot.buffers, [tree.buffers for tree in context.trees])
@@ -112,6 +113,7 @@ class Handout:
     def _give_shards(self, key: Key, shards: Shards) -> Given:
         """The replicas' own values, unless something calls for starting from the merged one."""
         context, rule = self._context, self._context.rule(key)
+        shards.update_columns(context.batch)
         if rule.reduce or not rule.kept or shards.was_edited() or self._is_split_differently(shards):
             given = self._give_fresh(key, shards.merged(), keep=True)
             given.refers = True
@@ -121,23 +123,26 @@ class Handout:
         own = 1 if shards.follow_first else len(shards.parts)
         given = Given(rule, shards, [], refers=shards.refers, depends_on_batch=shards.has_batch_axis)
         for rank, device in enumerate(context.devices):
-            theirs = rank if rank < own else 0
-            part = shards.parts[theirs]
-            if rank != theirs or shards.devices[theirs] != device:
-                part = Distributor(shards.devices[theirs], device, rank, context.snapshot.is_member).copy(
-                    part, {}, rank > 0
-                )
-                # Another replica's rows are good enough to look at, but must not be counted as this one's.
-                given.becomes_own = not shards.has_batch_axis
-            given.values.append(part)
+            in_place = rank < own and shards.devices[rank] == device
+            given.values.append(
+                shards.parts[rank] if in_place else self._catch_up(shards, rank, rank if rank < own else 0)
+            )
+            given.becomes_own |= not in_place
         if shards.refers and any(map(is_mutable, given.values)):
             given.becomes_own = True  # translation copies them, so edits would be lost otherwise
-        elif len(context.devices) < own and not shards.has_batch_axis:
+        elif len(context.devices) < own:
             given.own_stamps = [Stamp(value) for value in given.values]  # those who sit out must catch up
         else:
             small = [value for value in given.values if is_mutable(value) and len(value) <= _SMALL_CONTAINER]
             given.own_stamps = [Stamp(value, deep=False) for value in small]
         return given
+
+    def _catch_up(self, shards: Shards, rank: int, model: int) -> Any:
+        """A copy of replica ``model``'s value, with the shards that replica ``rank`` had before it sat out."""
+        device = self._context.devices[rank]
+        earlier = {path: column.dormant[rank] for path, column in shards.columns.items() if rank in column.dormant}
+        distributor = Distributor(shards.devices[model], device, rank, self._context.snapshot.is_member)
+        return distributor.copy(shards.parts[model], {}, private=rank > 0, ready=earlier)
 
     def _is_split_differently(self, shards: Shards) -> bool:
         """Whether these are the rows of a batch of the same size, divided another way."""
@@ -169,6 +174,8 @@ class Handout:
             given.values = self._move(value)
             tensors = (leaves_of(own, tuples_only=True).values() for own in given.values)
             given.moved = [(item, _torch.version(item)) for item in chain(*tensors) if self._was_moved(item)]
+        if given.depends_on_batch:
+            given.whole = [tensor for path, tensor in tensors_in(given.values[0]).items() if path not in cuts]
         return given
 
     def _move(self, value: Any) -> list[Any]:
@@ -188,6 +195,8 @@ class Handout:
                 given.copies = [Stamp(copy, deep=False) for copy in copies]
         for tree, value in zip(self._context.trees, given.values, strict=True):
             tree.assign(*key, value)
+        given.is_moved = any(value is not given.source for value in given.values)
+        given.values = []  # every reference counts in telling who holds the replicas
 
     def _translate(self, values: Sequence[Any], slot: Slot | None, key: Key) -> tuple[list[Any], list[Any]]:
         """Each replica's value with its references translated, and the mutable objects that were copied for that."""
@@ -220,7 +229,7 @@ class Handout:
                     for tree, own in zip(context.trees, translated, strict=True):
                         if hook_id in tree.hook_tables[place]:
                             tree.hook_tables[place][hook_id] = own
-                    given = context.attributes.setdefault(key, Given(rules.AUTO, hook, translated, refers=True))
+                    given = context.attributes.setdefault(key, Given(rules.AUTO, hook, [], refers=True))
                     given.copies += [Stamp(copy, deep=False) for copy in copies]
 
     def _copy_tensor_attributes(self, sources: Sequence[Tensor], rows: Sequence[Sequence[Tensor]]) -> None:

@@ -12,9 +12,8 @@ from torch import Tensor
 from dp_patch._flow.context import Context
 from dp_patch._replicas import parameter
 from dp_patch._transport.copies import bytes_in, send, with_own_storage
-from dp_patch._transport.held import HeldGradients
 from dp_patch._transport.kept import KeptCopies
-from dp_patch._transport.link import link
+from dp_patch._transport.link import Route, link
 
 _requires_grad, _is_leaf = attrgetter("requires_grad"), attrgetter("is_leaf")
 
@@ -24,8 +23,7 @@ class Transport:
     """How one call moves weights and gradients."""
 
     differentiable: bool
-    held: HeldGradients
-    hold: bool  # its gradients wait on their devices
+    route: Route
     closes: bool  # its backward delivers those that are waiting
     kept: KeptCopies | None  # only weights that changed are sent
 
@@ -51,7 +49,7 @@ def _parameters(context: Context, transport: Transport) -> list[list[Tensor]]:
     rows = [list(map(Tensor.detach, sources)), *others]
     trainable = list(map(_requires_grad, sources))
     if transport.differentiable:
-        _connect(sources, rows, transport.held, transport.hold)
+        _connect(sources, rows, transport.route)
     else:
         # Only device 0 gets the real flag, as in stock. Kernels are chosen by it, so the results' bits depend on it.
         with torch.inference_mode(any(map(Tensor.is_inference, sources))):
@@ -95,20 +93,18 @@ def _is_stock(context: Context, entry: int) -> bool:
     return context.rule((layout.owners[entry], layout.names[entry])).shared
 
 
-def _connect(
-    sources: Sequence[Tensor], rows: list[list[Tensor]], held: HeldGradients | None = None, hold: bool = False
-) -> None:
+def _connect(sources: Sequence[Tensor], rows: list[list[Tensor]], route: Route | None = None) -> None:
     """Let gradients flow from the copies of those sources that need one."""
     if sources and all(map(_requires_grad, sources)) and all(map(_is_leaf, sources)):
-        rows[:] = map(list, link(sources, rows, held, hold))
+        rows[:] = map(list, link(sources, rows, route))
         return
     inner = list(compress(count(), map(not_, map(_is_leaf, sources))))
     leaves = sorted(set(compress(count(), map(_requires_grad, sources))).difference(inner))
     # A tensor with a history gets a node of its own: if it goes unused, no backward must enter that history.
-    for places, waiting in [(leaves, held), *(([place], None) for place in inner)]:
+    for places, own_route in [(leaves, route), *(([place], None) for place in inner)]:
         if places:
             chosen = [list(map(row.__getitem__, places)) for row in (sources, *rows)]
-            for row, linked in zip(rows, link(chosen[0], chosen[1:], waiting, hold), strict=True):
+            for row, linked in zip(rows, link(chosen[0], chosen[1:], own_route), strict=True):
                 deque(map(row.__setitem__, places, linked), maxlen=0)
 
 

@@ -23,6 +23,7 @@ MARKS = frozenset({WANTS_GRAD, GRADIENT_TARGET, DATA_REPLACED})
 
 _real_requires_grad: Any = Tensor.requires_grad
 _real_data: Any = Tensor.data
+_real_grad_fn: Any = Tensor.grad_fn
 
 
 class ReplicaParameter(nn.Parameter):
@@ -61,6 +62,13 @@ class ReplicaParameter(nn.Parameter):
     def requires_grad_(self, mode: bool = True, *, requires_grad: bool | None = None) -> "ReplicaParameter":
         self.requires_grad = mode if requires_grad is None else requires_grad
         return self
+
+    def register_hook(self, hook: Callable[[Tensor], Any]) -> Any:
+        is_first = _torch.gradient_hooks_of(self) is None
+        handle = super().register_hook(hook)
+        if is_first and not self.is_leaf:  # torch skips this, having been told that there is no `grad_fn`
+            _torch.attach_gradient_hooks(self, _real_grad_fn.__get__(self))
+        return handle
 
     @property  # type: ignore[override]
     def data(self) -> Tensor:

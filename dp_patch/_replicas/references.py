@@ -17,7 +17,17 @@ from typing import Any, NamedTuple
 import torch
 
 from dp_patch import _torch
-from dp_patch._state.values import Budget, compound_mask, fields_of, is_mutable, is_tensor, rebuild, shallow_copy
+from dp_patch._state.values import (
+    Budget,
+    compound_mask,
+    empty,
+    fields_of,
+    fill,
+    is_mutable,
+    is_tensor,
+    rebuild,
+    shallow_copy,
+)
 
 # The compiler traces by patching torch for the whole process, so compiled replicas take turns.
 _compiled_turn = threading.RLock()
@@ -73,13 +83,13 @@ def _make_partial(original: Any, parts: Sequence[Any]) -> Any:
 
 def _empty_container(original: Any) -> Any:
     container = shallow_copy(original)
-    container.clear()
+    empty(container)
     return container
 
 
-def _fill_dict(copy: Any, original: Any, parts: Sequence[Any]) -> None:
-    for key, item in zip(parts[: len(original)], parts[len(original) :], strict=True):
-        copy[key] = item
+def _fill_container(copy: Any, original: Any, parts: Sequence[Any]) -> None:
+    is_dict = issubclass(type(original), dict)
+    fill(copy, zip(parts[: len(parts) // 2], parts[len(parts) // 2 :], strict=True) if is_dict else parts)
 
 
 def _empty_object(original: Any) -> Any:
@@ -92,6 +102,7 @@ def _fill_object(copy: Any, original: Any, parts: Sequence[Any]) -> None:
 
 
 _PROXY = _Kind(_proxy_parts, lambda proxy, parts: weakref.proxy(parts[0]))
+_COLLECTION = _Kind(list, None, _empty_container, _fill_container)
 _OBJECT = _Kind(lambda value: list(fields_of(value).values()), None, _empty_object, _fill_object)
 _KINDS: dict[type, _Kind] = {
     MethodType: _Kind(lambda method: [method.__func__, method.__self__], lambda method, parts: MethodType(*parts)),
@@ -111,10 +122,10 @@ _KINDS: dict[type, _Kind] = {
     weakref.CallableProxyType: _PROXY,
     tuple: _Kind(list, rebuild),
     frozenset: _Kind(list, lambda original, parts: frozenset(parts)),
-    list: _Kind(list, None, _empty_container, lambda copy, original, parts: copy.extend(parts)),
-    deque: _Kind(list, None, _empty_container, lambda copy, original, parts: copy.extend(parts)),
-    set: _Kind(list, None, _empty_container, lambda copy, original, parts: copy.update(parts)),
-    dict: _Kind(lambda table: [*dict.keys(table), *dict.values(table)], None, _empty_container, _fill_dict),
+    list: _COLLECTION,
+    deque: _COLLECTION,
+    set: _COLLECTION,
+    dict: _Kind(lambda table: [*table.keys(), *table.values()], None, _empty_container, _fill_container),
 }
 
 
@@ -254,7 +265,7 @@ class Translator:
             if type(copy) is CellType:
                 copy.cell_contents = None
             elif is_mutable(copy):
-                copy.clear()
+                empty(copy)
             elif type(copy) is not FunctionType and _kind_of(copy, ()) in (None, _OBJECT):
                 for name in fields_of(copy):
                     object.__setattr__(copy, name, None)

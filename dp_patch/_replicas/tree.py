@@ -1,5 +1,6 @@
 """One replica of a module tree. Between calls it holds no tensors, and can serve any device."""
 
+import contextlib
 import sys
 from collections import OrderedDict, deque
 from collections.abc import Sequence
@@ -15,7 +16,7 @@ from dp_patch._replicas.references import Translator
 from dp_patch._replicas.survey import REGISTRIES, TABLES, Snapshot
 from dp_patch._replicas.watch import Table, TableWatch, changed_values, differing_names
 from dp_patch._state.merge import equal_constants
-from dp_patch._state.values import ATOMIC, MISSING, identical
+from dp_patch._state.values import ATOMIC, MISSING, TooLarge, identical, map_tensors
 
 _OWN = (*REGISTRIES, *_torch.HOOKS, _torch.NON_PERSISTENT, _torch.IS_REPLICA, _torch.FORMER_PARAMETERS)
 _NO_TABLES = TableWatch(())
@@ -161,6 +162,16 @@ class Tree:
     def is_held(self) -> bool:
         """Whether a caller, a running thread or a graph refers to any of its modules."""
         return self._count_holders() != self._holders
+
+    def drop_histories(self) -> None:
+        """Detach the tensors in its attributes. It cannot be used again after that."""
+        self.tangled = True
+        for position in self._dirty:
+            space = self.spaces[position]
+            self.baseline[position] = {}
+            for name in space.keys() - _OWN:
+                with contextlib.suppress(TooLarge):
+                    space[name] = map_tensors(space[name], lambda t: t.detach().requires_grad_() if t.grad_fn else t)
 
     def strip(self) -> bool:
         """Let go of everything that belongs to one call. Returns whether it can serve another."""

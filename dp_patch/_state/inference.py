@@ -17,6 +17,7 @@ from dp_patch._state.values import (
     is_tensor,
     items_of,
     keys_of,
+    put,
     rebuild,
 )
 
@@ -48,7 +49,7 @@ def _thaw(value: Any, budget: Budget, done: dict[int, Any], depth: int) -> Any:
         if replaced and is_mutable(value):
             keys = keys_of(value)
             for position, item in replaced.items():
-                value[keys[position]] = item
+                put(value, keys[position], item)
         elif replaced:
             result = rebuild(value, [replaced.get(position, item) for position, item in enumerate(items)])
     elif depth < _OBJECT_DEPTH and not issubclass(type(value), nn.Module):

@@ -1,22 +1,21 @@
 """Joining the replicas' values into the one that a single device would hold."""
 
 from collections import deque
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from enum import Enum
 from numbers import Number
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from dp_patch._state.axes import can_concatenate, matching_axes
-from dp_patch._state.batch import Batch
+from dp_patch._state.axes import can_concatenate
+from dp_patch._state.columns import Columns
 from dp_patch._state.values import (
     ATOMIC,
     MISSING,
     Budget,
     Path,
-    TooLarge,
     compound_mask,
     fields_of,
     identical,
@@ -34,14 +33,6 @@ from dp_patch._transport.fingerprint import same_bits
 _PEEK_DEPTH = 4  # into objects that are not merged, only to tell whether they differ
 
 
-class Column(NamedTuple):
-    """One tensor from every replica, as judged in the call that stored it."""
-
-    axis: int | None
-    batch: Batch
-    first_id: int  # tells whether a later call has put another tensor there
-
-
 class Guess(Enum):
     MEAN = "differs between devices, and shows their mean weighted by shard size"
     FIRST = "differs between devices, and shows only device 0's value"
@@ -50,10 +41,12 @@ class Guess(Enum):
 class Merger:
     """Merges one attribute, and notes the guess that this took."""
 
-    def __init__(self, columns: Mapping[Path, Column], batches: Sequence[Batch], home: torch.device) -> None:
-        self._columns, self._batches, self._home = columns, batches, home
+    def __init__(self, columns: Columns, home: torch.device) -> None:
+        self._columns, self._home = columns, home
         self._budget = Budget()
         self._open: set[int] = set()
+        self._tensors = 0
+        self._barren: dict[tuple[int, ...], Any] = {}  # results without tensors, which may occur many times over
         self.guess: Guess | None = None
 
     def merge(self, parts: Sequence[Any], path: Path = ()) -> Any:
@@ -61,6 +54,7 @@ class Merger:
         if (len(parts) > 1 and identical(parts[1:], parts[:-1])) or id(first) in self._open:
             return first
         if all(map(is_tensor, parts)):
+            self._tensors += 1
             return self._merge_tensors(parts, path)
         if not is_container(first) or not _same_layout(parts):
             return self._take_first(parts)
@@ -68,30 +62,34 @@ class Merger:
         if not any(any(compound_mask(row)) for row in rows):
             self._take_first(rows)
             return rebuild(first, rows[0])
+        identity, tensors = tuple(map(id, parts)), self._tensors
+        if identity in self._barren:
+            return self._barren[identity]
         self._budget.spend(len(first), len(path))
         self._open.add(id(first))
         items = [self.merge(column, (*path, key)) for key, *column in zip(keys_of(first), *rows, strict=True)]
         self._open.remove(id(first))
-        return rebuild(first, items)
+        result = rebuild(first, items)
+        if self._tensors == tensors:
+            self._barren[identity] = result
+        return result
 
     def _merge_tensors(self, parts: Sequence[Tensor], path: Path) -> Tensor:
-        if len(parts) == 1:
-            return parts[0]
         column = self._columns.get(path)
-        axis, batch = (column.axis, column.batch) if column else (None, self._batches[-1])
-        if column is None or (axis is not None and not can_concatenate(parts, axis)):
-            # It was put into a container in place, in one of the calls since.
-            axis = next((axis for batch in reversed(self._batches) for axis in matching_axes(parts, batch)), None)
-        if axis is not None:
-            return torch.cat([moved_to(part, self._home) for part in parts], axis)
-        if not all(part.ndim == 0 and part.is_floating_point() for part in parts):
+        shards = column.shards(parts) if column else parts
+        if column and column.axis is not None and can_concatenate(shards, column.axis):
+            return (
+                torch.cat([moved_to(shard, self._home) for shard in shards], column.axis) if shards[1:] else shards[0]
+            )
+        scalars = shards if len(shards) > 1 else parts
+        if len(scalars) == 1 or not all(scalar.ndim == 0 and scalar.is_floating_point() for scalar in scalars):
             return self._take_first(parts)  # type: ignore[no-any-return]
-        if not same_bits(parts):
+        if not same_bits(scalars):
             self.guess = self.guess or Guess.MEAN
-        elif not any(part.requires_grad for part in parts):
-            return parts[0]
-        weights = batch.weights if batch.replicas == len(parts) else (1,) * len(parts)
-        return weighted_mean([moved_to(part, self._home) for part in parts], weights)  # type: ignore[no-any-return]
+        elif not any(scalar.requires_grad for scalar in scalars):
+            return scalars[0]
+        weights = column.batch.weights if column and column.batch.replicas == len(scalars) else (1,) * len(scalars)
+        return weighted_mean([moved_to(scalar, self._home) for scalar in scalars], weights)  # type: ignore[no-any-return]
 
     def _take_first(self, parts: Sequence[Any]) -> Any:
         if self.guess is not Guess.FIRST and differ(parts):
@@ -108,7 +106,7 @@ def equal_constants(parts: Sequence[Any], depth: int = 0) -> bool:
         return False
     if type(first) is tuple and depth < _PEEK_DEPTH and _same_layout(parts):
         return all(equal_constants(column, depth + 1) for column in zip(*parts, strict=True))
-    constant = first is MISSING or type(first) in ATOMIC or issubclass(type(first), Enum)
+    constant = type(first) in ATOMIC or first is MISSING or issubclass(type(first), Enum)
     return constant and all(part == first or (part != part and first != first) for part in parts)
 
 
@@ -116,7 +114,7 @@ def differ(parts: Sequence[Any]) -> bool:
     """Whether the numbers or tensors in these values differ, so that showing the first one loses something."""
     try:
         return _differ(parts, Budget(), depth=0)
-    except TooLarge:
+    except Exception:  # too large, or a number whose comparison raises
         return True
 
 

@@ -11,15 +11,27 @@ from torch import nn
 
 from dp_patch import _torch
 from dp_patch._lock import LOCK
+from dp_patch._state import notes
 from dp_patch._state.batch import Batch
+from dp_patch._state.columns import Column, Columns, find_columns
 from dp_patch._state.inference import thaw
-from dp_patch._state.merge import Column, Guess, Merger, differ
+from dp_patch._state.merge import Guess, Merger, differ
+from dp_patch._state.rules import AUTO, Rule
 from dp_patch._state.stamp import Stamp
-from dp_patch._state.values import MISSING, Path, TooLarge, is_tensor, map_tensors, refill, tensors_in, warn_too_large
-from dp_patch._warnings import Site, warn_guess
+from dp_patch._state.values import (
+    MISSING,
+    Path,
+    TooLarge,
+    is_container,
+    is_tensor,
+    map_tensors,
+    refill,
+    tensors_in,
+    warn_too_large,
+)
+from dp_patch._warnings import Site, warn, warn_guess
 
 _UNREAD: Any = object()
-_REMEMBERED_BATCHES = 16
 _REMEDIES = {Guess.MEAN: '"mean"', Guess.FIRST: '"first"'}
 
 live: "weakref.WeakSet[Shards]" = weakref.WeakSet()
@@ -42,9 +54,10 @@ class Shards:
         self.settled_as: Any = _UNREAD
         self.parts: list[Any] = []
         self.devices: Sequence[torch.device] = ()
-        self.columns: dict[Path, Column] = {}
-        self.batches: list[Batch] = []
-        self.refers = self.follow_first = self.declared = False
+        self.columns: Columns = {}
+        self.rule = AUTO
+        self.refers = self.follow_first = False
+        self._batch: Batch | None = None  # of the calls whose in-place additions have no columns yet
         self._shown = _UNREAD if origin is MISSING else origin
         self._stamp: Stamp | None = None
         self._guess: Guess | None = None
@@ -58,15 +71,22 @@ class Shards:
 
     def note_call(self, batch: Batch) -> None:
         """The replicas have run with their parts, and may have edited them in place."""
-        self.batches = [*(seen for seen in self.batches[-_REMEMBERED_BATCHES:] if seen != batch), batch]
+        self._batch = batch if any(map(is_container, self.parts)) else None
         self._may_hold_inference_tensors |= torch.is_inference_mode_enabled()
         self._outdated = True
         if self._shown is not _UNREAD:
             self._stamp = Stamp(self._shown, bits=True)
 
-    def replace_parts(self, parts: list[Any], devices: Sequence[torch.device], columns: dict[Path, Column]) -> None:
+    def replace_parts(self, parts: list[Any], devices: Sequence[torch.device], columns: Columns) -> None:
         self.parts, self.devices, self.columns = parts, devices, columns
         self._edited, self._may_hold_inference_tensors = False, True
+
+    def update_columns(self, next_batch: Batch | None = None) -> None:
+        """Account for what was put into the containers in place. That can wait while batches are split alike."""
+        owner = self.owner()
+        if self._batch is not None and self._batch != next_batch and owner is not None:
+            self.columns = judge_columns(owner, self.site, self.rule, self.parts, self._batch, self.columns.values())
+            self._batch = None
 
     def was_edited(self) -> bool:
         """Whether the user has changed the merged value in place, which outdates the parts."""
@@ -75,7 +95,11 @@ class Shards:
 
     def thaw(self) -> None:
         if self._may_hold_inference_tensors:
-            self.parts = [thaw(part) for part in self.parts]
+            columns = [column for column in self.columns.values() if column.first() is not None]
+            firsts = [column.first() for column in columns]
+            thaw([self.parts, firsts, *(column.dormant for column in columns)])
+            for column, first in zip(columns, firsts, strict=True):
+                column.first = weakref.ref(first)  # type: ignore[arg-type]
             self._may_hold_inference_tensors = False
 
     def merged(self) -> Any:
@@ -91,14 +115,15 @@ class Shards:
     def read(self) -> Any:
         """As :meth:`merged`, for the user, who is told of any guess."""
         value = self.merged()
-        if self._guess and not self.declared and not self._edited:
+        if self._guess and not self.rule.declared and not self._edited:
             problem = f'{self._guess.value} (rule "auto"). If each device holds a part of a total, declare "sum"'
             warn_guess(self.site, problem, _REMEDIES[self._guess])
         return value
 
     def _merge(self) -> Any:
         self.thaw()
-        merger = Merger(self.columns, self.batches, self.devices[0])
+        self.update_columns()
+        merger = Merger(self.columns, self.devices[0])
         try:
             value = merger.merge(self.parts[:1] if self.follow_first else self.parts)
         except TooLarge:
@@ -128,6 +153,15 @@ class Shards:
         return f"<{self.site.name} on {len(self.parts)} devices; read it as an attribute to merge it>"
 
 
+def judge_columns(
+    owner: nn.Module, site: Site, rule: Rule, parts: Sequence[Any], batch: Batch, known: Iterable[Column]
+) -> Columns:
+    def judge(path: Path, tensors: Sequence[torch.Tensor]) -> int | None:
+        return notes.axes_of(owner, site.name).judge(path, tensors, batch, rule, site)
+
+    return find_columns(parts, known, batch, judge)
+
+
 def _interchangeable(old: Any, new: Any) -> bool:
     if not is_tensor(old) and type(old) is not tuple:
         return False
@@ -150,7 +184,12 @@ def settle(placeholders: Iterable[Shards], *, detach: bool = False) -> None:
     for shards in placeholders:
         owner, name = shards.owner(), shards.site.name
         if owner is not None and vars(owner).get(name) is shards:
-            shards.settled_as = _detach(shards.read()) if detach else shards.read()
+            try:
+                value = shards.read()
+            except Exception as error:  # such as out of memory. The other attributes must still be settled.
+                value = shards.parts[0]
+                warn(f"{shards.site} could not be merged ({error!r}), and keeps only device 0's value.")
+            shards.settled_as = _detach(value) if detach else value
             if shards.settled_as is MISSING:
                 del vars(owner)[name]
             else:

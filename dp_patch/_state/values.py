@@ -4,8 +4,9 @@ Values include tensors, dead weak proxies and objects whose operators raise. So 
 asks ``type(value)`` and compares by identity, never with ``isinstance``, ``==`` or ``bool``.
 """
 
+import contextlib
 import copy
-from collections import deque
+from collections import OrderedDict, deque
 from collections.abc import Callable, Iterable, Sequence
 from itertools import compress
 from operator import is_, not_
@@ -124,18 +125,50 @@ def rebuild(template: Any, items: Sequence[Any]) -> Any:
             return kind(items)
     result = shallow_copy(template)
     for key, item in zip(keys_of(template), items, strict=True):
-        result[key] = item
+        put(result, key, item)
     return result
 
 
+def _builtin_base(container: object) -> Any:
+    return next(base for base in (OrderedDict, *_MUTABLE) if issubclass(type(container), base))
+
+
+# A subclass's own methods come first below, since some mirror their items as attributes. But a subclass
+# may also be frozen, or answer the copy protocol's questions with a KeyError.
+
+
 def shallow_copy(container: Any) -> Any:
+    with contextlib.suppress(Exception):
+        if (result := copy.copy(container)) is not container:
+            return result
+    base = _builtin_base(container)
+    result = base.__new__(type(container))
+    base.__init__(result)
+    for name, value in fields_of(container).items():
+        object.__setattr__(result, name, value)
+    fill(result, container.items() if issubclass(base, dict) else container)
+    return result
+
+
+def put(container: Any, key: Any, item: Any) -> None:
     try:
-        return copy.copy(container)
-    except Exception:  # dicts with attribute access often answer the copy protocol's questions with a KeyError
-        base: Any = dict if issubclass(type(container), dict) else list
-        result = base.__new__(type(container))
-        base.__init__(result, container)
-        return result
+        container[key] = item
+    except Exception:
+        _builtin_base(container).__setitem__(container, key, item)
+
+
+def empty(container: Any) -> None:
+    _builtin_base(container).clear(container)
+
+
+def fill(container: Any, contents: Iterable[Any]) -> None:
+    """Add items, or for a dict pairs."""
+    base = _builtin_base(container)
+    if issubclass(base, dict):
+        for key, item in contents:
+            put(container, key, item)
+    else:
+        (base.update if base is set else base.extend)(container, contents)
 
 
 def refill(container: Any, contents: Any) -> bool:
@@ -143,14 +176,8 @@ def refill(container: Any, contents: Any) -> bool:
     if type(container) is not type(contents) or not is_mutable(container):
         return False
     if container is not contents:
-        if issubclass(type(container), dict):
-            for key in container.keys() - contents.keys():
-                del container[key]
-            for key, item in contents.items():
-                container[key] = item
-        else:
-            container.clear()
-            (container.update if issubclass(type(container), set) else container.extend)(contents)
+        empty(container)
+        fill(container, contents.items() if issubclass(type(contents), dict) else contents)
     return True
 
 
@@ -174,12 +201,16 @@ class _Transform:
         self._leaf, self._copy_mutable, self._tuples_only = leaf, copy_mutable, tuples_only
         self._budget = Budget()
         self._open: set[int] = set()
+        self._leaves = 0
+        self._barren: dict[int, Any] = {}  # results for containers without leaves, which may occur many times over
 
     def visit(self, value: Any, path: Path) -> Any:
         if not is_container(value) or (self._tuples_only and is_mutable(value)):
+            self._leaves += 1
             return self._leaf(path, value)
-        if id(value) in self._open:
-            return value
+        if id(value) in self._open or id(value) in self._barren:
+            return self._barren.get(id(value), value)
+        leaves = self._leaves
         self._open.add(id(value))
         items = items_of(value)
         positions = list(compress(range(len(items)), compound_mask(items)))
@@ -191,7 +222,10 @@ class _Transform:
             changed |= item is not items[position]
             items[position] = item
         self._open.remove(id(value))
-        return rebuild(value, items) if changed else value
+        result = rebuild(value, items) if changed else value
+        if self._leaves == leaves:
+            self._barren[id(value)] = result
+        return result
 
 
 def leaves_of(value: Any, *, tuples_only: bool = False) -> dict[Path, Any]:

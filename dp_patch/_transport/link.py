@@ -2,6 +2,7 @@
 
 import weakref
 from collections.abc import Sequence
+from dataclasses import dataclass
 from itertools import chain
 from typing import Any
 
@@ -11,34 +12,42 @@ from torch import Tensor
 from dp_patch._transport.held import HeldGradients, add_up
 
 
+@dataclass
+class Route:
+    """What the backward of one call does with its parameters' gradients.
+
+    Attributes:
+        held: where gradients wait during ``no_sync``. Weak, since a graph must not keep the model alive.
+        hold: leave this call's gradients there.
+        was_taken: a backward has come this way.
+    """
+
+    held: weakref.ref[HeldGradients]
+    hold: bool
+    was_taken: bool = False
+
+
 class _Link(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, rows: Sequence[Sequence[Tensor]], held: Any, hold: bool, *sources: Tensor
+        ctx: Any, rows: Sequence[Sequence[Tensor]], route: Route | None, *sources: Tensor
     ) -> tuple[Tensor, ...]:
-        ctx.count, ctx.home, ctx.held, ctx.hold = len(sources), sources[0].device, held, hold
+        ctx.count, ctx.home, ctx.route = len(sources), sources[0].device, route
         return tuple(chain.from_iterable(rows))
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
         rows = [gradients[start : start + ctx.count] for start in range(0, len(gradients), ctx.count)]
-        held = ctx.held() if ctx.held else None
-        if held is None or not (ctx.hold or held):
-            return None, None, None, *add_up(rows, ctx.home)
+        held = None
+        if route := ctx.route:
+            route.was_taken, held = True, route.held()
+        if held is None or not (route.hold or held):
+            return None, None, *add_up(rows, ctx.home)
         nodes = [node for node, _ in ctx.next_functions]
-        return None, None, None, *(held.hold if ctx.hold else held.close)(nodes, rows, ctx.home)
+        return None, None, *(held.hold if route.hold else held.close)(nodes, rows, ctx.home)
 
 
-def link(
-    sources: Sequence[Tensor], rows: Sequence[Sequence[Tensor]], held: HeldGradients | None = None, hold: bool = False
-) -> list[Sequence[Tensor]]:
-    """Give ``rows``, each one device's copies of ``sources``, a common graph node.
-
-    Args:
-        sources: tensors that require gradients.
-        rows: copies without a graph, device 0's first.
-        held: where gradients wait during ``no_sync``. The graph must not keep it, or the model, alive.
-        hold: leave this graph's gradients there.
-    """
-    linked = _Link.apply(rows, None if held is None else weakref.ref(held), hold, *sources)
+def link(sources: Sequence[Tensor], rows: Sequence[Sequence[Tensor]], route: Route | None) -> list[Sequence[Tensor]]:
+    """Give ``rows`` a common graph node. Each is one device's copies of ``sources``, and device 0's comes first."""
+    linked = _Link.apply(rows, route, *sources)
     return [linked[start : start + len(sources)] for start in range(0, len(linked), len(sources))]
