@@ -5,7 +5,7 @@ import gc
 import statistics
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -39,6 +39,18 @@ class Meter(NamedTuple):
     rounds: int = 1
 
 
+@contextlib.contextmanager
+def _one_thread_per_kernel() -> Iterator[None]:
+    """Each replica's thread would otherwise start a pool of its own, and they would fight over the cores."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(threads)
+
+
+@_one_thread_per_kernel()
 def run(quick: bool) -> Results:
     plan = [(meter, figure) for meter, figures in _plan(quick) for figure in figures]
     rows = []
