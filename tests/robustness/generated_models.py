@@ -65,16 +65,17 @@ class LazyTable(Dense):
 
 
 class PowerIteration(Dense):
-    """Rebinds a buffer that earlier graphs have saved."""
+    """Rebinds a buffer whose old and new values are both saved for backward."""
 
     def __init__(self):
         super().__init__()
         self.register_buffer("vector", torch.ones(WIDTH))
 
     def forward(self, x):
+        output = self.block(x) * self.vector
         with torch.no_grad():
             self.vector = (self.weight @ self.vector).cos()
-        return self.block(x) * self.vector
+        return output * self.vector
 
 
 class StepBuffer(Dense):
@@ -189,12 +190,16 @@ STATELESS = [*REPRODUCIBLE, ReentrantCheckpointed]
 STATEFUL = [Stores, PowerIteration, Counter, LazyTable, Recurrent, Tally, Refers, Flagged, StepBuffer, Grows]
 
 
-def plans(kinds):
-    """A plan is a list of plans, or a layer's class and how the layer relates to the one built before it."""
-    relation = st.sampled_from(["own", "own", "own", "tied", "shared", "frozen"])
-    layer = st.tuples(st.sampled_from(kinds), relation)
-    group = st.lists(layer, min_size=1, max_size=2)
-    return st.lists(layer | group | st.lists(layer | group, min_size=1, max_size=2), min_size=2, max_size=4)
+@st.composite
+def plans(draw, required, optional):
+    """A plan is a list of plans, or a layer's class and how the layer relates to those built before it."""
+    kinds = [*required, *draw(st.lists(st.sampled_from(optional), min_size=0 if required else 2, max_size=3))]
+    plan = [(kind, draw(st.sampled_from(["own", "tied", "frozen", "shared"]))) for kind in draw(st.permutations(kinds))]
+    for _ in range(draw(st.integers(1, 3))):
+        start = draw(st.integers(0, len(plan) - 1))
+        group = slice(start, start + draw(st.integers(1, 3)))
+        plan[group] = [plan[group]]
+    return plan
 
 
 def build(plan, dtype=torch.float64):
@@ -205,13 +210,11 @@ def build(plan, dtype=torch.float64):
         if isinstance(node, list):
             return next(containers)(*map(make, node))
         kind, relation = node
-        if relation == "shared" and layers:
-            return layers[len(layers) // 2]
         layer = kind().requires_grad_(relation != "frozen")
         if relation == "tied" and layers and isinstance(layer, Dense) and isinstance(layers[-1], Dense):
             layer.weight = layers[-1].weight
         layers.append(layer)
-        return layer
+        return nn.Sequential(layer, layers[len(layers) // 2]) if relation == "shared" else layer
 
     torch.manual_seed(len(plan))
     return make(plan).to("cuda:0", dtype)

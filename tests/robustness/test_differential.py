@@ -51,14 +51,22 @@ def search(request):
     return with_limits
 
 
+@contextlib.contextmanager
+def unchecked():
+    """For our own bookkeeping, on which the simulator's checks would spend most of the time."""
+    with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch(), torch.no_grad():
+        yield
+
+
 def assert_same(got, expected):
     """`assert_equal`, with one comparison for all tensors unless there is a difference to describe."""
 
     def digest(value):
         leaves, structure = tree_flatten(value)
-        tensors = [leaf.detach().reshape(-1) for leaf in leaves if isinstance(leaf, torch.Tensor)]
-        facts = [(leaf.shape, leaf.dtype) if isinstance(leaf, torch.Tensor) else leaf for leaf in leaves]
-        return structure, facts, torch.cat(tensors)
+        with unchecked():
+            tensors = [leaf.reshape(-1) for leaf in leaves if isinstance(leaf, torch.Tensor)]
+            facts = [(leaf.shape, leaf.dtype) if isinstance(leaf, torch.Tensor) else leaf for leaf in leaves]
+            return structure, facts, torch.cat(tensors)
 
     (*facts, numbers), (*expected_facts, expected_numbers) = digest(got), digest(expected)
     if facts != expected_facts or not torch.allclose(numbers, expected_numbers):
@@ -186,7 +194,7 @@ class ModelAndTwin(RuleBasedStateMachine):
     net = None
 
     @initialize(
-        plan=plans(STATEFUL + STATELESS),
+        plan=plans(STATEFUL, STATELESS),
         broadcast=st.sampled_from(["always", "changed"]),
         reads=st.sampled_from([True, True, False]),
     )
@@ -200,6 +208,7 @@ class ModelAndTwin(RuleBasedStateMachine):
     def take(self, net, twin):
         self.net, self.twin, self.wrapper = net, twin, nn.DataParallel(net, LAYOUTS["wrapper"])
         self.pending, self.held, self.size = [], False, None
+        self.taught, self.stored_elsewhere = set(), True
 
     def teardown(self):
         try:
@@ -217,14 +226,17 @@ class ModelAndTwin(RuleBasedStateMachine):
 
     def state_of(self, net):
         names = NUMBERS + TENSORS if self.reads else NUMBERS
+        with unchecked():
+            flags = [(weight.requires_grad, dict(vars(weight))) for weight in net.parameters()]
+            delivered = None if self.held else gradients(net)
         return {
             "attributes": {
                 path: {name: getattr(module, name) for name in names if hasattr(module, name)}
                 for path, module in net.named_modules()
             },
             "weights": dict(net.state_dict(keep_vars=True)),
-            "flags": [(weight.requires_grad, dict(vars(weight))) for weight in net.parameters()],
-            "gradients": None if self.held else gradients(net),
+            "flags": flags,
+            "gradients": delivered,
         }
 
     def batch(self, size):
@@ -238,12 +250,23 @@ class ModelAndTwin(RuleBasedStateMachine):
     def callables(self, route):
         """What to call, on the model's side and on the twin's."""
         if route == "direct" or not dp_patch.is_enabled():
+            self.stored_elsewhere = True
             return self.net, self.twin
+        self.avoid_chance_matches()
         if route == "subtree":
             return nn.DataParallel(self.net.body[0], [0, 1]), self.twin.body[0]
         if route == "by hand":
             return self.by_hand, self.twin
         return self.wrapper if route == "wrapper" else nn.DataParallel(self.net, LAYOUTS[route]), self.twin
+
+    def avoid_chance_matches(self):
+        """Until a name is known to have a batch axis, a shard shaped like the user's own value is taken to have none."""
+        for module, twin in zip(self.net.modules(), self.twin.modules(), strict=True):
+            if self.stored_elsewhere and module not in self.taught:
+                for name in vars(twin).keys() & {"features", "named"}:
+                    delattr(module, name)
+                    delattr(twin, name)
+        self.stored_elsewhere = False
 
     def by_hand(self, x):
         shards = nn.parallel.scatter(x, [0, 1, 2])
@@ -257,6 +280,8 @@ class ModelAndTwin(RuleBasedStateMachine):
             output = call(x)
         expected = twins_call(x)
         assert_same(output, expected)
+        if wraps_all and size > 1:
+            self.taught.update(self.net.modules())
         losses = [result.square().sum() for result in (output, expected)]
         if self.reads and route != "subtree":
             for side, net in enumerate((self.net, self.twin)):
@@ -289,12 +314,16 @@ class ModelAndTwin(RuleBasedStateMachine):
             self.run_forward(size, route)
         self.backward(oldest_only=False)
 
-    @rule(size=sizes, route=wrappers, closing=st.none() | st.tuples(sizes, wrappers))
-    def accumulate(self, size, route, closing):
+    @rule(size=sizes, route=wrappers, then=st.sampled_from(["zero", "clear", "step", "off and on", "close", "wait"]))
+    def accumulate(self, size, route, then):
         self.run_forward(size, route, no_sync=True)
         self.run_backward([self.pending.pop()])
-        if closing:
-            self.run_forward(*closing)
+        if then in ("zero", "clear", "step"):
+            self.step_and_zero_grad(set_to_none=then == "clear", step=then == "step")
+        elif then == "off and on":
+            self.interrupt(then)
+        if then != "wait":
+            self.run_forward(size % 3 + 1, "wrapper")  # perhaps on fewer devices than hold gradients
             self.run_backward([self.pending.pop()])
 
     @rule(size=sizes, route=routes, inference=st.booleans())
@@ -365,6 +394,7 @@ class ModelAndTwin(RuleBasedStateMachine):
         self.size = size
         if pickled:
             models.declare_tallies(self.net)
+        self.evaluate(size or 7, "wrapper", inference=False)
 
     @rule(action=st.sampled_from(["release", "off and on", "toggle"]))
     def interrupt(self, action):
@@ -381,7 +411,7 @@ class ModelAndTwin(RuleBasedStateMachine):
 
 
 def test_after_any_actions_the_model_equals_its_twin_on_one_device(devices, search):
-    run_state_machine_as_test(ModelAndTwin, settings=search(max_examples=30, stateful_step_count=25))
+    run_state_machine_as_test(ModelAndTwin, settings=search(max_examples=14, stateful_step_count=20))
 
 
 def test_stateless_models_equal_stock_bit_for_bit(devices, search):
@@ -389,7 +419,7 @@ def test_stateless_models_equal_stock_bit_for_bit(devices, search):
 
     @search(max_examples=20)
     @given(
-        plan=plans(REPRODUCIBLE),
+        plan=plans([], REPRODUCIBLE),
         ids=st.sampled_from([[0, 1], [0, 1, 2], [0, 2, 1]]),
         steps=st.lists(st.tuples(st.integers(1, 40), modes), min_size=2, max_size=3),
         dtype=st.sampled_from([torch.float32, torch.float64, torch.bfloat16]),

@@ -91,7 +91,7 @@ def test_a_new_model_for_every_step_leaves_nothing_behind(patched):
 
 
 def python_steps(function):
-    """The lines of Python that this thread runs. Unlike time, that does not depend on the machine."""
+    """The lines of dp_patch that this thread runs. Unlike time, that does not depend on the machine."""
     lines = 0
 
     def count(frame, event, argument):
@@ -99,8 +99,11 @@ def python_steps(function):
         lines += 1
         return count
 
+    def follow(frame, event, argument):
+        return count if frame.f_globals.get("__name__", "").startswith("dp_patch._") else None
+
     earlier = sys.gettrace()
-    sys.settrace(count)
+    sys.settrace(follow)
     try:
         function()
     finally:
@@ -139,25 +142,30 @@ class StoresBesideABuffer(nn.Module):
         self.seen = None
 
     def forward(self, x):
-        self.seen = [len(x)]
+        self.seen = []
         return x
 
 
-@pytest.mark.parametrize("kind", ["unchanged", "counting", "referring", "storing beside a buffer"])
-@pytest.mark.filterwarnings("ignore::dp_patch.DataParallelWarning")
-def test_cost_is_linear_from_500_to_5000_modules(patched, kind):
+class DeclaresItsBuffer(nn.Identity):
+    def __init__(self, buffer):
+        super().__init__()
+        self.register_buffer("peak", buffer.clone())
+        dp_patch.declare(self, peak="first")
+
+
+def test_cost_is_linear_from_500_to_5000_modules(patched):
     mask, x = torch.ones(1).cuda(), rows()
-    make = {"unchanged": nn.Identity, "counting": Counts, "referring": Refers}.get(
-        kind, lambda: StoresBesideABuffer(mask)
-    )
 
     def first_and_later_call(modules):
-        model = nn.DataParallel(nn.Sequential(*(make() for _ in range(modules))), patched)
-        first = python_steps(lambda: model(x))
-        return first, python_steps(lambda: model(x))
+        layers = []
+        while len(layers) < modules:
+            layers += [Counts(), Refers(), StoresBesideABuffer(mask), DeclaresItsBuffer(mask)]
+            layers += [nn.Identity() for _ in range(16)]
+        model = nn.DataParallel(nn.Sequential(*layers), patched)
+        return python_steps(lambda: model(x)), python_steps(lambda: model(x))
 
     for small, large in zip(first_and_later_call(500), first_and_later_call(5000), strict=True):
-        assert large <= 10.5 * small
+        assert 0 < large <= 10.1 * small
 
 
 class WatchedDict(dict):
