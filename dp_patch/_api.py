@@ -38,7 +38,7 @@ def per_device(module: nn.Module, name: str) -> list[Any]:
         module = module.module
     with LOCK:
         stored = vars(module).get(name)
-        if type(stored) is Shards and not stored.was_edited():
+        if type(stored) is Shards and not stored.is_whole and not stored.was_edited():
             return [None if part is MISSING else part for part in stored.parts]
     value = getattr(module, name)
     cache = next((cache for cache in _cache.caches_around(module) if id(module) in cache.members), None)

@@ -210,6 +210,7 @@ def release_all() -> None:
     with LOCK:
         for cache in list(live):
             cache.release()
+            cache.held = HeldGradients()  # graphs from before must not hold anything any more
         shards.settle(list(shards.live))  # of modules that have left their tree
         descriptor.remove_unused()
 

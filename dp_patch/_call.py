@@ -80,12 +80,14 @@ class Replicas(list[nn.Module]):
     def __del__(self) -> None:
         lent, self.lent = self.lent, None
         self.clear()
+        if lent:
+            lent[1].list_dropped = True
         # A finalizer can run anywhere, so it must not wait. What it misses, the next call takes back.
-        if lent and lent[1].exposed and LOCK.mutex.acquire(blocking=False):
+        if lent and lent[1].exposed and LOCK.acquire(blocking=False):
             try:
                 lent[0].reclaim()
             finally:
-                LOCK.mutex.release()
+                LOCK.release()
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
         return list, (list(self),)

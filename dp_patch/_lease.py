@@ -10,7 +10,7 @@ from torch import nn
 from dp_patch import _diagnosis, _torch, _warnings
 from dp_patch._flow import adoption, buffers, handles, shared, weights
 from dp_patch._flow.attributes import AttributeWrites
-from dp_patch._flow.context import Context, Restorer
+from dp_patch._flow.context import Context, Restorer, Step
 from dp_patch._flow.handout import Handout
 from dp_patch._lock import LOCK
 from dp_patch._replicas.running import RunningReplica
@@ -30,6 +30,7 @@ class Lease:
     def __init__(self, context: Context, transport: weights.Transport, dim: int | None, exposed: bool) -> None:
         self.context, self.transport, self.dim, self.exposed = context, transport, dim, exposed
         self.runs = 0
+        self.list_dropped = False  # the caller has let go of the list that `replicate` returned
         self._shared_before: dict[Any, Any] = {}
         context.presets = [{} for _ in context.trees]
 
@@ -81,8 +82,7 @@ class Lease:
             except BaseException:
                 self._undo(changes)
                 raise
-            for step in steps:
-                step()
+            _take_all(steps)
             handles.redirect_to_source(replicas, structure.rehooked)
             shared.after_first_call(context, batch, self._shared_before, threads)
             context.journal.last_batch = batch
@@ -123,9 +123,10 @@ class Lease:
         If a graph calls into a replica that stores a tensor of that graph, neither is ever freed: the garbage
         collector cannot see through autograd. Once backward has run, the replica can do without the history.
         """
-        if self.runs and self.transport.route.was_taken:
+        if self.runs and self.list_dropped and self.transport.route.was_taken:
             for tree in self.context.trees:
                 tree.drop_histories()
+            self.leave_replicas()
 
     def leave_replicas(self) -> None:
         for tree in self.context.trees:
@@ -176,6 +177,18 @@ class Lease:
     def _undo(self, changes: Sequence[Changes]) -> None:
         for tree, own in zip(self.context.trees, changes, strict=False):
             tree.undo(own)
+
+
+def _take_all(steps: Sequence[Step]) -> None:
+    """Ctrl-C waits until the source is whole again."""
+    taken = 0
+    try:
+        for step in steps:
+            step()
+            taken += 1
+    except KeyboardInterrupt:
+        _take_all(steps[taken:])
+        raise
 
 
 live: "weakref.WeakSet[Lease]" = weakref.WeakSet()

@@ -33,6 +33,8 @@ _REQUIRED = (
     "torch:Tensor._backward_hooks",
     "torch:Tensor._post_accumulate_grad_hooks",
     "torch:Tensor._version",
+    "torch:_foreach_add_",
+    "torch:_foreach_neg_",
     "torch:_foreach_norm",
     "torch:_has_compatible_shallow_copy_type",
     "torch._utils:ExceptionWrapper",
@@ -256,6 +258,13 @@ def will_accumulate(node: Any) -> bool:
 def is_plain_backward() -> bool:
     """Whether the running backward is neither ``autograd.grad`` nor limited to some ``inputs``."""
     return bool(torch.autograd._is_checkpoint_valid())
+
+
+def negate_zeros(tensors: list[Tensor]) -> None:
+    """Leaves all other values as they are, because -0.0 + 0.0 is 0.0."""
+    torch._foreach_neg_(tensors)
+    torch._foreach_add_(tensors, 0.0)
+    torch._foreach_neg_(tensors)
 
 
 def absolute_sums(tensors: list[Tensor]) -> list[Tensor]:

@@ -8,7 +8,6 @@ from typing import Any
 import torch
 from torch import nn
 
-from dp_patch import _torch
 from dp_patch._flow.adoption import Adoption
 from dp_patch._flow.buffers import BufferWrites
 from dp_patch._flow.context import Context, Given, Restorer, Step
@@ -19,10 +18,11 @@ from dp_patch._replicas.tree import Changes
 from dp_patch._state import descriptor, notes, rules
 from dp_patch._state.batch import Batch
 from dp_patch._state.columns import Column, Columns, put_to_sleep
+from dp_patch._state.hidden import is_bound_to_a_device
 from dp_patch._state.inference import thaw
 from dp_patch._state.merge import equal_constants
 from dp_patch._state.shards import Shards, judge_columns
-from dp_patch._state.values import MISSING, TooLarge, is_tensor, refill, tensors_in
+from dp_patch._state.values import ATOMIC, MISSING, TooLarge, is_tensor, refill, tensors_in
 from dp_patch._warnings import warn_guess, warn_once
 
 LARGE_MOVE = 16 * 2**20
@@ -86,7 +86,7 @@ class AttributeWrites:
             return []
         if equal_constants(parts) or self._only_device_0_will_do(parts[0]):
             context.note(key, rule.label, "deleted" if parts[0] is MISSING else "one value for all devices")
-            return [functools.partial(self._store, key, parts[0])]
+            return [functools.partial(self._store_whole, key, parts[0])]
         refers = any(part is not value for part, value in zip(parts, values, strict=True))
         return self._plan_shards(key, rule, before, parts, refers, rebound=bool(writers))
 
@@ -104,7 +104,7 @@ class AttributeWrites:
     def _plan_unwritten(self, key: Key, given: Given) -> list[Step]:
         context = self._context
         stored = context.snapshot.attributes[key[0]].get(key[1])
-        if type(stored) is Shards:
+        if type(stored) is Shards and not stored.is_whole:
             return [functools.partial(stored.note_call, self._batch)]
         if given.refers:
             context.note(key, "follow", "refers to the model, so each replica gets its own", keep_earlier=True)
@@ -127,14 +127,13 @@ class AttributeWrites:
 
     def _check_moved(self, key: Key, given: Given) -> None:
         context = self._context
-        if any(_torch.version(tensor) != version for tensor, version in given.moved):
+        if given.moved and given.moved.changed():
             context.note(key, "move", "moved on every call; only device 0's in-place writes are kept")
             problem = (
                 'is moved to each device and was written in place there. Rule "auto" keeps only device 0\'s writes'
             )
             warn_guess(context.site(key), f'{problem}; "sum" would add them all', '"stock"')
-        size = sum(tensor.numel() * tensor.element_size() for tensor, _ in given.moved) // len(context.trees)
-        if size > LARGE_MOVE:
+        if (size := given.moved_bytes) > LARGE_MOVE:
             problem = f'is a plain tensor of {size >> 20} MB, which rule "auto" moves to every device on each call'
             warn_guess(context.site(key), problem, '"stock"')
 
@@ -153,8 +152,9 @@ class AttributeWrites:
     ) -> list[Step]:
         context, weights = self._context, self._batch.weights
         if current is not old:
-            if rule is not rules.RULES["sum"] or type(current) is Shards:
+            if rule is not rules.RULES["sum"]:
                 return []
+            current = current.merged() if type(current) is Shards else current
             # A sum loses nothing by taking in what another thread has added meanwhile.
             parts, weights, in_place = [current, *parts], (0, *weights), False
         value = thaw(rules.reduce(rule, context.site(key), old, parts, weights, context.devices[0]))
@@ -171,7 +171,7 @@ class AttributeWrites:
         elif _can_overwrite(old, value):
             old.data.copy_(value.detach())
             value = old
-        self._store(key, value)
+        self._store_whole(key, value)
 
     def _only_device_0_will_do(self, value: Any) -> bool:
         """It is tied to members of the model, from which the other devices' values would drift apart."""
@@ -181,26 +181,25 @@ class AttributeWrites:
         except TooLarge:
             return False
         tensors = [tensor for tensor in tensors_in(value).values() if not self._context.snapshot.is_member(tensor)]
-        views = {_storage_of(tensor) for tensor in tensors if not self._may_be_shard(tensor)} - {0}
+        views = {_storage_of(tensor) for tensor in tensors if not _is_expanded(tensor)} - {0}
         return bool(views) and not views.isdisjoint(self._weight_storages)
-
-    def _may_be_shard(self, tensor: torch.Tensor) -> bool:
-        return tensor.ndim > 0 and any(sizes[0] == tensor.shape[0] for sizes in self._batch.splits)
 
     @functools.cached_property
     def _weight_storages(self) -> set[int]:
-        return set(map(_storage_of, self._context.snapshot.parameters))
+        return set(map(_storage_of, self._context.snapshot.parameters + self._context.snapshot.buffers))
 
     def _plan_shards(
         self, key: Key, rule: rules.Rule, before: Any, parts: list[Any], refers: bool, rebound: bool
     ) -> list[Step]:
         context, source = self._context, self._context.sources[key[0]]
+        before = before.merged() if type(before) is Shards and before.is_whole else before
         earlier = before if type(before) is Shards else None
         columns = self._find_columns(key, rule, parts, before)
         batched = any(column.axis is not None for column in columns.values())
         follow_first = (
             rebound and not (rule.declared or batched) and self._members_changed(key[0], thorough=not columns)
         )
+        follow_first = follow_first and not is_bound_to_a_device(parts[0])
         if follow_first:
             context.note(key, "first", "its module's buffers or members changed in the same call")
         elif batched:
@@ -221,9 +220,10 @@ class AttributeWrites:
                 put_to_sleep(earlier.columns, earlier.parts, len(parts))
             shards.replace_parts(parts, context.devices, columns)
             shards.refers, shards.follow_first, shards.rule = refers, follow_first, rule
+            if earlier or before is None or before is MISSING:
+                shards.unset_as = earlier.unset_as if earlier else before
             shards.note_call(self._batch)
-            lazy = key[0] not in context.outline.scripted and descriptor.install(type(source), key[1])
-            self._store(key, shards if lazy else shards.read())
+            self._store(key, shards if self._can_be_lazy(key) else shards.read())
 
         return [store]
 
@@ -241,6 +241,19 @@ class AttributeWrites:
         elif given is None or given.source is before or given.source is None:  # the replicas went on from their parts
             known += before.columns.values()
         return judge_columns(source, context.site(key), rule, parts, self._batch, known)
+
+    def _store_whole(self, key: Key, value: Any) -> None:
+        source = self._context.sources[key[0]]
+        has_graph = type(value) not in ATOMIC and any(tensor.grad_fn for tensor in tensors_in(value).values())
+        if has_graph and self._can_be_lazy(key):
+            shards = Shards(source, self._context.site(key))
+            shards.parts, shards.is_whole = [value], True
+            value = shards
+        self._store(key, value)
+
+    def _can_be_lazy(self, key: Key) -> bool:
+        context = self._context
+        return key[0] not in context.outline.scripted and descriptor.install(type(context.sources[key[0]]), key[1])
 
     def _store(self, key: Key, value: Any) -> None:
         (position, name), snapshot = key, self._context.snapshot
@@ -266,3 +279,8 @@ def _can_overwrite(old: Any, new: Any) -> bool:
     if not (is_tensor(old) and is_tensor(new)) or (old.shape, old.dtype) != (new.shape, new.dtype):
         return False
     return old.is_leaf and (old.requires_grad or not new.requires_grad) and not old.is_inference()
+
+
+def _is_expanded(tensor: torch.Tensor) -> bool:
+    """As a learned initial state is, to the length of the shard."""
+    return tensor.layout is torch.strided and not tensor.is_nested and 0 in tensor.stride()

@@ -63,19 +63,25 @@ class BufferWrites:
 
     def were_edited(self, position: int, thorough: bool) -> bool:
         """Whether any replica rebound or edited a buffer of this module."""
-        if not self._trees[0].tables[_torch.BUFFERS][position] and not self._rebound:
-            return False
-        if any(owner == position for owner, _ in (*self._rebound, *self._reshaped)):
+        if position in self._owners_of_changed:
             return True
-        layout = self._context.snapshot.buffer_layout
-        places = [
-            place for owner, place in zip(layout.owners, layout.places, strict=True) if owner == position and place >= 0
-        ]
+        places = self._places_by_owner.get(position, ()) if self._trees[0].tables[_torch.BUFFERS][position] else ()
         for tree, versions in zip(self._trees, self._context.buffer_versions, strict=False):
             if any(_torch.version(tree.buffers[place]) != versions[place] for place in places):
                 return True
         # Writes through `.data` leave no other trace than that the replicas now disagree.
         return thorough and not all(same_bits([tree.buffers[place] for tree in self._trees]) for place in places)
+
+    @functools.cached_property
+    def _owners_of_changed(self) -> set[int]:
+        return {owner for owner, _ in (*self._rebound, *self._reshaped)}
+
+    @functools.cached_property
+    def _places_by_owner(self) -> dict[int, list[int]]:
+        layout, places = self._context.snapshot.buffer_layout, dict[int, list[int]]()
+        for owner, place in zip(layout.owners, layout.places, strict=True):
+            places.setdefault(owner, []).extend([place] if place >= 0 else [])
+        return places
 
     def plan(self) -> list[Step]:
         context = self._context
@@ -148,8 +154,8 @@ class BufferWrites:
                 vars(old).update(vars(new))
                 new = old
         if new is MISSING:
-            del table[name]
-            context.source_buffers.pop(key)
+            table.pop(name, None)
+            context.source_buffers.pop(key, None)
         else:
             table[name] = context.source_buffers[key] = new
 

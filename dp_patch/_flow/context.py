@@ -32,7 +32,7 @@ class Given:
         source: the source's value, merged if the replicas got it afresh.
         becomes_own: the replicas keep these values, as if they had written them.
         whole: device 0's tensors that were not split, and so are no shards however long they are.
-        moved: tensors that were only moved, with their versions. Writes to those are lost.
+        moved: tensors that were only moved. Writes to those are lost.
         copies: mutable objects that were only translated. Writes to those are lost too.
     """
 
@@ -45,12 +45,13 @@ class Given:
     becomes_own: bool = False
     depends_on_batch: bool = False
     whole: list[Tensor] = field(default_factory=list)
-    moved: list[tuple[Tensor, int]] = field(default_factory=list)
+    moved: Stamp | None = None
+    moved_bytes: int = 0
     copies: list[Stamp] = field(default_factory=list)
     own_stamps: list[Stamp] = field(default_factory=list)
 
     def forget_call(self) -> None:
-        self.source, self.values, self.whole, self.moved, self.own_stamps = None, [], [], [], []
+        self.source, self.values, self.whole, self.moved, self.own_stamps = None, [], [], None, []
 
 
 @dataclass
@@ -100,6 +101,9 @@ class Context:
 
     def site(self, key: Key) -> Site:
         return self.outline.site(*key)
+
+    def is_noted(self, key: Key) -> bool:
+        return (self.outline.paths[key[0]], key[1]) in self.journal.rows
 
     def note(self, key: Key, rule: str, reason: str, *, keep_earlier: bool = False) -> None:
         row = self.outline.paths[key[0]], key[1]

@@ -17,7 +17,8 @@ from dp_patch._replicas.survey import Key, Slot
 from dp_patch._replicas.tree import Tree
 from dp_patch._replicas.watch import all_values
 from dp_patch._state import notes, rules
-from dp_patch._state.shards import Shards
+from dp_patch._state.hidden import is_bound_to_a_device
+from dp_patch._state.shards import NEVER_UNSET, Shards
 from dp_patch._state.stamp import Stamp
 from dp_patch._state.values import (
     ATOMIC,
@@ -31,6 +32,7 @@ from dp_patch._state.values import (
     tensors_in,
     warn_too_large,
 )
+from dp_patch._transport.copies import bytes_in
 
 # An own container up to this size is examined again whenever a replica has changed it in place.
 _SMALL_CONTAINER = 64
@@ -42,6 +44,7 @@ class Handout:
     def __init__(self, context: Context, inference: bool) -> None:
         self._context, self._inference = context, inference
         self._moved: dict[int, list[Any]] = {}
+        self._buffers: dict[int, Given] = {}  # a buffer that is registered twice is given once
         self._anchors: list[dict[int, Any]] = [{} for _ in context.trees]  # each replica's private containers
 
     @functools.cached_property
@@ -83,10 +86,12 @@ class Handout:
         if buffer is None or context.rule(key).shared:
             return
         detached = buffer if torch.is_grad_enabled() and buffer.requires_grad else buffer.detach()
-        twin = next((given for given in context.buffers.values() if given.source is buffer), None)
-        if twin is None or twin is context.buffers.get(key):
-            twin = self._give_fresh(key, detached.view_as(detached) if detached is buffer else detached)
-            twin.source, twin.moved = buffer, []
+        twin = self._buffers.get(id(buffer))
+        if twin is None:
+            twin = self._buffers[id(buffer)] = self._give_fresh(
+                key, detached.view_as(detached) if detached is buffer else detached
+            )
+            twin.source, twin.moved = buffer, None
             twin.own_stamps = [Stamp(value) for value in twin.values]
         context.buffers[key] = twin
         place = context.snapshot.buffer_layout.place_of.get(id(buffer))
@@ -97,7 +102,10 @@ class Handout:
 
     def _give(self, key: Key, value: Any, slot: Slot) -> Given:
         try:
-            if type(value) is Shards:
+            if type(value) is Shards and value.is_whole:
+                given = self._give_fresh(key, value.merged())
+                given.refers = True
+            elif type(value) is Shards:
                 given = self._give_shards(key, value)
             elif slot.data:
                 given = self._give_fresh(key, value)
@@ -139,6 +147,8 @@ class Handout:
 
     def _catch_up(self, shards: Shards, rank: int, model: int) -> Any:
         """A copy of replica ``model``'s value, with the shards that replica ``rank`` had before it sat out."""
+        if rank != model and shards.unset_as is not NEVER_UNSET and is_bound_to_a_device(shards.parts[model]):
+            return shards.unset_as  # it cannot be moved, so let the replica build its own
         device = self._context.devices[rank]
         earlier = {path: column.dormant[rank] for path, column in shards.columns.items() if rank in column.dormant}
         distributor = Distributor(shards.devices[model], device, rank, self._context.snapshot.is_member)
@@ -172,8 +182,12 @@ class Handout:
             given.becomes_own = rule.kept and not rule.reduce
         else:
             given.values = self._move(value)
-            tensors = (leaves_of(own, tuples_only=True).values() for own in given.values)
-            given.moved = [(item, _torch.version(item)) for item in chain(*tensors) if self._was_moved(item)]
+            leaves = chain.from_iterable(leaves_of(own, tuples_only=True).values() for own in given.values)
+            moved = list(filter(self._was_moved, leaves))
+            # Writes through `.data` show only in the bits. Those are worth a host sync in the first call alone.
+            is_new = not context.is_noted(key) and not rule.declared
+            given.moved = Stamp(moved, bits=is_new) if moved else None
+            given.moved_bytes = bytes_in(moved) // len(given.values)
         if given.depends_on_batch:
             given.whole = [tensor for path, tensor in tensors_in(given.values[0]).items() if path not in cuts]
         return given
@@ -189,7 +203,11 @@ class Handout:
 
     def _deliver(self, key: Key, given: Given) -> None:
         if given.refers:
-            is_own = given.rule.private or given.becomes_own or type(given.source) is Shards
+            is_own = (
+                given.rule.private
+                or given.becomes_own
+                or type(self._context.snapshot.attributes[key[0]].get(key[1])) is Shards
+            )
             given.values, copies = self._translate(given.values, None if is_own else given.slot, key)
             if not is_own:
                 given.copies = [Stamp(copy, deep=False) for copy in copies]

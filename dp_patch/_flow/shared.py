@@ -49,7 +49,7 @@ def thaw_all(context: Context) -> None:
     """After calls under inference mode, in which replicas may have cached tensors in shared objects."""
     for value in context.snapshot.survey.shared.values():
         if not callable(value) and not is_tensor(value):
-            thaw(value)
+            thaw(value, _NEWEST_ENTRIES)
 
 
 def _overwritable(value: Any, path: Path) -> Iterator[tuple[Path, Any]]:
@@ -61,10 +61,17 @@ def _overwritable(value: Any, path: Path) -> Iterator[tuple[Path, Any]]:
     elif path and len(path) < _DEPTH and type(value) is tuple:
         for item in value[:_DEPTH]:
             yield from _overwritable(item, (*path, None))
+    elif path and type(value) is list and value and all(map(is_tensor, value[-_NEWEST_ENTRIES:])):
+        # A list to which all replicas append has tensors of several devices, or on the host several tensors.
+        devices = {tensor.device for tensor in value[-_NEWEST_ENTRIES:]}
+        if len(value) == 1 or (len(devices) == 1 and value[0].device.type != "cpu"):
+            yield path, value[-1]
 
 
 def _names_its_replica(path: Path, tensor: Any, per_replica: set[Any]) -> bool:
     names = [part for name in path for part in (name if type(name) is tuple else (name,))]
+    if any(type(name) is str and str(tensor.device) in name for name in names):
+        return True
     # A small integer may just as well number a layer, unless it is the tensor's device.
     on_device = tensor.device.index is not None
     return any(

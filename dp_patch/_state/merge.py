@@ -65,7 +65,7 @@ class Merger:
         identity, tensors = tuple(map(id, parts)), self._tensors
         if identity in self._barren:
             return self._barren[identity]
-        self._budget.spend(len(first), len(path))
+        self._budget.spend(len(first), len(path), on=first)
         self._open.add(id(first))
         items = [self.merge(column, (*path, key)) for key, *column in zip(keys_of(first), *rows, strict=True)]
         self._open.remove(id(first))

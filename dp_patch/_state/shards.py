@@ -14,6 +14,7 @@ from dp_patch._lock import LOCK
 from dp_patch._state import notes
 from dp_patch._state.batch import Batch
 from dp_patch._state.columns import Column, Columns, find_columns
+from dp_patch._state.hidden import hidden_in
 from dp_patch._state.inference import thaw
 from dp_patch._state.merge import Guess, Merger, differ
 from dp_patch._state.rules import AUTO, Rule
@@ -32,6 +33,7 @@ from dp_patch._state.values import (
 from dp_patch._warnings import Site, warn, warn_guess
 
 _UNREAD: Any = object()
+NEVER_UNSET: Any = object()
 _REMEDIES = {Guess.MEAN: '"mean"', Guess.FIRST: '"first"'}
 
 live: "weakref.WeakSet[Shards]" = weakref.WeakSet()
@@ -46,6 +48,8 @@ class Shards:
         refers: some part refers to the model, and must be translated for its replica.
         follow_first: every replica continues from device 0's part.
         origin: the source's own value, from which the parts were made.
+        is_whole: there is one value for all, and we are here only to detach it for copies and pickles.
+        unset_as: ``None`` or ``MISSING``, if that is what the source had before the replicas wrote.
         settled_as: the value that took its place on the source, which is no edit by the user.
     """
 
@@ -56,7 +60,8 @@ class Shards:
         self.devices: Sequence[torch.device] = ()
         self.columns: Columns = {}
         self.rule = AUTO
-        self.refers = self.follow_first = False
+        self.refers = self.follow_first = self.is_whole = False
+        self.unset_as: Any = NEVER_UNSET
         self._batch: Batch | None = None  # of the calls whose in-place additions have no columns yet
         self._shown = _UNREAD if origin is MISSING else origin
         self._stamp: Stamp | None = None
@@ -104,6 +109,8 @@ class Shards:
 
     def merged(self) -> Any:
         """The value that one device would hold, or ``MISSING``."""
+        if self.is_whole:
+            return self.parts[0]
         with LOCK:
             if self._outdated and not self.was_edited():
                 # With gradients whatever the reader's mode, or a first read for logging would cut a later loss off.
@@ -141,7 +148,11 @@ class Shards:
         return None if (value := self.read()) is MISSING else _detach(value)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
-        return copy.deepcopy(self._detached(), memo)
+        value = self._detached()
+        for tensor in filter(is_tensor, hidden_in(value)):
+            if tensor.grad_fn is not None:
+                memo.setdefault(id(tensor), tensor.detach().clone())
+        return copy.deepcopy(value, memo)
 
     def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
         value = self._detached()

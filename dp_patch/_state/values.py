@@ -20,6 +20,7 @@ from dp_patch._warnings import Site, warn_guess
 
 MAX_DEPTH = 64
 MAX_ITEMS = 100_000  # numbers and strings do not count
+_REPEAT_COST = 200
 
 Path = tuple[Any, ...]
 
@@ -45,9 +46,12 @@ class TooLarge(Exception):
 class Budget:
     def __init__(self) -> None:
         self._left = MAX_ITEMS
+        self._met: set[int] = set()
 
-    def spend(self, items: int, depth: int) -> None:
-        self._left -= items
+    def spend(self, items: int, depth: int, on: object = None) -> None:
+        """Meeting the container ``on`` again costs extra: nested repeats multiply, and would stall the walk."""
+        self._left -= items + (_REPEAT_COST if on is not None and id(on) in self._met else 0)
+        self._met.add(id(on))
         if self._left < 0 or depth > MAX_DEPTH:
             raise TooLarge
 
@@ -214,7 +218,7 @@ class _Transform:
         self._open.add(id(value))
         items = items_of(value)
         positions = list(compress(range(len(items)), compound_mask(items)))
-        self._budget.spend(len(positions), len(path))
+        self._budget.spend(len(positions), len(path), on=value)
         changed = self._copy_mutable and is_mutable(value)
         keys = keys_of(value) if positions else ()
         for position in positions:

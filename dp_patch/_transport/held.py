@@ -143,6 +143,7 @@ class HeldGradients:
             if self._passes:  # reentrant checkpoints run passes inside and beside each other
                 return
             self._drop_cleared()
+            _negate_zeros([_gradient(entry.parameter) for entry in self._entries.values()])
             for entry in self._entries.values():
                 gradient = _gradient(entry.parameter)
                 entry.seen = weakref.ref(gradient), _torch.version(gradient)
@@ -161,7 +162,7 @@ class HeldGradients:
             return
         if self._norms is None:  # the last backward failed, so there is nothing to compare with
             now = dict(zip(self._entries, self._measure().tolist(), strict=True))
-            zeroed = [key for key in now if now[key] == 0]
+            zeroed = [key for key in now if now[key] == 0]  # believed only if that is all of them
         else:
             norms = torch.cat([self._measure(), self._norms[1]]).tolist()
             now = dict(zip(self._entries, norms, strict=False))
@@ -172,8 +173,7 @@ class HeldGradients:
                     "Gradients were scaled or clipped while no_sync() held the other devices' shares, which missed it. "
                     "Do that after the backward of a forward outside no_sync()."
                 )
-        # Zeroing through `.data` leaves no trace on a gradient that was zero already. It follows the others.
-        for key in list(now) if zeroed and not any(now.values()) else zeroed:
+        for key in zeroed if self._norms or not any(now.values()) else ():
             self._take(key)
 
     def _measure(self) -> Tensor:
@@ -189,7 +189,20 @@ def _gradient(parameter: Tensor) -> Tensor:
 
 def _touched(entry: _Entry) -> bool:
     gradient = _gradient(entry.parameter)
-    return entry.seen is None or entry.seen[0]() is not gradient or entry.seen[1] != _torch.version(gradient)
+    if entry.seen is None or entry.seen[0]() is not gradient or entry.seen[1] != _torch.version(gradient):
+        return True
+    return any(not first.signbit() for first in _first_elements([gradient]))
+
+
+def _negate_zeros(gradients: Sequence[Tensor]) -> None:
+    """Turn a leading 0.0 into -0.0, which is as good, but lets ``.data.zero_()`` show on a gradient of all zeros."""
+    if firsts := _first_elements(gradients):
+        _torch.negate_zeros(firsts)
+
+
+def _first_elements(gradients: Sequence[Tensor]) -> list[Tensor]:
+    dense = [gradient.data for gradient in gradients if not gradient.is_sparse and gradient.numel()]
+    return [(gradient.real if gradient.is_complex() else gradient).as_strided((), ()) for gradient in dense]
 
 
 def _rescaled(before: float, now: float) -> bool:
