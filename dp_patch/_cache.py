@@ -1,8 +1,9 @@
 """Everything that is kept for one source between calls. It hangs on the source, and dies with it."""
 
+import functools
 import weakref
 from collections import deque
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from operator import attrgetter
 from typing import Any
@@ -45,7 +46,7 @@ class Request:
 
 class Cache:
     def __init__(self, root: nn.Module) -> None:
-        self.root: Callable[[], nn.Module | None] = weakref.ref(root, self._forget)
+        self.root = weakref.ref(root, functools.partial(_on_death, weakref.ref(self)))
         self.journal = Journal(type(root).__name__)
         self.held = HeldGradients()
         self.members: dict[int, int] = {}  # the ids of the modules, as of the last call
@@ -118,6 +119,11 @@ class Cache:
             root = self.root()
             settle(root.modules() if root is not None else (), detach=left_device)
 
+    def dissolve(self) -> None:
+        """The source has died. Break the cycle from here through its attributes and back."""
+        self._forget()
+        self.held.discard()
+
     def _snapshot(self, root: nn.Module) -> Snapshot:
         snapshot = self._survey.snapshot() if self._survey else None
         while snapshot is None:
@@ -153,18 +159,16 @@ class Cache:
     def _forget_structure(self, dead: Any = None) -> None:
         self._survey, self._idle = None, {}
 
-    def _forget(self, dead: Any = None) -> None:
-        """Also breaks the cycle from here through the source's attributes and back, once the source has died."""
+    def _forget(self) -> None:
         self._forget_structure()
         while self._awaited:
             self._awaited.pop().give_up()
         self._kept, self._in_window = None, False
-        if dead is not None:
-            self.held, self.root = HeldGradients(), _no_module
 
 
-def _no_module() -> None:
-    return None
+def _on_death(cache: "weakref.ref[Cache]", root: object) -> None:
+    if (orphan := cache()) is not None:
+        orphan.dissolve()
 
 
 def _is_replicable(snapshot: Snapshot, home: torch.device) -> bool:

@@ -101,6 +101,10 @@ class HeldGradients:
                     for share in self._take(key).values():
                         parameter.grad = _add(parameter.grad, share.to(parameter.device))
 
+    def discard(self) -> None:
+        for key in list(self._entries):
+            self._take(key)
+
     def holds_any_of(self, parameters: Iterable[Tensor]) -> bool:
         with self._lock:
             if self._entries.keys().isdisjoint(ids := set(map(id, parameters))):

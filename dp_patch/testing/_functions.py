@@ -128,6 +128,8 @@ _reports(Tensor.get_device, lambda machine, device: device)
 
 @_handles(torch.device, torch._C._nn._parse_to)
 def _parse_device(machine: Machine, func: _Function, /, *args: Any, **kwargs: Any) -> Any:
+    if args and isinstance(args[0], Tensor) and (index := machine.memory.device_of(args[0])) != HOST:
+        args = (machine.devices[index], args[0].dtype, *args[1:])
     # A bare index means the accelerator that torch was built for, which may be none.
     if args and type(args[0]) is int:
         args = (f"cuda:{args[0]}", *args[1:])

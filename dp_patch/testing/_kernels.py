@@ -40,8 +40,10 @@ def run(machine: Machine, device: int, operator: Any, args: tuple[Any, ...], kwa
 def _describe(operator: Any) -> tuple[Callable[..., Any], bool, bool]:
     name = operator._schema.name
     is_missing = name in _CUDA_ONLY and not torch._C._dispatch_has_kernel_for_dispatch_key(name, "CPU")
+    # torch 2.1 hands us the number in `x | 1` as it is, but will not take it back for the same overload.
+    kernel = operator.overloadpacket if name.startswith("aten::bitwise_") else operator
     return (
-        _CUDA_ONLY[name] if is_missing else operator,
+        _CUDA_ONLY[name] if is_missing else kernel,
         torch.Tag.nondeterministic_seeded in operator.tags,
         any(argument.name == "generator" and argument.kwarg_only for argument in operator._schema.arguments),
     )

@@ -229,3 +229,16 @@ def test_streams_are_selected_per_device():
         assert torch.cuda.current_stream(1) == stream != torch.cuda.current_stream(0)
     assert torch.cuda.current_stream(1) == torch.cuda.default_stream(1)
     assert torch.cuda.current_device() == 0
+
+
+def test_a_module_moves_to_the_device_and_dtype_of_a_tensor():
+    with simulated_devices(2):
+        weight = nn.Linear(2, 2).to(torch.zeros(1, dtype=torch.float64).cuda(1)).weight
+        assert (weight.device, weight.dtype) == (torch.device("cuda:1"), torch.float64)
+
+
+def test_bitwise_operators_take_numbers():
+    with simulated_devices(2):
+        numbers = torch.arange(3).cuda(1)
+        numbers |= 4
+        assert ((numbers & 6) ^ 1).tolist() == [5, 5, 7]
