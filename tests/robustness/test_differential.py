@@ -260,7 +260,7 @@ class ModelAndTwin(RuleBasedStateMachine):
         return self.wrapper if route == "wrapper" else nn.DataParallel(self.net, LAYOUTS[route]), self.twin
 
     def avoid_chance_matches(self):
-        """Until a name is known to have a batch axis, a shard shaped like the user's own value is taken to have none."""
+        """Until a name is known to have a batch axis, a shard shaped like the user's value is taken to have none."""
         for module, twin in zip(self.net.modules(), self.twin.modules(), strict=True):
             if self.stored_elsewhere and module not in self.taught:
                 for name in vars(twin).keys() & {"features", "named"}:

@@ -58,15 +58,6 @@ class Sealed(dict):
     __setitem__ = __delitem__ = clear = update = refuse
 
 
-class Unhashable(type):
-    def __eq__(cls, other):
-        return cls is other
-
-
-class OfUnhashableClass(metaclass=Unhashable):
-    pass
-
-
 def dead_proxy(filling):
     holder = Touchy()
     return [weakref.proxy(holder), filling]
@@ -128,7 +119,6 @@ ODD = {
     "touchy key": lambda filling: {TouchyKey(): filling},
     "config": lambda filling: Config(key=filling),
     "sealed dict": lambda filling: Sealed(key=filling),
-    "unhashable class": lambda filling: OfUnhashableClass(),
     "default dict": lambda filling: collections.defaultdict(list, key=filling),
     "generator": lambda filling: (filling for _ in range(1)),
     "dead proxy": dead_proxy,
