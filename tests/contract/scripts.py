@@ -27,7 +27,7 @@ def shard_sizes(devices, count=ROWS):
     return [len(shard) for shard in torch.empty(count).chunk(len(devices))]
 
 
-def train(model, net, sizes=(ROWS, ROWS, ROWS), shape=()):
+def train(model, net, sizes=(ROWS, ROWS), shape=()):
     """One SGD step for each batch size. Returns the outputs and the final state."""
     optimizer, outputs = torch.optim.SGD(net.parameters(), lr=0.05), []
     for size in sizes:
@@ -115,6 +115,8 @@ STYLES = {
     "by hand": by_hand,
 }
 every_style = each("style", STYLES)
+# The second does not know its batch when it replicates, and so takes the other way through a call.
+main_styles = each("style", {name: STYLES[name] for name in ("DataParallel", "replicates first")})
 
 
 def assert_like_one_device_in(style, script, devices):

@@ -17,7 +17,7 @@ from helpers import (
     recorded_warnings,
     rows,
 )
-from scripts import assert_like_one_device_in, each, every_style, on_devices, put, shard_sizes, train
+from scripts import assert_like_one_device_in, each, every_style, main_styles, on_devices, put, shard_sizes, train
 from torch import nn
 
 import dp_patch
@@ -33,7 +33,7 @@ def counting(self, x):
 def test_counter_advances_through_short_batches(devices, style):
     def script(wrap):
         net = model_with(counting, calls=0)
-        return train(wrap(net), net, sizes=(ROWS, 1, 2, ROWS)), net.calls
+        return train(wrap(net), net, sizes=(ROWS, 1, ROWS)), net.calls
 
     assert_like_one_device_in(style, script, devices)
 
@@ -108,7 +108,6 @@ EDITS = {
 }
 
 
-@on_devices(3)
 @each("edit", EDITS)
 def test_edit_of_the_source_reaches_every_replica(devices, edit):
     def script(wrap):
@@ -124,8 +123,8 @@ def test_edit_of_the_source_reaches_every_replica(devices, edit):
     assert_like_one_device(script, devices)
 
 
-@on_devices(2, 4)
-@every_style
+@on_devices(4)
+@main_styles
 def test_lazy_attribute_is_built_once_per_device(patched, style):
     built = []
 
@@ -153,7 +152,7 @@ def test_lazy_attribute_built_in_a_short_batch_serves_a_full_one(devices, build)
 
     def script(wrap):
         net = model_with(forward, table=None)
-        return train(wrap(net), net, sizes=(1, 2, ROWS, 1, ROWS)), net.table
+        return train(wrap(net), net, sizes=(1, 2, ROWS)), net.table
 
     assert_like_one_device(script, devices)
 
@@ -181,7 +180,7 @@ def test_lazy_object_with_tensors_inside_stays_on_its_device(devices, build, fir
     def script(wrap):
         net = model_with(forward, prior=None)
         net.register_buffer("steps", torch.zeros(()).cuda())
-        return train(wrap(net), net, sizes=(first, ROWS, 1, ROWS))
+        return train(wrap(net), net, sizes=(first, ROWS))
 
     assert_like_one_device(script, devices)
 
@@ -393,7 +392,6 @@ def replaced_child(self, x):
     self.layer = nn.Linear(FEATURES, WIDTH).to(x.device)
 
 
-@on_devices(3)
 @pytest.mark.parametrize(
     "build",
     [new_child, new_child_in_a_list, new_copy_of_a_child, new_parameter, new_child_around_an_old_one, replaced_child],

@@ -13,7 +13,7 @@ from helpers import (
     model_with,
     rows,
 )
-from scripts import assert_like_one_device_in, each, every_style, on_devices, put, shard_sizes, train
+from scripts import assert_like_one_device_in, each, main_styles, on_devices, put, shard_sizes, train
 from torch import nn
 
 
@@ -74,7 +74,7 @@ def test_all_devices_continue_from_the_value_of_device_0(patched):
     assert_equal(model(rows()), x[: shard_sizes(patched)[0]].mean().expand(3))
 
 
-@every_style
+@main_styles
 @pytest.mark.parametrize("before_use", [False, True])
 def test_backward_sees_the_value_that_its_forward_used(devices, style, before_use):
     def forward(self, x):

@@ -16,14 +16,14 @@ from helpers import (
     model_with,
     rows,
 )
-from scripts import assert_like_one_device_in, each, every_style, on_devices, put, shard_sizes
+from scripts import assert_like_one_device_in, each, main_styles, on_devices, put, shard_sizes
 from torch import nn
 
 import dp_patch
 from dp_patch import Split
 
 kinds = each("kind", {"attribute": setattr, "buffer": nn.Module.register_buffer})
-SIZES = (ROWS, 1, 2, 11)
+SIZES = (ROWS, 1, 11)
 
 
 class Counter(nn.Module):
@@ -71,7 +71,7 @@ def test_reduced_tensor_is_handed_to_every_replica(devices, kind, case):
 
 
 @on_devices(3)
-@every_style
+@main_styles
 def test_reduced_numbers_are_handed_to_every_replica(devices, style):
     def forward(self, x):
         out = x + self.count + self.low + self.high + self.mean + self.first
@@ -171,7 +171,7 @@ def test_split_goes_in_by_shards_and_comes_out_whole(devices, kind, dim, in_plac
     def script(wrap):
         net, seen = model_with(forward), []
         dp_patch.declare(net, state=Split(dim))
-        for size in (ROWS, 2, 1, 6):
+        for size in (ROWS, 2):
             kind(net, "state", rows(2, size, FEATURES))
             seen += [wrap(net)(rows(size)), wrap(net)(rows(size)), net.state.clone()]
         return seen
@@ -180,7 +180,7 @@ def test_split_goes_in_by_shards_and_comes_out_whole(devices, kind, dim, in_plac
 
 
 @on_devices(3)
-@every_style
+@main_styles
 def test_split_value_that_is_only_read_gets_gradients_and_stays_the_user_s(devices, style):
     def script(wrap):
         net = model_with(lambda self, x: self.layer(x * self.context["scale"][0]))

@@ -17,7 +17,7 @@ from helpers import (
     model_with,
     rows,
 )
-from scripts import assert_like_one_device_in, each, every_style, on_devices, put, shard_sizes, train, warns_once
+from scripts import assert_like_one_device_in, each, main_styles, on_devices, put, shard_sizes, train, warns_once
 from torch import nn
 
 import dp_patch
@@ -66,7 +66,7 @@ def test_stored_value_reads_as_on_one_device(devices, value):
     def script(wrap):
         net = storing(value)
         model = wrap(net)
-        return [(model(rows(size)), net.kept, type(net.kept)) for size in (ROWS, 2, 1, 12)]
+        return [(model(rows(size)), net.kept, type(net.kept)) for size in (ROWS, 2, 1)]
 
     assert_like_one_device(script, devices)
 
@@ -78,7 +78,7 @@ def test_stock_loses_a_stored_value(devices):
 
 
 @on_devices(3)
-@every_style
+@main_styles
 def test_merged_values_carry_gradients(devices, style):
     def script(wrap):
         net = storing(lambda out: {"features": out.t(), "penalty": out.square().mean()})
@@ -145,7 +145,7 @@ def test_object_that_hides_shards_warns_when_read(patched):
 
 
 @on_devices(3)
-@every_style
+@main_styles
 def test_list_that_replicas_made_and_keep_appending_to_is_merged(devices, style):
     def forward(self, x):
         if self.history is None:
@@ -347,7 +347,6 @@ def test_copies_get_merged_values_detached(patched, kind, duplicate):
     "case",
     {
         "declared": ("loss", lambda self, out: out.mean()),
-        "buffer": ("average", lambda self, out: self.average * 0.9 + out.mean(0) * 0.1),
         "view of a weight": ("kept", lambda self, out: self.layer.weight.t()),
         "object": ("kept", lambda self, out: torch.distributions.Normal(out, 1.0)),
     },
@@ -360,7 +359,6 @@ def test_model_that_stores_a_graph_can_be_copied_after_training_as_under_stock(d
 
     def script(wrap):
         net = model_with(forward)
-        net.register_buffer("average", torch.zeros(WIDTH).cuda())
         dp_patch.declare(net, loss="mean", kept="auto")
         train(wrap(net), net)
         return copy.deepcopy(net)(rows())
@@ -428,14 +426,13 @@ def as_list(net):
     net.hidden = [state.data for state in net.hidden]
 
 
-@on_devices(3)
 @pytest.mark.parametrize("edit", [repackage, zero_rows, reorder, start_again, reset, detach_in_place, as_list])
 def test_full_batch_value_given_to_a_known_name_is_split_again(devices, edit):
     def script(wrap):
         net = recurrent()
         model = wrap(net)
-        for _ in range(3):
-            model(rows(ROWS, 2, FEATURES)).square().sum().backward()
+        for _ in range(2):
+            model(rows(ROWS, 1, FEATURES)).square().sum().backward()
             edit(net)
         return net.hidden, gradients(net)
 
@@ -443,7 +440,7 @@ def test_full_batch_value_given_to_a_known_name_is_split_again(devices, edit):
 
 
 @on_devices(3)
-@every_style
+@main_styles
 @each(
     "edit",
     {

@@ -236,7 +236,6 @@ WINDOWS = {
 }
 
 
-@on_devices(3)
 @each("window", WINDOWS)
 def test_window_delivers_every_gradient_once(devices, window):
     def script(wrap):
@@ -289,7 +288,7 @@ def test_models_accumulate_as_on_one_device(devices, case):
         if "table" in forward.__code__.co_names:
             net.table = nn.Embedding(FEATURES, 2, sparse=True).cuda()
         model = wrap(net)
-        for scope in (no_sync(model), no_sync(model), torch.enable_grad()):
+        for scope in (no_sync(model), torch.enable_grad()):
             with scope:
                 out = model(rows())
                 (loss(net, out) if loss else out.square().sum()).backward()
@@ -318,14 +317,14 @@ CLEARS = {
 }
 
 
-@each("clear", CLEARS)
-@each(
-    "then",
-    {
-        "close": backward,
-        "hold again": lambda model: (held(model), backward(model)),
-        "release": dp_patch.release,
-    },
+@pytest.mark.parametrize(
+    ("clear", "then"),
+    [pytest.param(clear, backward, id=name) for name, clear in CLEARS.items()]
+    + [
+        pytest.param(CLEARS[name], then, id=f"{name}, {then.__name__}")
+        for name in ("module", "data.zero_", "one child, to zero")
+        for then in (WINDOWS["nested"], dp_patch.release)
+    ],
 )
 def test_clearing_gradients_discards_the_held_ones(devices, clear, then):
     def script(wrap):

@@ -15,7 +15,7 @@ from helpers import (
     model_with,
     rows,
 )
-from scripts import each, on_devices, put, train
+from scripts import each, put, train
 from torch import nn
 from torch.nn import functional as F
 
@@ -192,7 +192,6 @@ USES = [
 ]
 
 
-@on_devices(3)
 @pytest.mark.parametrize("forward", USES)
 def test_forward_that_handles_its_parameters_trains_as_on_one_device(devices, forward):
     def script(wrap):
@@ -213,7 +212,7 @@ def test_forward_that_handles_its_parameters_evaluates_and_then_trains(devices, 
         # One device would be left with inference tensors for weights.
         with mode() if model is not net else torch.no_grad():
             out = model(rows())
-        return out, train(model, net)
+        return out, train(model, net, sizes=(ROWS,))
 
     assert_like_one_device(script, devices)
 

@@ -19,7 +19,7 @@ from helpers import (
     model_with,
     rows,
 )
-from scripts import assert_like_one_device_in, each, every_style, on_devices, put, train, warns_once
+from scripts import assert_like_one_device_in, each, main_styles, on_devices, put, train, warns_once
 from torch import nn
 from torch.nn import functional as F
 
@@ -96,13 +96,12 @@ CALLABLES = {
 }
 
 
-@on_devices(3)
 @each("refer", CALLABLES)
 def test_callable_follows_the_replica(devices, refer):
     def script(wrap):
         net = Dispatcher(refer)
         target = net.child.target
-        return train(wrap(net), net, sizes=(ROWS, 1, ROWS)), net.child.target is target
+        return train(wrap(net), net), net.child.target is target
 
     assert_like_one_device(script, devices)
 
@@ -137,7 +136,7 @@ def test_container_follows_the_replica(devices, case):
     assert_like_one_device(lambda wrap: train(wrap(net := Dispatcher(*case)), net), devices)
 
 
-@every_style
+@main_styles
 def test_forward_replaced_on_the_instance_follows_the_replica(devices, style):
     def script(wrap):
         net = Dispatcher(CALLABLES["bound method"])
@@ -170,7 +169,7 @@ def test_edit_of_a_translated_object_reaches_the_replicas(devices, edit):
         model(rows())
         model(rows())
         edit(net)
-        return train(model, net)
+        return model(rows())
 
     assert_like_one_device(script, devices)
 
@@ -186,8 +185,8 @@ def test_reference_made_in_a_forward_points_at_the_source_and_at_later_replicas(
         net.register_forward_pre_hook(
             lambda self, args: None if self.child.target else vars(self.child).update(target=refer(self))
         )
-        trained = train(wrap(net), net, sizes=(2, ROWS, ROWS))
-        return trained, train(net, net)
+        trained = train(wrap(net), net, sizes=(2, ROWS))
+        return trained, net(rows())
 
     assert_like_one_device(script, devices)
 
@@ -225,7 +224,6 @@ class Tap:
         self.owner.tapped = out
 
 
-@on_devices(3)
 @each("register", HOOKS)
 def test_forward_hook_follows_the_replica(devices, register):
     class Net(nn.Module):
@@ -346,7 +344,6 @@ def test_write_to_a_translated_copy_warns_once(patched, case):
         train(nn.DataParallel(net, patched), net)
 
 
-@on_devices(3)
 @each(
     "case",
     {

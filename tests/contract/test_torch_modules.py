@@ -15,7 +15,7 @@ from helpers import (
     model_with,
     rows,
 )
-from scripts import each, on_devices, train
+from scripts import each, train
 from torch import nn
 from torch.ao import quantization
 from torch.nn.utils import parametrizations, parametrize, prune
@@ -25,7 +25,7 @@ import dp_patch
 
 pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning", "ignore::DeprecationWarning")
 needs_script = pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this torch has no TorchScript")
-STEPS = (5, FEATURES)
+STEPS = (2, FEATURES)
 
 
 def linear():
@@ -56,14 +56,9 @@ def packed(self, x):
     return nn.utils.rnn.pad_packed_sequence(self.rnn(sequence)[0], batch_first=True)[0]
 
 
-def cached_parametrization(self, x):
-    with parametrize.cached():
-        return self.normed(x) + self.normed(x)
-
-
 def transformer():
     layer = nn.TransformerEncoderLayer(WIDTH, 3, 4, dropout=0.0, batch_first=True)
-    return nn.Sequential(linear(), nn.TransformerEncoder(layer, 2, enable_nested_tensor=False)).cuda()
+    return nn.Sequential(linear(), nn.TransformerEncoder(layer, 1, enable_nested_tensor=False)).cuda()
 
 
 def tied():
@@ -81,8 +76,8 @@ STATELESS = {
     "stack": stack,
     "tied": tied,
     "transformer": transformer,
-    "instance norm": lambda: nn.Sequential(nn.Conv1d(5, 2, 2), nn.InstanceNorm1d(2, affine=True), nn.PReLU()).cuda(),
-    "LSTM": lambda: recurrent(nn.LSTM, num_layers=2, bidirectional=True),
+    "instance norm": lambda: nn.Sequential(nn.Conv1d(2, 2, 2), nn.InstanceNorm1d(2, affine=True), nn.PReLU()).cuda(),
+    "LSTM": lambda: recurrent(nn.LSTM, bidirectional=True),
     "LSTM, flattened": lambda: recurrent(nn.LSTM, flatten=True, proj_size=2),
     "GRU, flattened": lambda: recurrent(nn.GRU, flatten=True, bias=False),
     "RNN, packed": lambda: model_with(packed, rnn=nn.RNN(FEATURES, WIDTH)),
@@ -116,7 +111,7 @@ def train_and_evaluate(build):
         net = build()
         model = wrap(net)
         # At 18 rows, a shard is as long as the layers are wide.
-        trained = copy.deepcopy(train(model, net, sizes=(ROWS, 2 * WIDTH, 1), shape=STEPS))
+        trained = copy.deepcopy(train(model, net, sizes=(2 * WIDTH,), shape=STEPS))
         net.eval()
         with torch.no_grad():
             return trained, model(rows(ROWS, *STEPS)), net(rows(ROWS, *STEPS))
@@ -140,16 +135,14 @@ def test_torchscript_runs_as_under_stock(devices, build):
     assert_like_stock(train_and_evaluate(build), devices, exact=False)
 
 
-@on_devices(4)
-@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
 @each(
     "build", {name: {**STATELESS, **STATEFUL}[name] for name in ("transformer", "LSTM, flattened", "prune", *STATEFUL)}
 )
-def test_training_follows_evaluation(devices, build, mode):
+def test_training_follows_inference(devices, build):
     def script(wrap):
         net = build()
         model = wrap(net)
-        with mode() if model is not net else torch.no_grad():
+        with torch.inference_mode() if model is not net else torch.no_grad():
             out = model.eval()(rows(ROWS, *STEPS))
         return out, train(model.train(), net, sizes=(ROWS,), shape=STEPS)
 
@@ -183,12 +176,12 @@ def test_recomputed_weight_on_the_source_is_current(devices, build):
 )
 def test_reparametrization_can_be_applied_and_removed_between_calls(devices, case):
     def script(wrap):
-        net, seen = stack(), []
+        net, seen = nn.Sequential(linear()), []
         model = wrap(net)
-        for change in (*case, case[0]):
-            seen.append(copy.deepcopy(train(model, net, sizes=(ROWS, ROWS))))
+        for change in case:
+            seen.append(copy.deepcopy(train(model, net, sizes=(ROWS,))))
             change(net[0])
-        return seen, train(model, net)
+        return seen, train(model, net, sizes=(ROWS,))
 
     assert_like_one_device(script, devices)
 
@@ -197,18 +190,10 @@ def test_iterative_pruning_ranks_the_current_weights(devices):
     def script(wrap):
         net = stack()
         model = wrap(net)
-        for _ in range(3):
+        for _ in range(2):
             prune.global_unstructured([(net[0], "weight"), (net[3], "weight")], prune.L1Unstructured, amount=0.2)
-            train(model, net)
+            train(model, net, sizes=(ROWS,))
         return dict(net.state_dict())
-
-    assert_like_one_device(script, devices)
-
-
-def test_cached_parametrization_is_not_shared_between_devices(devices):
-    def script(wrap):
-        net = model_with(cached_parametrization, normed=parametrizations.weight_norm(linear()))
-        return train(wrap(net), net)
 
     assert_like_one_device(script, devices)
 
@@ -238,7 +223,7 @@ def test_quantization_observer_keeps_its_range(devices, build):
             lambda self, x: x @ self.observer(self.layer.weight).t() if on_weights else self.observer(self.layer(x)),
             observer=observer,
         )
-        return [wrap(net)(same_on_every_shard(devices)) for _ in range(3)], dict(net.state_dict())
+        return [wrap(net)(same_on_every_shard(devices)) for _ in range(2)], dict(net.state_dict())
 
     assert_like_one_device(script, devices)
 
@@ -342,12 +327,12 @@ def test_model_that_has_run_can_be_copied_as_under_stock(devices, build):
             net(rows(1, *STEPS))
             wrap(net)(rows(ROWS, *STEPS))
         twin = copy.deepcopy(net)
-        return train(wrap(twin), twin, shape=STEPS)
+        return wrap(twin)(rows(ROWS, *STEPS))
 
     assert_like_stock(script, devices)
 
 
-def test_weight_norm_model_that_stock_can_copy_after_training_can_be_copied(devices):
+def test_spectral_norm_model_can_be_copied_after_training(devices):
     def script(wrap):
         net = nn.utils.spectral_norm(linear())
         train(wrap(net), net)

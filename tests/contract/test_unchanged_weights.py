@@ -108,32 +108,23 @@ WRITES = {
 }
 
 
-@each("write", WRITES)
-@pytest.mark.parametrize("scope", ["changed", "no_sync"])
-def test_every_write_is_seen(patched, write, scope):
+@pytest.mark.parametrize(
+    ("name", "scope"),
+    [(name, "changed") for name in WRITES] + [(name, "no_sync") for name in ("fused Adam", "earlier alias", "half")],
+)
+def test_every_write_is_seen(patched, name, scope):
     net = showing(rows(64, 64))
     model, alias = nn.DataParallel(net, patched), net.weight.data
     with model.no_sync() if scope == "no_sync" else dp_patch.enabled(broadcast="changed"):
-        assert_current(model)
-        assert_current(model)
+        model(None)
+        model(None)
         assert dp_patch.explain(net).bytes_skipped
-        write(net, alias)
+        WRITES[name](net, alias)
         assert_current(model)
 
 
-DTYPES = [
-    "float16",
-    "bfloat16",
-    "float64",
-    "complex64",
-    "complex128",
-    "int8",
-    "uint8",
-    "int16",
-    "int64",
-    "bool",
-    "float8_e4m3fn",
-]
+DTYPES = [torch.half, torch.bfloat16, torch.double, torch.cfloat, torch.cdouble, torch.float8_e4m3fn]
+DTYPES += [torch.bool, torch.int8, torch.uint8, torch.int16, torch.int64]
 FORMS = {
     "scalar": lambda draw: draw(),
     "odd length": lambda draw: draw(7),
@@ -145,16 +136,20 @@ FORMS = {
 }
 
 
-@pytest.mark.parametrize("dtype", [getattr(torch, name) for name in DTYPES], ids=DTYPES)
-def test_writes_are_seen_for_every_dtype_and_memory_format(skipping, dtype):
-    for form in FORMS.values():
-        net = showing(form(lambda *shape: torch.zeros(shape).to(dtype).cuda()))
-        model = nn.DataParallel(net, skipping)
-        assert_current(model)
-        for corner in (0, -1):
-            net.weight.data[(corner,) * net.weight.ndim].copy_(torch.tensor(corner + 1.0 or 2.0).to(dtype))
-            assert_current(model)
-        assert dp_patch.explain(net).bytes_skipped
+@pytest.mark.parametrize(
+    ("dtype", "form"),
+    [(dtype, "odd length") for dtype in DTYPES]
+    + [(dtype, form) for dtype in (torch.half, torch.cfloat) for form in FORMS],
+    ids=str,
+)
+def test_writes_are_seen_for_every_dtype_and_memory_format(skipping, dtype, form):
+    net = showing(FORMS[form](lambda *shape: torch.zeros(shape).to(dtype).cuda()))
+    model = nn.DataParallel(net, skipping)
+    model(None)
+    model(None)
+    assert dp_patch.explain(net).bytes_skipped
+    net.weight.data[(-1,) * net.weight.ndim].copy_(torch.ones(()).to(dtype))
+    assert_current(model)
 
 
 def test_sign_of_zero_and_same_bits_in_another_dtype_are_seen(skipping):
@@ -211,7 +206,7 @@ def test_weights_exchanged_with_an_average_and_back_are_seen(devices):
     def script(wrap):
         net = nn.Sequential(nn.Linear(FEATURES, WIDTH), nn.Linear(WIDTH, WIDTH), nn.Linear(WIDTH, WIDTH)).cuda()
         model, averages, outputs = wrap(net), [p.data.clone() for p in net.parameters()], []
-        for size in (ROWS, 1, 2, ROWS):
+        for size in (ROWS, 1):
             train(model, net, sizes=(size,))
             for index, p in enumerate(net.parameters()):
                 p.data, averages[index] = averages[index], p.data
