@@ -5,12 +5,13 @@ import weakref
 from collections.abc import Sequence
 from typing import Any
 
-import torch
 from torch import nn
 
+from dp_patch._flow import one_way
 from dp_patch._flow.adoption import Adoption
 from dp_patch._flow.buffers import BufferWrites
 from dp_patch._flow.context import Context, Given, Restorer, Step
+from dp_patch._flow.views import WeightViews
 from dp_patch._replicas import references
 from dp_patch._replicas.outline import attributes_of
 from dp_patch._replicas.survey import BOOKKEEPING, REGISTRIES, Key, Slot
@@ -23,9 +24,6 @@ from dp_patch._state.inference import thaw
 from dp_patch._state.merge import equal_constants
 from dp_patch._state.shards import Shards, judge_columns
 from dp_patch._state.values import ATOMIC, MISSING, TooLarge, is_tensor, refill, tensors_in
-from dp_patch._warnings import warn_guess, warn_once
-
-LARGE_MOVE = 16 * 2**20
 
 
 class AttributeWrites:
@@ -45,6 +43,7 @@ class AttributeWrites:
         self._context, self._batch, self._restorers = context, batch, restorers
         self._structure, self._buffers = structure, buffers
         self._trees = context.trees[: batch.replicas]
+        self._views = WeightViews(context.snapshot, batch)
 
     def plan(self, changes: Sequence[Changes]) -> list[Step]:
         context = self._context
@@ -102,40 +101,11 @@ class AttributeWrites:
         return dict.get(self._trees[rank].spaces[key[0]], key[1], MISSING)
 
     def _plan_unwritten(self, key: Key, given: Given) -> list[Step]:
-        context = self._context
-        stored = context.snapshot.attributes[key[0]].get(key[1])
+        stored = self._context.snapshot.attributes[key[0]].get(key[1])
         if type(stored) is Shards and not stored.is_whole:
             return [functools.partial(stored.note_call, self._batch)]
-        if given.refers:
-            context.note(key, "follow", "refers to the model, so each replica gets its own", keep_earlier=True)
-        elif given.is_moved:
-            context.note(key, "move", "names device 0, so it is moved on every call", keep_earlier=True)
-        if any(stamp.changed() for stamp in given.copies):
-            context.note(key, "follow", "refers to the model and is copied; writes to the copy were lost")
-            problem = (
-                "refers to the model, so each replica gets a translated copy of it, and a write to that copy was lost"
-            )
-            if key[1].isidentifier():
-                warn_guess(context.site(key), problem, '"stock"')
-            else:
-                warn_once(
-                    context.site(key), problem, 'Keep what it writes in an attribute declared "local" or "stock".'
-                )
-        if len(self._trees) > 1 and not given.rule.declared:
-            self._check_moved(key, given)
+        one_way.review(self._context, key, given, len(self._trees))
         return []
-
-    def _check_moved(self, key: Key, given: Given) -> None:
-        context = self._context
-        if given.moved and given.moved.changed():
-            context.note(key, "move", "moved on every call; only device 0's in-place writes are kept")
-            problem = (
-                'is moved to each device and was written in place there. Rule "auto" keeps only device 0\'s writes'
-            )
-            warn_guess(context.site(key), f'{problem}; "sum" would add them all', '"stock"')
-        if (size := given.moved_bytes) > LARGE_MOVE:
-            problem = f'is a plain tensor of {size >> 20} MB, which rule "auto" moves to every device on each call'
-            warn_guess(context.site(key), problem, '"stock"')
 
     def _plan_registered(self, key: Key, value: Any) -> list[Step]:
         """The name is that of a child, a parameter or a buffer on device 0."""
@@ -159,9 +129,8 @@ class AttributeWrites:
             parts, weights, in_place = [current, *parts], (0, *weights), False
         value = thaw(rules.reduce(rule, context.site(key), old, parts, weights, context.devices[0]))
         context.note(key, rule.label, "declared")
-        context.attributes.setdefault(
-            key, Given(rule, old, [], Slot(data=True, refers=False))
-        )  # in case they run again
+        # Replicas that run again are handed the result.
+        context.attributes.setdefault(key, Given(rule, old, [], Slot(data=True, refers=False)))
         return [functools.partial(self._store_reduced, key, old if in_place else MISSING, value)]
 
     def _store_reduced(self, key: Key, old: Any, value: Any) -> None:
@@ -180,13 +149,7 @@ class AttributeWrites:
                 return True
         except TooLarge:
             return False
-        tensors = [tensor for tensor in tensors_in(value).values() if not self._context.snapshot.is_member(tensor)]
-        views = {_storage_of(tensor) for tensor in tensors if not _is_expanded(tensor)} - {0}
-        return bool(views) and not views.isdisjoint(self._weight_storages)
-
-    @functools.cached_property
-    def _weight_storages(self) -> set[int]:
-        return set(map(_storage_of, self._context.snapshot.parameters + self._context.snapshot.buffers))
+        return self._views.occur_in(value)
 
     def _plan_shards(
         self, key: Key, rule: rules.Rule, before: Any, parts: list[Any], refers: bool, rebound: bool
@@ -197,18 +160,15 @@ class AttributeWrites:
         columns = self._find_columns(key, rule, parts, before)
         batched = any(column.axis is not None for column in columns.values())
         follow_first = (
-            rebound and not (rule.declared or batched) and self._members_changed(key[0], thorough=not columns)
+            rebound
+            and not (rule.declared or batched)
+            and self._members_changed(key[0], thorough=not columns)
+            and not is_bound_to_a_device(parts[0])
         )
-        follow_first = follow_first and not is_bound_to_a_device(parts[0])
         if follow_first:
             context.note(key, "first", "its module's buffers or members changed in the same call")
-        elif batched:
-            axes = sorted({column.axis for column in columns.values() if column.axis is not None})
-            context.note(key, rule.label, f"concatenated along batch axis {', '.join(map(str, axes))} when read")
-        elif is_tensor(parts[0]) and parts[0].ndim == 0 and parts[0].is_floating_point():
-            context.note(key, rule.label, "a scalar on each device; their mean, weighted by shard size, when read")
         else:
-            context.note(key, rule.label, "each device keeps its own; no batch axis, so the source shows device 0's")
+            context.note(key, rule.label, _describe_merge(columns, parts[0]))
 
         def store() -> None:
             shards = (
@@ -268,19 +228,15 @@ class AttributeWrites:
         snapshot.attributes[position] = snapshot.attributes[position] | {name: value}
 
 
-def _storage_of(tensor: torch.Tensor) -> int:
-    try:
-        return tensor.untyped_storage().data_ptr()
-    except (RuntimeError, NotImplementedError):
-        return 0
+def _describe_merge(columns: Columns, first: Any) -> str:
+    if axes := sorted({column.axis for column in columns.values() if column.axis is not None}):
+        return f"concatenated along batch axis {', '.join(map(str, axes))} when read"
+    if any(tensor.ndim == 0 and tensor.is_floating_point() for tensor in tensors_in(first).values()):
+        return "a scalar on each device; their mean, weighted by shard size, when read"
+    return "each device keeps its own; no batch axis, so the source shows device 0's"
 
 
 def _can_overwrite(old: Any, new: Any) -> bool:
     if not (is_tensor(old) and is_tensor(new)) or (old.shape, old.dtype) != (new.shape, new.dtype):
         return False
     return old.is_leaf and (old.requires_grad or not new.requires_grad) and not old.is_inference()
-
-
-def _is_expanded(tensor: torch.Tensor) -> bool:
-    """As a learned initial state is, to the length of the shard."""
-    return tensor.layout is torch.strided and not tensor.is_nested and 0 in tensor.stride()

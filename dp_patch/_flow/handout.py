@@ -1,30 +1,24 @@
-"""From the source to the replicas: attributes, hooks and tensor attributes that cannot simply be shared."""
+"""From the source to the replicas: the attributes and buffers that cannot simply be shared."""
 
 import functools
-from collections import deque
-from collections.abc import Callable, Sequence
-from itertools import chain, compress, count
+from collections.abc import Callable
+from itertools import chain
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from dp_patch import _torch
 from dp_patch._flow.context import Context, Given
 from dp_patch._flow.distribute import Distributor, find_cuts
-from dp_patch._replicas import references
+from dp_patch._flow.translation import Translation
 from dp_patch._replicas.survey import Key, Slot
-from dp_patch._replicas.tree import Tree
-from dp_patch._replicas.watch import all_values
 from dp_patch._state import notes, rules
 from dp_patch._state.hidden import is_bound_to_a_device
 from dp_patch._state.shards import NEVER_UNSET, Shards
 from dp_patch._state.stamp import Stamp
 from dp_patch._state.values import (
-    ATOMIC,
     MISSING,
     TooLarge,
-    compound_mask,
     is_container,
     is_mutable,
     is_tensor,
@@ -45,7 +39,7 @@ class Handout:
         self._context, self._inference = context, inference
         self._moved: dict[int, list[Any]] = {}
         self._buffers: dict[int, Given] = {}  # a buffer that is registered twice is given once
-        self._anchors: list[dict[int, Any]] = [{} for _ in context.trees]  # each replica's private containers
+        self._translation = Translation(context)
 
     @functools.cached_property
     def _distributors(self) -> list[Distributor]:
@@ -63,11 +57,10 @@ class Handout:
             self._deliver(key, given)
             if given.rule.private:
                 value = snapshot.attributes[key[0]][key[1]]
-                for own, tree in zip(self._anchors, context.trees, strict=True):
-                    own[id(value.origin if type(value) is Shards else value)] = dict.get(tree.spaces[key[0]], key[1])
-        self._translate_hooks()
-        self._copy_tensor_attributes(snapshot.parameters, [tree.parameters for tree in context.trees])
-        self._copy_tensor_attributes(snapshot.buffers, [tree.buffers for tree in context.trees])
+                self._translation.anchor(value.origin if type(value) is Shards else value, key)
+        self._translation.translate_hooks()
+        self._translation.copy_tensor_attributes(snapshot.parameters, [t.parameters for t in context.trees], self._move)
+        self._translation.copy_tensor_attributes(snapshot.buffers, [t.buffers for t in context.trees], self._move)
 
     def give_again(self, wanted: Callable[[Given], bool]) -> None:
         """For replicas that were made before their batch was known, or that run more than once."""
@@ -85,12 +78,10 @@ class Handout:
         buffer = context.source_buffers.get(key)
         if buffer is None or context.rule(key).shared:
             return
-        detached = buffer if torch.is_grad_enabled() and buffer.requires_grad else buffer.detach()
         twin = self._buffers.get(id(buffer))
         if twin is None:
-            twin = self._buffers[id(buffer)] = self._give_fresh(
-                key, detached.view_as(detached) if detached is buffer else detached
-            )
+            alias = buffer.view_as(buffer) if torch.is_grad_enabled() and buffer.requires_grad else buffer.detach()
+            twin = self._buffers[id(buffer)] = self._give_fresh(key, alias)
             twin.source, twin.moved = buffer, None
             twin.own_stamps = [Stamp(value) for value in twin.values]
         context.buffers[key] = twin
@@ -132,9 +123,8 @@ class Handout:
         given = Given(rule, shards, [], refers=shards.refers, depends_on_batch=shards.has_batch_axis)
         for rank, device in enumerate(context.devices):
             in_place = rank < own and shards.devices[rank] == device
-            given.values.append(
-                shards.parts[rank] if in_place else self._catch_up(shards, rank, rank if rank < own else 0)
-            )
+            model = rank if rank < own else 0
+            given.values.append(shards.parts[rank] if in_place else self._catch_up(shards, rank, model))
             given.becomes_own |= not in_place
         if shards.refers and any(map(is_mutable, given.values)):
             given.becomes_own = True  # translation copies them, so edits would be lost otherwise
@@ -170,11 +160,8 @@ class Handout:
             rules.check_reducible(rule, context.site(key), value)
         axes = None if rule.reduce else notes.batch_axes_of(context.sources[key[0]], key[1])
         given.depends_on_batch = rule.dim is not None or axes is not None
-        cuts = (
-            find_cuts(value, rule, axes, context.batch, context.site(key))
-            if given.depends_on_batch and context.batch
-            else {}
-        )
+        batch = context.batch if given.depends_on_batch else None
+        cuts = find_cuts(value, rule, axes, batch, context.site(key)) if batch else {}
         if cuts or rule.private or keep:
             given.values = [distributor.copy(value, cuts, rule.private) for distributor in self._distributors]
             if rule.private and not rule.reduce and not is_container(value):
@@ -203,94 +190,12 @@ class Handout:
 
     def _deliver(self, key: Key, given: Given) -> None:
         if given.refers:
-            is_own = (
-                given.rule.private
-                or given.becomes_own
-                or type(self._context.snapshot.attributes[key[0]].get(key[1])) is Shards
-            )
-            given.values, copies = self._translate(given.values, None if is_own else given.slot, key)
+            stored = self._context.snapshot.attributes[key[0]].get(key[1])
+            is_own = given.rule.private or given.becomes_own or type(stored) is Shards
+            given.values, copies = self._translation.translate(given.values, None if is_own else given.slot, key)
             if not is_own:
                 given.copies = [Stamp(copy, deep=False) for copy in copies]
         for tree, value in zip(self._context.trees, given.values, strict=True):
             tree.assign(*key, value)
         given.is_moved = any(value is not given.source for value in given.values)
         given.values = []  # every reference counts in telling who holds the replicas
-
-    def _translate(self, values: Sequence[Any], slot: Slot | None, key: Key) -> tuple[list[Any], list[Any]]:
-        """Each replica's value with its references translated, and the mutable objects that were copied for that."""
-        snapshot = self._context.snapshot
-        translated, copies = [], []
-        route, traced = None, MISSING
-        for tree, anchors, value in zip(self._context.trees, self._anchors, values, strict=True):
-            tree.translator = tree.translator or references.Translator(_counterparts(self._context, tree, anchors))
-            try:
-                if route is None or value is not traced:
-                    route, traced = snapshot.trace(value, slot.shared if slot else None, as_helper=slot is None), value
-            except TooLarge:
-                warn_too_large(self._context.site(key), "references in it are not translated")
-                return list(values), []
-            translated.append(tree.translator.translate(value, route))
-            copies += [tree.translator.made[node][1] for node in route.mutable() if node in tree.translator.made]
-        return translated, copies
-
-    def _translate_hooks(self) -> None:
-        context, snapshot = self._context, self._context.snapshot
-        size = len(context.sources)
-        for place, hooks in snapshot.hooks:
-            if _torch.HOOKS[place // size] not in _torch.FORWARD_HOOKS:
-                continue
-            key = place % size, "forward hook"
-            for hook_id, hook in hooks.items():
-                slot = snapshot.survey.hook_slot(snapshot, hook, key[0])
-                if slot.refers:
-                    translated, copies = self._translate([hook] * len(context.trees), slot, key)
-                    for tree, own in zip(context.trees, translated, strict=True):
-                        if hook_id in tree.hook_tables[place]:
-                            tree.hook_tables[place][hook_id] = own
-                    given = context.attributes.setdefault(key, Given(rules.AUTO, hook, [], refers=True))
-                    given.copies += [Stamp(copy, deep=False) for copy in copies]
-
-    def _copy_tensor_attributes(self, sources: Sequence[Tensor], rows: Sequence[Sequence[Tensor]]) -> None:
-        attributes = list(map(vars, sources))
-        places = list(compress(count(), attributes))
-        if not places:
-            return
-        attributes = list(map(attributes.__getitem__, places))
-        for row in rows:
-            deque(map(dict.update, map(vars, map(row.__getitem__, places)), attributes), maxlen=0)
-        if not any(compound_mask(all_values(attributes))):
-            return
-        for place, own in zip(places, attributes, strict=True):
-            for name, value in list(own.items()):
-                if type(value) not in ATOMIC:
-                    for row, carried in zip(rows, self._carry(value, name), strict=True):
-                        vars(row[place])[name] = carried
-
-    def _carry(self, value: Any, name: str) -> list[Any]:
-        """An attribute of a tensor, moved and translated. Mutable objects there stay shared."""
-        if is_mutable(value):
-            return [value] * len(self._distributors)
-        try:
-            return self._translate(self._move(value), Slot(data=True, refers=True), (0, name))[0]
-        except TooLarge:
-            return [value] * len(self._distributors)
-
-
-def _counterparts(context: Context, tree: Tree, anchors: dict[int, Any]) -> Callable[[object], Any]:
-    """Finds a replica's stand-in for a member of the source. It must not refer to the tree, which will own it."""
-    snapshot, aliased = context.snapshot, context.aliased
-    modules, buffers = tree.modules, tree.buffers
-    lookups = (
-        (snapshot.survey.outline.index, modules),
-        (snapshot.parameter_layout.place_of, tree.parameters),
-        (snapshot.buffer_layout.place_of, buffers),
-    )
-
-    def counterpart(member: object) -> Any:
-        for places, members in lookups:
-            if id(member) in places:
-                aliased.add(id(member))
-                return members[places[id(member)]]
-        return anchors.get(id(member), member)
-
-    return counterpart

@@ -1,0 +1,38 @@
+"""Attributes that replicas only get a copy of. Writes to those are lost, which the user must hear about."""
+
+from dp_patch._flow.context import Context, Given
+from dp_patch._replicas.survey import Key
+from dp_patch._warnings import warn_guess, warn_once
+
+_LARGE_MOVE = 16 * 2**20
+
+
+def review(context: Context, key: Key, given: Given, replicas: int) -> None:
+    """Record an attribute that no replica assigned, and warn if its copies were written to or are costly."""
+    if given.refers:
+        context.note(key, "follow", "refers to the model, so each replica gets its own", keep_earlier=True)
+    elif given.is_moved:
+        context.note(key, "move", "names device 0, so it is moved on every call", keep_earlier=True)
+    if any(stamp.changed() for stamp in given.copies):
+        _report_lost_write(context, key)
+    if replicas > 1 and not given.rule.declared:
+        _review_moved(context, key, given)
+
+
+def _report_lost_write(context: Context, key: Key) -> None:
+    context.note(key, "follow", "refers to the model and is copied; writes to the copy were lost")
+    problem = "refers to the model, so each replica gets a translated copy of it, and a write to that copy was lost"
+    if key[1].isidentifier():
+        warn_guess(context.site(key), problem, '"stock"')
+    else:  # a hook, which has no name to declare
+        warn_once(context.site(key), problem, 'Keep what it writes in an attribute declared "local" or "stock".')
+
+
+def _review_moved(context: Context, key: Key, given: Given) -> None:
+    if given.moved and given.moved.changed():
+        context.note(key, "move", "moved on every call; only device 0's in-place writes are kept")
+        problem = 'is moved to each device and was written in place there. Rule "auto" keeps only device 0\'s writes'
+        warn_guess(context.site(key), f'{problem}; "sum" would add them all', '"stock"')
+    if (size := given.moved_bytes) > _LARGE_MOVE:
+        problem = f'is a plain tensor of {size >> 20} MB, which rule "auto" moves to every device on each call'
+        warn_guess(context.site(key), problem, '"stock"')
