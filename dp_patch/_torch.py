@@ -5,6 +5,7 @@ import functools
 import importlib
 import operator
 import sys
+import traceback
 from collections.abc import Callable, Iterator, Sequence
 from types import FunctionType
 from typing import Any
@@ -16,7 +17,9 @@ PARAMETERS, BUFFERS, CHILDREN = "_parameters", "_buffers", "_modules"
 FORMER_PARAMETERS = "_former_parameters"
 NON_PERSISTENT = "_non_persistent_buffers_set"
 IS_REPLICA = "_is_replica"
-APPLY = "_apply"
+APPLY, REPLICATE = "_apply", "_replicate_for_data_parallel"
+# What `Module.__call__` runs instead, if a module has it. Unlike `forward`, it encloses the hooks.
+CALL_OVERRIDE = "_compiled_call_impl"
 FORWARD_HOOKS = ("_forward_hooks", "_forward_pre_hooks")
 HOOKS = tuple(name for name, value in vars(nn.Module()).items() if "_hooks" in name and isinstance(value, dict))
 # An RNN derives these from its own weights, so they describe one device only.
@@ -48,6 +51,8 @@ _REQUIRED = (
     "torch.nn:DataParallel.parallel_apply",
     "torch.nn:DataParallel.replicate",
     "torch.nn:Module._apply",
+    "torch.nn:Module._call_impl",
+    "torch.nn:Module._compiled_call_impl",
     "torch.nn:Module._replicate_for_data_parallel",
     "torch.nn.modules.batchnorm:_NormBase",
     "torch.nn.parallel._functions:ReduceAddCoalesced",
@@ -133,6 +138,10 @@ def overrides_replication(kind: type[nn.Module]) -> bool:
 
 def replicate_one(module: nn.Module) -> nn.Module:
     return module._replicate_for_data_parallel()  # type: ignore[no-any-return]
+
+
+def call_without_override(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    return type(module)._call_impl(module, *args, **kwargs)
 
 
 def never_resizes_buffers(kind: type[nn.Module]) -> bool:
@@ -253,6 +262,12 @@ def will_accumulate(node: Any) -> bool:
         return bool(torch._C._will_engine_execute_node(node))  # type: ignore[attr-defined]
     except RuntimeError:
         return False
+
+
+def is_checkpointing() -> bool:
+    """Whether this thread is inside a function that was passed to ``checkpoint``, in its first run or a later one."""
+    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
+    return any(frame.f_globals.get("__name__") == "torch.utils.checkpoint" for frame in frames)
 
 
 def is_plain_backward() -> bool:

@@ -61,7 +61,7 @@ class Adoption:
         table = vars(context.sources[position])[kind]
         for name in differing_names(now, before):
             key = position, name if kind in REGISTRIES else kind.strip("_").replace("_", " ")
-            if not context.rule(key).kept or table.get(name, MISSING) is not self._restorer.original(
+            if context.rule(key).shared or table.get(name, MISSING) is not self._restorer.original(
                 before.get(name, MISSING)
             ):
                 continue
@@ -121,7 +121,7 @@ class Adoption:
         tables = list(map(_torch.gradient_hooks_of, context.trees[0].parameters))
         for place in compress(count(), tables):
             key = layout.owners[layout.first_entries[place]], layout.names[layout.first_entries[place]]
-            if context.rule(key).kept and context.snapshot.parameters[place].requires_grad:
+            if not context.rule(key).shared and context.snapshot.parameters[place].requires_grad:
                 context.note(key, "adopt", "a gradient hook that device 0 registered")
                 hooks = {number: self._restorer.restore(hook, key) for number, hook in tables[place].items()}
                 yield functools.partial(self._move_gradient_hooks, place, hooks)
@@ -144,7 +144,7 @@ class Adoption:
             source = (snapshot.parameters if is_parameter else snapshot.buffers)[place]
             entry = layout.first_entries[place]
             key = layout.owners[entry], layout.names[entry]
-            if context.rule(key).kept:
+            if not context.rule(key).shared:
                 yield from self._plan_tensor(key, replica, source, before)
 
     def _plan_tensor(self, key: Key, replica: Tensor, source: Tensor, before: Table) -> Iterator[Step]:

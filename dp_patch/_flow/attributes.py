@@ -61,7 +61,7 @@ class AttributeWrites:
     def _plan_one(self, key: Key, given: Given | None, writers: set[int]) -> list[Step]:
         context, (position, name) = self._context, key
         rule = given.rule if given else context.rule(key)
-        if not rule.kept:
+        if rule.shared:
             if writers:
                 context.note(key, rule.label, "writes are dropped")
             return []

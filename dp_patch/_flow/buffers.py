@@ -88,7 +88,7 @@ class BufferWrites:
         steps: list[Step] = []
         for key in dict.fromkeys([*self._rebound, *self._reshaped, *context.buffers]):
             source, old = context.sources[key[0]], context.source_buffers.get(key, MISSING)
-            if source is None or not context.rule(key).kept:
+            if source is None or context.rule(key).shared:
                 continue
             if table_of(source, _torch.BUFFERS).get(key[1], MISSING) is not old:
                 context.note(key, "auto", "changed on the source during the call, which wins")

@@ -113,7 +113,7 @@ class Handout:
         """The replicas' own values, unless something calls for starting from the merged one."""
         context, rule = self._context, self._context.rule(key)
         shards.update_columns(context.batch)
-        if rule.reduce or not rule.kept or shards.was_edited() or self._is_split_differently(shards):
+        if rule.reduce or rule.shared or shards.was_edited() or self._is_split_differently(shards):
             given = self._give_fresh(key, shards.merged(), keep=True)
             given.refers = True
             return given
@@ -166,7 +166,7 @@ class Handout:
             given.values = [distributor.copy(value, cuts, rule.private) for distributor in self._distributors]
             if rule.private and not rule.reduce and not is_container(value):
                 given.values = [d.copy_object(item) for d, item in zip(self._distributors, given.values, strict=True)]
-            given.becomes_own = rule.kept and not rule.reduce
+            given.becomes_own = not rule.reduce
         else:
             given.values = self._move(value)
             leaves = chain.from_iterable(leaves_of(own, tuples_only=True).values() for own in given.values)

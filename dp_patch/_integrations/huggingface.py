@@ -4,6 +4,7 @@ Its own arithmetic assumes that every device has got an equal share of the label
 the model returns on one device instead, and the ``Trainer`` computes its loss as it does on one device.
 """
 
+import functools
 import importlib
 import weakref
 from collections.abc import Callable
@@ -51,8 +52,9 @@ def apply(package: ModuleType, patches: Patches) -> None:
     patches.on_undo(_restore_wrappers)
     patches.wrap(trainer, "_wrap_model", _wrap_model)
     counting = "_get_num_items_in_batch" if hasattr(trainer, "_get_num_items_in_batch") else "get_batch_samples"
-    for method in (counting, "training_step", "prediction_step", "compute_loss"):
+    for method in (counting, "prediction_step", "compute_loss"):
         patches.wrap(trainer, method, _as_on_one_device)
+    patches.wrap(trainer, "training_step", _training_step)
     if hasattr(package, "Accelerator"):  # without accelerate, no Trainer can be made
         patches.wrap(package.Accelerator, "unscale_gradients", _after_delivery)  # clipping starts with it
         patches.wrap(importlib.import_module("accelerate.optimizer").AcceleratedOptimizer, "step", _after_delivery)
@@ -83,6 +85,28 @@ def _as_on_one_device(wrapped: Wrapped, trainer: Any, /, *args: Any, **kwargs: A
         return wrapped(trainer, *args, **kwargs)
     finally:
         trainer.args._n_gpu = count
+
+
+def _training_step(wrapped: Wrapped, trainer: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """With several GPUs the trainer takes the mean of the loss, and programs rely on that for per-sample losses."""
+    if trainer not in _trainers:
+        return wrapped(trainer, *args, **kwargs)
+    attributes, compute_loss = vars(trainer), trainer.compute_loss
+    was_own = "compute_loss" in attributes
+
+    @functools.wraps(compute_loss)
+    def mean_loss(*args: Any, **kwargs: Any) -> Any:
+        loss = compute_loss(*args, **kwargs)
+        return loss.mean() if isinstance(loss, Tensor) and loss.ndim else loss
+
+    attributes["compute_loss"] = mean_loss
+    try:
+        return _as_on_one_device(wrapped, trainer, *args, **kwargs)
+    finally:
+        if was_own:
+            attributes["compute_loss"] = compute_loss
+        else:
+            del attributes["compute_loss"]
 
 
 def _after_delivery(wrapped: Wrapped, /, *args: Any, **kwargs: Any) -> Any:

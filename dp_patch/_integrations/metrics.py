@@ -16,8 +16,7 @@ from dp_patch._integrations.common import replay
 from dp_patch._integrations.common.nested import frozen, moved
 from dp_patch._integrations.common.shards import Arguments
 from dp_patch._patching import Patches
-from dp_patch._seams import RULES, Rule, current_replica, provide_rules
-from dp_patch._torch import BUFFERS, CHILDREN
+from dp_patch._seams import BUFFERS, CHILDREN, REPLICATE, RULES, Rule, current_replica, provide_rules
 
 _METHODS = ("update", "forward", "compute", "reset")
 _BOOKKEEPING = (
@@ -38,7 +37,7 @@ _direct_calls = threading.RLock()
 def apply(package: ModuleType, patches: Patches) -> None:
     for kind in (package.Metric, package.MetricCollection):
         # `update` and `compute` are closures on each instance, out of reach for a patch of the class.
-        patches.wrap(kind, "_replicate_for_data_parallel", _replicate)
+        patches.wrap(kind, REPLICATE, _replicate)
         patches.on_undo(provide_rules(kind, _rules))
 
 

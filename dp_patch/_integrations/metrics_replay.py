@@ -13,8 +13,7 @@ from torch import Tensor
 from dp_patch._integrations.common import nested
 from dp_patch._integrations.common.replay import Action, Call, Replay
 from dp_patch._integrations.common.shards import Arguments, Sizes
-from dp_patch._seams import weighted_mean
-from dp_patch._warnings import Site, warn_once
+from dp_patch._seams import Site, warn_once, weighted_mean
 
 
 class _Unjoinable(Exception):

@@ -1,10 +1,11 @@
 """Finding the tensors inside objects that are neither merged nor moved, such as distributions and closures."""
 
 import contextlib
+import functools
 from collections import deque
 from collections.abc import Iterator
 from itertools import compress, islice
-from types import FunctionType, ModuleType
+from types import FunctionType, MethodType, ModuleType
 from typing import Any
 
 import torch
@@ -39,6 +40,10 @@ def is_bound_to_a_device(value: Any) -> bool:
 def _parts_of(item: Any) -> Iterator[Any]:
     if is_container(item) or type(item) is deque:
         yield from item.values() if issubclass(type(item), dict) else item
+    elif type(item) is MethodType:
+        yield item.__self__
+    elif type(item) is functools.partial:
+        yield from (item.func, item.args, item.keywords)
     elif type(item) is FunctionType:
         yield from item.__defaults__ or ()
         for cell in item.__closure__ or ():

@@ -48,14 +48,9 @@ class Rule:
     label: str
     declared: bool = True  # the user chose it, so there is no guess to announce
     private: bool = False  # each replica gets a copy, containers and device 0 included
-    kept: bool = True  # writes reach the source
+    shared: bool = False  # replicas get the source's own object, and their writes are dropped
     reduce: Reduction | None = None
     dim: int | None = None
-
-    @property
-    def shared(self) -> bool:
-        """Replicas get the source's own object."""
-        return not self.kept and not self.private
 
 
 def _first(old: Any, parts: Sequence[Any], weights: Sequence[int]) -> Any:
@@ -91,8 +86,6 @@ def _extreme(builtin: Callable[[Any, Any], Any], elementwise: str) -> Reduction:
 
 
 AUTO = Rule("auto", declared=False)
-# For integrations: replicas work on copies, which are thrown away.
-SCRATCH = Rule("scratch", private=True, kept=False)
 RULES = {
     rule.label: rule
     for rule in (
@@ -103,7 +96,7 @@ RULES = {
         Rule("max", private=True, reduce=_extreme(max, "maximum")),
         Rule("sum", private=True, reduce=_sum),
         Rule("local", private=True),
-        Rule("stock", kept=False),
+        Rule("stock", shared=True),
     )
 }
 

@@ -130,6 +130,21 @@ def test_a_loss_function_gets_the_whole_batch_and_its_count(assert_like_one_gpu)
     assert_like_one_gpu(llama, texts(9), trainer_options={"compute_loss_func": loss})
 
 
+def test_a_per_sample_loss_is_averaged_as_in_stock(make_trainer, gpus):
+    class PerSample(transformers.Trainer):
+        def compute_loss(self, model, inputs, **options):
+            return model(input_ids=inputs["input_ids"], use_cache=False).logits.square().mean((1, 2))
+
+    def trained(scope):
+        torch.manual_seed(0)
+        with scope():
+            trainer = make_trainer(llama(), texts(12), gpus, PerSample)
+            trainer.train()
+        return trainer.model.state_dict()
+
+    assert_equal(trained(dp_patch.enabled), trained(dp_patch.disabled))
+
+
 @pytest.mark.parametrize("reentrant", [False, True])
 def test_lora_with_gradient_checkpointing(assert_like_one_gpu, reentrant):
     peft = pytest.importorskip("peft")

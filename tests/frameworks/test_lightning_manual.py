@@ -7,6 +7,7 @@ import pytest
 import torch
 from lightning_kit import Gan, Regression, assert_like_one_device, devices_seen_by, fitted, loader, only_1_9, run
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import dp_patch
 
@@ -158,3 +159,11 @@ def test_a_failing_step_raises_its_own_error_and_leaves_no_trace(devices):
     with pytest.raises(RuntimeError, match="8x5 and 4x9"):
         run(manual_script(lambda: part, lambda part, x: part(x)), 2)
     assert b"dp_patch" not in pickle.dumps(vars(part))
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_a_submodule_that_the_step_checkpoints_recomputes_with_the_same_dropout(devices, reentrant):
+    def use(part, x):
+        return checkpoint(lambda rows: part(rows).tanh(), x.clone().requires_grad_(), use_reentrant=reentrant)
+
+    assert_like_one_device(manual_script(lambda: nn.Sequential(nn.Linear(5, 9), nn.Dropout()), use), devices)

@@ -10,8 +10,7 @@ from torch import Tensor
 
 from dp_patch._integrations.common import nested
 from dp_patch._integrations.common.shards import Sizes
-from dp_patch._seams import weighted_mean
-from dp_patch._warnings import Site, warn_once
+from dp_patch._seams import Site, warn_once, weighted_mean
 
 
 @dataclass

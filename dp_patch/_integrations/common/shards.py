@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from dp_patch._integrations.common.nested import is_array, leaves_of, moved, parts_of, tensors_of, with_parts
-from dp_patch._warnings import Site, warn_once
+from dp_patch._seams import Site, warn_once
 
 Sizes = tuple[int, ...]
 

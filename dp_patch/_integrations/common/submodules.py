@@ -17,12 +17,15 @@ from torch import Tensor, nn
 from dp_patch._integrations.common import nested
 from dp_patch._integrations.common.shards import Arguments, Sizes, count_rows, divide, run_shards, shard_sizes
 from dp_patch._integrations.common.steps import Steps
-from dp_patch._seams import current_replica
-from dp_patch._torch import version
-from dp_patch._warnings import Site, warn_once
-
-# What `Module.__call__` runs instead, if a module has it. Unlike `forward`, it encloses the hooks.
-CALL_OVERRIDE = "_compiled_call_impl"
+from dp_patch._seams import (
+    CALL_OVERRIDE,
+    Site,
+    call_without_override,
+    current_replica,
+    is_checkpointing,
+    version,
+    warn_once,
+)
 
 _PLAIN = (type(None), bool, str, torch.dtype)
 
@@ -85,7 +88,7 @@ class Submodules:
 
     def _call(self, module: nn.Module, path: str, batch_rows: frozenset[int], /, *args: Any, **kwargs: Any) -> Any:
         if current_replica():  # of a sibling, which has reached outside its own tree
-            return type(module)._call_impl(module, *args, **kwargs)
+            return call_without_override(module, *args, **kwargs)
         arguments = Arguments(args, kwargs)
         rows = _rows_to_split(module, arguments, batch_rows)
         experience = self._experience.setdefault((path, module.training, _kind_of(arguments)), _Experience())
@@ -190,6 +193,8 @@ def _rows_to_split(module: nn.Module, arguments: Arguments, batch_rows: frozense
     """The arguments' rows, if they are those of the step's batch, or of several such batches end to end."""
     rows = count_rows(arguments)
     if rows is None or any(map(nn.parameter.is_lazy, module.parameters())):
+        return None
+    if is_checkpointing():  # it would not restore the other devices' generators before recomputing
         return None
     for leaf in nested.leaves_of([*arguments.args, *arguments.kwargs.values()]):
         # An object could be written to, and a number could describe the whole batch.
