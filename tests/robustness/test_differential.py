@@ -8,6 +8,7 @@ The examples are the same on every run. For a longer, random search:
 import contextlib
 import copy
 import io
+import sys
 from typing import NamedTuple
 
 import pytest
@@ -212,7 +213,7 @@ class ModelAndTwin(RuleBasedStateMachine):
 
     def teardown(self):
         try:
-            if self.net is not None:
+            if self.net is not None and sys.exc_info()[0] is None:  # an action that failed is only half done
                 self.reads = True
                 self.compare()
                 self.release()

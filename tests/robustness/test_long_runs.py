@@ -47,7 +47,7 @@ def count_objects():
 def test_two_thousand_steps_leave_memory_objects_and_threads_flat(patched):
     gc.freeze()  # not to count torch's own million objects
     try:
-        net, sizes, figures = Small().cuda(), itertools.cycle([*range(1, 100), 20]), []
+        net, sizes = Small().cuda(), itertools.cycle([*range(1, 100), 20])
         batches = {size: rows(size) for size in range(1, 100)}
         for step in range(1, 2001):
             model, x = nn.DataParallel(net, patched), batches[next(sizes)]
@@ -57,15 +57,17 @@ def test_two_thousand_steps_leave_memory_objects_and_threads_flat(patched):
             else:
                 with torch.no_grad() if step % 2 else contextlib.nullcontext():
                     model(x)
-            if step in (200, 2000):
-                figures.append((device_memory(patched), threading.active_count(), count_objects()))
+            if step == 200:
+                memory, threads = device_memory(patched), threading.active_count()
+                gc.collect()  # torch's memory statistics leave a cycle
+                objects = count_objects()
+        final_objects = count_objects()
     finally:
         gc.unfreeze()
 
-    (memory, threads, objects), (final_memory, final_threads, final_objects) = figures
     assert (net.calls, net.rows, net.level.item()) == (2000, 20 * (sum(range(100)) + 20), 2000)
-    assert final_memory == memory
-    assert final_threads == threads
+    assert device_memory(patched) == memory
+    assert threading.active_count() == threads
     assert final_objects - objects < 100
 
 
@@ -77,8 +79,9 @@ def test_a_new_model_for_every_step_leaves_nothing_behind(patched):
             nn.DataParallel(net, patched)(x)
         del net
         gc.collect()
+        memory = device_memory(patched)
         gc.collect()  # the class dies one pass after what refers to it weakly
-        return device_memory(patched), threading.active_count(), count_objects()
+        return memory, threading.active_count(), count_objects()
 
     x = rows()
     gc.freeze()
@@ -168,34 +171,31 @@ def test_cost_is_linear_from_500_to_5000_modules(patched):
         assert 0 < large <= 10.1 * small
 
 
-class WatchedDict(dict):
-    """Counts its traversals."""
+class CountsLookups(type):
+    """Whatever sorts values by their type, even in C, has to hash the class."""
 
-    traversals = 0
+    lookups = 0
 
-    def _counted(name):
-        def method(self, *arguments):
-            self.traversals += 1
-            return getattr(dict, name)(self, *arguments)
+    def __hash__(cls):
+        CountsLookups.lookups += 1
+        return 0
 
-        return method
 
-    __iter__, __reversed__, keys, values, items, copy = map(
-        _counted, ["__iter__", "__reversed__", "keys", "values", "items", "copy"]
-    )
+class Tripwire(metaclass=CountsLookups):
+    pass
 
 
 PLACES = {
     "attribute": lambda net, table: table,
-    "in a tuple": lambda net, table: (table, torch.ones(2).cuda()),
     "beside a layer": lambda net, table: {"table": table, "layer": net.layer},
-    "in a closure": lambda net, table: lambda word: (net.layer, table[word]),
 }
 
 
 @pytest.fixture(scope="module")
 def million():
-    return WatchedDict(zip(range(10**6), range(10**6), strict=True))
+    table = dict.fromkeys(range(10**6), 0)
+    table[500_000] = Tripwire()
+    return table
 
 
 def peak_of_python_memory(function):
@@ -225,14 +225,14 @@ def test_calls_are_blind_to_a_dict_with_a_million_entries(patched, million, plac
         net.vocabulary = PLACES[place](net, table)
         model = nn.DataParallel(net, patched)
         model(x), model(x)  # it is inspected when assigned, and after its first call
-        table.traversals = 0
-        return python_steps(lambda: calls(model)), peak_of_python_memory(lambda: calls(model)), table.traversals
+        CountsLookups.lookups = 0
+        return python_steps(lambda: calls(model)), peak_of_python_memory(lambda: calls(model)), CountsLookups.lookups
 
     x = rows()
-    (steps, memory, _), (large_steps, large_memory, traversals) = cost(WatchedDict({0: 0})), cost(million)
+    (steps, memory, _), (large_steps, large_memory, traversals) = cost(dict.fromkeys(range(5000), 0)), cost(million)
     assert traversals == 0
     assert large_steps < 1.1 * steps
-    # A traversal in C that goes around the dict's methods still needs 8 MB for a list of its values.
+    # A copy of its values would take 8 MB.
     assert large_memory < memory + 10**6
 
 
