@@ -23,6 +23,7 @@ from helpers import (
 )
 from scripts import STYLES, each, every_style, on_devices, put, train
 from torch import nn
+from torch.multiprocessing.reductions import StorageWeakRef
 from torch.nn import parallel
 from torch.utils.checkpoint import checkpoint
 
@@ -104,12 +105,7 @@ def with_rnn(net):
     net.register_forward_hook(lambda self, args, out: self.rnn(out[None])[0][0])
 
 
-features = pytest.mark.parametrize(
-    "equip", [lambda net: None, with_references, with_state, with_checkpoint, with_declarations, with_rnn]
-)
-
-
-@features
+@pytest.mark.parametrize("equip", [with_references, with_state, with_checkpoint, with_declarations, with_rnn])
 def test_replicas_of_a_stateful_model_are_reused(patched, equip):
     net, _ = watched()
     equip(net)
@@ -117,7 +113,8 @@ def test_replicas_of_a_stateful_model_are_reused(patched, equip):
     assert dp_patch.explain(net).cache_hits >= 2
 
 
-@features
+# torch's checkpoint leaves cycles of its own, also under stock.
+@pytest.mark.parametrize("equip", [lambda net: None, with_references, with_state, with_declarations, with_rnn])
 def test_calls_leave_no_reference_cycles(patched, equip, without_collector):
     net, _ = watched()
     equip(net)
@@ -207,17 +204,18 @@ def test_nothing_stays_on_the_other_devices_once_the_source_has_left(patched, le
     def forward(self, x):
         self.kept, self.table = self.layer(x).detach(), torch.ones(WIDTH, device=x.device)
         if x.device.index:
-            made.extend(map(weakref.ref, (self.kept, self.table, self.layer.weight.untyped_storage(), self.layer)))
+            made.extend(map(weakref.ref, (self.kept, self.table, self.layer)))
+            copies.append(StorageWeakRef(self.layer.weight.untyped_storage()))
         return self.layer(x)
 
-    made, net = [], model_with(forward)
+    made, copies, net = [], [], model_with(forward)
     model = nn.DataParallel(net, patched)
     dp_patch.enable(broadcast=broadcast)
     with model.no_sync():
         model(rows()).sum().backward()
-    assert made[0]() is not None
+    assert made[0]() is not None and not copies[0].expired()
     leave(model)
-    assert [reference() is None for reference in made] == [True] * 4
+    assert [reference() is None for reference in made] == [True] * 3 and copies[0].expired()
     assert net.kept.shape == (ROWS, WIDTH)
 
 
@@ -439,6 +437,9 @@ def test_replicas_run_on_the_caller_s_streams(patched):
     assert seen == {device: torch.cuda.default_stream(device) for device in patched}
 
 
+SIMULATOR = ("dp_patch.testing", "torch.storage", "torch.multiprocessing")  # and what it tracks storages with
+
+
 def python_calls(function):
     """The module of each Python function that this thread calls, the simulator's apart."""
     names = []
@@ -447,7 +448,7 @@ def python_calls(function):
         function()
     finally:
         sys.setprofile(None)
-    return [name for name in names if not name.startswith("dp_patch.testing")]
+    return [name for name in names if not name.startswith(SIMULATOR)]
 
 
 @each(
