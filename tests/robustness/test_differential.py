@@ -373,6 +373,10 @@ class ModelAndTwin(RuleBasedStateMachine):
             self.edit(edit, number, None)
         self.evaluate(size, "wrapper", inference=False)
 
+    @rule(size=sizes, number=picks)
+    def edit_merged_state_between_two_calls(self, size, number):
+        self.edit_between_two_calls([(edit_state_in_place, number)], size)
+
     @rule(number=picks, training=st.booleans())
     def switch_mode(self, number, training):
         for net in (self.net, self.twin):

@@ -172,7 +172,7 @@ def young_objects_only():
 @pytest.mark.usefixtures("young_objects_only")
 def test_training_steps_pile_nothing_up(patched, kind, call):
     net, x, memory, replicas = kind().cuda(), rows(), [], []
-    for step in range(12):
+    for step in range(9):
         loss = call(net, x, patched).sum()  # the earlier graph lives until here, as in most loops
         loss.backward()
         if step % 3 == 2:

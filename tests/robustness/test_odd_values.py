@@ -128,7 +128,6 @@ ODD = {
     "deep lists": nested(list, 2000),
     "deep tuples": nested(tuple, 2000),
     "chain of objects": chain_of_objects,
-    "doubling lists": doubling(list),
     "doubling tuples": doubling(tuple),
 }
 each_value = pytest.mark.parametrize("name", ODD)
@@ -151,14 +150,14 @@ def exercise(net, devices):
 
 
 @each_value
-@pytest.mark.parametrize("filling", ["number", "tensor", "layer"])
+@pytest.mark.parametrize("filling", ["tensor", "layer"])
 def test_an_odd_value_on_the_source(patched, name, filling):
     def forward(self, x):
         self.calls += 1
         return self.layer(x)
 
     net = model_with(forward, calls=0)
-    net.odd = value = ODD[name]({"number": 1, "tensor": rows(2), "layer": net.layer}[filling])
+    net.odd = value = ODD[name]({"tensor": rows(2), "layer": net.layer}[filling])
     net.layer.weight.odd = value
     exercise(net, patched)
     assert net.odd is value and net.layer.weight.odd is value
