@@ -1,6 +1,7 @@
 """Every private or version-dependent name of torch that dp_patch uses, and the check that they exist."""
 
 import contextlib
+import ctypes
 import functools
 import importlib
 import operator
@@ -207,8 +208,11 @@ def can_swap_data(old: Tensor, new: Tensor) -> bool:
 
 
 def _owners(tensor: Tensor) -> int:
-    """References from C++. torch 2.1 does not tell."""
-    return int(tensor._use_count()) if hasattr(tensor, "_use_count") else 1
+    """How many references to the tensor there are in C++, where a graph keeps what it has saved."""
+    if hasattr(tensor, "_use_count"):
+        return int(tensor._use_count())
+    # torch 2.1 does not tell. In those releases the count is the first field after the vtable pointer.
+    return ctypes.c_size_t.from_address(tensor._cdata + ctypes.sizeof(ctypes.c_void_p)).value
 
 
 def is_uninitialized(kind: type) -> bool:

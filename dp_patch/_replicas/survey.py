@@ -217,8 +217,12 @@ class Survey:
         for position, name in pending:
             value = self._copies[position].get(name)
             self._helpers.pop((position, name), None)
-            may_follow = type(value) not in ATOMIC and not self.rules[position].get(name, AUTO).shared
-            if may_follow and references.is_helper(value, snapshot.is_member):
+            is_object = type(value) not in ATOMIC and type(value) is not Shards
+            if (
+                is_object
+                and not self.rules[position].get(name, AUTO).shared
+                and references.is_helper(value, snapshot.is_member)
+            ):
                 self._helpers[position, name] = id(value)
         snapshot.helpers = frozenset(self._helpers.values())
         snapshot.anchors = frozenset(self._anchors([*pending, *self._slots]))

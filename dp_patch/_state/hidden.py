@@ -18,7 +18,7 @@ _MOST_OBJECTS = 1000
 
 def hidden_in(value: Any) -> Iterator[Any]:
     """The tensors and random generators that can be reached only by way of such an object."""
-    pending, seen = deque([(value, False)]), set()
+    pending, seen = deque([(value, False)]), set[int]()
     while pending and len(seen) < _MOST_OBJECTS:
         item, is_hidden = pending.popleft()
         if id(item) in seen:
