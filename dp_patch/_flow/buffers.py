@@ -3,7 +3,7 @@
 import functools
 from collections import Counter
 from collections.abc import Sequence
-from itertools import compress
+from itertools import compress, count
 from operator import ne
 from typing import Any
 
@@ -26,8 +26,9 @@ from dp_patch._warnings import warn_guess
 
 def record(context: Context) -> None:
     """Note what is needed to see later which buffers were edited."""
-    context.buffer_versions = [_torch.versions(tree.buffers) for tree in context.trees]
-    context.buffer_extents = _extents(context)
+    if context.snapshot.buffers:
+        context.buffer_versions = [_torch.versions(tree.buffers) for tree in context.trees]
+        context.buffer_extents = _extents(context)
     context.non_persistent = list(map(set.copy, context.trees[0].tables[_torch.NON_PERSISTENT]))
 
 
@@ -56,10 +57,14 @@ class BufferWrites:
             for kind, position, before in own.tables:
                 for name in differing_names(tree.tables[kind][position], before) if kind == _torch.BUFFERS else ():
                     self._rebound.setdefault((position, name), set()).add(rank)
-        layout = context.snapshot.buffer_layout
-        reshaped = set(compress(range(len(layout.place_of)), map(ne, _extents(context), context.buffer_extents)))
-        entries = zip(layout.owners, layout.names, layout.places, strict=True) if reshaped else ()
-        self._reshaped = {(owner, name) for owner, name, place in entries if place in reshaped}
+        self._reshaped: set[Key] = set()
+        if context.snapshot.buffers and (extents := _extents(context)) != context.buffer_extents:
+            layout, places = (
+                context.snapshot.buffer_layout,
+                set(compress(count(), map(ne, extents, context.buffer_extents))),
+            )
+            entries = zip(layout.owners, layout.names, layout.places, strict=True)
+            self._reshaped = {(owner, name) for owner, name, place in entries if place in places}
 
     def were_edited(self, position: int, thorough: bool) -> bool:
         """Whether any replica rebound or edited a buffer of this module."""

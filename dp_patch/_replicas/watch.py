@@ -27,7 +27,7 @@ def changed_keys(dicts: Sequence[Table], keys: Sequence[tuple[Any, ...]]) -> Ite
 def differing_names(now: Mapping[Any, Any], before: Mapping[Any, Any]) -> list[Any]:
     """The keys that were added, removed or given another object."""
     names = list(compress(now, map(is_not, now.values(), map(before.get, now, repeat(MISSING)))))
-    return names + list(before.keys() - now.keys())
+    return names if before.keys() <= now.keys() else names + list(before.keys() - now.keys())
 
 
 class TableWatch:

@@ -16,25 +16,10 @@ import torch
 from torch import Tensor
 
 from dp_patch import _torch
+from dp_patch._transport.copies import add_up
 from dp_patch._warnings import warn
 
 Shares = dict[tuple[int, torch.device], Tensor]  # by replica and device
-
-
-def add_up(rows: Sequence[Sequence[Tensor]], home: torch.device) -> Sequence[Tensor]:
-    """Sum each column of gradients on ``home``, with torch's coalesced reduction."""
-    if len(rows) == 1:
-        return rows[0]
-    if not any(map(Tensor.is_complex, rows[0])):
-        return _torch.reduce_add(rows, home.index)
-    # As pairs of reals, in buckets of their own, so that each starts at an even offset.
-    sums = list(rows[0])
-    for as_pairs in (False, True):
-        columns = [column for column, gradient in enumerate(rows[0]) if gradient.is_complex() is as_pairs]
-        real = [[torch.view_as_real(row[c].resolve_conj()) if as_pairs else row[c] for c in columns] for row in rows]
-        for column, total in zip(columns, add_up(real, home) if columns else (), strict=True):
-            sums[column] = torch.view_as_complex(total) if as_pairs else total
-    return sums
 
 
 @dataclass

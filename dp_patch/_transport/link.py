@@ -9,7 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dp_patch._transport.held import HeldGradients, add_up
+from dp_patch._transport.copies import add_up
+from dp_patch._transport.held import HeldGradients
 
 
 @dataclass
