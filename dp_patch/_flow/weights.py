@@ -77,7 +77,7 @@ def _buffers(context: Context, transport: Transport) -> list[list[Tensor]]:
     context.journal.bytes_sent += bytes_in(sources) * (len(rows) - 1)
     for column in compress(count(), map(snapshot.survey.resizable_buffers.__contains__, places)):
         for row in rows[1:]:
-            row[column] = with_own_storage(row[column], sources[column])
+            row[column] = with_own_storage(row[column])
     if transport.differentiable:
         _connect(sources, rows)
     if not handed_out:

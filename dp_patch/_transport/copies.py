@@ -19,7 +19,10 @@ def send(tensors: Sequence[Tensor], devices: Sequence[torch.device]) -> list[lis
     indices = [device.index for device in devices]
     with _torch.outside_inference_mode(grad=False):
         if all(map(Tensor.numel, tensors)) and not any(map(Tensor.is_complex, tensors)):
-            return comm.broadcast_coalesced(tensors, indices)[1:]  # type: ignore[no-any-return]
+            rows = comm.broadcast_coalesced(tensors, indices)[1:]
+            # Where device 0 is listed twice, a tensor that fills a bucket alone comes back as itself.
+            repeated = (index == indices[0] for index in indices[1:])
+            return [list(map(Tensor.clone, row)) if again else row for row, again in zip(rows, repeated, strict=True)]
         # The broadcast forgets the shapes of empty tensors. And it sends complex ones as pairs of reals,
         # which can only be viewed as complex again if nothing of odd length precedes them in the bucket.
         real = send([tensor for tensor in tensors if tensor.numel() and not tensor.is_complex()], devices)
@@ -54,10 +57,10 @@ def add_up(rows: Sequence[Sequence[Tensor]], home: torch.device) -> Sequence[Ten
     return sums
 
 
-def with_own_storage(copy: Tensor, source: Tensor) -> Tensor:
+def with_own_storage(copy: Tensor) -> Tensor:
     """A copy that ``resize_`` can grow without overwriting its neighbours in the bucket."""
     alone = copy.layout is not torch.strided or copy.untyped_storage().nbytes() == copy.nbytes
-    return copy if alone and copy.device != source.device else copy.clone()
+    return copy if alone else copy.clone()
 
 
 def bytes_in(tensors: Sequence[Tensor]) -> int:

@@ -336,6 +336,7 @@ class Marking(nn.DataParallel):
         return replicas
 
 
+@pytest.mark.distinct_devices
 def test_what_a_subclass_sets_on_replicas_is_not_copied_back_and_does_not_linger(patched):
     def state(net):
         present = [hasattr(net, name) for name in ("helper", "marked", "doomed")]
@@ -470,6 +471,7 @@ def test_hook_that_removes_itself_runs_in_one_call_on_every_device(devices):
 
 @on_devices(3)
 @pytest.mark.parametrize("failing", [0, 2])
+@pytest.mark.distinct_devices
 def test_failed_forward_copies_nothing_back_but_in_place_writes_remain(patched, failing):
     def forward(self, x, fail):
         self.calls += 1
@@ -560,6 +562,7 @@ def test_tensor_cached_in_a_shared_dict_under_inference_mode_does_not_break_trai
 
 
 @on_devices(3)
+@pytest.mark.distinct_devices
 def test_mutable_objects_of_the_source_stay_shared(patched):
     class Config:
         lock, seen = threading.Lock(), 0

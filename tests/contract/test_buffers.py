@@ -240,6 +240,7 @@ def test_bookkeeping_moves_with_the_buffer(devices, grow):
     assert_like_one_device(script, devices)
 
 
+@pytest.mark.distinct_devices
 def test_only_the_module_that_owns_the_buffer_follows_device_0(patched):
     def forward(self, x):
         earlier = x.new_tensor([[self.own, self.layer.own]])
@@ -273,6 +274,7 @@ def test_resize_never_touches_another_tensor(devices, broadcast):
     assert_like_one_device(script, devices, broadcast=broadcast)
 
 
+@pytest.mark.distinct_devices
 def test_two_forwards_through_batch_norm_before_backward_are_as_under_stock(devices):
     def script(wrap):
         net = nn.Sequential(nn.Linear(FEATURES, WIDTH), nn.BatchNorm1d(WIDTH, momentum=None)).cuda()

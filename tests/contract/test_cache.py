@@ -200,6 +200,7 @@ def test_shallow_copy_of_the_source_is_replicated_as_itself(devices):
     },
 )
 @pytest.mark.parametrize("broadcast", ["always", "changed"])
+@pytest.mark.distinct_devices
 def test_nothing_stays_on_the_other_devices_once_the_source_has_left(patched, leave, broadcast, without_collector):
     def forward(self, x):
         self.kept, self.table = self.layer(x).detach(), torch.ones(WIDTH, device=x.device)
@@ -238,6 +239,7 @@ HOLDS = {
 
 
 @each("case", HOLDS)
+@pytest.mark.distinct_devices
 def test_replica_that_a_caller_holds_is_never_changed(patched, case):
     hold, use = case
     net = model_with(lambda self, x: self.layer(x) * self.layer.gain)
@@ -251,6 +253,7 @@ def test_replica_that_a_caller_holds_is_never_changed(patched, case):
     assert_equal(use(held, x.cuda(1)).cuda(0), expected)
 
 
+@pytest.mark.distinct_devices
 def test_replica_that_a_forward_gave_away_is_never_changed(patched):
     escaped = []
     net = model_with(lambda self, x: escaped.append(self) or self.layer(x) * self.gain)
@@ -282,6 +285,7 @@ def test_replicas_that_are_run_again_and_again_carry_their_state(devices):
     assert_like_one_device(script, devices)
 
 
+@pytest.mark.distinct_devices
 def test_shards_of_any_sizes_are_merged(devices):
     def script(wrap):
         net, x = model_with(lambda self, x: put(self, "kept", [self.layer(x), x.mean()])[0]), rows()
@@ -363,6 +367,7 @@ def test_calls_from_two_threads_run_side_by_side_on_replicas_of_their_own(patche
 
 @on_devices(3)
 @each("style", {name: style for name, style in STYLES.items() if name != "own threads"})
+@pytest.mark.distinct_devices
 def test_each_device_keeps_its_thread_and_none_is_started_per_call(patched, style, monkeypatch):
     threads = {device: set() for device in patched}
     net = model_with(lambda self, x: threads[x.device.index].add(threading.current_thread()) or self.layer(x))
@@ -426,6 +431,7 @@ def test_mode_that_a_forward_leaves_on_its_thread_does_not_reach_the_next_call(d
     assert_like_stock(script, devices)
 
 
+@pytest.mark.distinct_devices
 def test_replicas_run_on_the_caller_s_streams(patched):
     seen = {}
     net = model_with(lambda self, x: seen.update({x.device.index: torch.cuda.current_stream()}) or x)

@@ -148,6 +148,7 @@ def test_mean_of_equal_integers_stays_an_integer(devices, kind):
     assert_like_one_device(script, devices)
 
 
+@pytest.mark.distinct_devices
 def test_batch_norm_mean_can_cover_the_whole_batch(devices):
     def script(wrap):
         net = nn.Sequential(nn.BatchNorm1d(FEATURES)).cuda()
@@ -376,6 +377,7 @@ MISFITS = {
 
 
 @each("case", MISFITS)
+@pytest.mark.distinct_devices
 def test_rule_that_does_not_fit_names_the_attribute_and_leaves_the_state(patched, case):
     rule, initial, update = case
 
@@ -396,6 +398,7 @@ def test_rule_that_does_not_fit_names_the_attribute_and_leaves_the_state(patched
 
 
 @on_devices(3)
+@pytest.mark.distinct_devices
 def test_per_device_gives_the_replicas_own_values_in_device_order(patched):
     def forward(self, x):
         self.size, self.calls, self.layer.kept = len(x), 1, x

@@ -133,6 +133,7 @@ def test_dict_that_is_assigned_afresh_before_each_call_warns_too(patched):
         "host cache": lambda kept, out: kept.update(table=torch.arange(WIDTH)),
     },
 )
+@pytest.mark.distinct_devices
 def test_dict_that_is_used_safely_does_not_warn(patched, write):
     net = model_with(lambda self, x: write(self.kept, self.layer(x)) or self.layer(x), kept={})
     train(nn.DataParallel(net, patched), net)
@@ -179,6 +180,7 @@ FAILURES = {
 
 
 @each("case", FAILURES)
+@pytest.mark.distinct_devices
 def test_failure_names_the_likely_attribute_and_keeps_its_type(devices, case):
     forward, build, remedy = case
     with pytest.raises((RuntimeError, IndexError)) as stock:

@@ -13,6 +13,7 @@ import dp_patch
 
 
 @on_devices(2, 3)
+@pytest.mark.distinct_devices
 def test_what_depends_on_the_shard_is_device_0s(patched):
     def forward(self, x):
         self.rows += len(x)

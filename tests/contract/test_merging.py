@@ -254,6 +254,7 @@ def test_call_with_one_replica_teaches_nothing(devices):
     assert_like_one_device(script, devices)
 
 
+@pytest.mark.distinct_devices
 def test_call_without_a_tensor_argument_teaches_nothing(patched):
     net = model_with(lambda self, count: put(self, "kept", self.layer.bias[:count] + torch.cuda.current_device()))
     nn.DataParallel(net, patched)(1)

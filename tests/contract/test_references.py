@@ -106,6 +106,7 @@ def test_callable_follows_the_replica(devices, refer):
     assert_like_one_device(script, devices)
 
 
+@pytest.mark.distinct_devices
 def test_stock_runs_a_bound_method_on_the_source(devices):
     with pytest.raises(RuntimeError, match="same device"):
         nn.DataParallel(Dispatcher(CALLABLES["bound method"]), devices)(rows())
@@ -390,6 +391,7 @@ def test_moved_tensor_with_a_spent_graph_that_the_forward_does_not_use_is_harmle
 
 
 @on_devices(3)
+@pytest.mark.distinct_devices
 def test_tensors_and_devices_elsewhere_stay(patched):
     held = {"a": torch.ones(2), "b": rows().cuda(2), "c": torch.device("cpu"), "d": torch.device("cuda", 2)}
     seen = []

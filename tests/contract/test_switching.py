@@ -13,6 +13,8 @@ from torch.nn.parallel import replicate
 
 import dp_patch
 
+pytestmark = pytest.mark.distinct_devices
+
 
 def keeps_state(model=None):
     model = model or nn.DataParallel(

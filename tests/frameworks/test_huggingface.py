@@ -12,7 +12,7 @@ import dp_patch
 
 transformers = pytest.importorskip("transformers")
 accelerate = pytest.importorskip("accelerate")
-pytestmark = pytest.mark.filterwarnings("error::dp_patch.DataParallelWarning")
+pytestmark = [pytest.mark.filterwarnings("error::dp_patch.DataParallelWarning"), pytest.mark.distinct_devices]
 
 SIZES = {"vocab_size": 20, "hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2}
 

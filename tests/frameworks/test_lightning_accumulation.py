@@ -17,6 +17,8 @@ from torch import nn
 
 import dp_patch
 
+pytestmark = pytest.mark.distinct_devices
+
 
 class Skipping(Regression):
     def training_step(self, batch, batch_idx):

@@ -8,6 +8,8 @@ from torch import nn
 
 import dp_patch
 
+pytestmark = pytest.mark.distinct_devices
+
 
 @pytest.fixture(params=["lightning_fabric", pytest.param("lightning.fabric", marks=only_2)])
 def package(request):

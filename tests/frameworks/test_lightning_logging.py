@@ -6,6 +6,8 @@ from lightning_kit import Regression, assert_like_one_device, fitted, loader, lo
 
 torchmetrics = pytest.importorskip("torchmetrics")
 
+pytestmark = pytest.mark.distinct_devices
+
 
 class History(pl.Callback):
     def __init__(self):

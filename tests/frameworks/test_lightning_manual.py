@@ -11,6 +11,8 @@ from torch.utils.checkpoint import checkpoint
 
 import dp_patch
 
+pytestmark = pytest.mark.distinct_devices
+
 
 class ManualGan(Gan):
     def __init__(self):

@@ -31,6 +31,8 @@ from torch.utils.data import DataLoader
 
 import dp_patch
 
+pytestmark = pytest.mark.distinct_devices
+
 
 class Stateful(Regression):
     validates = True

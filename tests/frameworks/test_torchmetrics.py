@@ -105,6 +105,7 @@ def test_a_metric_counts_every_shard(devices, case):
     assert_like_one_device(script_for(*CASES[case]), devices)
 
 
+@pytest.mark.distinct_devices
 def test_stock_fails(devices):
     with pytest.raises(RuntimeError, match="device"):
         script_for(*CASES["tensor states"])(nn.DataParallel)
@@ -134,6 +135,7 @@ def test_compute_after_an_update_warns_that_it_lacks_the_other_shards(patched):
     assert net.total.compute() == 105
 
 
+@pytest.mark.distinct_devices
 def test_a_failed_forward_counts_nothing(patched):
     def forward(self, x):
         self.total.update(x)

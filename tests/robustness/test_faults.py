@@ -60,6 +60,7 @@ def on_device(index, action):
 @pytest.mark.devices(3)
 @pytest.mark.parametrize("device", [0, 1, 2])
 @pytest.mark.parametrize("kind", [BadSample, OutOfMemory, KeyboardInterrupt, SystemExit])
+@pytest.mark.distinct_devices
 def test_a_forward_that_fails_on_one_device_leaves_no_trace(patched, device, kind):
     model, twin = warmed_up(patched)
     net, x = model.module, rows()
@@ -94,6 +95,7 @@ def test_activations_are_freed_in_time_for_a_retry_inside_the_handler(patched, c
     ids=lambda error: error[0].__name__,
 )
 @pytest.mark.parametrize("failing", [{1}, {0, 1}], ids=["second", "both"])
+@pytest.mark.distinct_devices
 def test_the_exception_is_the_one_stock_raises(devices, error, failing):
     def forward(self, x):
         return raising(*error)() if x.device.index in failing else x
@@ -136,6 +138,7 @@ def test_running_out_of_memory_in_gather_frees_the_outputs(patched, monkeypatch)
 
 @pytest.mark.parametrize("device", [0, 1])
 @pytest.mark.parametrize("accumulating", [False, True])
+@pytest.mark.distinct_devices
 def test_a_backward_that_fails_on_one_device_does_not_reach_the_next_step(patched, device, accumulating):
     model, twin = warmed_up(patched)
     net, x = model.module, rows()
@@ -189,6 +192,7 @@ def test_running_out_of_memory_at_any_point_commits_all_or_nothing(patched, broa
     assert number > 0
 
 
+@pytest.mark.distinct_devices
 def test_a_failed_call_adopts_nothing(patched):
     def forward(self, x, fail):
         self.head = nn.Linear(9, 1).to(x.device)
@@ -222,6 +226,7 @@ def python_handles_ctrl_c():
 
 
 @pytest.mark.parametrize("next_call", ["while they still run", "after they have ended"])
+@pytest.mark.distinct_devices
 def test_ctrl_c_while_replicas_run(patched, next_call):
     model, twin = warmed_up(patched)
     net, x = model.module, rows()
@@ -327,6 +332,7 @@ def test_a_nested_wrapper_keeps_state(devices, where):
     assert_like_one_device(script, devices)
 
 
+@pytest.mark.distinct_devices
 def test_a_failure_inside_a_nested_wrapper_reaches_the_caller(patched):
     inner, twin = warmed_up(patched)
     inner.module.probe.action = on_device(1, raising(BadSample))

@@ -10,6 +10,8 @@ from torch import nn
 
 import dp_patch
 
+pytestmark = pytest.mark.distinct_devices
+
 
 def layout(ids, **options):
     needed = max(2, max([*ids, options.get("output_device", 0)]) + 1)
@@ -253,3 +255,9 @@ def test_outputs_without_tensors_are_gathered_as_in_stock(patched):
     net, x = model_with(forward), rows()
     assert nn.DataParallel(net, patched)(x) is None
     assert_equal(net.features, net.layer(x))
+
+
+def test_a_device_that_is_listed_twice_updates_a_buffer_once(patched):
+    norm = nn.BatchNorm1d(3).cuda()
+    nn.DataParallel(norm, [0, 0])(rows())
+    assert norm.num_batches_tracked.item() == 1

@@ -2,6 +2,7 @@
 
 import functools
 import gc
+import time
 import weakref
 
 import pytest
@@ -230,14 +231,19 @@ def test_a_dropped_model_is_freed_as_on_one_device(patched, kind, how):
 
     references = [weakref.ref(thing) for thing in (*model.modules(), *model.parameters())]
     del model
-    if kind.refers_to_itself:
-        gc.collect()
+    for _ in range(100):  # one of autograd's threads may hold the last graph for a moment after backward returns
+        if kind.refers_to_itself:
+            gc.collect()
+        if all(reference() is None for reference in references) and device_memory(patched) == before:
+            break
+        time.sleep(0.05)
     assert [reference() for reference in references] == [None] * len(references)
     assert device_memory(patched) == before
 
 
 @each_model
 @pytest.mark.parametrize("leave", [nn.Module.cpu, dp_patch.release], ids=["cpu", "release"])
+@pytest.mark.distinct_devices
 def test_no_replica_holds_memory_once_the_model_has_left(patched, kind, leave):
     dp_patch.enable(broadcast="changed")
     x = rows()
