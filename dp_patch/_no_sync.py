@@ -8,13 +8,15 @@ from typing import Any
 from torch import nn
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
-from torch.utils.hooks import RemovableHandle
 
-from dp_patch import _cache
+from dp_patch import _cache, _torch
+from dp_patch._lock import LOCK
+from dp_patch._patching import Patches
 
 # The ids of the wrappers inside `no_sync`. A flag on the wrapper would end up in its copies and pickles.
 _inside: list[int] = []
-_guard: RemovableHandle | None = None
+_guard = Patches()
+_guarded: set[type] = set()
 
 
 @contextlib.contextmanager
@@ -38,18 +40,30 @@ def no_sync(self: nn.DataParallel[Any]) -> Iterator[None]:
 
 def is_inside(wrapper: nn.Module) -> bool:
     """Also arms the guard, so that programs that never hold a gradient do not pay for it."""
-    global _guard
     inside = id(wrapper) in _inside
-    if inside and _guard is None:
-        _guard = register_optimizer_step_pre_hook(_before_step)
+    if inside:
+        with LOCK:
+            _arm()
     return inside
 
 
+def _arm() -> None:
+    if not _guarded:
+        _guarded.add(Optimizer)
+        _guard.on_undo(_guarded.clear)
+        _guard.on_undo(register_optimizer_step_pre_hook(_before_step).remove)
+    for kind in set(_torch.optimizers_without_hooks()) - _guarded:
+        _guarded.add(kind)
+        _guard.wrap(kind, "step", _guarded_step)
+
+
 def disarm() -> None:
-    global _guard
-    if _guard is not None:
-        _guard.remove()
-        _guard = None
+    _guard.undo()
+
+
+def _guarded_step(wrapped: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    args, kwargs = _before_step(args[0], args, kwargs) or (args, kwargs)
+    return wrapped(*args, **kwargs)
 
 
 def _before_step(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

@@ -12,6 +12,7 @@ from types import FunctionType
 from typing import Any
 
 import torch
+import wrapt
 from torch import Tensor, nn
 
 PARAMETERS, BUFFERS, CHILDREN = "_parameters", "_buffers", "_modules"
@@ -176,6 +177,19 @@ def hidden_from_compiler(function: Callable[..., Any]) -> Callable[..., Any]:
         return hidden[0](*args, **kwargs)
 
     return call
+
+
+def optimizers_without_hooks() -> list[type]:
+    """The optimizer classes from whose ``step`` the compiler of torch 2.1 has stripped the hooks, for good."""
+
+    def runs_hooks(step: Any) -> bool:
+        codes = (getattr(function, "__code__", None) for function in wrapt.wrapper_chain(step))
+        return any(code and "_global_optimizer_pre_hooks" in code.co_names for code in codes)
+
+    kinds = [kind for kind in vars(torch.optim).values() if isinstance(kind, type) and "step" in vars(kind)]
+    return [
+        kind for kind in kinds if getattr(vars(kind)["step"], "hooked", False) and not runs_hooks(vars(kind)["step"])
+    ]
 
 
 # Tensors

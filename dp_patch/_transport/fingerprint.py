@@ -49,7 +49,7 @@ class Plan:
     def fingerprints(self, tensors: Sequence[Tensor]) -> Tensor:
         """One int64 for each of these tensors, which are on one device."""
         with _torch.outside_inference_mode(grad=False), torch.autocast(tensors[0].device.type, enabled=False):
-            weights = _scramble(torch.arange(1, _ROW_WORDS + 1, device=tensors[0].device)) | 1
+            weights = _scramble(torch.arange(1, _ROW_WORDS + 1, device=tensors[0].device)) * 2 + 1
             return torch.cat([self._hash(list(map(tensors.__getitem__, group)), weights) for group in self._groups])
 
     def _hash(self, group: list[Tensor], weights: Tensor) -> Tensor:
@@ -88,7 +88,7 @@ def _as_words(group: list[Tensor]) -> Tensor:
 def _scramble(values: Tensor) -> Tensor:
     for multiplier in _MULTIPLIERS:
         values = values * multiplier
-        values = values ^ ((values >> 32) & 0xFFFFFFFF)
+        values = values ^ (values >> 32)
     return values
 
 

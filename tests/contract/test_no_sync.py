@@ -498,3 +498,14 @@ def test_two_optimizers_take_turns_on_one_wrapper(devices):
         return dict(net.state_dict())
 
     assert_like_one_device(script, devices)
+
+
+def test_step_with_held_gradients_raises_after_something_was_compiled(patched):
+    """The compiler of torch 2.1 takes the hooks off every optimizer."""
+    model = nn.DataParallel(nn.Linear(3, 3).cuda(), patched)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    torch.compile(torch.neg, backend="eager")
+    with model.no_sync():
+        model(rows()).sum().backward()
+    with pytest.raises(RuntimeError, match="no_sync"):
+        optimizer.step()

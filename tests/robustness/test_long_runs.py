@@ -61,14 +61,16 @@ def test_two_thousand_steps_leave_memory_objects_and_threads_flat(patched):
                 memory, threads = device_memory(patched), threading.active_count()
                 gc.collect()  # torch's memory statistics leave a cycle
                 objects = count_objects()
+        garbage, final_memory = gc.collect(), device_memory(patched)
+        gc.collect()
         final_objects = count_objects()
     finally:
         gc.unfreeze()
 
     assert (net.calls, net.rows, net.level.item()) == (2000, 20 * (sum(range(100)) + 20), 2000)
-    assert device_memory(patched) == memory
+    assert final_memory == memory
     assert threading.active_count() == threads
-    assert final_objects - objects < 100
+    assert garbage + final_objects - objects < 100
 
 
 def test_a_new_model_for_every_step_leaves_nothing_behind(patched):
