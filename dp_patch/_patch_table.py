@@ -37,6 +37,8 @@ def apply() -> None:
     try:
         for owner, name, replacement in METHODS:
             _patches.wrap(owner, name, replacement)
+        if reader := _torch.thread_local_reader():
+            _patches.wrap(*reader, _torch.read_thread_local)
         modules = [module for module in list(sys.modules.values()) if issubclass(type(module), ModuleType)]
         for submodule, name, replacement in FUNCTIONS:
             _patch_function(_torch.parallel_module(submodule), name, replacement, modules)

@@ -1,6 +1,7 @@
 """Every private or version-dependent name of torch that dp_patch uses, and the check that they exist."""
 
 import contextlib
+import contextvars
 import ctypes
 import functools
 import importlib
@@ -161,6 +162,17 @@ def script_attributes(module: Any) -> dict[str, Any]:
 
 def is_compiled(function: Any) -> bool:
     return "_torchdynamo_orig_callable" in vars(function)
+
+
+def thread_local_reader() -> tuple[object, str] | None:
+    """Where a compiled backward gets the caller's ``contextvars.Context`` from, in releases that pass one."""
+    return (torch._C, "_get_obj_in_tls") if hasattr(torch._C, "_get_obj_in_tls") else None
+
+
+def read_thread_local(wrapped: Callable[..., Any], /, *args: Any) -> Any:
+    """torch 2.13 lets the backward threads of all devices enter one context, which Python refuses. Give each a copy."""
+    value = wrapped(*args)
+    return value.copy() if type(value) is contextvars.Context else value
 
 
 def hidden_from_compiler(function: Callable[..., Any]) -> Callable[..., Any]:

@@ -258,6 +258,7 @@ def compiled_child(net):
 
 COMPILED = {
     "inside": lambda wrap, net: wrap(torch.compile(net, backend="eager")),
+    "with a compiled backward": lambda wrap, net: wrap(torch.compile(net, backend="aot_eager")),
     "outside": lambda wrap, net: torch.compile(wrap(net), backend="eager"),
     "Module.compile": lambda wrap, net: wrap(compiled_in_place(net)),
     "forward": lambda wrap, net: wrap(compiled_forward(net)),
