@@ -14,7 +14,6 @@ from torch import nn
 from dp_patch import _lease, _options, _torch, _warnings
 from dp_patch._flow import shared
 from dp_patch._flow.context import Context
-from dp_patch._flow.weights import Transport
 from dp_patch._journal import Journal
 from dp_patch._lease import Lease
 from dp_patch._lock import LOCK
@@ -22,9 +21,8 @@ from dp_patch._replicas.survey import Snapshot, Survey
 from dp_patch._replicas.tree import Tree
 from dp_patch._state import descriptor, notes, shards
 from dp_patch._state.batch import Batch
+from dp_patch._transport.channel import Channel, Transport
 from dp_patch._transport.held import HeldGradients
-from dp_patch._transport.kept import KeptCopies
-from dp_patch._transport.link import Route
 
 _IDLE_TREES_PER_DEVICE = 4
 # A training loop holds the last step's graph, and with it perhaps its replicas, until the next forward is done.
@@ -48,7 +46,7 @@ class Cache:
     def __init__(self, root: nn.Module) -> None:
         self.root = weakref.ref(root, functools.partial(_on_death, weakref.ref(self)))
         self.journal = Journal(type(root).__name__)
-        self.held = HeldGradients()
+        self.channel = Channel(self.journal)
         self.members: dict[int, int] = {}  # the ids of the modules, as of the last call
         self.devices: Sequence[torch.device] = ()  # of the last call
         self._ran_inference = False
@@ -56,8 +54,6 @@ class Cache:
         self._idle: dict[int, list[Tree]] = {}
         self._lent: weakref.WeakSet[Lease] = weakref.WeakSet()
         self._awaited: deque[Lease] = deque()
-        self._kept: KeptCopies | None = None
-        self._in_window = False
         live.add(self)
         if _kept_journals is not None:
             _kept_journals.append(self.journal)
@@ -79,7 +75,8 @@ class Cache:
             if self._ran_inference and not torch.is_inference_mode_enabled():
                 shared.thaw_all(context)
             self._ran_inference = torch.is_inference_mode_enabled()
-            lease = Lease(context, self._transport(detach, request.no_sync), request.dim, request.exposed)
+            transport = self._transport(snapshot.parameters, detach, request.no_sync)
+            lease = Lease(context, transport, request.dim, request.exposed)
         lease.dress()
         return lease
 
@@ -109,7 +106,7 @@ class Cache:
     def release(self, *, left_device: bool = False) -> None:
         """Deliver held gradients, settle the state onto the source, and free the replicas."""
         with LOCK:
-            self.held.deliver()
+            self.channel.held.deliver()
             self.reclaim()
             for lease in self._lent:
                 if lease.runs:
@@ -122,7 +119,7 @@ class Cache:
     def dissolve(self) -> None:
         """The source has died. Break the cycle from here through its attributes and back."""
         self._forget()
-        self.held.discard()
+        self.channel.held.discard()
 
     def _snapshot(self, root: nn.Module) -> Snapshot:
         snapshot = self._survey.snapshot() if self._survey else None
@@ -132,16 +129,9 @@ class Cache:
             snapshot = survey.snapshot()
         return snapshot
 
-    def _transport(self, detach: bool, no_sync: bool) -> Transport:
-        differentiable = torch.is_grad_enabled() and not detach
-        in_window = no_sync or self._in_window or bool(self.held)
-        self._in_window = no_sync or (in_window and not differentiable and bool(self.held))
-        always_kept = _options.current is not None and _options.current["broadcast"] == "changed"
-        kept = (self._kept or KeptCopies()) if always_kept or in_window else None
-        self._kept = kept if always_kept or self._in_window else None
-        return Transport(
-            differentiable, Route(weakref.ref(self.held), hold=no_sync), kept=kept, closes=in_window and not no_sync
-        )
+    def _transport(self, parameters: Iterable[torch.Tensor], detach: bool, no_sync: bool) -> Transport:
+        always_kept = _options.value_of("broadcast") == "changed"
+        return self.channel.open(parameters, detach=detach, no_sync=no_sync, always_kept=always_kept)
 
     def _take_back(self, lease: Lease, waited: bool) -> None:
         self._lent.discard(lease)
@@ -163,7 +153,7 @@ class Cache:
         self._forget_structure()
         while self._awaited:
             self._awaited.pop().give_up()
-        self._kept, self._in_window = None, False
+        self.channel.free_copies()
 
 
 def _on_death(cache: "weakref.ref[Cache]", root: object) -> None:
@@ -214,16 +204,16 @@ def release_all() -> None:
     with LOCK:
         for cache in list(live):
             cache.release()
-            cache.held = HeldGradients()  # graphs from before must not hold anything any more
+            cache.channel.held = HeldGradients()  # graphs from before must not hold anything any more
         shards.settle(list(shards.live))  # of modules that have left their tree
         descriptor.remove_unused()
 
 
 def deliver_gradients(model: nn.Module) -> None:
     """Add the gradients that ``no_sync`` holds for ``model`` to ``.grad``. Costs nothing if there are none."""
-    if any(cache.held for cache in all_caches()):
+    if any(cache.channel.held for cache in all_caches()):
         for cache in caches_around(model):
-            cache.held.deliver()
+            cache.channel.held.deliver()
 
 
 def keep_journals() -> list[Journal]:

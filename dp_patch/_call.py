@@ -187,8 +187,8 @@ def _raise_first_failure(outcomes: list[_run.Outcome], leases: list[Lease]) -> N
 
 def _commit(lease: Lease, replicas: list[running.RunningReplica], outputs: Any, threads: set[int]) -> None:
     lease.commit(replicas, threads)
-    if lease.transport.closes and (held := lease.transport.route.held()) is not None:
-        held.close_after(tensors_in(outputs).values())
+    if lease.transport.closes:
+        lease.transport.close_after(tensors_in(outputs).values())
     running.replay(replicas)
     if _options.current is None:  # another thread has called `disable()` meanwhile
         with _warnings.Postponed():

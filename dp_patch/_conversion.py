@@ -23,7 +23,7 @@ def apply(wrapped: Callable[..., Any], module: nn.Module, /, fn: Callable[..., A
 
     caches = [cache for cache in _cache.all_caches() if id(module) in cache.members] if _cache.live else ()
     for cache in caches:
-        cache.held.deliver()  # while `.grad` still has the device and dtype of the shares
+        cache.channel.held.deliver()  # while `.grad` still has the device and dtype of the shares
     result = wrapped(module, fn, *args, **kwargs)
     for cache in caches:
         tensors = (*module.parameters(recurse=False), *module.buffers(recurse=False))

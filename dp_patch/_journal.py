@@ -1,8 +1,10 @@
 """What happened in the calls of one wrapped module. It holds only numbers and words."""
 
 from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
 
-from dp_patch._state.batch import Batch
+if TYPE_CHECKING:
+    from dp_patch._state.batch import Batch
 
 
 @dataclass
@@ -12,6 +14,6 @@ class Journal:
     cache_hits: int = 0
     bytes_sent: int = 0
     bytes_skipped: int = 0
-    last_batch: Batch | None = None
+    last_batch: "Batch | None" = None
     # (module path, attribute) -> (rule, reason)
     rows: dict[tuple[str, str], tuple[str, str]] = field(default_factory=dict)

@@ -17,6 +17,7 @@ from dp_patch._replicas.running import RunningReplica
 from dp_patch._replicas.tree import Changes, Namespace
 from dp_patch._state.batch import Batch
 from dp_patch._state.values import MISSING
+from dp_patch._transport.channel import Transport
 
 
 class Lease:
@@ -27,7 +28,7 @@ class Lease:
         runs: how many forwards were committed. Hand-written loops may run the same replicas again and again.
     """
 
-    def __init__(self, context: Context, transport: weights.Transport, dim: int | None, exposed: bool) -> None:
+    def __init__(self, context: Context, transport: Transport, dim: int | None, exposed: bool) -> None:
         self.context, self.transport, self.dim, self.exposed = context, transport, dim, exposed
         self.runs = 0
         self.list_dropped = False  # the caller has let go of the list that `replicate` returned

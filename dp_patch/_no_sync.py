@@ -82,7 +82,7 @@ def _run_then_check(optimizer: Optimizer, closure: Callable[..., Any], *args: An
 
 
 def _check(optimizer: Optimizer) -> None:
-    for held in [cache.held for cache in _cache.all_caches() if cache.held]:
+    for held in [cache.channel.held for cache in _cache.all_caches() if cache.channel.held]:
         if held.holds_any_of(parameter for group in optimizer.param_groups for parameter in group["params"]):
             raise RuntimeError(
                 f"{type(optimizer).__name__}.step() was called while DataParallel.no_sync() holds gradients on other "

@@ -10,6 +10,11 @@ CHOICES: Mapping[str, tuple[str, ...]] = {"broadcast": ("always", "changed")}
 current: Mapping[str, str] | None = None
 
 
+def value_of(option: str) -> str:
+    """The value in force. Another thread may have called ``disable()`` a moment ago, and then it is the default."""
+    return (current or {}).get(option, CHOICES[option][0])
+
+
 def variable_for(option: str) -> str:
     return f"DP_PATCH_{option.upper()}"
 

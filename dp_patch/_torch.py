@@ -270,6 +270,10 @@ def _leave_inference_mode(grad: bool) -> Iterator[None]:
 # Autograd
 
 
+class OwnFunction(torch.autograd.Function):
+    """The base of dp_patch's own graph nodes, which only ever get plain tensors."""
+
+
 def reduce_add(rows: Sequence[Sequence[Tensor]], destination: int) -> Sequence[Tensor]:
     flat = [gradient for row in rows for gradient in row]
     return parallel_module("_functions").ReduceAddCoalesced.apply(destination, len(rows[0]), *flat)  # type: ignore[no-any-return]

@@ -2,7 +2,6 @@
 
 from collections import deque
 from collections.abc import Sequence
-from dataclasses import dataclass
 from itertools import compress, count, repeat
 from operator import attrgetter, not_
 
@@ -11,21 +10,11 @@ from torch import Tensor
 
 from dp_patch._flow.context import Context
 from dp_patch._replicas import parameter
-from dp_patch._transport.copies import bytes_in, send, with_own_storage
-from dp_patch._transport.kept import KeptCopies
+from dp_patch._transport.channel import Transport
+from dp_patch._transport.copies import with_own_storage
 from dp_patch._transport.link import Route, link
 
 _requires_grad, _is_leaf = attrgetter("requires_grad"), attrgetter("is_leaf")
-
-
-@dataclass(frozen=True)
-class Transport:
-    """How one call moves weights and gradients."""
-
-    differentiable: bool
-    route: Route
-    closes: bool  # its backward delivers those that are waiting
-    kept: KeptCopies | None  # only weights that changed are sent
 
 
 def bind(context: Context, transport: Transport) -> None:
@@ -36,14 +25,7 @@ def bind(context: Context, transport: Transport) -> None:
 
 def _parameters(context: Context, transport: Transport) -> list[list[Tensor]]:
     sources, devices = context.snapshot.parameters, context.devices
-    everything = bytes_in(sources) * (len(devices) - 1)
-    if transport.kept:
-        others, sent = transport.kept.refresh(sources, devices)
-    else:
-        others, sent = send(sources, devices), None
-    sent_bytes = everything if sent is None else bytes_in(sent)
-    context.journal.bytes_sent += sent_bytes
-    context.journal.bytes_skipped += everything - sent_bytes
+    others = transport.send_parameters(sources, devices)
 
     # Device 0 shares the source's storage and version counter, but is a tensor object of its own.
     rows = [list(map(Tensor.detach, sources)), *others]
@@ -73,8 +55,7 @@ def _buffers(context: Context, transport: Transport) -> list[list[Tensor]]:
     handed_out = {layout.places[entry] for entry in snapshot.survey.ruled_buffers if not _is_stock(context, entry)}
     places = [place for place in range(len(snapshot.buffers)) if place not in handed_out]
     sources = list(map(snapshot.buffers.__getitem__, places))
-    rows = [list(map(Tensor.detach, sources)), *send(sources, context.devices)]
-    context.journal.bytes_sent += bytes_in(sources) * (len(rows) - 1)
+    rows = [list(map(Tensor.detach, sources)), *transport.send_buffers(sources, context.devices)]
     for column in compress(count(), map(snapshot.survey.resizable_buffers.__contains__, places)):
         for row in rows[1:]:
             row[column] = with_own_storage(row[column])
@@ -96,7 +77,7 @@ def _is_stock(context: Context, entry: int) -> bool:
 def _connect(sources: Sequence[Tensor], rows: list[list[Tensor]], route: Route | None = None) -> None:
     """Let gradients flow from the copies of those sources that need one."""
     if sources and all(map(_requires_grad, sources)) and all(map(_is_leaf, sources)):
-        rows[:] = map(list, link(sources, rows, route))
+        rows[:] = map(list, link(sources, rows, route, zeros_if_unused=True))
         return
     inner = list(compress(count(), map(not_, map(_is_leaf, sources))))
     leaves = sorted(set(compress(count(), map(_requires_grad, sources))).difference(inner))
@@ -104,7 +85,7 @@ def _connect(sources: Sequence[Tensor], rows: list[list[Tensor]], route: Route |
     for places, own_route in [(leaves, route), *(([place], None) for place in inner)]:
         if places:
             chosen = [list(map(row.__getitem__, places)) for row in (sources, *rows)]
-            for row, linked in zip(rows, link(chosen[0], chosen[1:], own_route), strict=True):
+            for row, linked in zip(rows, link(chosen[0], chosen[1:], own_route, zeros_if_unused=True), strict=True):
                 deque(map(row.__setitem__, places, linked), maxlen=0)
 
 

@@ -1,6 +1,6 @@
 """Parameter copies that stay on their devices, and are sent again only when they differ from the source."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from itertools import compress
 
 import torch
@@ -9,70 +9,78 @@ from torch import Tensor
 from dp_patch._transport.copies import send
 from dp_patch._transport.fingerprint import Plan, can_fingerprint, form_of
 
+Place = tuple[int, torch.device]  # a device with its rank, since it may be listed twice
+
 
 class KeptCopies:
-    """Compares copy and source afresh on every call, so it does not matter who wrote to which, or how."""
+    """Compares copy and source afresh on every call, so it does not matter who wrote to which, or how.
+
+    For the same reason it does no harm if the id of a dead source has passed to another tensor.
+    """
 
     def __init__(self) -> None:
-        self._rows: dict[tuple[int, torch.device], list[Tensor]] = {}
-        self._forms: list[object] = []
-        self._comparable: list[bool] = []
-        self._plan: Plan | None = None
+        self._copies: dict[Place, dict[int, Tensor]] = {}  # by the id of their source
+        self._forms: dict[int, object] = {}
+        self._plan: tuple[list[object], Plan] | None = None
+
+    def keep_only(self, sources: Iterable[Tensor]) -> None:
+        """Free the copies of tensors that have left the model."""
+        for key in self._forms.keys() - set(map(id, sources)):
+            self._forget(key)
 
     def refresh(
         self, sources: Sequence[Tensor], devices: Sequence[torch.device]
     ) -> tuple[list[list[Tensor]], list[Tensor]]:
         """Up-to-date copies for each device after the first, and every tensor that had to be sent for that."""
-        if not sources:
-            return [[] for _ in devices[1:]], []
-        self._follow_layout(sources)
-        keys = list(enumerate(devices))[1:]
-        present = [key for key in keys if key in self._rows]
-        stale = self._stale_positions(sources, [self._rows[key] for key in present]) if present else []
-        sent = self._send(sources, stale, devices[0], present)
-        sent += self._send(sources, range(len(sources)), devices[0], [key for key in keys if key not in self._rows])
-        # New tensor objects, because each call gives them a graph of their own.
-        return [list(map(Tensor.detach, self._rows[key])) for key in keys], sent
+        for source in sources:
+            form = form_of(source), type(source)
+            if self._forms.get(id(source)) != form or not can_fingerprint(source):
+                self._forget(id(source))
+                self._forms[id(source)] = form
+        places = list(enumerate(devices))[1:]
+        rows = [self._copies.setdefault(place, {}) for place in places]
+        self._drop_stale(sources, [row for row in rows if row])
 
-    def _follow_layout(self, sources: Sequence[Tensor]) -> None:
-        forms: list[object] = [*map(form_of, sources), *map(type, sources)]
-        if forms != self._forms:
-            self._rows, self._forms, self._comparable = {}, forms, list(map(can_fingerprint, sources))
-            comparable = list(compress(sources, self._comparable))
-            self._plan = Plan(comparable) if comparable else None
-
-    def _stale_positions(self, sources: Sequence[Tensor], rows: Sequence[Sequence[Tensor]]) -> list[int]:
-        stale = [position for position, comparable in enumerate(self._comparable) if not comparable]
-        if self._plan:
-            home, *others = (self._plan.fingerprints(list(compress(row, self._comparable))) for row in (sources, *rows))
-            differs = (
-                (torch.stack([other.to(home.device) for other in others]) != home).any(0).tolist()
-            )  # the host sync
-            positions = list(compress(range(len(sources)), self._comparable))
-            stale += [positions[place] for place in compress(self._plan.order, differs)]
-        return sorted(stale)
-
-    def _send(
-        self,
-        sources: Sequence[Tensor],
-        positions: Sequence[int],
-        home: torch.device,
-        keys: Sequence[tuple[int, torch.device]],
-    ) -> list[Tensor]:
-        if not positions or not keys:
-            return []
-        # Copies are replaced, never overwritten: a live graph may have saved them. The old ones go first,
-        # so that memory does not hold both, and a failure leaves no row that looks up to date.
-        rows = [self._rows.pop(key, []) or list(sources) for key in keys]
-        for row in rows:
-            for position in positions:
-                row[position] = sources[position]
         # Frozen and trainable weights get separate buckets, or the former would pin outdated copies of the latter.
-        for trainable in (False, True):
-            group = [position for position in positions if sources[position].requires_grad is trainable]
-            copies = send([sources[position] for position in group], [home, *(device for _, device in keys)])
-            for row, fresh in zip(rows, copies, strict=True):
-                for position, copy in zip(group, fresh, strict=True):
-                    row[position] = copy
-        self._rows.update(zip(keys, rows, strict=True))
-        return [sources[position] for position in positions] * len(keys)
+        groups: dict[tuple[bool, tuple[Place, ...]], list[Tensor]] = {}
+        for source in sources:
+            if lacking := tuple(place for place, row in zip(places, rows, strict=True) if id(source) not in row):
+                groups.setdefault((source.requires_grad, lacking), []).append(source)
+        sent: list[Tensor] = []
+        for (_, lacking), group in groups.items():
+            fresh = send(group, [devices[0], *(device for _, device in lacking)])
+            for place, copies in zip(lacking, fresh, strict=True):
+                self._copies[place].update(zip(map(id, group), copies, strict=True))
+            sent += group * len(lacking)
+        # New tensor objects, because each call gives them a graph of their own.
+        return [[row[id(source)].detach() for source in sources] for row in rows], sent
+
+    def _drop_stale(self, sources: Sequence[Tensor], rows: Sequence[dict[int, Tensor]]) -> None:
+        """Copies are replaced, never overwritten: a live graph may have saved them."""
+        comparable = []
+        for source in sources if rows else ():
+            if all(id(source) in row for row in rows):
+                comparable.append(source)
+            else:
+                for row in rows:
+                    row.pop(id(source), None)
+        if not comparable:
+            return
+        plan = self._plan_for(comparable)
+        home = plan.fingerprints(comparable)
+        others = [plan.fingerprints([row[id(source)] for source in comparable]).to(home.device) for row in rows]
+        differs = (torch.stack(others) != home).any(0).tolist()  # the host sync
+        for position in compress(plan.order, differs):
+            for row in rows:
+                del row[id(comparable[position])]
+
+    def _plan_for(self, sources: Sequence[Tensor]) -> Plan:
+        forms = [self._forms[id(source)] for source in sources]
+        if self._plan is None or self._plan[0] != forms:
+            self._plan = forms, Plan(sources)
+        return self._plan[1]
+
+    def _forget(self, key: int) -> None:
+        self._forms.pop(key, None)
+        for row in self._copies.values():
+            row.pop(key, None)

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from dp_patch import _torch
 from dp_patch._transport.copies import add_up
 from dp_patch._transport.held import HeldGradients
 
@@ -28,27 +29,48 @@ class Route:
     was_taken: bool = False
 
 
-class _Link(torch.autograd.Function):
+class _Link(_torch.OwnFunction):
     @staticmethod
     def forward(
-        ctx: Any, rows: Sequence[Sequence[Tensor]], route: Route | None, *sources: Tensor
+        ctx: Any, rows: Sequence[Sequence[Tensor]], route: Route | None, zeros_if_unused: bool, *sources: Tensor
     ) -> tuple[Tensor, ...]:
-        ctx.count, ctx.home, ctx.route = len(sources), sources[0].device, route
+        ctx.count, ctx.route, ctx.devices = len(sources), route, [row[0].device for row in rows]
+        ctx.set_materialize_grads(zeros_if_unused)
         return tuple(chain.from_iterable(rows))
 
     @staticmethod
-    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
-        rows = [gradients[start : start + ctx.count] for start in range(0, len(gradients), ctx.count)]
-        held = None
+    def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
+        used, rows = _used_columns(gradients, ctx.count, ctx.devices)
+        held, home = None, ctx.devices[0]
         if route := ctx.route:
             route.was_taken, held = True, route.held()
-        if held is None or not (route.hold or held):
-            return None, None, *add_up(rows, ctx.home)
-        nodes = [node for node, _ in ctx.next_functions]
-        return None, None, *(held.hold if route.hold else held.close)(nodes, rows, ctx.home)
+        if not used:
+            totals: Sequence[Tensor] = ()
+        elif held is None or not (route.hold or held):
+            totals = add_up(rows, home)
+        else:
+            edges = ctx.next_functions
+            totals = (held.hold if route.hold else held.close)([edges[column][0] for column in used], rows, home)
+        return None, None, None, *map(dict(zip(used, totals, strict=True)).get, range(ctx.count))
 
 
-def link(sources: Sequence[Tensor], rows: Sequence[Sequence[Tensor]], route: Route | None) -> list[Sequence[Tensor]]:
+def _used_columns(
+    gradients: Sequence[Any], count: int, devices: Sequence[torch.device]
+) -> tuple[Sequence[int], list[Sequence[Tensor]]]:
+    """The sources that any device has a gradient for, and each device's gradients for those."""
+    rows = [gradients[start : start + count] for start in range(0, len(gradients), count)]
+    if all(gradient is not None for gradient in gradients):
+        return range(count), rows
+    examples = {column: row[column] for column in range(count) for row in rows if row[column] is not None}
+    return list(examples), [
+        [torch.zeros_like(like, device=device) if row[c] is None else row[c] for c, like in examples.items()]
+        for row, device in zip(rows, devices, strict=True)
+    ]
+
+
+def link(
+    sources: Sequence[Tensor], rows: Sequence[Sequence[Tensor]], route: Route | None, *, zeros_if_unused: bool
+) -> list[Sequence[Tensor]]:
     """Give ``rows`` a common graph node. Each is one device's copies of ``sources``, and device 0's comes first."""
-    linked = _Link.apply(rows, route, *sources)
+    linked = _Link.apply(rows, route, zeros_if_unused, *sources)
     return [linked[start : start + len(sources)] for start in range(0, len(linked), len(sources))]

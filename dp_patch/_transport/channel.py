@@ -1,0 +1,72 @@
+"""How each call of one module sends its weights and gets its gradients back, whichever way the call is run."""
+
+import weakref
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from dp_patch._journal import Journal
+from dp_patch._transport.copies import bytes_in, send
+from dp_patch._transport.held import HeldGradients
+from dp_patch._transport.kept import KeptCopies
+from dp_patch._transport.link import Route
+
+
+@dataclass(frozen=True)
+class Transport:
+    """How one call moves weights and gradients."""
+
+    differentiable: bool
+    route: Route
+    closes: bool  # its backward delivers those that are waiting
+    kept: KeptCopies | None  # only weights that changed are sent
+    journal: Journal
+
+    def send_parameters(self, sources: Sequence[Tensor], devices: Sequence[torch.device]) -> list[list[Tensor]]:
+        """Copies without a graph, for each device after the first."""
+        everything = bytes_in(sources) * (len(devices) - 1)
+        if self.kept:
+            rows, sent = self.kept.refresh(sources, devices)
+            sent_bytes = bytes_in(sent)
+        else:
+            rows, sent_bytes = send(sources, devices), everything
+        self.journal.bytes_sent += sent_bytes
+        self.journal.bytes_skipped += everything - sent_bytes
+        return rows
+
+    def send_buffers(self, sources: Sequence[Tensor], devices: Sequence[torch.device]) -> list[list[Tensor]]:
+        """As for parameters, but never skipped."""
+        self.journal.bytes_sent += bytes_in(sources) * (len(devices) - 1)
+        return send(sources, devices)
+
+    def close_after(self, outputs: Iterable[Tensor]) -> None:
+        """If this call ends a ``no_sync`` window, let a backward through any of these deliver what is held."""
+        if self.closes and (held := self.route.held()) is not None:
+            held.close_after(outputs)
+
+
+class Channel:
+    """What the devices keep of one module between its calls: gradients that wait, and copies of weights."""
+
+    def __init__(self, journal: Journal) -> None:
+        self.held = HeldGradients()
+        self._journal = journal
+        self._kept: KeptCopies | None = None
+        self._in_window = False
+
+    def open(self, parameters: Iterable[Tensor], *, detach: bool, no_sync: bool, always_kept: bool) -> Transport:
+        """The transport of the next call."""
+        differentiable = torch.is_grad_enabled() and not detach
+        in_window = no_sync or self._in_window or bool(self.held)
+        self._in_window = no_sync or (in_window and not differentiable and bool(self.held))
+        kept = (self._kept or KeptCopies()) if always_kept or in_window else None
+        if kept:
+            kept.keep_only(parameters)
+        self._kept = kept if always_kept or self._in_window else None
+        route = Route(weakref.ref(self.held), hold=no_sync)
+        return Transport(differentiable, route, in_window and not no_sync, kept, self._journal)
+
+    def free_copies(self) -> None:
+        self._kept, self._in_window = None, False
