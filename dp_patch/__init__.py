@@ -13,7 +13,7 @@ from dp_patch._warnings import DataParallelWarning
 
 if TYPE_CHECKING:
     from dp_patch import testing as testing
-    from dp_patch._api import Split, declare, explain, per_device, release
+    from dp_patch._api import Split, declare, explain, per_device, release, rowwise
 
 __version__ = "0.1.0"
 __all__ = [
@@ -28,6 +28,7 @@ __all__ = [
     "is_enabled",
     "per_device",
     "release",
+    "rowwise",
 ]
 
 

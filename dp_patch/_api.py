@@ -6,6 +6,7 @@ from typing import Any
 from torch import nn
 
 from dp_patch import _cache, _torch, _warnings
+from dp_patch._exact.rowwise import rowwise
 from dp_patch._flow.distribute import Distributor, find_cuts
 from dp_patch._lock import LOCK
 from dp_patch._report import Report, report_of
@@ -16,7 +17,7 @@ from dp_patch._state.shards import Shards
 from dp_patch._state.values import MISSING, TooLarge
 from dp_patch._warnings import Site
 
-__all__ = ["Split", "declare", "explain", "per_device", "release"]
+__all__ = ["Split", "declare", "explain", "per_device", "release", "rowwise"]
 
 
 def per_device(module: nn.Module, name: str) -> list[Any]:

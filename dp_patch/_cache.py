@@ -12,6 +12,8 @@ import torch
 from torch import nn
 
 from dp_patch import _lease, _options, _torch, _warnings
+from dp_patch._exact.model import Model
+from dp_patch._exact.weights import Habits
 from dp_patch._flow import shared
 from dp_patch._flow.context import Context
 from dp_patch._journal import Journal
@@ -49,6 +51,7 @@ class Cache:
         self.channel = Channel(self.journal)
         self.members: dict[int, int] = {}  # the ids of the modules, as of the last call
         self.devices: Sequence[torch.device] = ()  # of the last call
+        self.habits: Habits = {}
         self._ran_inference = False
         self._survey: Survey | None = None
         self._idle: dict[int, list[Tree]] = {}
@@ -79,6 +82,13 @@ class Cache:
             lease = Lease(context, transport, request.dim, request.exposed)
         lease.dress()
         return lease
+
+    def open_exact_call(self, model: Model, devices: Sequence[torch.device], no_sync: bool) -> Transport:
+        with LOCK:
+            self.members, self.devices = dict.fromkeys(model.modules, 0), devices
+            self.journal.calls += 1
+            self.journal.exact_calls += 1
+            return self._transport(model.parameters.values(), False, no_sync)
 
     def await_return(self, lease: Lease) -> None:
         """From now on, ``lease`` is taken back as soon as nobody holds its replicas."""

@@ -1,7 +1,7 @@
-"""What replaces ``DataParallel.forward``, ``replicate`` and ``parallel_apply``."""
+"""A call on replicas, and what replaces ``replicate`` and ``parallel_apply``."""
 
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from itertools import chain
 from typing import Any
 
@@ -21,25 +21,19 @@ from dp_patch._state.values import tensors_in
 Wrapper = nn.DataParallel[Any]
 
 
-@_torch.hidden_from_compiler
-def forward(wrapped: Callable[..., Any], wrapper: Wrapper, /, *inputs: Any, **kwargs: Any) -> Any:
-    if wrapper.device_ids and is_replica(wrapper):
-        return wrapper.module(*inputs, **kwargs)  # nested: the outer wrapper has split the batch already
-    if len(wrapper.device_ids) < 2 or not _torch.is_stock(wrapped):
-        return wrapped(wrapper, *inputs, **kwargs)
-    with _torch.profiled("DataParallel.forward"):
-        replicas, inputs, module_kwargs = _scatter_and_replicate(wrapper, inputs, kwargs)
-        lent = replicas.lent if isinstance(replicas, Replicas) else None
-        try:
-            outputs = _apply(wrapper, replicas, inputs, module_kwargs, lent and lent[1])
-        finally:
-            if lent and not lent[1].exposed:
-                replicas.clear()  # the frames of a traceback may hold the list
-            del replicas, inputs, module_kwargs
-            if lent:
-                lent[0].reclaim(just_used=lent[1])
-            del lent
-        return wrapper.gather(outputs, wrapper.output_device)
+def forward(wrapper: Wrapper, inputs: Any, kwargs: Any) -> Any:
+    replicas, inputs, module_kwargs = _scatter_and_replicate(wrapper, inputs, kwargs)
+    lent = replicas.lent if isinstance(replicas, Replicas) else None
+    try:
+        outputs = _apply(wrapper, replicas, inputs, module_kwargs, lent and lent[1])
+    finally:
+        if lent and not lent[1].exposed:
+            replicas.clear()  # the frames of a traceback may hold the list
+        del replicas, inputs, module_kwargs
+        if lent:
+            lent[0].reclaim(just_used=lent[1])
+        del lent
+    return wrapper.gather(outputs, wrapper.output_device)
 
 
 def _scatter_and_replicate(wrapper: Wrapper, inputs: Any, kwargs: Any) -> tuple[list[nn.Module], Any, Any]:
@@ -57,7 +51,7 @@ def _scatter_and_replicate(wrapper: Wrapper, inputs: Any, kwargs: Any) -> tuple[
     finally:
         _scatter.recent.forward = None
         if not isinstance(replicas, Replicas):
-            _check_devices(wrapper)
+            check_devices(chain(module.parameters(), module.buffers()), wrapper.src_device_obj)
             _check_replicas(module, replicas)
 
 
@@ -218,11 +212,11 @@ def _has_stock_steps(wrapper: Wrapper) -> bool:
     return all(map(_torch.is_stock, map(without_our_wrapper, (*methods, module.replicate, module.parallel_apply))))
 
 
-def _check_devices(wrapper: Wrapper) -> None:
-    for tensor in chain(wrapper.module.parameters(), wrapper.module.buffers()):
-        if tensor.device != wrapper.src_device_obj:
+def check_devices(weights: Iterable[torch.Tensor], home: torch.device) -> None:
+    for tensor in weights:
+        if tensor.device != home:
             raise RuntimeError(
-                f"module must have its parameters and buffers on device {wrapper.src_device_obj} (device_ids[0]) "
+                f"module must have its parameters and buffers on device {home} (device_ids[0]) "
                 f"but found one of them on device: {tensor.device}"
             ) from None
 

@@ -49,6 +49,11 @@ def _parser() -> argparse.ArgumentParser:
         allow_abbrev=False,
     )
     parser.add_argument(
+        "--mode",
+        choices=_options.CHOICES["mode"],
+        help="run a call once on tensors spread over the devices, or on replicas (default: $DP_PATCH_MODE, else auto)",
+    )
+    parser.add_argument(
         "--broadcast",
         choices=_options.CHOICES["broadcast"],
         help="send the weights on every call, or only those that changed (default: $DP_PATCH_BROADCAST, else always)",

@@ -1,7 +1,6 @@
 """Naming the attribute that most likely made a replica fail."""
 
 import re
-import sys
 from collections.abc import Iterator
 from typing import Any
 
@@ -11,6 +10,7 @@ from dp_patch._flow.context import Context
 from dp_patch._replicas.survey import Key
 from dp_patch._state.shards import Shards
 from dp_patch._state.values import TooLarge, fields_of, is_container, is_tensor, leaves_of, tensors_in
+from dp_patch._warnings import add_note
 
 _DEVICE_MISMATCH = re.compile(
     r"same device|different device|on device|on the CPU or on the same|should be the same", re.I
@@ -33,7 +33,7 @@ def annotate(error: BaseException, context: Context, names_in_code: frozenset[st
         return
     for key in ([key for key in suspects if key[1] in names_in_code] or list(suspects))[:_MOST_SUSPECTS]:
         context.note(key, "suspect", suspects[key].partition(". ")[0])
-        _add_note(error, f"dp_patch: {context.site(key)} {suspects[key]}")
+        add_note(error, f"dp_patch: {context.site(key)} {suspects[key]}")
 
 
 def _on_one_device(context: Context) -> Iterator[tuple[Key, str]]:
@@ -89,11 +89,3 @@ def _whole_values(context: Context) -> Iterator[tuple[Key, Any]]:
         if key not in context.buffers or not context.buffers[key].becomes_own:
             yield key, buffer
     yield from context.snapshot.survey.shared.items()
-
-
-def _add_note(error: BaseException, note: str) -> None:
-    if sys.version_info >= (3, 11):
-        error.add_note(note)
-    else:  # notes are not printed yet
-        vars(error).setdefault("__notes__", []).append(note)
-        error.args = (f"{error}\n{note}",)

@@ -15,5 +15,8 @@ class Journal:
     bytes_sent: int = 0
     bytes_skipped: int = 0
     last_batch: "Batch | None" = None
+    exact_calls: int = 0
+    work: dict[tuple[int, str], float] = field(default_factory=dict)  # multiply-adds, by rank and device
+    gathers: dict[tuple[str, str], tuple[int, int]] = field(default_factory=dict)  # (module, operator) -> times, bytes
     # (module path, attribute) -> (rule, reason)
     rows: dict[tuple[str, str], tuple[str, str]] = field(default_factory=dict)

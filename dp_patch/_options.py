@@ -4,7 +4,7 @@ import os
 from collections.abc import Mapping
 
 # The first choice is the default.
-CHOICES: Mapping[str, tuple[str, ...]] = {"broadcast": ("always", "changed")}
+CHOICES: Mapping[str, tuple[str, ...]] = {"mode": ("auto", "exact", "replicas"), "broadcast": ("always", "changed")}
 
 # None while dp_patch is disabled.
 current: Mapping[str, str] | None = None

@@ -5,25 +5,31 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
+import wrapt
 from torch import nn
 from torch.utils.hooks import RemovableHandle
 
-from dp_patch import _cache, _call, _conversion, _no_sync, _scatter, _torch, _warnings, _workers
+from dp_patch import _cache, _call, _conversion, _no_sync, _scatter, _torch, _warnings, _ways, _workers
+from dp_patch._exact import checkpoints, entries, functions
 from dp_patch._flow import handles
 from dp_patch._patching import Patches, without_our_wrapper
 from dp_patch._replicas import parameter
+from dp_patch._sharded import native
 
 # Class, attribute, replacement.
-METHODS: tuple[tuple[type, str, Callable[..., Any]], ...] = (
-    (nn.DataParallel, "forward", _call.forward),
-    (nn.DataParallel, "replicate", _call.replicate_method),
+METHODS: tuple[tuple[object, str, Callable[..., Any]], ...] = (
+    (_torch.DataParallel, "replicate", _call.replicate_method),
     (nn.Module, _torch.APPLY, _conversion.apply),
     (nn.Parameter, "__new__", parameter.new_parameter),
     (RemovableHandle, "__init__", handles.create),
     (RemovableHandle, "remove", handles.remove),
+    (*_torch.checkpoint_entry(), checkpoints.make_hooks),
+    *((*entry, entries.enter_script) for entry in _torch.script_entries()),
+    *((*entry, entries.enter_transform) for entry in _torch.transform_entries()),
 )
 # Submodule of torch.nn.parallel, function, replacement. Every module that has imported the function is patched too.
 FUNCTIONS: tuple[tuple[str, str, Callable[..., Any]], ...] = (
+    ("data_parallel", "data_parallel", _ways.data_parallel),
     ("replicate", "replicate", _call.replicate),
     ("parallel_apply", "parallel_apply", _call.parallel_apply),
     ("scatter_gather", "scatter", _scatter.scatter),
@@ -35,8 +41,11 @@ _patches = Patches()
 
 def apply() -> None:
     try:
+        _patch_forward()
         for owner, name, replacement in METHODS:
             _patches.wrap(owner, name, replacement)
+        _patches.add(_torch.function_base(), "apply", classmethod(functions.apply))
+        _patch_compiler_when_imported()
         if reader := _torch.thread_local_reader():
             _patches.wrap(*reader, _torch.read_thread_local)
         modules = [module for module in list(sys.modules.values()) if issubclass(type(module), ModuleType)]
@@ -45,8 +54,8 @@ def apply() -> None:
     except BaseException:
         _patches.undo()
         raise
-    if not hasattr(nn.DataParallel, "no_sync"):
-        nn.DataParallel.no_sync = _no_sync.no_sync  # type: ignore[attr-defined]  # it stays: Lightning caches that it exists
+    if not hasattr(_torch.DataParallel, "no_sync"):
+        _torch.DataParallel.no_sync = _no_sync.no_sync  # type: ignore[attr-defined]  # it stays: Lightning caches that it exists
     _workers.start()
 
 
@@ -54,10 +63,30 @@ def undo() -> None:
     with _warnings.Postponed():
         try:
             _cache.release_all()
+            native.make_all_real()
         finally:
             _patches.undo()
             _no_sync.disarm()
             _workers.stop()
+
+
+def _patch_forward() -> None:
+    if _torch.is_stock(without_our_wrapper(_torch.DataParallel.forward)):
+        _patches.wrap(_torch.DataParallel, "forward", _ways.forward)
+    else:  # we do not call what we replace, so on top we would cut the other library off
+        _patches.divert(_torch.parallel_module("data_parallel"), "forward", _ways.forward)
+
+
+def _patch_compiler_when_imported() -> None:
+    """Importing the compiler takes seconds, so we leave that to the programs that use it."""
+    is_wanted = [True]
+
+    def patch(compiler: ModuleType) -> None:
+        if is_wanted and (switch := _torch.compiler_switch()):
+            _patches.wrap(*switch, entries.switch_compiler)
+
+    _patches.on_undo(is_wanted.clear)
+    wrapt.register_post_import_hook(patch, _torch.COMPILER)
 
 
 def _patch_function(home: ModuleType, name: str, replacement: Callable[..., Any], modules: list[ModuleType]) -> None:
@@ -69,7 +98,7 @@ def _patch_function(home: ModuleType, name: str, replacement: Callable[..., Any]
     if all(_torch.is_stock(without_our_wrapper(getattr(module, name))) for module in bindings):
         for module in bindings:
             _patches.wrap(module, name, replacement)
-    else:  # we do not call what we replace, so on top we would cut the other library off
+    else:
         _patches.divert(home, name, replacement)
 
 

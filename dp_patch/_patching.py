@@ -41,6 +41,11 @@ class Patches:
                 function.__kwdefaults__ = {"_diverted_to": functools.partial(replacement, original)}
                 function.__code__ = _diversion.__code__
 
+    def add(self, owner: type, name: str, value: object) -> None:
+        """Give a class an attribute that it has so far only inherited, or lacked."""
+        setattr(owner, name, value)
+        self.on_undo(functools.partial(_remove, owner, name, value))
+
     def on_undo(self, step: Callable[[], object]) -> None:
         self._undo_steps.append(step)
 
@@ -69,6 +74,11 @@ class Patches:
 def _unwrap(owner: object, name: str, wrapper: Any) -> None:
     with contextlib.suppress(wrapt.WrapperNotFoundError, wrapt.WrapperNotOutermostError):
         wrapt.unwrap_object(owner, name, wrapper)
+
+
+def _remove(owner: type, name: str, value: object) -> None:
+    if vars(owner).get(name) is value:
+        delattr(owner, name)
 
 
 def _diversion(*args: Any, _diverted_to: Any, **kwargs: Any) -> Any:

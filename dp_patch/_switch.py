@@ -21,7 +21,8 @@ def enable(**options: str) -> None:
     """Patch ``DataParallel`` for the whole process. Calling it again only changes the options given.
 
     Args:
-        **options: ``broadcast="always"`` (the default) or ``"changed"``.
+        **options: ``mode="auto"`` (the default), ``"exact"`` or ``"replicas"``;
+            ``broadcast="always"`` (the default) or ``"changed"``.
 
     Raises:
         TypeError: for an unknown option.
@@ -29,7 +30,7 @@ def enable(**options: str) -> None:
         RuntimeError: if this torch lacks something the patch relies on. torch is left untouched.
 
     Example:
-        >>> dp_patch.enable(broadcast="changed")
+        >>> dp_patch.enable(mode="exact")
     """
     with _lock:
         _switch_to(_options.resolve(options))

@@ -9,7 +9,7 @@ import operator
 import sys
 import traceback
 from collections.abc import Callable, Iterator, Sequence
-from types import FunctionType
+from types import FrameType, FunctionType
 from typing import Any
 
 import torch
@@ -28,15 +28,29 @@ HOOKS = tuple(name for name, value in vars(nn.Module()).items() if "_hooks" in n
 # An RNN derives these from its own weights, so they describe one device only.
 FLAT_WEIGHTS = frozenset({"_flat_weights", "_flat_weights_names", "_flat_weight_refs"})
 
+# Programs rebind `nn.DataParallel` to a subclass of their own.
+DataParallel: Any = getattr(sys.modules.get("torch.nn.parallel.data_parallel"), "DataParallel", None)
+
 _SCRIPT_MODULE: Any = getattr(getattr(torch, "jit", None), "ScriptModule", ())  # newer releases have no TorchScript
 
 _AUTOCAST_TAKES_DEVICE = hasattr(torch, "get_autocast_dtype")
+_MODULE_CALL = getattr(getattr(nn.Module, "_call_impl", None), "__code__", None)
 _AS_IS = contextlib.nullcontext()
 
 _REQUIRED = (
+    "torch._C:DisableTorchFunction",
+    "torch._C:_are_functorch_transforms_active",
     "torch._C:_current_graph_task_id",
+    "torch._C:_functorch.pop_dynamic_layer_stack",
+    "torch._C:_functorch.push_dynamic_layer_stack",
+    "torch._C:_get_function_stack_at",
+    "torch._C:_len_torch_function_stack",
+    "torch._C:_nn._parse_to",
+    "torch._C:_pop_torch_function_stack",
+    "torch._C:_push_on_torch_function_stack",
     "torch._C:_will_engine_execute_node",
     "torch:Tensor._backward_hooks",
+    "torch:Tensor._make_wrapper_subclass",
     "torch:Tensor._post_accumulate_grad_hooks",
     "torch:Tensor._version",
     "torch:_foreach_add_",
@@ -49,6 +63,8 @@ _REQUIRED = (
     "torch.autograd:Variable._execution_engine.queue_callback",
     "torch.autograd:_is_checkpoint_valid",
     "torch.autograd:_profiler_enabled",
+    "torch.autograd.forward_ad:_current_level",
+    "torch.autograd.function:_SingleLevelFunction",
     "torch.autograd.grad_mode:_unsafe_preserve_version_counter",
     "torch.nn:DataParallel.forward",
     "torch.nn:DataParallel.parallel_apply",
@@ -65,6 +81,8 @@ _REQUIRED = (
     "torch.nn.parallel.scatter_gather:scatter",
     "torch.nn.parallel.scatter_gather:scatter_kwargs",
     "torch.optim.optimizer:register_optimizer_step_pre_hook",
+    "torch.overrides:enable_reentrant_dispatch",
+    "torch.utils.checkpoint:_checkpoint_hook",
     "torch.utils.hooks:RemovableHandle.remove",
 )
 
@@ -105,6 +123,15 @@ def devices_of(entries: Sequence[Any]) -> list[torch.device]:
     kind = torch._utils._get_available_device_type()
     indices = (entry if type(entry) is int else torch._utils._get_device_index(entry, True) for entry in entries)
     return [torch.device(kind, index) for index in indices]
+
+
+def all_device_ids() -> Sequence[int] | None:
+    return parallel_module("data_parallel")._get_all_device_indices()  # type: ignore[no-any-return]
+
+
+def output_device_of(entry: Any) -> torch.device:
+    """As in stock, -1 is the CPU."""
+    return torch.device("cpu") if entry == -1 else devices_of([entry])[0]
 
 
 def autocast_state(device_type: str) -> tuple[bool, torch.dtype]:
@@ -191,6 +218,64 @@ def hidden_from_compiler(function: Callable[..., Any]) -> Callable[..., Any]:
     return call
 
 
+COMPILER = "torch._dynamo"
+
+
+def compiler_switch() -> tuple[object, str] | None:
+    """The function through which a compiled function passes the compiler's callback, once that is imported."""
+    module = sys.modules.get("torch._dynamo.eval_frame")
+    names = ("_callback_from_stance", "_maybe_set_eval_frame", "set_eval_frame")
+    return next(((module, name) for name in names if hasattr(module, name)), None)
+
+
+def count_as_compiled() -> None:
+    """With ``fullgraph=True``, newer releases raise if no frame was compiled."""
+    set_count = getattr(sys.modules["torch._dynamo.eval_frame"], "set_fullgraph_compiled_frame_count", None)
+    if set_count and set_count(1) < 0:
+        set_count(-1)
+
+
+def script_entries() -> list[tuple[object, str]]:
+    """The calls that enter TorchScript."""
+    return [
+        (kind, "__call__") for name in ("ScriptFunction", "ScriptMethod") if (kind := getattr(torch._C, name, None))
+    ]
+
+
+def transform_entries() -> list[tuple[object, str]]:
+    """The functions with which ``torch.func`` wraps the tensors that it is given."""
+    names = (
+        ("vmap", "_add_batch_dim"),
+        ("eager_transforms", "_wrap_for_grad"),
+        ("eager_transforms", "_wrap_functional_tensor"),
+    )
+    entries = [(importlib.import_module(f"torch._functorch.{module}"), name) for module, name in names]
+    return [(module, name) for module, name in entries if hasattr(module, name)]
+
+
+def checkpoint_entry() -> tuple[object, str]:
+    """Called with the frame of each checkpoint that is not reentrant, to make the hooks for what it saves."""
+    return importlib.import_module("torch.utils.checkpoint")._checkpoint_hook, "__init__"
+
+
+def has_old_backward_hook(module: nn.Module) -> bool:
+    """Whether it has one from ``register_backward_hook``, which hangs on the last graph node of its forward."""
+    return bool(module._backward_hooks) and not module._is_full_backward_hook
+
+
+def is_tracing() -> bool:
+    return torch._C._get_tracing_state() is not None
+
+
+def running_modules() -> Iterator[nn.Module]:
+    """The modules whose calls this thread is in, from the innermost."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None:
+        if frame.f_code is _MODULE_CALL:
+            yield frame.f_locals["self"]
+        frame = frame.f_back
+
+
 def optimizers_without_hooks() -> list[type]:
     """The optimizer classes from whose ``step`` the compiler of torch 2.1 has stripped the hooks, for good."""
 
@@ -267,11 +352,129 @@ def _leave_inference_mode(grad: bool) -> Iterator[None]:
         yield
 
 
+def storage_key(tensor: Tensor) -> int | None:
+    """The same number for all tensors on the same memory, while any of them lives."""
+    with natively():
+        try:
+            return tensor.untyped_storage()._cdata
+        except RuntimeError:  # sparse, or wrapped by a transform
+            return None
+
+
+def set_data(tensor: Tensor, values: Tensor) -> None:
+    Tensor.data.__set__(tensor, values)  # type: ignore[attr-defined]
+
+
+def parse_to(*args: Any, **kwargs: Any) -> tuple[torch.device | None, torch.dtype | None, Any]:
+    """The device, dtype and memory format that the arguments of ``Tensor.to`` ask for."""
+    device, dtype, _, memory_format = torch._C._nn._parse_to(*args, **kwargs)
+    return device, dtype, memory_format
+
+
+def generator_of(device: torch.device) -> torch.Generator:
+    return getattr(torch, device.type).default_generators[device.index]  # type: ignore[no-any-return]
+
+
+def state_bytes(generator: torch.Generator) -> bytes:
+    state = generator.get_state()
+    return ctypes.string_at(state.data_ptr(), state.numel())
+
+
+# Tensor subclasses and modes
+
+_C: Any = torch._C
+natively: Callable[[], contextlib.AbstractContextManager[Any]] = _C.DisableTorchFunction
+above_autograd = torch.overrides.enable_reentrant_dispatch
+_refuse_pointer = getattr(_C, "_set_throw_on_mutable_data_ptr", None)
+_refuse_memory = getattr(_C, "_set_storage_access_error_msg", None)
+REFUSED_POINTER = "Cannot access data pointer of Tensor"  # what the former makes torch say
+
+
+def tensor_without_memory(kind: type, shape: Sequence[int], strides: Sequence[int], like: Tensor, refusal: str) -> Any:
+    """An instance of a wrapper subclass. Native code that asks for its memory gets an error, not a null pointer."""
+    with natively():
+        tensor = Tensor._make_wrapper_subclass(  # type: ignore[attr-defined]
+            kind, shape, strides=strides, dtype=like.dtype, device=like.device, requires_grad=like.requires_grad
+        )
+    if _refuse_pointer:
+        _refuse_pointer(tensor)
+    elif _refuse_memory:
+        _refuse_memory(tensor, refusal)
+    return tensor
+
+
+def function_modes() -> list[Any]:
+    """This thread's ``TorchFunctionMode`` objects, from the bottom. One that is handling a call is not among them."""
+    return [_C._get_function_stack_at(index) for index in range(_C._len_torch_function_stack())]
+
+
+def push_function_mode(mode: object) -> None:
+    _C._push_on_torch_function_stack(mode)
+
+
+def remove_function_mode(mode: object) -> None:
+    """Wherever it stands: ``set_default_device`` may have left a mode above it."""
+    modes = function_modes()
+    if mode in modes:
+        above = [_C._pop_torch_function_stack() for _ in modes[modes.index(mode) :]][:-1]
+        for other in reversed(above):
+            push_function_mode(other)
+
+
+def is_transforming() -> bool:
+    """Whether this thread is inside a ``torch.func`` transform, or computes forward-mode derivatives."""
+    return _C._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0  # type: ignore[no-any-return]
+
+
+@contextlib.contextmanager
+def outside_transforms() -> Iterator[None]:
+    layers = []
+    try:
+        while _C._are_functorch_transforms_active():
+            layers.append(_C._functorch.pop_dynamic_layer_stack())
+        yield
+    finally:
+        for layer in reversed(layers):
+            _C._functorch.push_dynamic_layer_stack(layer)
+
+
 # Autograd
 
 
 class OwnFunction(torch.autograd.Function):
     """The base of dp_patch's own graph nodes, which only ever get plain tensors."""
+
+
+class _Tie(OwnFunction):
+    @staticmethod
+    def forward(ctx: Any, tensor: Tensor, source: Tensor) -> Tensor:
+        ctx.mark_dirty(tensor)
+        ctx.device = source.device
+        return tensor
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[None, Tensor]:
+        return None, gradient.to(ctx.device)
+
+
+def tie(tensor: Tensor, source: Tensor) -> None:
+    """Send the gradient of ``tensor`` to ``source`` from now on. Graphs that have saved its value stay good."""
+    with keeping_version(tensor):
+        _Tie.apply(tensor, source)
+
+
+def function_base() -> type:
+    """The class whose ``apply`` every ``autograd.Function`` ends up in, also through a name that was bound earlier."""
+    return torch.autograd.function._SingleLevelFunction
+
+
+def apply_natively(function: type, /, *args: Any, **kwargs: Any) -> Any:
+    return super(function_base(), function).apply(*args, **kwargs)  # type: ignore[arg-type]
+
+
+def function_of(node: Any) -> type | None:
+    """The ``autograd.Function`` that made a graph node, if one did."""
+    return getattr(node, "_forward_cls", None)
 
 
 def reduce_add(rows: Sequence[Sequence[Tensor]], destination: int) -> Sequence[Tensor]:

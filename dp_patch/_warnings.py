@@ -37,15 +37,15 @@ class Site(NamedTuple):
         return f"dp_patch.declare({owner}, {argument})"
 
 
-_announced: weakref.WeakKeyDictionary[type, set[str]] = weakref.WeakKeyDictionary()
+_announced: weakref.WeakKeyDictionary[type, set[tuple[str, str]]] = weakref.WeakKeyDictionary()
 _postponed: ContextVar[list[str] | None] = ContextVar("postponed", default=None)
 
 
-def warn_once(site: Site, problem: str, remedy: str) -> None:
-    """Warn unless this attribute of this class has been warned about before."""
+def warn_once(site: Site, problem: str, remedy: str, *, topic: str = "") -> None:
+    """Warn unless this attribute of this class has been warned about before, on this topic."""
     names = _announced.setdefault(site.owner, set())
-    if site.name not in names:
-        names.add(site.name)
+    if (site.name, topic) not in names:
+        names.add((site.name, topic))
         warn(f"{site} {problem}. {remedy}")
 
 
@@ -72,6 +72,14 @@ def warn(message: str) -> None:
         warnings.warn(message, DataParallelWarning, stacklevel=_depth_of_caller())
     else:
         messages.append(message)
+
+
+def add_note(error: BaseException, note: str) -> None:
+    if sys.version_info >= (3, 11):
+        error.add_note(note)
+    else:  # notes are not printed yet
+        vars(error).setdefault("__notes__", []).append(note)
+        error.args = (f"{error}\n{note}",)
 
 
 def _depth_of_caller() -> int:

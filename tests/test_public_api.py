@@ -21,6 +21,7 @@ SIGNATURES = {
     "is_enabled": "()",
     "per_device": "(module, name)",
     "release": "(model)",
+    "rowwise": "(function)",
 }
 
 

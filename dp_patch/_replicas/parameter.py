@@ -14,6 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from dp_patch import _torch
+from dp_patch._sharded.tensor import whole_of
 
 # Entries in a replica parameter's `__dict__`. They are ours, and are not copied to the source.
 WANTS_GRAD = "_replica_requires_grad"  # what `requires_grad` reports, where the real flag may differ
@@ -52,9 +53,7 @@ class ReplicaParameter(nn.Parameter):
                 marks[GRADIENT_TARGET] = self.view_as(self) if self.layout is torch.strided else self.clone()
                 self.detach_()
             elif wanted and self.is_leaf and GRADIENT_TARGET in marks:
-                target = marks.pop(GRADIENT_TARGET).requires_grad_()
-                with _torch.keeping_version(self):  # the value stays, so graphs that saved it are still good
-                    _Reconnect.apply(self, target)
+                _torch.tie(self, marks.pop(GRADIENT_TARGET).requires_grad_())
             elif self.is_leaf:
                 _real_requires_grad.__set__(self, wanted)
         marks[WANTS_GRAD] = wanted
@@ -78,18 +77,6 @@ class ReplicaParameter(nn.Parameter):
     def data(self, value: Tensor) -> None:
         _real_data.__set__(self, value)
         vars(self)[DATA_REPLACED] = True
-
-
-class _Reconnect(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, parameter: Tensor, target: Tensor) -> Tensor:
-        ctx.mark_dirty(parameter)
-        ctx.device = target.device
-        return parameter
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[None, Tensor]:
-        return None, gradient.to(ctx.device)
 
 
 @functools.lru_cache(maxsize=256)
@@ -119,8 +106,11 @@ def mark(parameters: Iterable[Tensor], name: str, values: Iterable[object]) -> N
 
 
 def new_parameter(wrapped: Callable[..., Any], cls: type, /, data: Any = None, *args: Any, **kwargs: Any) -> Any:
-    """``nn.Parameter(self.weight)`` on a replica, which torch would refuse for the weight's class."""
-    return wrapped(cls, data.data if isinstance(data, ReplicaParameter) else data, *args, **kwargs)
+    """``nn.Parameter(self.weight)`` on a replica, which torch would refuse for the weight's class.
+
+    And one made of a spread tensor, which would stay spread.
+    """
+    return wrapped(cls, data.data if isinstance(data, ReplicaParameter) else whole_of(data), *args, **kwargs)
 
 
 def convert(module: nn.Module, function: Callable[[Tensor], Tensor]) -> None:

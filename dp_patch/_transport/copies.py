@@ -40,6 +40,14 @@ def _interleave(
     ]
 
 
+def moved(tensor: Tensor, device: torch.device) -> Tensor:
+    """Like ``tensor.to(device)``, without sending the repeats of an expanded tensor. For values, not for graphs."""
+    strides = tensor.stride()
+    if 0 not in strides:
+        return tensor.to(device)
+    return tensor[tuple(slice(None) if stride else slice(1) for stride in strides)].to(device).expand(tensor.shape)
+
+
 def add_up(rows: Sequence[Sequence[Tensor]], home: torch.device) -> Sequence[Tensor]:
     """Sum each column of gradients on ``home``, with torch's coalesced reduction."""
     if len(rows) == 1:

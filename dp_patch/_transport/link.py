@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from dp_patch import _torch
-from dp_patch._transport.copies import add_up
+from dp_patch._transport.copies import add_up, moved
 from dp_patch._transport.held import HeldGradients
 
 
@@ -74,3 +74,12 @@ def link(
     """Give ``rows`` a common graph node. Each is one device's copies of ``sources``, and device 0's comes first."""
     linked = _Link.apply(rows, route, zeros_if_unused, *sources)
     return [linked[start : start + len(sources)] for start in range(0, len(linked), len(sources))]
+
+
+def copy_to(tensor: Tensor, devices: Sequence[torch.device]) -> Sequence[Tensor]:
+    """One tensor that is no weight on each of these devices. The copies do not keep it alive."""
+    values = tensor.detach()
+    copies = [values, *(moved(values, device).detach() for device in devices[1:])]
+    if tensor.requires_grad and torch.is_grad_enabled():
+        return [row[0] for row in link([tensor], [[copy] for copy in copies], None, zeros_if_unused=False)]
+    return copies

@@ -14,7 +14,7 @@ from torch.utils._device import DeviceContext, _device_constructors
 
 from . import _autocast
 from ._machine import Machine, device_name
-from ._memory import HOST, UNDECIDED, storage_of
+from ._memory import HOST, UNDECIDED, spans_devices, storage_of
 from ._operators import make_alias, tensors_in
 from ._transfer import move
 
@@ -40,6 +40,8 @@ class FunctionMode(TorchFunctionMode):
         if not machine.running:
             return func(*args, **kwargs)
         machine.thread.is_idle_daemon = False
+        if types and any(map(spans_devices, types)):
+            return NotImplemented
         if (handler := _handlers.get(func)) is not None:
             return handler(machine, func, *args, **kwargs)
         if kwargs.get("pin_memory"):

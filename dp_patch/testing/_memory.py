@@ -22,9 +22,17 @@ UNDECIDED = -2
 _SWEEP_BUDGET = 256
 
 
+def spans_devices(kind: type) -> bool:
+    """Whether this is a tensor subclass that stands for plain tensors on several devices.
+
+    It gets its operators before the simulation does, and is told when the devices go.
+    """
+    return hasattr(kind, "_leave_devices")
+
+
 def storage_of(tensor: Tensor) -> UntypedStorage | None:
     """The host memory behind a tensor, if there is any. Call it with function modes off."""
-    if not tensor.is_cpu:
+    if not tensor.is_cpu or spans_devices(type(tensor)):
         return None
     try:
         return tensor.untyped_storage()
@@ -73,6 +81,8 @@ class Memory:
 
     def device_of(self, tensor: Tensor) -> int:
         """The index that the tensor reports: a device's, or `HOST`."""
+        if spans_devices(type(tensor)):
+            return HOST if tensor.device.index is None else tensor.device.index
         with torch._C.DisableTorchFunction():
             return max(self.label(storage_of(tensor)), HOST)
 

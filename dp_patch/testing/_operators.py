@@ -10,7 +10,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from . import _kernels
 from ._machine import Machine, device_name
-from ._memory import HOST, UNDECIDED, storage_of
+from ._memory import HOST, UNDECIDED, spans_devices, storage_of
 
 _COPIES = frozenset({"copy_", "_foreach_copy_"})
 # These read only the shape or type of any tensor but the first.
@@ -95,6 +95,8 @@ class OperatorMode(TorchDispatchMode):
         kwargs = kwargs or {}
         if not self.machine.running:
             return func(*args, **kwargs)
+        if types and any(map(spans_devices, types)):
+            return NotImplemented
         with torch._C.DisableTorchFunction():
             return self._run(func, args, kwargs)
 

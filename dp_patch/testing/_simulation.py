@@ -4,8 +4,11 @@ import threading
 from collections.abc import Iterator
 from contextlib import _GeneratorContextManager, contextmanager
 
+import torch
+
 from . import _autograd, _backends, _comm, _constructors, _runtime, _serialization, _threads
 from ._machine import Machine
+from ._memory import spans_devices
 from ._patches import Patches
 
 _MAX_DEVICES = 64
@@ -83,7 +86,11 @@ def _simulate(n: int) -> Iterator[Simulation]:
         _threads.install(patches, modes)
         patches.set(_here, "machine", machine)
         with modes.active():
-            yield Simulation(machine)
+            try:
+                yield Simulation(machine)
+            finally:
+                for kind in filter(spans_devices, torch.Tensor.__subclasses__()):
+                    kind._leave_devices()  # type: ignore[attr-defined]
 
 
 @contextmanager

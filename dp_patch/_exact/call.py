@@ -1,0 +1,95 @@
+"""One exact call, from top to bottom."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from dp_patch import _torch
+from dp_patch._exact import arguments, entries
+from dp_patch._exact.log import CallLog
+from dp_patch._exact.model import Model
+from dp_patch._exact.scope import CallScope
+from dp_patch._exact.splitting import Splitter
+from dp_patch._exact.weights import Habits, Weights
+from dp_patch._sharded.partition import Devices
+from dp_patch._sharded.tensor import NO_MEMORY, plain_tensors_of
+from dp_patch._transport.channel import Transport
+from dp_patch._warnings import add_note
+
+
+@dataclass(frozen=True)
+class Setting:
+    """What a call takes from its wrapper, and from the earlier calls of its module."""
+
+    model: Model
+    devices: Devices
+    dim: int
+    output_device: torch.device
+    transport: Transport
+    habits: Habits
+
+
+def call(module: nn.Module, function: Callable[..., Any], args: Any, kwargs: Any, setting: Setting) -> Any:
+    home = setting.devices[0]
+    given = arguments.tensors_among((args, kwargs))
+    args, kwargs = arguments.brought_home((args, kwargs), given, home)
+    scope = _scope_for(module, given, setting)
+    try:
+        output = _run(function, args, kwargs, scope, setting.model)
+        results = arguments.tensors_among(output)
+        scope.log.warn_if_heavy(scope.weights.bytes_needed * (len(setting.devices) - 1) + _bytes_in(given + results))
+    finally:
+        scope.weights.remember()
+        scope.log.write()
+        setting.model.make_buffers_whole()
+    if setting.transport.closes:
+        setting.transport.close_after(part for result in results for part in plain_tensors_of(result))
+    return output if setting.output_device == home else arguments.delivered(output, setting.output_device)
+
+
+def _scope_for(module: nn.Module, given: list[Tensor], setting: Setting) -> CallScope:
+    model, devices = setting.model, setting.devices
+    return CallScope(
+        Splitter(devices, setting.dim, given),
+        Weights(model.parameters, model.buffers, devices, setting.transport, setting.habits),
+        CallLog(module, setting.transport.journal, devices),
+        moves_host_tensors=any(tensor.is_cpu for tensor in given),
+    )
+
+
+def _run(function: Callable[..., Any], args: Any, kwargs: Any, scope: CallScope, model: Model) -> Any:
+    if obstacle := _obstacle_in(model):
+        scope.log.warn_unshared("obstacle", *obstacle)
+        with scope.active():
+            return entries.run_whole("the call", function, args, kwargs)
+    try:
+        with scope.active():
+            return function(*args, **kwargs)
+    except RuntimeError as error:
+        if _torch.REFUSED_POINTER in str(error):
+            add_note(error, NO_MEMORY)
+        raise
+
+
+def _obstacle_in(model: Model) -> tuple[str, str] | None:
+    """Why the whole call has to run on device 0, and what to do about it."""
+    if _torch.is_tracing():
+        return "is being traced, so this exact call runs on one device", "Trace the wrapped module itself."
+    if _torch.is_scripted(type(next(iter(model.modules.values())))):
+        return (
+            "is TorchScript, which an exact call runs on one device",
+            'Wrap the module that it was made from, or use mode="replicas".',
+        )
+    if any(map(_torch.has_old_backward_hook, model.modules.values())):
+        return (
+            "runs on one device in an exact call, because a module has a hook from register_backward_hook()",
+            "Use register_full_backward_hook() instead.",
+        )
+    return None
+
+
+def _bytes_in(tensors: list[Tensor]) -> int:
+    return sum(tensor.numel() * tensor.dtype.itemsize for tensor in tensors)

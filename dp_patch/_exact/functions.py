@@ -1,0 +1,227 @@
+"""A user's ``autograd.Function`` on spread tensors: one graph node over all their parts.
+
+Its forward and backward see ordinary spread tensors, so they may look across the batch like any other code.
+"""
+
+import contextlib
+import functools
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from dp_patch import _torch
+from dp_patch._exact import entries, rowwise
+from dp_patch._exact.scope import CallScope, current_scope, paused
+from dp_patch._sharded.gradients import rows_like
+from dp_patch._sharded.movement import with_zeros_for_missing
+from dp_patch._sharded.parts import Parts
+from dp_patch._sharded.tensor import Sharded, from_parts, live, operands_in, parts_of, plain_tensors_of, whole_of, wrap
+
+
+def apply(function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """What ``Function.apply`` does while dp_patch is enabled."""
+    native = functools.partial(_torch.apply_natively, function)
+    if issubclass(function, _torch.OwnFunction):
+        return native(*args, **kwargs)
+    args = rowwise.on_this_device(args)
+    scope = current_scope()
+    if not isinstance(scope, CallScope) and not (live and Sharded in map(type, operands_in((args, kwargs)))):
+        return _refusing_spread(function, native(*args, **kwargs))
+    if rowwise.is_declared(function):
+        return rowwise.run(native, function.__name__, args, kwargs)
+    if function.__module__ == "torch.utils.checkpoint" and function.__name__ != "CheckpointFunction":
+        with paused():
+            return native(*args, **kwargs)  # it only keeps a checkpoint's inputs
+    if kwargs or _torch.is_transforming() or _needs_whole_tensors(function):
+        return entries.run_whole(function.__name__, native, args, kwargs)
+    return _Application(function, scope if isinstance(scope, CallScope) else None, args).run()
+
+
+def _needs_whole_tensors(function: type) -> bool:
+    """torch's own call native code, or expect to be the node that their outputs name."""
+    return function.__module__.startswith("torch.") and function.__module__ != "torch.utils.checkpoint"
+
+
+def _refusing_spread(function: type, result: Any) -> Any:
+    for output in operands_in(result) if live else ():
+        with _torch.natively():
+            if type(output) is Sharded and Tensor.grad_fn.__get__(output) is not None:  # type: ignore[attr-defined]
+                raise RuntimeError(
+                    f"dp_patch: {function.__name__} returned a tensor whose rows lie on several devices, though it was "
+                    "given none, so its gradient would be lost. Pass the model's output to apply() as an argument."
+                )
+    return result
+
+
+class _Form:
+    """What is needed to put a value together again from plain tensors, without keeping any of them."""
+
+    __slots__ = ("axis", "count", "device", "dtype", "partition", "shape", "strides")
+
+    def __init__(self, value: Any) -> None:
+        parts = parts_of(value)
+        self.count = len(parts.tensors) if parts else 1
+        self.partition: Any = parts and parts.partition
+        self.axis, self.strides = (parts.axis, parts.strides) if parts else (0, ())
+        is_tensor = isinstance(value, Tensor) and not value.is_nested
+        self.shape: Any = value.shape if is_tensor else None
+        self.dtype, self.device = (value.dtype, value.device) if is_tensor else (None, None)
+
+    def value_from(self, flat: Iterator[Any]) -> Any:
+        tensors = [next(flat) for _ in range(self.count)]
+        if self.partition is None:
+            return tensors[0]
+        return wrap(Parts(tensors, self.axis, self.partition, self.shape, self.strides))
+
+    def gradient_from(self, flat: Iterator[Any], materialize: bool) -> Tensor | None:
+        tensors = [next(flat) for _ in range(self.count)]
+        if tensors[0] is None and materialize and self.shape is not None:
+            shape = list(self.shape)
+            if self.partition is not None:
+                shape[self.axis] = self.partition.sizes[0]
+            device = self.device if self.partition is None else self.partition.places[0]
+            tensors[0] = torch.zeros(shape, dtype=self.dtype, device=device)
+        if self.partition is None:
+            return tensors[0]  # type: ignore[no-any-return]
+        rows = with_zeros_for_missing(tensors, self.axis, self.partition)
+        return from_parts(rows, self.axis, self.partition) if rows else None
+
+    def flat_gradient(self, gradient: Any) -> Sequence[Any]:
+        if self.partition is None:
+            return [whole_of(gradient)]
+        if gradient is None:
+            return [None] * self.count
+        if gradient.shape != self.shape:
+            gradient = whole_of(gradient).sum_to_size(self.shape)
+        return rows_like(gradient, self.axis, self.partition)
+
+
+def _flat(values: Sequence[Any]) -> list[Any]:
+    return [own for value in values for own in plain_tensors_of(value)]
+
+
+class _Context:
+    """The ``ctx`` that the user's code gets. It keeps that code's attributes from forward to backward."""
+
+    def __init__(self, needs_input_grad: tuple[bool, ...]) -> None:
+        self.needs_input_grad = needs_input_grad
+        self.to_save: Sequence[Any] = ()
+        self.dirty_tensors: Sequence[Tensor] = ()
+        self.non_differentiable: Sequence[Tensor] = ()
+        self.materialize_grads = True
+        self.saved_tensors: Sequence[Any] = ()
+        self.metadata: dict[Any, Any] = {}
+
+    @property
+    def saved_variables(self) -> Sequence[Any]:
+        return self.saved_tensors
+
+    def save_for_backward(self, *tensors: Any) -> None:
+        self.to_save = tensors
+
+    def save_for_forward(self, *tensors: Any) -> None:
+        pass
+
+    def mark_dirty(self, *tensors: Tensor) -> None:
+        self.dirty_tensors = tensors
+
+    def mark_non_differentiable(self, *tensors: Tensor) -> None:
+        self.non_differentiable = tensors
+
+    def set_materialize_grads(self, value: bool) -> None:
+        self.materialize_grads = value
+
+
+class _Application:
+    """One use of a function. The graph node keeps it, so after the forward it holds no tensor."""
+
+    def __init__(self, function: Any, scope: CallScope | None, args: Sequence[Any]) -> None:
+        self._function, self._scope, self._args = function, scope, args
+        self._inputs = list(map(_Form, args))
+        self._context = _Context(tuple(isinstance(arg, Tensor) and arg.requires_grad for arg in args))
+        self._outputs: Sequence[Any] = ()
+        self._is_single = False
+
+    def run(self) -> Any:
+        for parts in filter(None, map(parts_of, self._args)):
+            parts.use()
+        try:
+            flat = iter(_OverParts.apply(self, *_flat(self._args)))
+            with paused():
+                results = [self._result(*row, flat) for row in zip(self._outputs, self._forms, strict=True)]
+            for position, edited in self._edited.items():
+                results[position] = edited.copy_(results[position])
+        finally:
+            self._args, self._outputs, self._edited = (), (), {}
+        return results[0] if self._is_single else tuple(results)
+
+    @staticmethod
+    def _result(output: Any, form: _Form, flat: Iterator[Any]) -> Any:
+        result, inner = form.value_from(flat), parts_of(output)
+        if inner is not None and (inner.family or inner.tensors[0] is not result._parts.tensors[0]):
+            inner.add_view(result._parts, Tensor.detach, detached=True)  # it shares memory with something else
+        return result
+
+    def forward(self, node: Any) -> tuple[Any, ...]:
+        function, context = self._function, self._context
+        if function.setup_context is _torch.function_base().setup_context:  # type: ignore[attr-defined]
+            output = function.forward(context, *self._args)
+        else:
+            output = function.forward(*self._args)
+            function.setup_context(context, self._args, output)
+        self._is_single = not isinstance(output, tuple)
+        with paused():
+            return self._hand_over(node, [output] if self._is_single else list(output))
+
+    def _hand_over(self, node: Any, outputs: list[Any]) -> tuple[Any, ...]:
+        context = self._context
+        # A node with several outputs may not edit a view. So an edited input gets its history by a copy, afterwards.
+        self._edited = {i: own for i, own in enumerate(outputs) if any(own is d for d in context.dirty_tensors)}
+        stand_ins = {id(own): own.clone() for own in self._edited.values()}
+        for own in outputs:  # an input that has become whole meanwhile must keep its own history
+            if type(own) is Sharded and not parts_of(own) and own.requires_grad:
+                stand_ins.setdefault(id(own), whole_of(own).view_as(whole_of(own)))
+        self._outputs, saved, constant = (
+            [stand_ins.get(id(own), own) for own in values]
+            for values in (outputs, context.to_save, context.non_differentiable)
+        )
+        context.to_save = context.dirty_tensors = context.non_differentiable = ()
+        self._forms, self._saved = list(map(_Form, self._outputs)), list(map(_Form, saved))
+        node.save_for_backward(*_flat(saved))
+        node.mark_non_differentiable(*_flat(constant))
+        node.set_materialize_grads(False)
+        return tuple(_flat(self._outputs))
+
+    def backward(self, node: Any, flat_gradients: Sequence[Any]) -> list[Any]:
+        function, context = self._function, self._context
+        saved, flat = iter(node.saved_tensors), iter(flat_gradients)
+        gradients = [form.gradient_from(flat, context.materialize_grads) for form in self._forms]
+        backward = function.backward if function.vjp is torch.autograd.Function.vjp else function.vjp
+        context.saved_tensors = tuple(form.value_from(saved) for form in self._saved)
+        try:
+            with self._scope.resumed() if self._scope else contextlib.nullcontext():
+                results = backward(context, *gradients)
+        finally:
+            context.saved_tensors = ()
+        results = results if isinstance(results, tuple) else (results,)
+        count = len(self._inputs)
+        if len(results) < count or any(result is not None for result in results[count:]):
+            raise RuntimeError(
+                f"function {function.__name__}Backward returned an incorrect number of gradients "
+                f"(expected {count}, got {len(results)})"
+            )
+        rows = zip(self._inputs, results, context.needs_input_grad, strict=False)
+        return [own for form, result, is_needed in rows for own in form.flat_gradient(result if is_needed else None)]
+
+
+class _OverParts(_torch.OwnFunction):
+    @staticmethod
+    def forward(ctx: Any, application: _Application, *flat: Any) -> tuple[Any, ...]:
+        ctx.application = application
+        return application.forward(ctx)
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Any) -> tuple[Any, ...]:
+        return None, *ctx.application.backward(ctx, gradients)

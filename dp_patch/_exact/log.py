@@ -1,0 +1,79 @@
+"""What one exact call did, for ``explain`` and for the warnings about calls that gain little from their devices."""
+
+import weakref
+from collections import Counter
+
+from torch import nn
+
+from dp_patch import _torch
+from dp_patch._journal import Journal
+from dp_patch._lock import LOCK
+from dp_patch._sharded.partition import Devices, Partition
+from dp_patch._warnings import Site, warn_once
+
+# Replicas are clearly faster once gathering moves this many times their bytes. Below a floor, launching costs more.
+_HEAVY = 2
+_FLOOR_BYTES = 1 << 14
+
+
+class CallLog:
+    def __init__(self, root: nn.Module, journal: Journal, devices: Devices) -> None:
+        self._root, self._kind = weakref.ref(root), type(root)
+        self._journal, self._devices = journal, devices
+        self._paths: dict[int, str] | None = None
+        self._work: Counter[Partition | None] = Counter()
+        self._gathered: Counter[tuple[str, str]] = Counter()
+        self._times: Counter[tuple[str, str]] = Counter()
+
+    def add_work(self, amount: int, partition: Partition | None) -> None:
+        self._work[partition] += amount
+
+    def add_gather(self, operator: object, nbytes: int) -> None:
+        place = self._running_path(), _name_of(operator)
+        self._gathered[place] += nbytes
+        self._times[place] += 1
+
+    def warn_if_heavy(self, replica_bytes: int) -> None:
+        """``replica_bytes`` is what replicas would have had to move: weights, arguments and outputs."""
+        total = self._gathered.total()
+        if total > max(_FLOOR_BYTES, _HEAVY * replica_bytes):
+            (path, operator), most = self._gathered.most_common(1)[0]
+            warn_once(
+                Site(self._kind, "", "forward"),
+                f"gathered {total:,} bytes on one device in an exact call, so replicas would be faster. The most, "
+                f"{most:,} bytes, was for `{operator}` in `{path or self._kind.__name__}`",
+                "If that code treats rows independently, wrap it in dp_patch.rowwise(). Otherwise use "
+                'mode="replicas". dp_patch.explain(model) lists every place.',
+                topic="gathering",
+            )
+
+    def warn_unshared(self, topic: str, problem: str, remedy: str) -> None:
+        warn_once(Site(self._kind, "", "forward"), problem, remedy, topic=topic)
+
+    def write(self) -> None:
+        """Move what has been counted so far to the journal."""
+        work, self._work = self._work, Counter()
+        gathered, times, self._gathered, self._times = self._gathered, self._times, Counter(), Counter()
+        with LOCK:
+            shares = self._journal.work
+            for rank, device in enumerate(self._devices):
+                shares.setdefault((rank, str(device)), 0.0)
+            for partition, amount in work.items():
+                rows = zip(partition.ranks, partition.places, partition.sizes, strict=True) if partition else ()
+                for rank, device, size in rows or [(0, self._devices[0], 1)]:
+                    share = amount * size / (partition.total if partition else 1)
+                    shares[rank, str(device)] = shares.get((rank, str(device)), 0.0) + share
+            for place, nbytes in gathered.items():
+                earlier_times, earlier_bytes = self._journal.gathers.get(place, (0, 0))
+                self._journal.gathers[place] = earlier_times + times[place], earlier_bytes + nbytes
+
+    def _running_path(self) -> str:
+        if self._paths is None:
+            root = self._root()
+            self._paths = {id(module): path for path, module in root.named_modules()} if root is not None else {}
+        return next((self._paths[id(own)] for own in _torch.running_modules() if id(own) in self._paths), "")
+
+
+def _name_of(operator: object) -> str:
+    name = getattr(operator, "__name__", str(operator))
+    return _name_of(operator.__self__) if name in ("__get__", "__set__") else name  # type: ignore[attr-defined]

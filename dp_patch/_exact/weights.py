@@ -1,0 +1,159 @@
+"""Sending a model's weights when a call first needs them, in buckets."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+from dp_patch import _torch
+from dp_patch._sharded.partition import Devices
+from dp_patch._transport.channel import Transport
+from dp_patch._transport.fingerprint import can_fingerprint
+from dp_patch._transport.link import link
+
+# By the id of the first weight that a call needed: the ids of all that it did. One that is out of date costs bytes.
+Habits = dict[int, list[int]]
+
+_MOST_HABITS = 16
+_SMALLEST_BUCKET = 1 << 16
+
+
+@dataclass(slots=True)
+class _Sent:
+    source: Tensor
+    version: int
+    copies: Sequence[Tensor]  # by rank
+    bucket: list[int]  # the ids of the sources that travelled with it
+    is_linked: bool = False
+    is_awaited: bool = False  # a backward is yet to read the copies
+
+
+@dataclass
+class Weights:
+    """The copies of one call. A weight that is edited is sent again if it is needed again."""
+
+    parameters: dict[int, Tensor]  # by id, in the order of the modules
+    buffers: dict[int, Tensor]
+    devices: Devices
+    transport: Transport
+    habits: Habits
+    _sent: dict[int, _Sent] = field(default_factory=dict)
+    _by_storage: dict[int | None, list[int]] = field(default_factory=dict)
+    _needed: dict[int, None] = field(default_factory=dict)
+    bytes_needed: int = 0
+
+    def __contains__(self, tensor: Tensor) -> bool:
+        return id(tensor) in self.parameters or id(tensor) in self.buffers
+
+    def copies(self, source: Tensor, reach: int) -> Sequence[Tensor]:
+        """The weight on at least that many of the first devices."""
+        key = id(source)
+        if key not in self._needed:
+            self._needed[key] = None
+            self.bytes_needed += source.nbytes
+        sent = self._sent.get(key)
+        if sent is None or len(sent.copies) < reach or sent.version != _torch.version(source):
+            self._sent.pop(key, None)
+            self._send(self._bucket_for(source), self.devices[:reach])
+            sent = self._sent[key]
+        if not torch.is_grad_enabled():
+            return sent.copies
+        sent.is_awaited = True
+        if not source.requires_grad:
+            return [copy.detach() for copy in sent.copies] if sent.is_linked else sent.copies
+        if not sent.is_linked:
+            self._link(sent)
+        return sent.copies
+
+    def note_write(self, storage: int | None, tensor_id: int) -> None:
+        for key in (tensor_id, *self._by_storage.pop(storage, ())):
+            sent = self._sent.pop(key, None)
+            if sent and sent.is_awaited and sent.version == _torch.version(sent.source):
+                _follow_hidden_edit(sent)
+
+    def note_backward(self) -> None:
+        """Hooks have run out of our sight, and some step an optimizer."""
+        for key, sent in list(self._sent.items()):
+            sent.is_awaited = False
+            if _torch.has_gradient_hooks(sent.source):
+                del self._sent[key]
+
+    def remember(self) -> None:
+        if self._needed:
+            if len(self.habits) >= _MOST_HABITS:
+                self.habits.clear()
+            self.habits[next(iter(self._needed))] = list(self._needed)
+
+    def clear(self) -> None:
+        self._sent.clear()
+        self._by_storage.clear()
+
+    def _bucket_for(self, source: Tensor) -> list[Tensor]:
+        """All that the last such call needed. Without one, as much of what follows as has been needed so far."""
+        habit = self.habits.get(next(iter(self._needed)), ())
+        if id(source) in habit:
+            return list(self._unsent(habit, source))
+        order = list(self.parameters if id(source) in self.parameters else self.buffers)
+        bucket, room = [], max(_SMALLEST_BUCKET, self.bytes_needed) + source.nbytes
+        for weight in self._unsent(order[order.index(id(source)) :], source):
+            room -= weight.nbytes
+            if room < 0:
+                break
+            bucket.append(weight)
+        return bucket
+
+    def _unsent(self, keys: Sequence[int], needed: Tensor) -> Iterator[Tensor]:
+        for key in keys:
+            weight = self.parameters.get(key, self.buffers.get(key))
+            if weight is needed or (
+                weight is not None
+                and key not in self._sent
+                and can_fingerprint(weight)
+                and weight.device == self.devices[0]
+            ):
+                yield weight
+
+    def _send(self, bucket: Sequence[Tensor], devices: Devices) -> None:
+        parameters = [weight for weight in bucket if id(weight) in self.parameters]
+        buffers = [weight for weight in bucket if id(weight) not in self.parameters]
+        for sources, send in ((parameters, self.transport.send_parameters), (buffers, self.transport.send_buffers)):
+            keys = list(map(id, sources))
+            # Home shares the source's memory and version counter, but is a tensor object of its own.
+            columns = zip(map(Tensor.detach, sources), *send(sources, devices), strict=True)
+            for key, source, copies in zip(keys, sources, columns, strict=True):
+                self._sent[key] = _Sent(source, _torch.version(source), copies, keys)
+                self._by_storage.setdefault(_torch.storage_key(source), []).append(key)
+
+    def _link(self, needed: _Sent) -> None:
+        """A bucket shares a graph node, so that its gradients return together."""
+        group = [needed]
+        if _can_share_node(needed.source):
+            others = filter(None, map(self._sent.get, needed.bucket))
+            group = [
+                own
+                for own in others
+                if own.bucket is needed.bucket and not own.is_linked and _can_share_node(own.source)
+            ]
+        # New objects where a graph may have saved the old ones, as those of a frozen weight.
+        columns = [[copy.detach() for copy in own.copies] if own.is_awaited else own.copies for own in group]
+        route = self.transport.route if needed.source.is_leaf else None
+        rows = link([own.source for own in group], list(zip(*columns, strict=True)), route, zeros_if_unused=False)
+        for own, copies in zip(group, zip(*rows, strict=True), strict=True):
+            own.copies, own.is_linked = copies, True
+
+
+def _can_share_node(source: Tensor) -> bool:
+    """Backward visits all sources of a node. One that goes unused must neither call hooks nor enter a history."""
+    return source.requires_grad and source.is_leaf and not _torch.has_gradient_hooks(source)
+
+
+def _follow_hidden_edit(sent: _Sent) -> None:
+    """On one device, backward computes with what was written past the version counter. So it does here."""
+    source, home = sent.source.detach(), sent.copies[0]
+    was_replaced = _torch.storage_key(source) != _torch.storage_key(home)
+    for copy in sent.copies if was_replaced else sent.copies[1:]:
+        if was_replaced:
+            _torch.set_data(copy, source.to(copy.device))
+        elif copy.shape == source.shape:
+            copy.data.copy_(source)

@@ -1,0 +1,288 @@
+"""A spread tensor's place in autograd: its gradient, its hooks, and backward from it or to it."""
+
+import functools
+import threading
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from dp_patch import _torch
+from dp_patch._sharded import movement
+from dp_patch._sharded.dispatch import make_whole
+from dp_patch._sharded.partition import Partition
+from dp_patch._sharded.parts import Parts
+from dp_patch._sharded.scope import Scope
+from dp_patch._sharded.table import HANDLERS
+from dp_patch._sharded.tensor import Sharded, from_parts, parts_of, whole_of
+
+
+class _Ends(NamedTuple):
+    """The plain tensors whose gradients make up a spread tensor's: its parts, its whole, or both."""
+
+    parts: Sequence[Tensor]
+    whole: Sequence[Tensor]
+
+    @classmethod
+    def of(cls, parts: Parts) -> "_Ends":
+        whole = parts.whole
+        if whole is None:
+            return cls(parts.tensors, ())
+        if not (parts.is_in_graph and whole.requires_grad and parts.tensors[0].requires_grad):
+            return cls((), (whole,))
+        if whole.grad_fn is not parts.history:
+            return cls((), (whole,))
+        # A view was made anew from its base, so its later uses go past its parts.
+        return cls(parts.tensors, () if movement.is_join(parts.history) else (whole,))
+
+    @property
+    def tensors(self) -> list[Tensor]:
+        return [*self.parts, *self.whole]
+
+
+def _total(gradients: Sequence[Any], count: int, axis: int, partition: Partition) -> Tensor | None:
+    """One gradient from those of the ends, of which the first ``count`` are parts."""
+    rows = movement.with_zeros_for_missing(gradients[:count], axis, partition)
+    terms = [from_parts(rows, axis, partition)] if rows else []
+    terms += [gradient for gradient in gradients[count:] if gradient is not None]
+    return functools.reduce(torch.add, terms) if terms else None
+
+
+def _handles(*functions: Any) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+    """For a method of tensors. A plain tensor gets torch's own."""
+
+    def register(handler: Callable[..., Any]) -> Callable[..., Any]:
+        for function in functions:
+            HANDLERS[function] = functools.partial(_for_spread, function, handler)
+        return handler
+
+    return register
+
+
+def _for_spread(function: Any, handler: Any, scope: Scope, tensor: Tensor, /, *args: Any, **kwargs: Any) -> Any:
+    if type(tensor) is Sharded:
+        return handler(scope, tensor, *args, **kwargs)
+    return function(tensor, *(make_whole(value, function, scope) for value in args), **kwargs)
+
+
+def _property(name: str) -> Any:
+    return getattr(Tensor, name)
+
+
+@_handles(_property("is_leaf").__get__)
+def _is_leaf(scope: Scope, tensor: Sharded) -> bool:
+    return _Ends.of(tensor._parts).tensors[0].is_leaf
+
+
+@_handles(_property("grad_fn").__get__)
+def _grad_fn(scope: Scope, tensor: Sharded) -> Any:
+    """No part's node will do: whoever asks may hook into it, and expect the whole gradient."""
+    return None if _is_leaf(scope, tensor) else make_whole(tensor, "grad_fn", scope).grad_fn
+
+
+@_handles(Tensor.requires_grad_, _property("requires_grad").__set__)
+def _set_requires_grad(scope: Scope, tensor: Sharded, requires_grad: bool = True) -> Tensor:
+    parts = tensor._parts
+    ends = _Ends.of(parts)
+    for end in ends.tensors:
+        end.requires_grad_(requires_grad)
+    if parts.whole is not None and not ends.whole and not requires_grad:
+        parts.whole.detach_()
+    with _torch.natively():
+        if Tensor.is_leaf.__get__(tensor) and not Tensor.is_inference(tensor):  # type: ignore[attr-defined]
+            Tensor.requires_grad_(tensor, requires_grad)
+    return tensor
+
+
+@_handles(Tensor.retain_grad)
+def _retain_grad(scope: Scope, tensor: Sharded) -> None:
+    parts = tensor._parts
+    for end in {id(end): end for end in (*_Ends.of(parts).tensors, parts.whole) if end is not None}.values():
+        end.retain_grad()
+    parts.retains_grad = not _is_leaf(scope, tensor)
+
+
+@_handles(_property("retains_grad").__get__)
+def _retains_grad(scope: Scope, tensor: Sharded) -> bool:
+    return tensor._parts.retains_grad
+
+
+@_handles(_property("grad").__get__)
+def _get_grad(scope: Scope, tensor: Sharded) -> Tensor | None:
+    """Reading takes the gradient over from the ends, so that there is one tensor for the user to edit."""
+    parts = tensor._parts
+    ends = _Ends.of(parts)
+    if not (parts.retains_grad or ends.tensors[0].is_leaf):
+        return parts.grad if parts.grad is not None else ends.tensors[0].grad  # with torch's warning
+    new = _total([end.grad for end in ends.tensors], len(ends.parts), parts.axis, parts.partition)
+    if new is not None:
+        _set_grad(scope, tensor, new if parts.grad is None else parts.grad + new)
+    return parts.grad
+
+
+@_handles(_property("grad").__set__)
+def _set_grad(scope: Scope, tensor: Sharded, gradient: Tensor | None) -> None:
+    if gradient is not None and (gradient.shape, gradient.dtype) != (tensor.shape, tensor.dtype):
+        whole_of(tensor).grad = whole_of(gradient)  # for torch's error
+    for end in _Ends.of(tensor._parts).tensors:
+        end.grad = None
+    tensor._parts.grad = gradient
+
+
+@_handles(Tensor.register_hook)
+def _register_hook(scope: Scope, tensor: Sharded, hook: Callable[[Tensor], Any]) -> Any:
+    whole = make_whole(tensor, Tensor.register_hook, scope)
+    parts = tensor._parts
+    ends = _Ends.of(parts)
+    if not ends.parts:
+        return whole.register_hook(hook)
+    late = _LateHook(hook, len(ends.tensors), len(ends.parts), parts.axis, parts.partition)
+    return _Handles([end.register_hook(functools.partial(late.receive, i)) for i, end in enumerate(ends.tensors)])
+
+
+class _LateHook:
+    """A hook on a tensor that has been used already.
+
+    Those uses lead to the parts, and no node sees all their gradients at once. So the hook is called when the last
+    has arrived. The others have moved on by then, and it can only look.
+    """
+
+    def __init__(self, hook: Callable[[Tensor], Any], ends: int, parts: int, axis: int, partition: Partition) -> None:
+        self._hook, self._ends, self._layout = hook, ends, (parts, axis, partition)
+        self._lock = threading.Lock()
+        # By backward pass. Its callback keeps the entry alive, so that a pass that fails leaves nothing.
+        self._arrived: weakref.WeakValueDictionary[int, _Arrivals] = weakref.WeakValueDictionary()
+
+    def receive(self, index: int, gradient: Tensor | None) -> None:
+        with self._lock:
+            arrived = self._arrived.get(backward := _torch.current_backward())
+            if arrived is None:
+                arrived = self._arrived[backward] = _Arrivals()
+                _torch.after_backward(functools.partial(self._call, arrived))  # in case some never get one
+            arrived[index] = gradient
+            is_last = len(arrived) == self._ends
+        if is_last:
+            self._call(arrived)
+
+    def _call(self, arrived: "_Arrivals") -> None:
+        gradient = whole_of(_total([arrived.pop(index, None) for index in range(self._ends)], *self._layout))
+        if gradient is None:
+            return
+        before = gradient.clone()
+        result = self._hook(gradient)
+        if not torch.allclose(gradient if result is None else result, before, rtol=0, atol=0, equal_nan=True):
+            raise RuntimeError(
+                "dp_patch: a hook changed the gradient of a tensor that had been used before register_hook() was "
+                "called on it. In an exact call such a hook can only read. Register it before the tensor's first "
+                'use, or use mode="replicas".'
+            )
+
+
+class _Arrivals(dict[int, Tensor | None]):
+    """A dict that can be referred to weakly."""
+
+
+class _Handles:
+    def __init__(self, handles: Sequence[Any]) -> None:
+        self._handles = handles
+        self.id = handles[0].id
+
+    def remove(self) -> None:
+        for handle in self._handles:
+            handle.remove()
+
+    def __enter__(self) -> "_Handles":
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.remove()
+
+
+def _as_list(value: Any, length: int = 0) -> list[Any]:
+    if value is None:
+        return [None] * length
+    return list(value) if isinstance(value, list | tuple) else [value]
+
+
+def _starts(scope: Scope, outputs: Any, gradients: Any) -> tuple[list[Any], list[Any]]:
+    """The plain tensors at which a backward starts, and the gradient of each."""
+    outputs = _as_list(outputs)
+    gradients = _as_list(gradients, len(outputs))
+    if len(outputs) != len(gradients):
+        return list(map(whole_of, outputs)), list(map(whole_of, gradients))
+    starts, seeds = [], []
+    for output, gradient in zip(outputs, gradients, strict=True):
+        parts = parts_of(output)
+        if parts is None or getattr(gradient, "shape", None) != parts.shape or gradient.device != output.device:
+            starts.append(make_whole(output, "backward", scope))
+            seeds.append(make_whole(gradient, "backward", scope))
+        else:
+            with torch.enable_grad():
+                starts += parts.use()
+            seeds += rows_like(gradient, parts.axis, parts.partition)
+    return starts, seeds
+
+
+def rows_like(tensor: Tensor, axis: int, partition: Partition) -> Sequence[Tensor]:
+    """A plain or spread tensor in the given parts."""
+    parts = parts_of(tensor)
+    if parts is None or parts.axis != axis:
+        return movement.cut(whole_of(tensor), axis, partition)
+    return movement.repartitioned(parts.use(), axis, parts.partition, partition)
+
+
+def _ends_of(value: Any) -> _Ends:
+    if type(value) is not Sharded:
+        return _Ends((), (value,))
+    return _Ends.of(value._parts)
+
+
+def _backward(scope: Scope, tensors: Any, grad_tensors: Any = None, inputs: Any = None, **options: Any) -> None:
+    if inputs is not None and not isinstance(inputs, dict):
+        for tensor in _as_list(inputs):
+            if type(tensor) is Sharded:
+                _retain_grad(scope, tensor)
+        inputs = [end for tensor in _as_list(inputs) for end in _ends_of(tensor).tensors]
+    try:
+        torch.autograd.backward(*_starts(scope, tensors, grad_tensors), inputs=inputs, **options)
+    finally:
+        scope.note_backward()
+
+
+def _backward_method(scope: Scope, tensor: Tensor, gradient: Any = None, **options: Any) -> None:
+    _backward(scope, tensor, gradient, **options)
+
+
+def _grad(scope: Scope, outputs: Any, inputs: Any, grad_outputs: Any = None, **options: Any) -> Any:
+    if options.get("is_grads_batched"):  # the gradients have an axis more, and run under vmap
+        outputs, grad_outputs = (
+            [make_whole(tensor, "grad", scope) for tensor in _as_list(own, len(_as_list(outputs)))]
+            for own in (outputs, grad_outputs)
+        )
+    starts, seeds = _starts(scope, outputs, grad_outputs)
+    if not any(type(tensor) is Sharded for tensor in _as_list(inputs)):
+        return torch.autograd.grad(starts, inputs, seeds, **options)
+    ends = [_ends_of(tensor) for tensor in _as_list(inputs)]
+    lenient = {**options, "allow_unused": True, "materialize_grads": False}
+    found = iter(torch.autograd.grad(starts, [end for own in ends for end in own.tensors], seeds, **lenient))
+    results = []
+    for tensor, own in zip(_as_list(inputs), ends, strict=True):
+        gradients = [next(found) for _ in own.tensors]
+        result = gradients[0]
+        if own.parts:
+            axis = tensor._parts.axis + bool(options.get("is_grads_batched"))
+            result = _total(gradients, len(own.parts), axis, tensor._parts.partition)
+        if result is None and options.get("materialize_grads"):
+            result = torch.zeros_like(tensor, requires_grad=bool(options.get("create_graph")))
+        elif result is None and not options.get("allow_unused"):
+            raise RuntimeError(
+                f"The differentiated Tensor at index {len(results)} appears to not have been used in the graph. "
+                "Set allow_unused=True if this is the desired behavior."
+            )
+        results.append(result)
+    return tuple(results)
+
+
+HANDLERS.update({Tensor.backward: _backward_method, torch.autograd.backward: _backward, torch.autograd.grad: _grad})

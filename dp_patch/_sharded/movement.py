@@ -1,0 +1,101 @@
+"""Moving rows between devices. Gradients flow back the same way, and nothing is saved for them."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from dp_patch import _torch
+from dp_patch._sharded.partition import Partition
+from dp_patch._transport.copies import moved
+
+
+def cut(tensor: Tensor, axis: int, partition: Partition) -> Sequence[Tensor]:
+    """A plain tensor's rows on the partition's devices. They must not be edited, and do not keep it alive."""
+    if tensor.requires_grad and torch.is_grad_enabled():
+        return _Cut.apply(tensor, axis, partition)  # type: ignore[no-any-return]
+    return _cut_values(tensor, axis, partition)
+
+
+def _cut_values(tensor: Tensor, axis: int, partition: Partition) -> tuple[Tensor, ...]:
+    return tuple(map(moved, tensor.detach().split_with_sizes(partition.sizes, axis), partition.places))
+
+
+class _Cut(_torch.OwnFunction):
+    @staticmethod
+    def forward(ctx: Any, tensor: Tensor, axis: int, partition: Partition) -> tuple[Tensor, ...]:
+        ctx.axis, ctx.device, ctx.partition = axis, tensor.device, partition
+        ctx.set_materialize_grads(False)
+        return tuple(part.detach() for part in _cut_values(tensor, axis, partition))
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, None, None]:
+        parts = with_zeros_for_missing(gradients, ctx.axis, ctx.partition)
+        return torch.cat([part.to(ctx.device) for part in parts], ctx.axis) if parts else None, None, None
+
+
+def with_zeros_for_missing(parts: Sequence[Tensor | None], axis: int, partition: Partition) -> list[Tensor]:
+    """The parts of a gradient that some devices have no share in. Empty if none has."""
+    like = next((part for part in parts if part is not None), None)
+    if like is None:
+        return []
+    return [
+        like.new_zeros((*like.shape[:axis], size, *like.shape[axis + 1 :]), device=device) if part is None else part
+        for part, size, device in zip(parts, partition.sizes, partition.places, strict=True)
+    ]
+
+
+def joined_values(parts: Sequence[Tensor], axis: int, strides: Sequence[int], device: torch.device | None) -> Tensor:
+    """The parts in one new tensor without a graph, by default on the first one's device."""
+    sizes = [part.shape[axis] for part in parts]
+    shape = (*parts[0].shape[:axis], sum(sizes), *parts[0].shape[axis + 1 :])
+    with torch.no_grad():
+        whole = parts[0].new_empty_strided(shape, strides, device=device)
+        for rows, part in zip(whole.split_with_sizes(sizes, axis), parts, strict=True):
+            rows.copy_(part)
+    return whole
+
+
+def with_history_of(values: Tensor, parts: Sequence[Tensor], axis: int, partition: Partition) -> Tensor:
+    """A tensor on the memory of ``values``, whose gradient goes to the parts that they were joined from."""
+    if torch.is_grad_enabled() and any(part.requires_grad for part in parts):
+        return _Join.apply([values], axis, partition, *parts)  # type: ignore[no-any-return]
+    return values
+
+
+class _Join(_torch.OwnFunction):
+    @staticmethod
+    def forward(ctx: Any, values: list[Tensor], axis: int, partition: Partition, *parts: Tensor) -> Tensor:
+        ctx.axis, ctx.sizes, ctx.devices = axis, partition.sizes, [part.device for part in parts]
+        ctx.set_materialize_grads(False)
+        return values[0].detach()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor | None) -> tuple[Tensor | None, ...]:
+        if gradient is None:
+            return (None,) * (3 + len(ctx.sizes))
+        rows = gradient.to_dense().split_with_sizes(ctx.sizes, ctx.axis)
+        return None, None, None, *(own.to(device) for own, device in zip(rows, ctx.devices, strict=True))
+
+
+def is_join(node: Any) -> bool:
+    """Whether this graph node is one of :func:`with_history_of`."""
+    return _torch.function_of(node) is _Join
+
+
+def repartitioned(parts: Sequence[Tensor], axis: int, old: Partition, new: Partition) -> list[Tensor]:
+    """The same rows in other parts. Only those that change device are sent."""
+    result = []
+    for start, size, device in zip(new.starts, new.sizes, new.places, strict=True):
+        pieces = [
+            (parts[index] if count == old.sizes[index] else parts[index].narrow(axis, first, count)).to(device)
+            for index, first, count in old.overlaps(start, size)
+        ]
+        result.append(pieces[0] if len(pieces) == 1 else torch.cat(pieces, axis))
+    return result
+
+
+def stacked(partials: Sequence[Tensor], device: torch.device) -> Tensor:
+    """Each device's partial result, along a new first axis."""
+    return torch.stack([partial.to(device) for partial in partials])

@@ -1,0 +1,61 @@
+"""Native code that meets a spread tensor without passing through ``__torch_function__``.
+
+It gets the right values. But autograd has already tied its result to the empty stand-in and not to the parts, so a
+gradient that came this way would be lost. It is refused instead.
+"""
+
+import functools
+from collections.abc import Sequence
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor
+
+from dp_patch import _torch
+from dp_patch._sharded.tensor import Sharded, live, map_operands, whole_of
+
+
+def run(operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    def plain(tensor: Tensor) -> Tensor:
+        if type(tensor) is not Sharded:
+            return tensor
+        with _torch.above_autograd():
+            whole: Tensor = whole_of(tensor)
+            if whole.requires_grad:
+                _guard_gradient(tensor, operator)
+        return whole
+
+    plain_args, plain_kwargs = map_operands(plain, (args, kwargs))
+    result = operator(*plain_args, **plain_kwargs)
+    return args[0] if args and result is plain_args[0] and type(args[0]) is Sharded else result
+
+
+def _guard_gradient(tensor: Sharded, operator: object) -> None:
+    with _torch.natively():
+        is_traced, is_tied = Tensor.requires_grad.__get__(tensor), Tensor.grad_fn.__get__(tensor) is not None  # type: ignore[attr-defined]
+        if is_traced and not is_tied and not _torch.gradient_hooks_of(tensor):
+            Tensor.register_hook(tensor, functools.partial(_refuse, operator))
+    if not is_traced and torch.is_grad_enabled():
+        _refuse(operator)
+
+
+def _refuse(operator: object, gradient: object = None) -> NoReturn:
+    raise RuntimeError(
+        f"dp_patch: native code called {operator} on a tensor whose rows lie on several devices, and the gradient "
+        "cannot return that way. If that code treats rows independently, wrap its caller in dp_patch.rowwise(). "
+        'Otherwise pass it tensor.as_subclass(torch.Tensor), which is whole, or use mode="replicas".'
+    )
+
+
+def make_all_real() -> None:
+    """Give every spread tensor memory and a history of its own, so that it works without any of our patches."""
+    for tensor in list(live.values()):
+        whole = whole_of(tensor)
+        with _torch.natively():
+            if Tensor.grad_fn.__get__(tensor) is None and whole.is_inference() == Tensor.is_inference(tensor):  # type: ignore[attr-defined]
+                with torch.inference_mode(whole.is_inference()), torch.enable_grad():
+                    Tensor.requires_grad_(tensor, False)
+                    _torch.set_data(tensor, whole.detach())
+                    if whole.requires_grad:
+                        _torch.tie(tensor, whole)
+        live.pop(id(tensor), None)

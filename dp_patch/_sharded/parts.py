@@ -1,0 +1,215 @@
+"""What stands behind one spread tensor, and how it becomes whole together with all that shares its memory."""
+
+import contextlib
+import itertools
+import threading
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from dp_patch import _torch
+from dp_patch._sharded import geometry, movement
+from dp_patch._sharded.partition import Partition
+
+Step = Callable[[Tensor], Tensor]  # makes the same view of a plain tensor
+
+_clock = itertools.count()
+_joining = threading.RLock()
+
+
+class Parts:
+    """The rows of one tensor, on their devices.
+
+    Attributes:
+        tensors: the parts. They are plain, and carry the autograd graph.
+        family: all that shares their memory, once there is a view.
+        base: what this is a view of, as autograd sees it. A detached tensor has none.
+        steps: the views that lead here from the tensor that owns the memory.
+        whole: the plain tensor that has taken the parts' place for good.
+        history: ``whole.grad_fn`` when it did. If that has changed, the tensor was edited in place since.
+        was_used: an operator has had the parts in grad mode, so a checkpoint may need them again.
+        is_in_graph: a graph may lead to the parts, so they keep a share in the gradient after ``whole`` is made.
+        is_some_rows: it is a view that leaves out rows of its base.
+        grad: what has been read or set as ``.grad``.
+    """
+
+    __slots__ = (
+        "__weakref__",
+        "axis",
+        "base",
+        "family",
+        "grad",
+        "history",
+        "is_in_graph",
+        "is_some_rows",
+        "made_with_grad",
+        "partition",
+        "retains_grad",
+        "shape",
+        "steps",
+        "strides",
+        "tensors",
+        "was_used",
+        "whole",
+    )
+
+    def __init__(
+        self, tensors: Sequence[Tensor], axis: int, partition: Partition, shape: torch.Size, strides: geometry.Strides
+    ) -> None:
+        self.tensors, self.axis, self.partition, self.shape, self.strides = tensors, axis, partition, shape, strides
+        self.family: Family | None = None
+        self.base: Parts | None = None
+        self.steps: tuple[Step, ...] = ()
+        self.whole: Tensor | None = None
+        self.history: Any = None
+        self.grad: Tensor | None = None
+        self.was_used = self.is_in_graph = self.is_some_rows = self.retains_grad = self.made_with_grad = False
+
+    @classmethod
+    def of(cls, tensors: Sequence[Tensor], axis: int, partition: Partition) -> "Parts":
+        """For the new tensors that an operator has returned."""
+        shape = geometry.with_length(tensors[0].shape, axis, partition.total)
+        longest = tensors[partition.sizes.index(max(partition.sizes))]
+        return cls(tensors, axis, partition, shape, geometry.dense_strides_like(shape, longest))
+
+    @property
+    def requires_grad(self) -> bool:
+        return (self.tensors[0] if self.whole is None else self.whole).requires_grad
+
+    @property
+    def nbytes(self) -> int:
+        return self.shape.numel() * self.tensors[0].element_size()
+
+    def use(self) -> Sequence[Tensor]:
+        """The parts, for an operator."""
+        if torch.is_grad_enabled():
+            self.was_used = self.is_in_graph = True
+            if self.base is not None:
+                self.base.use()
+        return self.tensors
+
+    def gather(self, device: torch.device | None = None) -> Tensor:
+        """A plain copy, for reading."""
+        strides = geometry.without_gaps(self.shape, self.strides)
+        values = movement.joined_values(self.tensors, self.axis, strides, device or self.partition.home)
+        return movement.with_history_of(values, self.use(), self.axis, self.partition)
+
+    def add_view(self, view: "Parts", step: Step, *, detached: bool = False) -> "Parts":
+        family = self.family = self.family or Family(self)
+        view.family, view.steps, view.made_with_grad = family, (*self.steps, step), torch.is_grad_enabled()
+        view.is_some_rows |= self.is_some_rows
+        if detached:
+            family.outlive_owner()
+        else:
+            view.base = self
+        family.add(view)
+        return view
+
+    def make_whole(self) -> int:
+        """Replace the parts by a plain tensor at home, and so for every view. Returns the bytes that this gathered."""
+        with _joining:
+            if self.whole is not None:
+                return 0
+            family = self.family = self.family or Family(self)
+            return family.make_whole()
+
+    def take_whole(self, memory: Tensor) -> None:
+        if self.base is None:
+            whole = memory.detach() if self.steps else memory
+            for step in self.steps:
+                whole = step(whole)
+        else:
+            assert self.base.whole is not None
+            with torch.set_grad_enabled(self.made_with_grad):
+                whole = self.steps[-1](self.base.whole)
+        if self.tensors[0].requires_grad and not whole.requires_grad:
+            if self.tensors[0].is_leaf and not self.is_in_graph:
+                whole = whole.detach().requires_grad_()
+            else:
+                whole = movement.with_history_of(whole, self.tensors, self.axis, self.partition)
+        if self.retains_grad and not whole.is_leaf:
+            whole.retain_grad()
+        self.whole, self.history = whole, whole.grad_fn
+
+
+class Family:
+    """A spread tensor and its views. They become whole together, so that an edit of one goes on showing in all.
+
+    Attributes:
+        joined_at: the :func:`now` at which they did.
+    """
+
+    __slots__ = ("__weakref__", "_members", "_owner", "_values", "joined_at")
+
+    def __init__(self, owner: Parts) -> None:
+        self._owner = weakref.ref(owner)
+        self._members = [self._owner]
+        self._values: Parts | None = None
+        self.joined_at = -1
+
+    def add(self, member: Parts) -> None:
+        count = len(self._members)
+        if count >= 64 and count.bit_count() == 1:  # a tensor that lives long may be viewed without end
+            self._members = [reference for reference in self._members if reference() is not None]
+        self._members.append(weakref.ref(member))
+
+    def members(self) -> list[Parts]:
+        """Bases come before their views."""
+        return [member for reference in self._members if (member := reference()) is not None]
+
+    def outlive_owner(self) -> None:
+        """A detached tensor must keep the owner's memory, but not its graph."""
+        if self._values is None:
+            owner = self._owner()
+            assert owner is not None
+            detached = [part.detach() for part in owner.tensors]
+            self._values = Parts(detached, owner.axis, owner.partition, owner.shape, owner.strides)
+
+    def make_whole(self) -> int:
+        members, values = self.members(), self._values or self._owner()
+        assert values is not None
+        nbytes, home = values.nbytes, values.partition.home if values.partition.ranks[0] else None
+        with _torch.outside_transforms(), torch.inference_mode(values.tensors[0].is_inference()), torch.enable_grad():
+            memory = movement.joined_values(values.tensors, values.axis, values.strides, home)
+            try:
+                for member in members:
+                    member.take_whole(memory)
+            except BaseException:
+                for member in members:
+                    member.whole = member.history = None
+                raise
+        self.joined_at = now()
+        if any(member.was_used for member in members):
+            _joined_after_use.add(self)
+        else:
+            self._values = None
+            for member in members:
+                member.tensors = ()
+        return nbytes
+
+
+_joined_after_use: "weakref.WeakSet[Family]" = weakref.WeakSet()
+
+
+def now() -> int:
+    return next(_clock)
+
+
+@contextlib.contextmanager
+def spread_as_at(moment: int) -> Iterator[None]:
+    """Let what has become whole since then be spread again, so that a recomputation takes the first run's steps."""
+    with _joining:
+        families = [(family, family.joined_at) for family in _joined_after_use if family.joined_at > moment]
+        members = [(member, member.whole, member.history) for family, _ in families for member in family.members()]
+    try:
+        for member, _, _ in members:
+            member.whole = None
+        yield
+    finally:
+        for member, whole, history in members:
+            member.whole, member.history = whole, history
+        for family, joined_at in families:
+            family.joined_at = joined_at

@@ -1,0 +1,37 @@
+"""Random draws on several devices. One seed gives all devices the same numbers, so theirs are derived from home's."""
+
+import contextlib
+import hashlib
+import threading
+from collections.abc import Iterator
+
+import torch
+
+from dp_patch import _torch
+from dp_patch._sharded.partition import Partition
+
+_generators_in_use = threading.RLock()
+
+
+@contextlib.contextmanager
+def independent_draws(partition: Partition) -> Iterator[None]:
+    """Inside, each device draws a stream of its own that depends only on the state of home's generator.
+
+    So a seed repeats a run, and a checkpoint, which restores only that generator, repeats its draws.
+    The state lives on the host: reading it waits for no device.
+    """
+    home = _torch.generator_of(partition.home)
+    others = {device: _torch.generator_of(device) for device in partition.places if device != partition.home}
+    with _generators_in_use:
+        start = _torch.state_bytes(home)
+        digest = hashlib.blake2b(start, digest_size=7).digest()
+        saved = [(generator, generator.get_state()) for generator in others.values()]
+        try:
+            for number, generator in enumerate(others.values()):
+                generator.manual_seed(int.from_bytes(digest, "little") + number)
+            yield
+        finally:
+            for generator, state in saved:
+                generator.set_state(state)
+        if _torch.state_bytes(home) == start:  # or the next operator would get the same streams
+            torch.rand((), device=partition.home)

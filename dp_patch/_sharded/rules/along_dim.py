@@ -1,0 +1,52 @@
+"""Operators that look along some axes, keep the number of axes, and treat all others alike."""
+
+import functools
+from typing import Any
+
+from dp_patch._sharded.operation import EVERYWHERE, Key, NoRule, Operation
+from dp_patch._sharded.table import all_but, define, dims_of, ndim_of, rule
+
+
+def along(operation: Operation, default: Any = None, name: str = "dim", matching: str = "", whole: str = "") -> Any:
+    """``matching`` names the operands that have the input's rows, and ``whole`` those that every part needs."""
+    ndim = operation.get(0).ndim
+    dims = dims_of(operation.get(name, default), ndim)
+    keys: list[Key] = [0, *matching.split()]
+    if not dims or any(ndim_of(operation.get(key)) not in (0, ndim) for key in keys):
+        raise NoRule
+    axes = {key: all_but(ndim, *dims) if ndim_of(operation.get(key)) else EVERYWHERE for key in keys}
+    return operation.share(axes | dict.fromkeys(whole.split(), EVERYWHERE))
+
+
+def _along(default: Any = None, **options: str) -> Any:
+    return functools.partial(along, default=default, **options)
+
+
+define("softmax log_softmax softmin special.softmax special.log_softmax", "input dim dtype", _along())
+define("cumsum cumprod", "input dim * dtype", _along(), in_place=True)
+define("cummax cummin logcumsumexp", "input dim", _along())
+define("sort argsort", "input dim descending * stable", _along(-1))
+define("topk", "input k dim largest sorted", _along(-1))
+define("roll", "input shifts dims", _along(name="dims"))
+define("normalize", "", _along(1))
+define("glu", "input dim", _along(-1))
+define("diff", "input n dim prepend append", _along(-1, matching="prepend append"))
+define("gather", "input dim index * sparse_grad", _along(matching="index"))
+define("take_along_dim", "input indices dim", _along(matching="indices"))
+define("scatter scatter_add", "input dim index src * value reduce", _along(matching="index src"), in_place=True)
+define("scatter_reduce", "input dim index src reduce * include_self", _along(matching="index src"), in_place=True)
+define(
+    "index_add index_copy", "input dim index source * alpha", _along(matching="source", whole="index"), in_place=True
+)
+define("index_fill", "input dim index value", _along(whole="index value"), in_place=True)
+define("fft.fft fft.ifft fft.rfft fft.irfft", "input n dim norm", _along(-1))
+define("fft.fft2 fft.ifft2 fft.rfft2 fft.irfft2", "input s dim norm", _along((-2, -1)))
+define("fft.fftn fft.ifftn fft.rfftn fft.irfftn", "input s dim norm", _along())
+define("fft.fftshift fft.ifftshift", "input dim", _along())
+
+
+@rule("flip", "input dims")
+def _flip(operation: Operation) -> Any:
+    if len(operation.args) > 2:
+        operation.args[1:] = [operation.args[1:]]
+    return along(operation, name="dims")

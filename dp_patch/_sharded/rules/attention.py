@@ -1,0 +1,46 @@
+"""Attention, which torch hands over as single functions."""
+
+from typing import Any
+
+from dp_patch._sharded.operation import EVERYWHERE, Axes, Key, Lane, NoRule, Operation
+from dp_patch._sharded.table import ndim_of, rule
+
+
+@rule(
+    "F.scaled_dot_product_attention", "query key value attn_mask dropout_p is_causal * scale enable_gqa", is_heavy=True
+)
+def _scaled_dot_product(operation: Operation) -> Any:
+    ranks = {key: ndim_of(operation.get(key)) for key in ("query", "key", "value", "attn_mask")}
+    batch = max(ranks.values()) - 2
+    operation.terms, operation.draws = 2 * operation.get("key").shape[-2], bool(operation.get("dropout_p"))
+    leading: list[int | None] = list(range(batch))
+    if operation.get("enable_gqa") and leading:
+        leading[-1] = None  # query heads are paired with key heads by their numbers
+    axes: dict[Key, Axes] = {key: [*leading, None, None][batch + 2 - rank :] for key, rank in ranks.items()}
+    return operation.share(axes, broadcasts=True)
+
+
+_WEIGHTS = (
+    "in_proj_weight in_proj_bias bias_k bias_v out_proj_weight out_proj_bias q_proj_weight k_proj_weight v_proj_weight"
+)
+
+
+@rule("F.multi_head_attention_forward", is_heavy=True)
+def _multi_head(operation: Operation) -> Any:
+    """Its operands are time first. A mask with three axes has the heads of each sample in a row."""
+    query, mask = operation.get("query"), operation.get("attn_mask")
+    operation.terms = 4 * query.shape[-1] + 2 * len(operation.get("key"))
+    operation.draws = bool(operation.get("training") and operation.get("dropout_p"))
+    if query.ndim != 3:
+        raise NoRule
+    axes: dict[Key, Axes] = dict.fromkeys(("query", "key", "value"), (None, 1, None))
+    lane = operation.align(axes | {"key_padding_mask": (1, None)} | dict.fromkeys(_WEIGHTS.split(), EVERYWHERE))
+    partition = lane.partition
+    if ndim_of(mask) == 3:
+        by_head = partition.resized(partition.total * operation.get("num_heads"))
+        assert by_head is not None
+        operation.set("attn_mask", operation.distribute(mask, (0, None, None), Lane(0, by_head)))
+    elif mask is not None:
+        operation.set("attn_mask", operation.copies(mask, partition))
+    outputs, weights = zip(*operation.each(partition), strict=True)
+    return operation.assemble(outputs, lane), operation.assemble(weights, Lane(0, partition))

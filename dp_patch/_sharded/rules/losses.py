@@ -1,0 +1,162 @@
+"""Loss functions. Each part gives its unreduced losses, which are then reduced as the whole batch's would be."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from dp_patch._sharded.operation import EVERYWHERE, NoRule, Operation, PerPart
+from dp_patch._sharded.rules.pointwise import pointwise
+from dp_patch._sharded.rules.reductions import widened
+from dp_patch._sharded.table import all_but, leading, rule
+
+
+def _reduced(operation: Operation, unreduced: Callable[[], Tensor], count: Callable[[], Any] | None = None) -> Tensor:
+    """``count`` gives what the mean divides by, where that is not the number of losses."""
+    reduction = operation.get("reduction")
+    if operation.get("size_average") is not None or operation.get("reduce") is not None:
+        raise NoRule
+    if reduction not in ("none", "sum", "mean"):
+        raise NoRule
+    operation.set("reduction", "none")
+    losses = unreduced()
+    if reduction == "none":
+        return losses
+    if reduction == "sum":
+        return losses.sum().to(losses.dtype)
+    return (losses.mean() if count is None else widened(losses).sum() / count()).to(losses.dtype)
+
+
+@rule("F.binary_cross_entropy F.binary_cross_entropy_with_logits")
+def _same_shapes(operation: Operation) -> Tensor:
+    if operation.get(0).shape != operation.get("target").shape:
+        raise NoRule
+    return _reduced(operation, lambda: pointwise(operation))
+
+
+@rule("F.mse_loss F.l1_loss F.smooth_l1_loss F.huber_loss F.soft_margin_loss F.poisson_nll_loss F.hinge_embedding_loss")
+def _elementwise(operation: Operation) -> Tensor:
+    if operation.get("weight") is not None:  # each divides by something else then
+        raise NoRule
+    return _same_shapes(operation)
+
+
+@rule("F.margin_ranking_loss")
+def _margin_ranking(operation: Operation) -> Tensor:
+    return _reduced(operation, lambda: pointwise(operation))
+
+
+@rule("F.gaussian_nll_loss")
+def _gaussian(operation: Operation) -> Tensor:
+    mean, variance = operation.get(0), operation.get("var")
+    if isinstance(variance, Tensor) and variance.shape != mean.shape:
+        if variance.shape == mean.shape[:-1]:
+            operation.set("var", variance[..., None])
+        elif variance.shape != (*mean.shape[:-1], 1):
+            raise NoRule
+    return _same_shapes(operation)
+
+
+@rule("F.kl_div")
+def _kl_div(operation: Operation) -> Tensor:
+    if operation.get("reduction") != "batchmean":
+        return _margin_ranking(operation)
+    rows = len(operation.get(0))
+    operation.set("reduction", "mean")
+    return _reduced(operation, lambda: pointwise(operation), lambda: rows)
+
+
+@rule("F.cross_entropy F.nll_loss")
+def _classes(operation: Operation) -> Tensor:
+    scores, target, weight = map(operation.get, ("input", "target", "weight"))
+    if scores.ndim < 2:
+        raise NoRule
+    score_axes = (0, None, *range(1, scores.ndim - 1))
+    has_probabilities = target.shape == scores.shape
+    if not has_probabilities and target.shape != (len(scores), *scores.shape[2:]):
+        raise NoRule
+    axes = {"input": score_axes, "target": score_axes if has_probabilities else all_but(target.ndim)}
+
+    def counted() -> Tensor:
+        counts = target != operation.get("ignore_index")
+        return counts.sum() if weight is None else (widened(weight)[target.long() * counts] * counts).sum()
+
+    return _reduced(
+        operation, lambda: operation.share({**axes, "weight": EVERYWHERE}), None if has_probabilities else counted
+    )
+
+
+def _by_sample(operation: Operation, *names: str) -> Tensor:
+    """For operands that have a row for each sample, and whose losses are numbered by those rows."""
+    first = operation.get(0)
+    if first.ndim != 2 or any(operation.get(name).shape[:1] != first.shape[:1] for name in names):
+        raise NoRule
+    axes = {name: leading(operation.get(name).ndim, 1) for name in names}
+    return _reduced(operation, lambda: operation.share({0: (0, None), **axes, "weight": EVERYWHERE}))
+
+
+@rule("F.multi_margin_loss F.multilabel_margin_loss")
+def _margins(operation: Operation) -> Tensor:
+    return _by_sample(operation, "target")
+
+
+@rule("F.multilabel_soft_margin_loss")
+def _soft_margins(operation: Operation) -> Tensor:
+    weight = operation.get("weight")
+    if operation.get(0).shape != operation.get("target").shape or (weight is not None and weight.ndim > 1):
+        raise NoRule
+    return _by_sample(operation, "target")
+
+
+@rule("F.cosine_embedding_loss")
+def _cosine_embedding(operation: Operation) -> Tensor:
+    return _by_sample(operation, "input2", "target")
+
+
+@rule("F.triplet_margin_loss F.triplet_margin_with_distance_loss")
+def _triplets(operation: Operation) -> Tensor:
+    anchor, positive, negative = map(operation.get, ("anchor", "positive", "negative"))
+    distance = operation.get("distance_function")
+    if distance is None:
+        if not anchor.shape == positive.shape == negative.shape:
+            raise NoRule
+        axes = dict.fromkeys(("anchor", "positive", "negative"), leading(anchor.ndim, anchor.ndim - 1))
+        return _reduced(operation, lambda: operation.share(axes))  # type: ignore[arg-type]
+    if operation.get("margin") <= 0 or not anchor.ndim == positive.ndim == negative.ndim:
+        raise NoRule
+
+    def losses() -> Tensor:
+        """The user's function may look across the batch, so it gets the spread tensors themselves."""
+        near, far = distance(anchor, positive), distance(anchor, negative)
+        far = torch.minimum(far, distance(positive, negative)) if operation.get("swap") else far
+        return (operation.get("margin") + near - far).clamp_min(0)  # type: ignore[no-any-return]
+
+    return _reduced(operation, losses)
+
+
+@rule("F.ctc_loss")
+def _ctc(operation: Operation) -> Tensor:
+    scores, targets = operation.get(0), operation.gathered(operation.get("targets"))
+    if scores.ndim != 3:
+        raise NoRule
+    lane = operation.choose([(scores, (None, 0, None))])
+    partition = lane.partition
+    lengths = {
+        name: torch.as_tensor(operation.gathered(operation.get(name))) for name in ("input_lengths", "target_lengths")
+    }
+    if any(own.shape != (partition.total,) for own in lengths.values()):
+        raise NoRule
+    for name, own in lengths.items():
+        operation.set(name, PerPart(own.cpu().split_with_sizes(partition.sizes)))
+    sizes = partition.sizes if targets.ndim == 2 else [int(own.sum()) for own in operation.get("target_lengths")]
+    pieces = zip(targets.split_with_sizes(sizes), partition.places, strict=True)
+    operation.set("targets", PerPart(piece if piece.is_cpu else piece.to(device) for piece, device in pieces))
+    operation.set(0, operation.rows(scores, 1, partition))
+    is_mean = operation.get("reduction") == "mean"
+
+    def losses() -> Tensor:
+        own: Tensor = operation.assemble(operation.each(partition), lane)
+        return own / lengths["target_lengths"].clamp(min=1).to(partition.home) if is_mean else own
+
+    return _reduced(operation, losses)

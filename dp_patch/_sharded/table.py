@@ -1,0 +1,123 @@
+"""The table of rules, and the words in which they are written."""
+
+import functools
+import inspect
+from collections.abc import Callable, Iterator
+from types import FunctionType
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from dp_patch._sharded.operation import Axes, Key, NoRule, Operation, Rule
+
+Apply = Callable[[Operation], Any]
+
+RULES: dict[object, Rule] = {}
+# Functions that take their arguments as given, since they are about the spread tensor itself and not its values.
+HANDLERS: dict[object, Callable[..., Any]] = {}
+
+_HOMES: dict[str, Any] = {
+    "torch": torch,
+    "Tensor": Tensor,
+    "F": torch.nn.functional,
+    "special": torch.special,
+    "linalg": torch.linalg,
+    "fft": torch.fft,
+}
+
+
+def functions_named(name: str) -> Iterator[Any]:
+    """The functions and methods of this name that this torch has. ``"F.pad"`` looks in one place only."""
+    home, _, name = name.rpartition(".")
+    for owner in [_HOMES[home]] if home else (torch, Tensor, torch.nn.functional):
+        found = getattr(owner, name, None)
+        if inspect.isdatadescriptor(found):
+            yield found.__get__  # type: ignore[union-attr]
+        elif callable(found) and not isinstance(found, type):
+            yield found
+
+
+def define(names: str, parameters: str, apply: Apply, *, in_place: bool = False, **traits: Any) -> None:
+    """Give each of these operators a rule.
+
+    Args:
+        names: separated by spaces. One that this torch lacks is passed over.
+        parameters: their names in order, then ``*``, then those that only come as keywords. A function that is
+            written in Python is asked for its own.
+        apply: the rule.
+        in_place: it also serves the variants whose names end in an underscore.
+        **traits: fields of :class:`Rule`.
+    """
+    for name in names.split():
+        for function in functions_named(name):
+            RULES[function] = _rule_for(function, parameters, apply, traits)
+        for function in functions_named(f"{name}_") if in_place else ():
+            RULES[function] = _rule_for(function, parameters, apply, {**traits, "writes": (0,)})
+
+
+def rule(names: str, parameters: str = "input", **traits: Any) -> Callable[[Apply], Apply]:
+    """:func:`define`, as a decorator."""
+
+    def register(apply: Apply) -> Apply:
+        define(names, parameters, apply, **traits)
+        return apply
+
+    return register
+
+
+def _rule_for(function: Any, parameters: str, apply: Apply, traits: dict[str, Any]) -> Rule:
+    positions = _own_positions(function) or _positions(parameters)
+    if "inplace" in positions:
+        traits = {"writes": (0,), "writes_if": "inplace", **traits}
+    return Rule(apply, positions, **traits)
+
+
+_KEYWORD_ONLY = 1000
+
+
+@functools.cache
+def _positions(parameters: str) -> dict[Key, int]:
+    positional, _, keywords = parameters.partition("*")
+    return dict.fromkeys(keywords.split(), _KEYWORD_ONLY) | {name: i for i, name in enumerate(positional.split())}
+
+
+def _own_positions(function: Any) -> dict[Key, int] | None:
+    if type(function) is not FunctionType or function.__code__.co_flags & inspect.CO_VARARGS:
+        return None
+    code = function.__code__
+    names = code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
+    return {name: position for position, name in enumerate(names) if name != "out"}
+
+
+def no_rule(operation: Operation) -> Any:
+    """For an operator of which we only know what it reads and writes."""
+    raise NoRule
+
+
+@functools.cache
+def leading(ndim: int, count: int) -> Axes:
+    """The first ``count`` axes stay where they are, and the operator looks across the others."""
+    return tuple(axis if axis < count else None for axis in range(ndim))
+
+
+@functools.cache
+def all_but(ndim: int, *dims: int) -> Axes:
+    return tuple(None if axis in dims or axis - ndim in dims else axis for axis in range(ndim))
+
+
+@functools.cache
+def broadcast(ndim: int, result_ndim: int) -> Axes:
+    return tuple(range(result_ndim - ndim, result_ndim))
+
+
+def ndim_of(value: object) -> int:
+    return value.ndim if isinstance(value, Tensor) else 0
+
+
+def dims_of(dim: Any, ndim: int) -> tuple[int, ...]:
+    """One axis or several, counted from the front."""
+    dims = dim if isinstance(dim, list | tuple) else (dim,)
+    if not all(type(own) is int and -ndim <= own < ndim for own in dims):
+        raise NoRule
+    return tuple(own % ndim for own in dims)

@@ -1,0 +1,85 @@
+"""What replaces ``DataParallel.forward`` and ``data_parallel``: it picks the way in which a call is run."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from torch import nn
+
+from dp_patch import _cache, _call, _no_sync, _options, _torch
+from dp_patch._exact import call as exact
+from dp_patch._exact.model import Model
+from dp_patch._exact.scope import current_mode
+from dp_patch._replicas.running import current_replica
+from dp_patch._replicas.tree import is_replica
+
+Wrapper = nn.DataParallel[Any]
+
+_STEPS = ("scatter", "replicate", "parallel_apply", "gather")
+
+
+@_torch.hidden_from_compiler
+def forward(wrapped: Callable[..., Any], wrapper: Wrapper, /, *inputs: Any, **kwargs: Any) -> Any:
+    if wrapper.device_ids and is_replica(wrapper):
+        return wrapper.module(*inputs, **kwargs)  # nested: the outer wrapper has split the batch already
+    if len(wrapper.device_ids) < 2:
+        return wrapped(wrapper, *inputs, **kwargs)
+    with _torch.profiled("DataParallel.forward"):
+        if not _wants_exact() or is_written_for_replicas(wrapper):
+            return _call.forward(wrapper, inputs, kwargs)
+        module, no_sync = wrapper.module, _no_sync.is_inside(wrapper)
+        return call_exactly(
+            module, module, inputs, kwargs, wrapper.device_ids, wrapper.output_device, wrapper.dim, no_sync
+        )
+
+
+@_torch.hidden_from_compiler
+def data_parallel(
+    wrapped: Callable[..., Any],
+    /,
+    module: nn.Module,
+    inputs: Any,
+    device_ids: Sequence[Any] | None = None,
+    output_device: Any = None,
+    dim: int = 0,
+    module_kwargs: dict[str, Any] | None = None,
+) -> Any:
+    ids = (_torch.all_device_ids() if device_ids is None else device_ids) if _wants_exact() else None
+    if not ids or len(ids) < 2 or is_replica(module):
+        return wrapped(module, inputs, device_ids, output_device, dim, module_kwargs)
+    args = inputs if isinstance(inputs, tuple) else () if inputs is None else (inputs,)
+    return call_exactly(module, module, args, module_kwargs or {}, ids, output_device, dim, no_sync=False)
+
+
+def is_written_for_replicas(wrapper: Wrapper) -> bool:
+    """Whether a subclass or the instance has a step of its own."""
+    return any(
+        getattr(getattr(wrapper, name), "__func__", None) is not getattr(_torch.DataParallel, name) for name in _STEPS
+    )
+
+
+def _wants_exact() -> bool:
+    return current_replica() is None and (_options.value_of("mode") == "exact" or current_mode() is not None)
+
+
+def call_exactly(
+    module: nn.Module,
+    function: Callable[..., Any],
+    args: Sequence[Any],
+    kwargs: dict[str, Any],
+    device_ids: Sequence[Any],
+    output_device: Any,
+    dim: int,
+    no_sync: bool,
+) -> Any:
+    devices = tuple(_torch.devices_of(device_ids))
+    output = devices[0] if output_device is None else _torch.output_device_of(output_device)
+    outer = current_mode()
+    if outer is not None and outer.scope.splitter.devices[0] == devices[0] == output:
+        return function(*args, **kwargs)  # nested: the outer call shares this out too
+    model = Model.of(module)
+    _call.check_devices(model.weights(), devices[0])
+    cache = _cache.cache_of(module)
+    transport = cache.open_exact_call(model, devices, no_sync)
+    return exact.call(
+        module, function, args, kwargs, exact.Setting(model, devices, dim, output, transport, cache.habits)
+    )

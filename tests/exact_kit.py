@@ -1,0 +1,96 @@
+"""Spreading tensors by public means, and comparing an exact call with one device."""
+
+import collections
+import contextlib
+import math
+
+import torch
+from helpers import WIDTH, assert_equal, model_with, rows
+from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
+
+import dp_patch
+
+_copy_by_rows = dp_patch.rowwise(torch.clone)
+
+
+class Runs(nn.Module):
+    def forward(self, function, *args):
+        return function(*args)
+
+
+def spread(tensor, axis, devices):
+    """A copy of the tensor that is split along this axis."""
+    result = nn.DataParallel(Runs(), devices, dim=axis)(_copy_by_rows, tensor)
+    assert is_spread(result)
+    return result
+
+
+def is_spread(tensor):
+    return type(tensor) is not torch.Tensor
+
+
+class Work(TorchDispatchMode):
+    """Counts the multiply-adds of each device, without asking dp_patch."""
+
+    def __init__(self):
+        super().__init__()
+        self._results = []
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        if any(kind not in (torch.Tensor, nn.Parameter) for kind in types):
+            return NotImplemented
+        result, name = func(*args, **(kwargs or {})), func.overloadpacket.__name__
+        if name in ("mm", "bmm", "addmm", "baddbmm"):
+            self._results.append((result, result.numel() * args["add" in name].shape[-1]))
+        elif name == "convolution":
+            self._results.append((result, result.numel() * math.prod(args[1].shape[1:])))
+        return result
+
+    def assert_shared_by(self, devices):
+        by_device = collections.Counter()
+        for result, amount in self._results:  # only now, since simulated devices do not show below the dispatcher
+            by_device[result.device.index] += amount
+        even = by_device.total() / len(set(devices))
+        assert even and max(by_device.values()) <= 1.15 * even, f"work by device: {dict(by_device)}"
+
+
+def assert_exact(script, devices, *, shared=True, **options):
+    """`script(wrap)` returns the same in exact mode as on one device, and every device had its share of the work."""
+    torch.manual_seed(0)
+    expected = script(lambda module, **_: module)
+    wrappers = []
+
+    def wrap(module, **own):
+        wrappers.append(nn.DataParallel(module, **{"device_ids": devices, **own}))
+        return wrappers[-1]
+
+    torch.manual_seed(0)
+    with dp_patch.enabled(mode="exact", **options):
+        with Work() if shared else contextlib.nullcontext() as work:
+            got = script(wrap)
+        assert_equal(got, expected)
+        if shared:
+            work.assert_shared_by(devices)
+    return dp_patch.explain(wrappers[-1])
+
+
+def with_head(forward, **attributes):
+    """A model with `layer`, and a `head` that takes its output."""
+    return model_with(forward, head=nn.Linear(WIDTH, WIDTH), **attributes)
+
+
+def own_gradients(model):
+    return {name: parameter.grad for name, parameter in model.named_parameters()}
+
+
+def one_step(forward, **attributes):
+    """A script that runs this forward and a backward, and returns the output, the gradients and the state."""
+
+    def script(wrap):
+        model = with_head(forward, **attributes)
+        output = wrap(model)(rows())
+        output.square().sum().backward()
+        return output, own_gradients(model), dict(model.state_dict())
+
+    return script
