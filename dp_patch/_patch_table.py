@@ -10,7 +10,7 @@ from torch import nn
 from torch.utils.hooks import RemovableHandle
 
 from dp_patch import _cache, _call, _conversion, _no_sync, _scatter, _torch, _warnings, _ways, _workers
-from dp_patch._exact import checkpoints, entries, functions
+from dp_patch._exact import backward, checkpoints, encoders, entries, functions
 from dp_patch._flow import handles
 from dp_patch._patching import Patches, without_our_wrapper
 from dp_patch._replicas import parameter
@@ -23,7 +23,9 @@ METHODS: tuple[tuple[object, str, Callable[..., Any]], ...] = (
     (nn.Parameter, "__new__", parameter.new_parameter),
     (RemovableHandle, "__init__", handles.create),
     (RemovableHandle, "remove", handles.remove),
+    (nn.TransformerEncoder, "forward", encoders.forward),
     (*_torch.checkpoint_entry(), checkpoints.make_hooks),
+    *((*entry, backward.run) for entry in _torch.backward_entries()),
     *((*entry, entries.enter_script) for entry in _torch.script_entries()),
     *((*entry, entries.enter_transform) for entry in _torch.transform_entries()),
 )
@@ -64,6 +66,7 @@ def undo() -> None:
         try:
             _cache.release_all()
             native.make_all_real()
+            backward.is_needed = False
         finally:
             _patches.undo()
             _no_sync.disarm()

@@ -231,8 +231,8 @@ def compiler_switch() -> tuple[object, str] | None:
 def count_as_compiled() -> None:
     """With ``fullgraph=True``, newer releases raise if no frame was compiled."""
     set_count = getattr(sys.modules["torch._dynamo.eval_frame"], "set_fullgraph_compiled_frame_count", None)
-    if set_count and set_count(1) < 0:
-        set_count(-1)
+    if set_count and set_count(-1) >= 0:  # a count that is running has to be ended before it can be set
+        set_count(1)
 
 
 def script_entries() -> list[tuple[object, str]]:
@@ -240,6 +240,15 @@ def script_entries() -> list[tuple[object, str]]:
     return [
         (kind, "__call__") for name in ("ScriptFunction", "ScriptMethod") if (kind := getattr(torch._C, name, None))
     ]
+
+
+_QUERIES = frozenset({"aten::size", "aten::dim", "aten::len", "aten::numel", "prim::device", "prim::dtype"})
+
+
+def only_measured_by(script: Any) -> list[bool]:
+    """For each parameter of a TorchScript function, whether it does no more than ask for its shape, dtype or device."""
+    graph = script.inlined_graph  # a copy, which its values do not keep alive
+    return [all(use.user.kind() in _QUERIES for use in value.uses()) for value in graph.inputs()]
 
 
 def transform_entries() -> list[tuple[object, str]]:
@@ -256,6 +265,11 @@ def transform_entries() -> list[tuple[object, str]]:
 def checkpoint_entry() -> tuple[object, str]:
     """Called with the frame of each checkpoint that is not reentrant, to make the hooks for what it saves."""
     return importlib.import_module("torch.utils.checkpoint")._checkpoint_hook, "__init__"
+
+
+def backward_entries() -> list[tuple[object, str]]:
+    """What each backward passes through, with the inputs that it is limited to as its fifth argument. Not in 2.1."""
+    return [(torch.autograd, "_engine_run_backward")] if hasattr(torch.autograd, "_engine_run_backward") else []
 
 
 def has_old_backward_hook(module: nn.Module) -> bool:

@@ -38,10 +38,10 @@ class Work(TorchDispatchMode):
         self._results = []
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        if any(kind not in (torch.Tensor, nn.Parameter) for kind in types):
+        if any(kind.__module__.startswith("dp_patch") for kind in types):
             return NotImplemented
         result, name = func(*args, **(kwargs or {})), func.overloadpacket.__name__
-        if name in ("mm", "bmm", "addmm", "baddbmm"):
+        if name in ("mm", "bmm", "addmm", "baddbmm", "linear", "matmul"):
             self._results.append((result, result.numel() * args["add" in name].shape[-1]))
         elif name == "convolution":
             self._results.append((result, result.numel() * math.prod(args[1].shape[1:])))
@@ -94,3 +94,7 @@ def one_step(forward, **attributes):
         return output, own_gradients(model), dict(model.state_dict())
 
     return script
+
+
+def no_sync(call):
+    return call.no_sync() if isinstance(call, nn.DataParallel) else contextlib.nullcontext()

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from dp_patch import _torch
-from dp_patch._exact import arguments, entries
+from dp_patch._exact import arguments, backward, entries
 from dp_patch._exact.log import CallLog
 from dp_patch._exact.model import Model
 from dp_patch._exact.scope import CallScope
@@ -33,7 +33,7 @@ class Setting:
 
 
 def call(module: nn.Module, function: Callable[..., Any], args: Any, kwargs: Any, setting: Setting) -> Any:
-    home = setting.devices[0]
+    home, backward.is_needed = setting.devices[0], True
     given = arguments.tensors_among((args, kwargs))
     args, kwargs = arguments.brought_home((args, kwargs), given, home)
     scope = _scope_for(module, given, setting)

@@ -1,13 +1,17 @@
 """The ways out of Python that pass by ``__torch_function__``: TorchScript, ``torch.func`` and ``torch.compile``."""
 
+import functools
+import itertools
 from collections.abc import Callable
 from typing import Any
+
+from torch import Tensor
 
 from dp_patch import _torch
 from dp_patch._exact import arguments
 from dp_patch._exact.scope import current_mode, current_scope, paused
 from dp_patch._sharded.dispatch import make_whole
-from dp_patch._sharded.tensor import live, whole_of
+from dp_patch._sharded.tensor import live, parts_of, whole_of
 
 
 def run_whole(operator: object, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
@@ -24,7 +28,17 @@ def run_whole(operator: object, function: Callable[..., Any], args: Any, kwargs:
 def enter_script(wrapped: Callable[..., Any], script: Any, /, *args: Any, **kwargs: Any) -> Any:
     if not live and current_mode() is None:
         return wrapped(script, *args, **kwargs)
+    if type(script).__name__ == "ScriptFunction" and any(map(parts_of, args)):
+        rows = itertools.zip_longest(args, _only_measured_by(script)[: len(args)])
+        args = tuple(_blank_like(arg) if is_measured and parts_of(arg) else arg for arg, is_measured in rows)
     return run_whole(f"TorchScript {script.name}", wrapped, (script, *args), kwargs)
+
+
+_only_measured_by = functools.lru_cache(maxsize=64)(_torch.only_measured_by)
+
+
+def _blank_like(tensor: Tensor) -> Tensor:
+    return tensor.new_zeros(()).expand(tensor.shape)
 
 
 def enter_transform(wrapped: Callable[..., Any], tensor: Any, /, *args: Any, **kwargs: Any) -> Any:

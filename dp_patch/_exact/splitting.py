@@ -50,7 +50,7 @@ class Splitter:
             not isinstance(tensor, nn.Parameter),
             [length] == self.lengths[:1],
             length in self.lengths,
-            bool(self.batch_in(length)),
+            axis in (0, self.dim) and bool(self.batch_in(length)),
             # Beside a known batch, a first axis of length 1 is something that all samples share.
             length > 1 and not self.has_lengths,
             axis == self.dim % tensor.ndim,

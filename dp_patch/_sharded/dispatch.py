@@ -108,7 +108,7 @@ def _needs_gradient(result: Any) -> bool:
 def run_unknown(function: Any, args: Sequence[Any], kwargs: dict[str, Any], scope: Scope) -> Any:
     plain_args, plain_kwargs = map_operands(lambda tensor: make_whole(tensor, function, scope), (args, kwargs))
     try:
-        return _as_given(function(*plain_args, **plain_kwargs), (*args[:1], kwargs.get("out")))
+        return _as_given(function(*plain_args, **plain_kwargs), (args, kwargs))
     finally:
         scope.note_write(operands_in((plain_args, plain_kwargs)))
 
@@ -147,12 +147,13 @@ def _plain_if_whole(tensor: Tensor) -> Tensor:
     return tensor if whole is None else whole
 
 
-def _as_given(result: Any, operands: Sequence[Any]) -> Any:
-    """An operator that returns its operand must return the object that the caller holds."""
-    for operand in operands:
-        if type(operand) is Sharded and operand._parts.whole is result is not None:
-            return operand
-    return result
+def _as_given(result: Any, arguments: Any) -> Any:
+    """An operator that returns an operand must return the object that the caller holds."""
+    given = {id(own._parts.whole): own for own in operands_in(arguments) if type(own) is Sharded and not parts_of(own)}
+    if not given or (isinstance(result, tuple) and not any(id(own) in given for own in operands_in(result))):
+        return result
+    restored = map_operands(lambda tensor: given.get(id(tensor), tensor), result)
+    return type(result)(restored) if isinstance(result, tuple) else restored
 
 
 Sharded.run_function = staticmethod(run)

@@ -82,8 +82,15 @@ def _grad_fn(scope: Scope, tensor: Sharded) -> Any:
     return None if _is_leaf(scope, tensor) else make_whole(tensor, "grad_fn", scope).grad_fn
 
 
-@_handles(Tensor.requires_grad_, _property("requires_grad").__set__)
-def _set_requires_grad(scope: Scope, tensor: Sharded, requires_grad: bool = True) -> Tensor:
+@_handles(Tensor.requires_grad_)
+def _requires_grad_(scope: Scope, tensor: Sharded, requires_grad: bool = True) -> Tensor:
+    _set_requires_grad(scope, tensor, requires_grad)
+    return tensor
+
+
+@_handles(_property("requires_grad").__set__)
+def _set_requires_grad(scope: Scope, tensor: Sharded, requires_grad: bool) -> None:
+    """It must return None: torch never releases what a setter returns."""
     parts = tensor._parts
     ends = _Ends.of(parts)
     for end in ends.tensors:
@@ -93,7 +100,6 @@ def _set_requires_grad(scope: Scope, tensor: Sharded, requires_grad: bool = True
     with _torch.natively():
         if Tensor.is_leaf.__get__(tensor) and not Tensor.is_inference(tensor):  # type: ignore[attr-defined]
             Tensor.requires_grad_(tensor, requires_grad)
-    return tensor
 
 
 @_handles(Tensor.retain_grad)

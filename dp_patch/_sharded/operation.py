@@ -170,7 +170,7 @@ class Operation:
 
     def copies(self, tensor: Tensor, partition: Partition) -> PerPart:
         """All of an operand for each part."""
-        if tensor.ndim == 0 and tensor.is_cpu:
+        if tensor.is_cpu and not (tensor.ndim and tensor.numel()):  # a number, or a placeholder
             return PerPart(repeat(tensor, len(partition.ranks)))
         by_rank = self.scope.copies(self._plain(tensor, partition), partition)
         return PerPart([by_rank[rank] for rank in partition.ranks])

@@ -59,7 +59,9 @@ def observe(function, arguments, split=None, devices=None, module=None):
     seen = {
         "other results": [leaf for leaf in tree_flatten(result)[0] if type(leaf) in (bool, int, str, torch.Size)],
         "forms": [(own.shape, own.dtype, own.device, own.requires_grad) for own in outputs],
-        "returned operands": [[own is operand for operand in tensors_in(operands)] for own in outputs],
+        "returned operands": {
+            (i, j) for i, a in enumerate(outputs) for j, b in enumerate(tensors_in(operands)) if a is b
+        },
         "results": _seen(outputs),
         "operands": _seen(tensors_in(operands)),
         "gradients": _gradients(outputs, [*leaves, *holder.parameters()]),
@@ -83,7 +85,9 @@ def _gradients(outputs, leaves):
 
 def assert_same(got, expected, where, *, values=True):
     for name in expected:
-        if name in ("other results", "forms", "returned operands"):
+        if name == "returned operands":  # in place of a view of all of it, the operand itself will do
+            assert got[name] >= expected[name], f"{name} of {where}"
+        elif name in ("other results", "forms"):
             assert got[name] == expected[name], f"{name} of {where}"
         elif values:
             torch.testing.assert_close(

@@ -7,6 +7,7 @@ import pytest
 import torch
 from sample_kit import assert_same, is_dense, observe, on_device, splits_of, tensors_in
 from torch.testing._internal.common_methods_invocations import op_db
+from torch.utils._pytree import tree_map_only
 
 from dp_patch._sharded import table
 
@@ -18,6 +19,11 @@ RANDOM = (
     *("bernoulli", "cauchy", "exponential", "geometric", "log_normal", "multinomial", "normal", "uniform"),
     *("rand_like", "randint_like", "randn_like", "dropout", "rrelu", "fractional_max_pool"),
 )
+MUST_BE_SHARED = {name for name in OPERATORS if name.startswith("nn.functional.")} | {
+    *("add", "addmm", "bmm", "cat", "einsum", "expand", "gather", "index_select", "matmul", "mean", "permute"),
+    *("repeat", "reshape", "roll", "softmax", "split", "stack", "sum", "var", "where", "__getitem__"),
+}
+MUST_BE_SHARED -= {f"nn.functional.{name}" for name in ("pdist", "pixel_shuffle", "pixel_unshuffle")}  # one sample each
 # An operator without a rule takes the same way whatever its arguments are.
 SAMPLES_WITHOUT_RULE = 2
 
@@ -64,8 +70,9 @@ def check(name, devices):
                 continue
             for split in splits_of(arguments):
                 got, was_shared = observe(function, arguments, split, devices)
-                shapes = [tuple(own.shape) for own in tensors_in(arguments)]
-                where = f"{name} ({variant}) with shapes {shapes}, {arguments[1]!r:.200}, split {split}"
+                where = (
+                    f"{name} ({variant}) of {tree_map_only(torch.Tensor, torch.Tensor.size, arguments)}, split {split}"
+                )
                 assert_same(
                     got, expected, where, values=not (name.startswith(UNDEFINED_VALUES) or draws(name, arguments))
                 )
@@ -74,30 +81,22 @@ def check(name, devices):
 
 
 @pytest.mark.parametrize("name", OPERATORS)
-def test_operator_gives_the_plain_result_and_gradient(name, exact, record_property):
+def test_operator_gives_the_plain_result_and_gradient(name, exact):
     compared, shared = check(name, exact)
     if not compared:
         pytest.skip("no sample has an axis to split, or runs on these devices")
-    record_property("counts", (compared, shared))
-    print("COUNT", name, has_rule(OPERATORS[name]), compared, shared)
+    assert shared or name not in MUST_BE_SHARED, f"each of {compared} runs gathered the batch"
 
 
 def plant(monkeypatch, function, **fields):
     monkeypatch.setitem(table.RULES, function, dataclasses.replace(table.RULES[function], **fields))
 
 
-FAULTS = {
-    "a rule that trusts the axis": ("nn.functional.pad.constant", torch.nn.functional.pad, torch.sin),
-    "softmax on each part": ("softmax", torch.softmax, torch.sin),
-}
-
-
-@pytest.mark.parametrize("fault", FAULTS)
-def test_a_wrong_rule_is_found(fault, exact, monkeypatch):
-    name, function, model = FAULTS[fault]
-    plant(monkeypatch, function, apply=table.RULES[model].apply)
-    with pytest.raises(AssertionError):
-        check(name, exact)
+@pytest.mark.parametrize("function", [torch.softmax, torch.roll], ids=["softmax", "roll"])
+def test_a_rule_that_trusts_the_axis_is_found(function, exact, monkeypatch):
+    plant(monkeypatch, function, apply=table.RULES[torch.sin].apply)
+    with pytest.raises(AssertionError, match="results"):
+        check(function.__name__, exact)
 
 
 def test_a_view_that_is_taken_for_a_copy_is_found(exact, monkeypatch):

@@ -39,6 +39,9 @@ define(
     "index_add index_copy", "input dim index source * alpha", _along(matching="source", whole="index"), in_place=True
 )
 define("index_fill", "input dim index value", _along(whole="index value"), in_place=True)
+define("linalg.cross", "input other * dim", _along(-1, matching="other"))
+define("cross", "input other dim", _along(matching="other"))
+define("rot90", "input k dims", _along((0, 1), name="dims"))
 define("fft.fft fft.ifft fft.rfft fft.irfft", "input n dim norm", _along(-1))
 define("fft.fft2 fft.ifft2 fft.rfft2 fft.irfft2", "input s dim norm", _along((-2, -1)))
 define("fft.fftn fft.ifftn fft.rfftn fft.irfftn", "input s dim norm", _along())

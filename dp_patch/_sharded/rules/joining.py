@@ -68,20 +68,42 @@ def _stack(operation: Operation) -> Any:
     return _side_by_side(operation, tensors, [axis + (axis >= dim) for axis in range(ndim)])
 
 
-@rule("repeat tile", "input * repeats dims")
+@rule("repeat tile", "input * repeats dims", is_heavy=True)
 def _repeat(operation: Operation) -> Any:
-    tensor, parts = operation.get(0), operation.spread()
+    tensor = operation.get(0)
     given = operation.args[1:] or list(operation.kwargs.values())
     counts = [int(count) for count in (given[0] if isinstance(given[0], list | tuple) else given)]
     if len(counts) < tensor.ndim and operation.function is not Tensor.repeat:
         counts = [1] * (tensor.ndim - len(counts)) + counts
     if len(counts) < tensor.ndim:
         raise NoRule
+    parts = parts_of(tensor)
+    if parts is None:
+        return _one_for_each_sample(operation, tensor, counts)
     axis = parts.axis + len(counts) - tensor.ndim
     times, counts[axis] = counts[axis], 1
     operation.args, operation.kwargs = [tensor, counts], {}
     once = operation.share({0: broadcast(tensor.ndim, len(counts))})
     return once if times == 1 else operation.call(torch.cat, [once] * times, axis)
+
+
+def _one_for_each_sample(operation: Operation, tensor: Tensor, counts: list[int]) -> Any:
+    """Learned queries or a first image. Each device repeats them for its own rows, so that only one is sent."""
+    axis = next((axis for axis, count in enumerate(counts) if count > 1), None)
+    if axis is None or not tensor.requires_grad:
+        raise NoRule
+    repeats = tensor.detach().new_empty(()).expand(counts[axis])
+    samples = operation.choose([(repeats, (axis,))], optional=True).partition
+    operation.args = [
+        operation.copies(tensor, samples),
+        PerPart(geometry.with_length(counts, axis, n) for n in samples.sizes),
+    ]
+    operation.kwargs = {}
+    results = operation.each(samples)
+    partition = samples.resized(samples.total * results[0].shape[axis] // samples.sizes[0])
+    if partition is None:
+        raise NoRule
+    return operation.assemble(results, Lane(axis, partition))
 
 
 @rule("repeat_interleave", "input repeats dim * output_size")
@@ -95,3 +117,11 @@ def _repeat_interleave(operation: Operation) -> Any:
         raise NoRule
     operation.set(0, PerPart(parts.use()))
     return operation.assemble(operation.each(partition), Lane(dim, partition))
+
+
+@rule("hstack vstack", "tensors")
+def _stack_along(operation: Operation) -> Any:
+    tensors = operation.get(0)
+    if any(tensor.ndim < 2 for tensor in tensors):
+        raise NoRule
+    return operation.call(torch.cat, tensors, int(operation.function is torch.hstack))

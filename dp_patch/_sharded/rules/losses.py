@@ -1,12 +1,12 @@
 """Loss functions. Each part gives its unreduced losses, which are then reduced as the whole batch's would be."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from dp_patch._sharded.operation import EVERYWHERE, NoRule, Operation, PerPart
+from dp_patch._sharded.operation import EVERYWHERE, Axes, Key, NoRule, Operation, PerPart
 from dp_patch._sharded.rules.pointwise import pointwise
 from dp_patch._sharded.rules.reductions import widened
 from dp_patch._sharded.table import all_but, leading, rule
@@ -67,24 +67,36 @@ def _kl_div(operation: Operation) -> Tensor:
     return _reduced(operation, lambda: pointwise(operation), lambda: rows)
 
 
-@rule("F.cross_entropy F.nll_loss")
-def _classes(operation: Operation) -> Tensor:
-    scores, target, weight = map(operation.get, ("input", "target", "weight"))
-    if scores.ndim < 2:
+def _over_classes(operation: Operation, shape: Sequence[int], axes: dict[Key, Axes]) -> Tensor:
+    """For scores of this shape, whose second axis is the classes'."""
+    target, weight, ignored = map(operation.get, ("target", "weight", "ignore_index"))
+    has_probabilities = target.shape == shape
+    if len(shape) < 2 or not (has_probabilities or target.shape == (shape[0], *shape[2:])):
         raise NoRule
-    score_axes = (0, None, *range(1, scores.ndim - 1))
-    has_probabilities = target.shape == scores.shape
-    if not has_probabilities and target.shape != (len(scores), *scores.shape[2:]):
-        raise NoRule
-    axes = {"input": score_axes, "target": score_axes if has_probabilities else all_but(target.ndim)}
+    axes |= {"target": _class_axes(len(shape)) if has_probabilities else all_but(target.ndim), "weight": EVERYWHERE}
 
     def counted() -> Tensor:
-        counts = target != operation.get("ignore_index")
+        counts = target != (-100 if ignored is None else ignored)
         return counts.sum() if weight is None else (widened(weight)[target.long() * counts] * counts).sum()
 
-    return _reduced(
-        operation, lambda: operation.share({**axes, "weight": EVERYWHERE}), None if has_probabilities else counted
-    )
+    return _reduced(operation, lambda: operation.share(axes), None if has_probabilities else counted)
+
+
+def _class_axes(ndim: int) -> Axes:
+    return (0, None, *range(1, ndim - 1))
+
+
+@rule("F.cross_entropy F.nll_loss")
+def _classes(operation: Operation) -> Tensor:
+    shape = operation.get(0).shape
+    return _over_classes(operation, shape, {0: _class_axes(len(shape))})
+
+
+@rule("F.linear_cross_entropy", is_heavy=True)
+def _linear_classes(operation: Operation) -> Tensor:
+    rows, _ = operation.get(0).shape
+    shape = (rows, *operation.get("linear_weight").shape[:-1])
+    return _over_classes(operation, shape, {0: (0, None), "linear_weight": EVERYWHERE, "linear_bias": EVERYWHERE})
 
 
 def _by_sample(operation: Operation, *names: str) -> Tensor:

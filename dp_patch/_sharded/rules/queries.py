@@ -40,8 +40,7 @@ define(
     "Tensor.device Tensor.item Tensor.__bool__ Tensor.__int__ Tensor.__float__ Tensor.__index__ Tensor.__complex__ "
     "Tensor.__format__ Tensor.__repr__ Tensor.__contains__ Tensor.__reversed__ is_nonzero equal allclose result_type "
     "is_same_size unique unique_consecutive bincount histc trace dot vdot inner kron diag cov corrcoef quantile pdist "
-    "det logdet slogdet inverse cholesky svd linalg.svd linalg.svdvals linalg.qr linalg.eigh linalg.inv linalg.solve "
-    "linalg.matrix_norm searchsorted tensordot",
+    "tensordot isin take",
     "input other * rtol atol equal_nan weights minlength bins min max dim",
     no_rule,
 )

@@ -4,8 +4,10 @@ import functools
 import math
 from typing import Any
 
-from dp_patch._sharded.operation import EVERYWHERE, Key, NoRule, Operation, PerPart
-from dp_patch._sharded.table import define, leading, rule
+from dp_patch._sharded.operation import EVERYWHERE, Key, Lane, NoRule, Operation, PerPart
+from dp_patch._sharded.partition import Partition
+from dp_patch._sharded.table import define, leading, no_rule, rule
+from dp_patch._sharded.tensor import parts_of
 
 
 def _convolution(operation: Operation, transposed: bool) -> Any:
@@ -13,7 +15,26 @@ def _convolution(operation: Operation, transposed: bool) -> Any:
     operation.terms = math.prod(kernel[2:]) * (kernel[0] // operation.get("groups", 1) if transposed else kernel[1])
     if ndim != len(kernel):  # it has no batch axis
         raise NoRule
+    groups, kernels = operation.get("groups", 1), parts_of(operation.get("weight"))
+    if kernels and kernels.axis == 0 and (by_group := kernels.partition.resized(groups)):
+        return _by_groups(operation, by_group, kernel[1] * groups if transposed else kernel[0])
     return operation.share({0: leading(ndim, 1), "weight": EVERYWHERE, "bias": EVERYWHERE})
+
+
+def _by_groups(operation: Operation, groups: Partition, channels: int) -> Any:
+    """StyleGAN gives each sample kernels of its own by folding the batch into the groups."""
+
+    def in_groups(length: int) -> Partition:
+        partition = groups.resized(length)
+        if partition is None or length % groups.total:
+            raise NoRule
+        return partition
+
+    for key, axis in (("input", 1), ("weight", 0), ("bias", 0)):
+        if (tensor := operation.get(key)) is not None:
+            operation.set(key, operation.rows(tensor, axis, in_groups(tensor.shape[axis])))
+    operation.set("groups", PerPart(groups.sizes))
+    return operation.assemble(operation.each(groups), Lane(1, in_groups(channels)))
 
 
 def _on_last(operation: Operation, count: int, also: str | None = None) -> Any:
@@ -51,6 +72,10 @@ define("pixel_shuffle pixel_unshuffle", "input * upscale_factor downscale_factor
 define("F.unfold", "", _last(3))
 define("F.fold", "", _last(2))
 define("tril triu", "input diagonal", _last(2), in_place=True)
+define(
+    "diag_embed", "input", lambda operation: _on_last(operation, 1) if len(operation.args) == 1 else no_rule(operation)
+)
+define("det logdet inverse matrix_exp linalg.det linalg.inv linalg.cholesky linalg.matrix_exp", "input", _last(2))
 
 
 @rule("F.interpolate F.local_response_norm channel_shuffle native_channel_shuffle", "input groups")
@@ -80,3 +105,16 @@ def _affine_grid(operation: Operation) -> Any:
         raise NoRule
     operation.set("size", PerPart([rows, *size[1:]] for rows in lane.partition.sizes))
     return operation.assemble(operation.each(lane.partition), lane)
+
+
+@rule("torch.stft Tensor.stft")
+def _stft(operation: Operation) -> Any:
+    if operation.get(0).ndim != 2:
+        raise NoRule
+    return operation.share({0: (0, None), "window": EVERYWHERE})
+
+
+@rule("bucketize", "input boundaries * out_int32 right")
+def _bucketize(operation: Operation) -> Any:
+    ndim = operation.get(0).ndim
+    return operation.share({0: leading(ndim, ndim), "boundaries": EVERYWHERE})

@@ -55,15 +55,15 @@ class _Outcome(NamedTuple):
 
 @functools.lru_cache(maxsize=8192)
 def _outcomes(call: Any, shape: torch.Size, strides: geometry.Strides, axis: int) -> tuple[type, list[_Outcome]] | None:
-    """Asks torch. The probe moves in memory along the split axis only, so its strides show where that axis went."""
-    real = call(geometry.outline(shape, strides))
-    probed = call(geometry.outline(shape, [int(own == axis) for own in range(len(shape))]))
+    """Asks torch. In the probe, a step along the split axis is 1, and one along any other is longer than that axis."""
+    real, length = call(geometry.outline(shape, strides)), shape[axis]
+    probed = call(geometry.outline(shape, [1 if own == axis else 2 * length for own in range(len(shape))]))
     outcomes = []
     for view, probe in [(real, probed)] if isinstance(real, Tensor) else zip(real, probed, strict=True):
-        moving = [own for own, step in enumerate(probe.stride()) if step and probe.shape[own] > 1]
+        moving = [own for own, step in enumerate(probe.stride()) if step % (2 * length) and probe.shape[own] > 1]
         if len(moving) != 1 or probe.stride(moving[0]) != 1:
             return None
-        outcomes.append(_Outcome(view.shape, view.stride(), moving[0], int(probe.storage_offset())))
+        outcomes.append(_Outcome(view.shape, view.stride(), moving[0], int(probe.storage_offset()) % (2 * length)))
     return type(real), outcomes
 
 
@@ -128,6 +128,7 @@ class _Geometry(NamedTuple):
     shape: torch.Size
     strides: geometry.Strides
     is_view: bool
+    is_itself: bool
 
 
 @functools.lru_cache(maxsize=8192)
@@ -135,7 +136,7 @@ def _geometry_after(call: Call, shape: torch.Size, strides: geometry.Strides, dt
     with torch.inference_mode(False):  # or views would not say that they are
         before = geometry.outline(shape, strides, dtype)
         after = call(before)
-        return _Geometry(after.shape, after.stride(), after is before or after._is_view())
+        return _Geometry(after.shape, after.stride(), after is before or after._is_view(), after is before)
 
 
 def _geometry_of(parts: Parts, call: Call) -> _Geometry:
@@ -173,7 +174,8 @@ def _reshape(operation: Operation) -> Any:
     call = Call.of(operation)
     if torch.dtype in map(type, (*operation.args, *operation.kwargs.values())):
         raise NoRule
-    return _reshaped(operation.spread(), call)
+    parts = operation.spread()
+    return operation.get(0) if _geometry_of(parts, call).is_itself else _reshaped(parts, call)
 
 
 @rule("expand broadcast_to", "input * size", is_view=True)
@@ -202,18 +204,15 @@ def _broadcast_tensors(operation: Operation) -> Any:
     return tuple(own if own.shape == shape else operation.call(Tensor.expand, own, shape) for own in operation.args)
 
 
-@rule("view_as_real view_as_complex real imag", is_view=True)
+@rule("view_as_real view_as_complex real imag conj resolve_conj resolve_neg", is_view=True)
 def _complex_view(operation: Operation) -> Any:
     parts, call = operation.spread(), Call.of(operation)
     after = _geometry_of(parts, call)
-    if parts.axis >= len(after.shape) or parts.tensors[0].is_conj():
+    if parts.axis >= len(after.shape) or parts.tensors[0].is_conj() or parts.tensors[0].is_neg():
         raise NoRule
+    if after.is_itself:
+        return operation.get(0)
     return view_of(parts, list(map(call, parts.tensors)), parts.axis, parts.partition, after, call)
-
-
-@rule("conj", is_view=True)
-def _conjugate(operation: Operation) -> Any:
-    return _complex_view(operation) if operation.get(0).dtype.is_complex else operation.get(0)
 
 
 @rule("detach Tensor.data", is_view=True)

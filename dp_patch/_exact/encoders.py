@@ -1,0 +1,69 @@
+"""``nn.TransformerEncoder`` in evaluation, which on one device may drop the padding and put zeros in its place.
+
+Any mode turns that fast path off, and then the padded places would hold other values than one device's.
+"""
+
+import copy
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from dp_patch import _torch
+from dp_patch._exact.scope import current_mode
+from dp_patch._sharded.tensor import Sharded
+
+
+def forward(
+    wrapped: Callable[..., Tensor],
+    encoder: nn.TransformerEncoder,
+    /,
+    src: Tensor,
+    mask: Tensor | None = None,
+    src_key_padding_mask: Tensor | None = None,
+    *args: Any,
+    **kwargs: Any,
+) -> Tensor:
+    padding = src_key_padding_mask
+    may_differ = not encoder.training and mask is None and padding is not None and src.ndim == 3
+    if padding is None or not (may_differ and (type(src) is Sharded or current_mode())):
+        return wrapped(encoder, src, mask, padding, *args, **kwargs)
+    is_padded = padding.bool()
+    if not _drops_padding(wrapped, encoder, src) or (is_padded[:, :-1] & ~is_padded[:, 1:]).any():
+        return wrapped(encoder, src, mask, padding, *args, **kwargs)
+    output = wrapped(_with_layers(encoder, encoder.layers), src, mask, padding, *args, **kwargs)
+    output = output.masked_fill(is_padded[..., None], 0)
+    return output if encoder.norm is None else encoder.norm(output)
+
+
+def _drops_padding(wrapped: Callable[..., Tensor], encoder: nn.TransformerEncoder, src: Tensor) -> bool:
+    """The conditions change from release to release, so torch is asked, with one short row and no real layer."""
+    probe, mode = _Probe(encoder.layers[0]), current_mode()
+    row = src.new_zeros(1, 2, src.shape[-1]).requires_grad_(src.requires_grad)
+    _torch.remove_function_mode(mode)
+    try:
+        wrapped(_with_layers(encoder, [probe]), row, None, torch.tensor([[False, True]], device=src.device))
+    finally:
+        if mode is not None:
+            _torch.push_function_mode(mode)
+    return probe.got_no_padding
+
+
+class _Probe:
+    def __init__(self, layer: nn.Module) -> None:
+        self._layer, self.got_no_padding = layer, False
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._layer, name)
+
+    def __call__(self, rows: Tensor, /, **options: Any) -> Tensor:
+        self.got_no_padding = rows.is_nested
+        return rows
+
+
+def _with_layers(encoder: nn.TransformerEncoder, layers: Any) -> nn.TransformerEncoder:
+    """A stand-in without the final norm."""
+    twin = copy.copy(encoder)
+    vars(twin).update(layers=layers, norm=None)
+    return twin
