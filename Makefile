@@ -8,20 +8,25 @@ PIP := $(BIN)/python -m pip install --quiet
 PYTEST_ARGS ?= --numprocesses auto --maxprocesses 4 --dist worksteal
 BENCH_ARGS ?= --plot build/bench.png
 
-.PHONY: help install demo test lint bench matrix gpu-check
+.PHONY: help install demo test operators lint bench matrix gpu-check
 
 help:
 	@sed -n 's/^\([a-z-]*\):.*## \(.*\)/make \1|\2/p' Makefile | awk -F'|' '{ printf "%-16s%s\n", $$1, $$2 }'
 
 install: $(VENV)/.with-dev ## set up everything for development
 
-demo: $(VENV)/.with-demo ## show four failures of stock DataParallel beside dp_patch, then train a GAN
+demo: $(VENV)/.with-demo ## show failures of stock DataParallel beside both modes of dp_patch, then train a GAN
 	$(BIN)/python examples/quickstart.py
+	@echo
+	$(BIN)/python examples/whole_batch.py
 	@echo
 	$(BIN)/python examples/gan.py
 
 test: $(VENV)/.with-dev ## run the suite, on real GPUs if there are two and else on simulated devices
 	$(BIN)/python -m pytest $(PYTEST_ARGS)
+
+operators: $(VENV)/.with-dev ## check the rules of exact calls against torch's own samples of every operator and layer
+	$(BIN)/python -m pytest $(PYTEST_ARGS) tests/operators
 
 lint: $(VENV)/.with-dev ## run ruff and mypy
 	$(BIN)/ruff check
@@ -29,6 +34,8 @@ lint: $(VENV)/.with-dev ## run ruff and mypy
 	$(BIN)/mypy
 
 bench: $(VENV)/.with-bench ## compare the cost with stock's
+	$(BIN)/python -m benchmarks.steps
+	@echo
 	$(BIN)/python -m benchmarks $(BENCH_ARGS)
 
 matrix: $(VENV)/.with-matrix ## run the suite on the oldest and newest torch and Python

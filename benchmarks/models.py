@@ -1,4 +1,4 @@
-"""Models with the layers of BERT and of ResNet, at any width."""
+"""Models with the layers of BERT, Llama and ResNet, at any width."""
 
 import torch
 from torch import Tensor, nn
@@ -51,6 +51,54 @@ class Bert(nn.Module):
     def forward(self, tokens: Tensor) -> Tensor:
         x = self.words(tokens) + self.positions(self.get_buffer("position_ids")[: tokens.size(1)])
         out: Tensor = self.head(self.layers(self.norm(x))[:, 0])
+        return out
+
+
+class _RootMeanSquare(nn.Module):
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(torch.ones(width))
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.weight * (x * torch.rsqrt(x.pow(2).mean(-1, keepdim=True) + 1e-6))
+
+
+class _Decoder(nn.Module):
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.query, self.key, self.value, self.out = (nn.Linear(width, width, bias=False) for _ in range(4))
+        self.gate, self.up = (nn.Linear(width, 3 * width, bias=False) for _ in range(2))
+        self.down = nn.Linear(3 * width, width, bias=False)
+        self.before_attention, self.before_mlp = _RootMeanSquare(width), _RootMeanSquare(width)
+        self.head_width = min(width, 64)
+
+    def forward(self, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+        h, shape = self.before_attention(x), (*x.shape[:2], -1, self.head_width)
+        q, k, v = (part(h).view(shape).transpose(1, 2) for part in (self.query, self.key, self.value))
+        half = self.head_width // 2
+        q, k = (own * cos + torch.cat([-own[..., half:], own[..., :half]], -1) * sin for own in (q, k))
+        attended = nn.functional.scaled_dot_product_attention(q, k, v, is_causal=True)
+        x = x + self.out(attended.transpose(1, 2).reshape(x.shape))
+        h = self.before_mlp(x)
+        out: Tensor = x + self.down(nn.functional.silu(self.gate(h)) * self.up(h))
+        return out
+
+
+class Llama(nn.Module):
+    """A decoder with rotary positions, which classifies by its last token."""
+
+    def __init__(self, layers: int, width: int) -> None:
+        super().__init__()
+        self.words, self.head = nn.Embedding(VOCABULARY, width), nn.Linear(width, CLASSES)
+        self.layers = nn.ModuleList(_Decoder(width) for _ in range(layers))
+        self.register_buffer("rates", torch.logspace(0, -4, min(width, 64) // 2).repeat(2))
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        angles = torch.arange(tokens.size(1), device=tokens.device)[:, None] * self.get_buffer("rates")
+        x, cos, sin = self.words(tokens), angles.cos(), angles.sin()
+        for layer in self.layers:
+            x = layer(x, cos, sin)
+        out: Tensor = self.head(x[:, -1])
         return out
 
 

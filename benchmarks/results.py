@@ -37,14 +37,11 @@ class Results:
     def markdown(self) -> str:
         header = ["Figure", *self.rows[0].values, "dp_patch / stock"]
         header += ["At most", "Holds"] if self.rows[0].limit is not None else []
-        lines = [header, ["---", *["---:"] * (len(header) - 1)]]
+        lines = []
         for row in self.rows:
             cells = [row.name, *(f"{_number(value)} {row.unit}" for value in row.values.values()), f"{row.ratio:.3f}"]
             lines.append(cells + ([] if row.limit is None else [f"{row.limit:.2f}", "yes" if row.holds else "**no**"]))
-        versions = f"dp_patch {dp_patch.__version__}, torch {torch.__version__}, Python {platform.python_version()}."
-        return "\n".join(
-            [f"{self.title}. {self.method} {versions}", "", *(f"| {' | '.join(line)} |" for line in lines)]
-        )
+        return f"{self.title}. {self.method} {versions()}\n\n{markdown_table(header, lines)}"
 
     def plot(self, path: Path) -> None:
         from matplotlib.figure import Figure
@@ -74,6 +71,14 @@ class Results:
         figure.suptitle(self.title)
         figure.legend(loc="outside lower center", ncols=4, frameon=False)
         figure.savefig(path, dpi=130)
+
+
+def markdown_table(header: list[str], rows: list[list[str]]) -> str:
+    return "\n".join(f"| {' | '.join(line)} |" for line in (header, ["---", *["---:"] * (len(header) - 1)], *rows))
+
+
+def versions() -> str:
+    return f"dp_patch {dp_patch.__version__}, torch {torch.__version__}, Python {platform.python_version()}."
 
 
 def show_progress(done: int, total: int, what: str) -> None:

@@ -40,7 +40,7 @@ class Meter(NamedTuple):
 
 
 @contextlib.contextmanager
-def _one_thread_per_kernel() -> Iterator[None]:
+def one_thread_per_kernel() -> Iterator[None]:
     """Each replica's thread would otherwise start a pool of its own, and they would fight over the cores."""
     threads = torch.get_num_threads()
     torch.set_num_threads(1)
@@ -50,7 +50,7 @@ def _one_thread_per_kernel() -> Iterator[None]:
         torch.set_num_threads(threads)
 
 
-@_one_thread_per_kernel()
+@one_thread_per_kernel()
 def run(quick: bool) -> Results:
     plan = [(meter, figure) for meter, figures in _plan(quick) for figure in figures]
     rows = []

@@ -370,7 +370,7 @@ def storage_key(tensor: Tensor) -> int | None:
     """The same number for all tensors on the same memory, while any of them lives."""
     with natively():
         try:
-            return tensor.untyped_storage()._cdata
+            return int(tensor.untyped_storage()._cdata)
         except RuntimeError:  # sparse, or wrapped by a transform
             return None
 
@@ -407,7 +407,7 @@ REFUSED_POINTER = "Cannot access data pointer of Tensor"  # what the former make
 def tensor_without_memory(kind: type, shape: Sequence[int], strides: Sequence[int], like: Tensor, refusal: str) -> Any:
     """An instance of a wrapper subclass. Native code that asks for its memory gets an error, not a null pointer."""
     with natively():
-        tensor = Tensor._make_wrapper_subclass(  # type: ignore[attr-defined]
+        tensor: Any = Tensor._make_wrapper_subclass(  # type: ignore[attr-defined]
             kind, shape, strides=strides, dtype=like.dtype, device=like.device, requires_grad=like.requires_grad
         )
     if _refuse_pointer:
@@ -415,6 +415,12 @@ def tensor_without_memory(kind: type, shape: Sequence[int], strides: Sequence[in
     elif _refuse_memory:
         _refuse_memory(tensor, refusal)
     return tensor
+
+
+def native_attribute(tensor: Tensor, name: str) -> Any:
+    """What torch itself holds for a subclass's instance, whatever the subclass would answer."""
+    with natively():
+        return getattr(Tensor, name).__get__(tensor)
 
 
 def function_modes() -> list[Any]:
@@ -463,12 +469,12 @@ class _Tie(OwnFunction):
     @staticmethod
     def forward(ctx: Any, tensor: Tensor, source: Tensor) -> Tensor:
         ctx.mark_dirty(tensor)
-        ctx.device = source.device
+        ctx.device = None if source.device == tensor.device else source.device
         return tensor
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[None, Tensor]:
-        return None, gradient.to(ctx.device)
+        return None, gradient.to(device=ctx.device)
 
 
 def tie(tensor: Tensor, source: Tensor) -> None:

@@ -40,7 +40,8 @@ class Work(TorchDispatchMode):
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         if any(kind.__module__.startswith("dp_patch") for kind in types):
             return NotImplemented
-        result, name = func(*args, **(kwargs or {})), func.overloadpacket.__name__
+        with torch._C.DisableTorchFunction():  # or simulated devices would take torch's inner calls for the user's
+            result, name = func(*args, **(kwargs or {})), func.overloadpacket.__name__
         if name in ("mm", "bmm", "addmm", "baddbmm", "linear", "matmul"):
             self._results.append((result, result.numel() * args["add" in name].shape[-1]))
         elif name == "convolution":

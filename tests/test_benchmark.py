@@ -53,3 +53,11 @@ def test_a_plot_that_cannot_be_written_is_refused_before_measuring(main, capsys)
     with pytest.raises(SystemExit):
         main(["--plot", "plot.txt"])
     assert "ends in .png, .svg or .pdf" in capsys.readouterr().err
+
+
+def test_exact_steps_keep_the_limits_on_bytes_load_and_memory(main, capsys):
+    importlib.import_module("benchmarks.steps").main(["--quick"])
+    lines = [line.split(" | ") for line in capsys.readouterr().out.splitlines() if line.startswith("|")][2:]
+    counted = [line for line in lines if "Host time" not in line[0]]
+    assert (len(lines), len(counted)) == (12, 9)
+    assert [line for line in counted if line[-1] != "yes |"] == []

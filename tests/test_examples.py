@@ -35,6 +35,16 @@ def test_quickstart_shows_dp_patch_agreeing_with_one_device_wherever_stock_does_
 
 
 @pytest.mark.filterwarnings("error::dp_patch.DataParallelWarning")
+def test_whole_batch_shows_exact_calls_agreeing_with_one_device_and_sharing_the_work(run):
+    rows = [
+        re.split(r"\s{2,}", line.strip()) for line in run("whole_batch.py").splitlines() if re.match(r"   \S", line)
+    ]
+    assert len(rows) == 4
+    for label, one_device, stock, exact, shares in rows:
+        assert exact == one_device != stock and shares == "50% 50%", label
+
+
+@pytest.mark.filterwarnings("error::dp_patch.DataParallelWarning")
 def test_the_gan_fits_its_data(run):
     # The simulator's checks would take most of the time.
     with contextlib.nullcontext() if torch.cuda.device_count() >= 2 else unchecked_devices(2):

@@ -46,12 +46,11 @@ def _needs_whole_tensors(function: type) -> bool:
 
 def _refusing_spread(function: type, result: Any) -> Any:
     for output in operands_in(result) if live else ():
-        with _torch.natively():
-            if type(output) is Sharded and Tensor.grad_fn.__get__(output) is not None:  # type: ignore[attr-defined]
-                raise RuntimeError(
-                    f"dp_patch: {function.__name__} returned a tensor whose rows lie on several devices, though it was "
-                    "given none, so its gradient would be lost. Pass the model's output to apply() as an argument."
-                )
+        if type(output) is Sharded and _torch.native_attribute(output, "grad_fn") is not None:
+            raise RuntimeError(
+                f"dp_patch: {function.__name__} returned a tensor whose rows lie on several devices, though it was "
+                "given none, so its gradient would be lost. Pass the model's output to apply() as an argument."
+            )
     return result
 
 
@@ -67,7 +66,8 @@ class _Form:
         self.axis, self.strides = (parts.axis, parts.strides) if parts else (0, ())
         is_tensor = isinstance(value, Tensor) and not value.is_nested
         self.shape: Any = value.shape if is_tensor else None
-        self.dtype, self.device = (value.dtype, value.device) if is_tensor else (None, None)
+        self.dtype: Any = value.dtype if is_tensor else None
+        self.device: Any = value.device if is_tensor else None
 
     def value_from(self, flat: Iterator[Any]) -> Any:
         tensors = [next(flat) for _ in range(self.count)]
@@ -142,6 +142,9 @@ class _Application:
         self._inputs = list(map(_Form, args))
         self._context = _Context(tuple(isinstance(arg, Tensor) and arg.requires_grad for arg in args))
         self._outputs: Sequence[Any] = ()
+        self._forms: Sequence[_Form] = ()  # of the outputs
+        self._saved: Sequence[_Form] = ()
+        self._edited: dict[int, Any] = {}  # the inputs that it returns edited, by their place among the outputs
         self._is_single = False
 
     def run(self) -> Any:

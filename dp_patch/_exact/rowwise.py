@@ -69,7 +69,7 @@ class _Rowwise(functools.partial[Any]):
 
     def __reduce__(self) -> Any:
         name = getattr(self, "__qualname__", "")
-        home = sys.modules.get(self.__module__)
+        home: Any = sys.modules.get(self.__module__)
         if name and functools.reduce(lambda owner, part: getattr(owner, part, None), name.split("."), home) is self:
             return name  # as a decorator, it has taken the function's name
         return operator.getitem, (self.args, 0)

@@ -45,7 +45,7 @@ class _Ends(NamedTuple):
 def _total(gradients: Sequence[Any], count: int, axis: int, partition: Partition) -> Tensor | None:
     """One gradient from those of the ends, of which the first ``count`` are parts."""
     rows = movement.with_zeros_for_missing(gradients[:count], axis, partition)
-    terms = [from_parts(rows, axis, partition)] if rows else []
+    terms: list[Tensor] = [from_parts(rows, axis, partition)] if rows else []
     terms += [gradient for gradient in gradients[count:] if gradient is not None]
     return functools.reduce(torch.add, terms) if terms else None
 
@@ -98,7 +98,7 @@ def _set_requires_grad(scope: Scope, tensor: Sharded, requires_grad: bool) -> No
     if parts.whole is not None and not ends.whole and not requires_grad:
         parts.whole.detach_()
     with _torch.natively():
-        if Tensor.is_leaf.__get__(tensor) and not Tensor.is_inference(tensor):  # type: ignore[attr-defined]
+        if _torch.native_attribute(tensor, "is_leaf") and not Tensor.is_inference(tensor):
             Tensor.requires_grad_(tensor, requires_grad)
 
 
@@ -273,10 +273,10 @@ def _grad(scope: Scope, outputs: Any, inputs: Any, grad_outputs: Any = None, **o
     ends = [_ends_of(tensor) for tensor in _as_list(inputs)]
     lenient = {**options, "allow_unused": True, "materialize_grads": False}
     found = iter(torch.autograd.grad(starts, [end for own in ends for end in own.tensors], seeds, **lenient))
-    results = []
+    results: list[Tensor | None] = []
     for tensor, own in zip(_as_list(inputs), ends, strict=True):
         gradients = [next(found) for _ in own.tensors]
-        result = gradients[0]
+        result: Tensor | None = gradients[0]
         if own.parts:
             axis = tensor._parts.axis + bool(options.get("is_grads_batched"))
             result = _total(gradients, len(own.parts), axis, tensor._parts.partition)

@@ -31,9 +31,9 @@ def run(operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
 
 
 def _guard_gradient(tensor: Sharded, operator: object) -> None:
+    is_traced = _torch.native_attribute(tensor, "requires_grad")
     with _torch.natively():
-        is_traced, is_tied = Tensor.requires_grad.__get__(tensor), Tensor.grad_fn.__get__(tensor) is not None  # type: ignore[attr-defined]
-        if is_traced and not is_tied and not _torch.gradient_hooks_of(tensor):
+        if is_traced and not (_torch.native_attribute(tensor, "grad_fn") or _torch.gradient_hooks_of(tensor)):
             Tensor.register_hook(tensor, functools.partial(_refuse, operator))
     if not is_traced and torch.is_grad_enabled():
         _refuse(operator)
@@ -51,8 +51,9 @@ def make_all_real() -> None:
     """Give every spread tensor memory and a history of its own, so that it works without any of our patches."""
     for tensor in list(live.values()):
         whole = whole_of(tensor)
+        is_tied = _torch.native_attribute(tensor, "grad_fn") is not None
         with _torch.natively():
-            if Tensor.grad_fn.__get__(tensor) is None and whole.is_inference() == Tensor.is_inference(tensor):  # type: ignore[attr-defined]
+            if not is_tied and whole.is_inference() == Tensor.is_inference(tensor):
                 with torch.inference_mode(whole.is_inference()), torch.enable_grad():
                     Tensor.requires_grad_(tensor, False)
                     _torch.set_data(tensor, whole.detach())

@@ -80,7 +80,7 @@ class Operation:
         self.draws = self.has_started = False
         self.terms = 0
         self.partition: Partition | None = None
-        self.target = self.get(0) if rule.writes == (0,) and self.written() else None
+        self.target: Any = self.get(0) if rule.writes == (0,) and self.written() else None
 
     def get(self, key: Key, default: Any = None) -> Any:
         position = self.rule.positions.get(key, key)

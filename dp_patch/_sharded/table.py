@@ -79,7 +79,8 @@ _KEYWORD_ONLY = 1000
 @functools.cache
 def _positions(parameters: str) -> dict[Key, int]:
     positional, _, keywords = parameters.partition("*")
-    return dict.fromkeys(keywords.split(), _KEYWORD_ONLY) | {name: i for i, name in enumerate(positional.split())}
+    positions: dict[Key, int] = {name: position for position, name in enumerate(positional.split())}
+    return positions | dict.fromkeys(keywords.split(), _KEYWORD_ONLY)
 
 
 def _own_positions(function: Any) -> dict[Key, int] | None:

@@ -97,7 +97,7 @@ class Sharded(Tensor):
 
 def _with_own_attributes(tensor: Sharded) -> Tensor:
     """The plain tensor that is saved or copied in its place."""
-    whole = whole_of(tensor)
+    whole: Tensor = whole_of(tensor)
     whole = whole.detach().requires_grad_(tensor.requires_grad) if tensor.is_leaf else whole
     vars(whole).update(vars(tensor))
     return whole

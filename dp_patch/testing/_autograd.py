@@ -42,6 +42,21 @@ def install(patches: Patches, machine: Machine, modes: Modes) -> None:
     def devices_of(values: tuple[Any, ...]) -> list[int]:
         return [memory.device_of(value) if isinstance(value, Tensor) else HOST for value in values]
 
+    def input_devices(node: Any, args: tuple[Any, ...]) -> list[int]:
+        """Undecided for an argument that a wrapper below ours has exchanged for another."""
+        devices, edges = devices_of(args), (edge for edge, _ in node.next_functions)
+        with torch._C.DisableTorchFunction():
+            for position, arg in enumerate(args):
+                if isinstance(arg, Tensor):
+                    edge = next(edges, None)
+                    if (
+                        edge is not arg.grad_fn
+                        and getattr(edge, "variable", None) is not arg
+                        and arg.grad_fn is not node
+                    ):
+                        devices[position] = UNDECIDED
+        return devices
+
     def forward(cls: Any, /, *args: Any, **kwargs: Any) -> Any:
         result = apply.__get__(None, cls)(*args, **kwargs)
         if machine.running:
@@ -50,7 +65,7 @@ def install(patches: Patches, machine: Machine, modes: Modes) -> None:
                 nodes = (output.grad_fn for output in outputs if isinstance(output, Tensor))
                 node: Any = next((node for node in nodes if isinstance(node, cls._backward_cls)), None)
             if node is not None:
-                node.metadata.setdefault(_DEVICES, (devices_of(args), devices_of(outputs)))
+                node.metadata.setdefault(_DEVICES, (input_devices(node, args), devices_of(outputs)))
         return result
 
     def backward(original: Callable[..., Any], node: Any, *gradients: Any) -> Any:
@@ -68,7 +83,7 @@ def install(patches: Patches, machine: Machine, modes: Modes) -> None:
         for index, (gradient, device, is_needed) in enumerate(
             zip(checked, inputs, node.needs_input_grad, strict=False)
         ):
-            if is_needed and isinstance(gradient, Tensor):
+            if is_needed and isinstance(gradient, Tensor) and device != UNDECIDED:
                 checked[index] = check(node, index, gradient, device)
         return tuple(checked)
 

@@ -152,3 +152,24 @@ def test_a_simulated_run_reaches_spawned_children_and_is_explained_even_if_it_fa
     assert summary.startswith("Counter: 4 calls, 3 cache hits") and not summary.endswith(" 0 bytes skipped")
     assert row.startswith("calls ")
     assert count == "(2 such models)"
+
+
+@pytest.mark.parametrize(
+    "flags, variables, rows",
+    [
+        ([], {}, [2, 2]),
+        (["--mode", "exact"], {"DP_PATCH_MODE": "replicas"}, [4]),
+        ([], {"DP_PATCH_MODE": "Exact"}, [4]),
+    ],
+)
+def test_the_mode_comes_from_the_flag_or_else_the_variable(flags, variables, rows, installed, write):
+    script = """
+        import torch
+
+        seen, net = [], torch.nn.Linear(3, 3).cuda()
+        net.register_forward_hook(lambda module, args, output: seen.append(len(output)))
+        torch.nn.DataParallel(net)(torch.ones(4, 3).cuda())
+        print(seen)
+    """
+    result = installed.run("-m", "dp_patch", "--simulate", "2", *flags, write("train.py", script), **variables)
+    assert result.stdout.strip() == str(rows)

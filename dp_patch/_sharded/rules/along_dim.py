@@ -18,7 +18,7 @@ def along(operation: Operation, default: Any = None, name: str = "dim", matching
     return operation.share(axes | dict.fromkeys(whole.split(), EVERYWHERE))
 
 
-def _along(default: Any = None, **options: str) -> Any:
+def _along(default: Any = None, **options: Any) -> Any:
     return functools.partial(along, default=default, **options)
 
 

@@ -39,7 +39,7 @@ def _entry(value: Any) -> Any:
         if value.dtype not in _INDEX_TYPES or (value.ndim == 0 and value.dtype is torch.bool):
             raise NoRule
         return value if value.ndim else int(value)
-    if isinstance(value, bool) or getattr(value, "ndim", 0):
+    if isinstance(value, bool) or getattr(value, "ndim", 0) > 0:
         raise NoRule
     return operator.index(value)
 
@@ -91,7 +91,7 @@ class _Lookup:
     """
 
     def __init__(self, entries: Sequence[Any]) -> None:
-        self.entries = [entry if isinstance(entry, Tensor) else _ALL for entry in entries if type(entry) is not int]
+        self.entries: list[Any] = [own if isinstance(own, Tensor) else _ALL for own in entries if type(own) is not int]
         self.positions = [position for position, entry in enumerate(self.entries) if entry is not _ALL]
         self.indices: list[Tensor] = [self.entries[position] for position in self.positions]
         self.rank = max(1 if index.dtype is torch.bool else index.ndim for index in self.indices)

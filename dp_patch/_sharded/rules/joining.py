@@ -25,7 +25,7 @@ def _one_after_another(operation: Operation, tensors: Sequence[Tensor], axis: in
     """Along the split axis. The rows stay where they are, so each device holds a part of each operand."""
     # Joining each part to none of the others' rows gives it their common dtype, and their need of a gradient.
     nothing = torch.cat([plain_tensors_of(own)[0].narrow(axis, 0, 0).to(lead.home) for own in tensors], axis)
-    pieces, ranks, sizes = [], [], []
+    pieces, ranks, sizes = [], list[int](), list[int]()
     for tensor in (tensor for tensor in tensors if tensor.shape[axis]):
         parts = parts_of(tensor)
         is_aligned = parts is not None and parts.partition.devices == lead.devices

@@ -29,26 +29,26 @@ def _reduced(operation: Operation, unreduced: Callable[[], Tensor], count: Calla
 
 
 @rule("F.binary_cross_entropy F.binary_cross_entropy_with_logits")
-def _same_shapes(operation: Operation) -> Tensor:
+def _same_shapes(operation: Operation) -> Any:
     if operation.get(0).shape != operation.get("target").shape:
         raise NoRule
     return _reduced(operation, lambda: pointwise(operation))
 
 
 @rule("F.mse_loss F.l1_loss F.smooth_l1_loss F.huber_loss F.soft_margin_loss F.poisson_nll_loss F.hinge_embedding_loss")
-def _elementwise(operation: Operation) -> Tensor:
+def _elementwise(operation: Operation) -> Any:
     if operation.get("weight") is not None:  # each divides by something else then
         raise NoRule
     return _same_shapes(operation)
 
 
 @rule("F.margin_ranking_loss")
-def _margin_ranking(operation: Operation) -> Tensor:
+def _margin_ranking(operation: Operation) -> Any:
     return _reduced(operation, lambda: pointwise(operation))
 
 
 @rule("F.gaussian_nll_loss")
-def _gaussian(operation: Operation) -> Tensor:
+def _gaussian(operation: Operation) -> Any:
     mean, variance = operation.get(0), operation.get("var")
     if isinstance(variance, Tensor) and variance.shape != mean.shape:
         if variance.shape == mean.shape[:-1]:
@@ -59,7 +59,7 @@ def _gaussian(operation: Operation) -> Tensor:
 
 
 @rule("F.kl_div")
-def _kl_div(operation: Operation) -> Tensor:
+def _kl_div(operation: Operation) -> Any:
     if operation.get("reduction") != "batchmean":
         return _margin_ranking(operation)
     rows = len(operation.get(0))
@@ -75,7 +75,7 @@ def _over_classes(operation: Operation, shape: Sequence[int], axes: dict[Key, Ax
         raise NoRule
     axes |= {"target": _class_axes(len(shape)) if has_probabilities else all_but(target.ndim), "weight": EVERYWHERE}
 
-    def counted() -> Tensor:
+    def counted() -> Any:
         counts = target != (-100 if ignored is None else ignored)
         return counts.sum() if weight is None else (widened(weight)[target.long() * counts] * counts).sum()
 
@@ -87,13 +87,13 @@ def _class_axes(ndim: int) -> Axes:
 
 
 @rule("F.cross_entropy F.nll_loss")
-def _classes(operation: Operation) -> Tensor:
+def _classes(operation: Operation) -> Any:
     shape = operation.get(0).shape
     return _over_classes(operation, shape, {0: _class_axes(len(shape))})
 
 
 @rule("F.linear_cross_entropy", is_heavy=True)
-def _linear_classes(operation: Operation) -> Tensor:
+def _linear_classes(operation: Operation) -> Any:
     rows, _ = operation.get(0).shape
     shape = (rows, *operation.get("linear_weight").shape[:-1])
     return _over_classes(operation, shape, {0: (0, None), "linear_weight": EVERYWHERE, "linear_bias": EVERYWHERE})
@@ -104,17 +104,17 @@ def _by_sample(operation: Operation, *names: str) -> Tensor:
     first = operation.get(0)
     if first.ndim != 2 or any(operation.get(name).shape[:1] != first.shape[:1] for name in names):
         raise NoRule
-    axes = {name: leading(operation.get(name).ndim, 1) for name in names}
+    axes: dict[Key, Axes] = {name: leading(operation.get(name).ndim, 1) for name in names}
     return _reduced(operation, lambda: operation.share({0: (0, None), **axes, "weight": EVERYWHERE}))
 
 
 @rule("F.multi_margin_loss F.multilabel_margin_loss")
-def _margins(operation: Operation) -> Tensor:
+def _margins(operation: Operation) -> Any:
     return _by_sample(operation, "target")
 
 
 @rule("F.multilabel_soft_margin_loss")
-def _soft_margins(operation: Operation) -> Tensor:
+def _soft_margins(operation: Operation) -> Any:
     weight = operation.get("weight")
     if operation.get(0).shape != operation.get("target").shape or (weight is not None and weight.ndim > 1):
         raise NoRule
@@ -122,12 +122,12 @@ def _soft_margins(operation: Operation) -> Tensor:
 
 
 @rule("F.cosine_embedding_loss")
-def _cosine_embedding(operation: Operation) -> Tensor:
+def _cosine_embedding(operation: Operation) -> Any:
     return _by_sample(operation, "input2", "target")
 
 
 @rule("F.triplet_margin_loss F.triplet_margin_with_distance_loss")
-def _triplets(operation: Operation) -> Tensor:
+def _triplets(operation: Operation) -> Any:
     anchor, positive, negative = map(operation.get, ("anchor", "positive", "negative"))
     distance = operation.get("distance_function")
     if distance is None:
@@ -148,7 +148,7 @@ def _triplets(operation: Operation) -> Tensor:
 
 
 @rule("F.ctc_loss")
-def _ctc(operation: Operation) -> Tensor:
+def _ctc(operation: Operation) -> Any:
     scores, targets = operation.get(0), operation.gathered(operation.get("targets"))
     if scores.ndim != 3:
         raise NoRule

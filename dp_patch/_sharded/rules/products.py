@@ -121,7 +121,7 @@ def _outer(operation: Operation) -> Any:
 def _cdist(operation: Operation) -> Any:
     first, second = operation.get(0), operation.get(1)
     operation.terms, batch = first.shape[-1], max(first.ndim, second.ndim) - 2
-    axes = {
+    axes: dict[Any, Any] = {
         0: (*broadcast(first.ndim - 2, batch), batch, None),
         1: (*broadcast(second.ndim - 2, batch), batch + 1, None),
     }

@@ -64,7 +64,7 @@ def _mean(operation: Operation, dims: tuple[int, ...]) -> Tensor:
 
 def moments(tensors: Sequence[Tensor], partition: Partition, dims: Sequence[int]) -> tuple[Tensor, Tensor]:
     """The biased variance and the mean over axes that include the split one, at home, with those axes kept."""
-    pairs = [torch.stack(torch.var_mean(widened(part), dims, correction=0, keepdim=True)) for part in tensors]
+    pairs = [torch.stack(torch.var_mean(widened(part), list(dims), correction=0, keepdim=True)) for part in tensors]
     variances, means = movement.stacked(pairs, partition.home).unbind(1)
     mean = _weighted(means.unbind(), partition)
     return _weighted((variances + (means - mean).square()).unbind(), partition), mean

@@ -68,7 +68,7 @@ def _outcomes(call: Any, shape: torch.Size, strides: geometry.Strides, axis: int
 
 
 def view_of(
-    parts: Parts, tensors: Sequence[Tensor], axis: int, partition: Partition, like: Any, step: Step, **options: bool
+    parts: Parts, tensors: Sequence[Tensor], axis: int, partition: Partition, like: Any, step: Any, **options: bool
 ) -> Tensor:
     """The spread view with these parts, which has the shape and strides of ``like``."""
     if tensors[0].shape != geometry.with_length(like.shape, axis, partition.sizes[0]):
@@ -86,7 +86,7 @@ def rearranged(parts: Parts, call: Any) -> Any:
     if any(outcome.shape[outcome.axis] != parts.partition.total for outcome in outcomes):
         views = [_some_rows(parts, outcome, step) for outcome, step in zip(outcomes, steps, strict=True)]
     else:
-        results = list(map(call, parts.tensors))
+        results = [call(part) for part in parts.tensors]
         columns = [results] if kind is Tensor else zip(*results, strict=True)
         views = [
             view_of(parts, column, outcome.axis, parts.partition, outcome, step)
@@ -212,10 +212,12 @@ def _complex_view(operation: Operation) -> Any:
         raise NoRule
     if after.is_itself:
         return operation.get(0)
-    return view_of(parts, list(map(call, parts.tensors)), parts.axis, parts.partition, after, call)
+    return view_of(parts, [call(part) for part in parts.tensors], parts.axis, parts.partition, after, call)
 
 
 @rule("detach Tensor.data", is_view=True)
 def _detach(operation: Operation) -> Any:
     parts, call = operation.spread(), Call.of(operation)
-    return view_of(parts, list(map(call, parts.tensors)), parts.axis, parts.partition, parts, call, detached=True)
+    return view_of(
+        parts, [call(part) for part in parts.tensors], parts.axis, parts.partition, parts, call, detached=True
+    )
