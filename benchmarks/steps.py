@@ -70,11 +70,11 @@ def _figures(quick: bool) -> Iterator[Figure]:
     wide = [
         Workload("BERT", partial(Bert, layers, 64), long),
         Workload("Llama", partial(Llama, layers, 64), long),
-        Workload("ResNet", partial(resnet, (layers, 1), 16), partial(torch.randn, 64, 3, 32, 32)),
+        Workload("ResNet", partial(resnet, (layers, 1), 32), partial(torch.randn, 64, 3, 32, 32)),
     ]
     for done, workload in enumerate(narrow):
         show_progress(done, len(narrow + wide), f"Host time: {workload.name}")
-        yield _host_time(workload, rounds=1 if quick else 9)
+        yield _host_time(workload, rounds=1 if quick else 7)
     for done, workload in enumerate(wide, len(narrow)):
         show_progress(done, len(narrow + wide), f"Bytes, load and peak memory: {workload.name}")
         yield from _counts(workload)

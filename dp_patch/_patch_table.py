@@ -1,10 +1,12 @@
 """Everything that is patched in torch."""
 
+import inspect
 import sys
 from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
+import torch
 import wrapt
 from torch import nn
 from torch.utils.hooks import RemovableHandle
@@ -47,6 +49,8 @@ def apply() -> None:
         for owner, name, replacement in METHODS:
             _patches.wrap(owner, name, replacement)
         _patches.add(_torch.function_base(), "apply", classmethod(functions.apply))
+        if not _torch.backward_asks_subclasses():
+            _patches.divert_function(inspect.unwrap(torch.autograd.backward), backward.start)
         _patch_compiler_when_imported()
         if reader := _torch.thread_local_reader():
             _patches.wrap(*reader, _torch.read_thread_local)

@@ -33,13 +33,16 @@ class Patches:
         """
         for function in gc.get_referrers(vars(module)):
             if type(function) is FunctionType and function.__code__.co_name == name and not function.__closure__:
-                saved = {field: getattr(function, field) for field in ("__code__", "__kwdefaults__")}
-                original = FunctionType(function.__code__, function.__globals__, name, function.__defaults__)
-                original.__kwdefaults__ = function.__kwdefaults__
-                for field, value in saved.items():
-                    self.on_undo(functools.partial(setattr, function, field, value))
-                function.__kwdefaults__ = {"_diverted_to": functools.partial(replacement, original)}
-                function.__code__ = _diversion.__code__
+                self.divert_function(function, replacement)
+
+    def divert_function(self, function: Any, replacement: Callable[..., Any]) -> None:
+        """Like :meth:`wrap`, for every name under which a function without a closure is known."""
+        original = FunctionType(function.__code__, function.__globals__, function.__name__, function.__defaults__)
+        original.__kwdefaults__ = function.__kwdefaults__
+        for field in ("__code__", "__kwdefaults__"):
+            self.on_undo(functools.partial(setattr, function, field, getattr(function, field)))
+        function.__kwdefaults__ = {"_diverted_to": functools.partial(replacement, original)}
+        function.__code__ = _diversion.__code__
 
     def add(self, owner: type, name: str, value: object) -> None:
         """Give a class an attribute that it has so far only inherited, or lacked."""

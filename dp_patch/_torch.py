@@ -5,6 +5,7 @@ import contextvars
 import ctypes
 import functools
 import importlib
+import inspect
 import operator
 import sys
 import traceback
@@ -272,6 +273,11 @@ def backward_entries() -> list[tuple[object, str]]:
     return [(torch.autograd, "_engine_run_backward")] if hasattr(torch.autograd, "_engine_run_backward") else []
 
 
+def backward_asks_subclasses() -> bool:
+    """Whether ``torch.autograd.backward`` goes through ``__torch_function__``. Older releases leave that out."""
+    return "handle_torch_function" in inspect.unwrap(torch.autograd.backward).__code__.co_names
+
+
 def has_old_backward_hook(module: nn.Module) -> bool:
     """Whether it has one from ``register_backward_hook``, which hangs on the last graph node of its forward."""
     return bool(module._backward_hooks) and not module._is_full_backward_hook
@@ -377,6 +383,14 @@ def storage_key(tensor: Tensor) -> int | None:
 
 def set_data(tensor: Tensor, values: Tensor) -> None:
     Tensor.data.__set__(tensor, values)  # type: ignore[attr-defined]
+
+
+def forget_accumulator(tensor: Tensor) -> None:
+    """Before :func:`tie`, which would empty that node. Older releases then abort when the tensor dies.
+
+    Data of another dtype is the only way to make torch let go of it, so the tensor is left without values.
+    """
+    set_data(tensor, torch.empty(0, dtype=torch.int8 if tensor.dtype is torch.bool else torch.bool))
 
 
 def parse_to(*args: Any, **kwargs: Any) -> tuple[torch.device | None, torch.dtype | None, Any]:

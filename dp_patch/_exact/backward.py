@@ -1,19 +1,35 @@
-"""A backward towards chosen inputs, such as ``autograd.grad``, runs on one thread once there are exact calls.
-
-In such a backward, the node of an in-place edit of a view adds to a table that the other devices' threads are reading,
-without a lock. About one gradient in a hundred then comes out wrong, with no error.
-"""
+"""The ways into torch's backward engine."""
 
 from collections.abc import Callable
 from typing import Any
 
 import torch
 
+from dp_patch._exact.scope import current_mode
+from dp_patch._sharded.tensor import Sharded, operands_in
+
 is_needed = False
 
 
 def run(wrapped: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """A backward towards chosen inputs, such as ``autograd.grad``, runs on one thread once there are exact calls.
+
+    In such a backward, the node of an in-place edit of a view adds to a table that the other devices' threads are
+    reading, without a lock. About one gradient in a hundred then comes out wrong, with no error.
+    """
     if not (is_needed and (args[4] if len(args) > 4 else kwargs.get("inputs"))):
         return wrapped(*args, **kwargs)
     with torch.autograd.set_multithreading_enabled(False):
         return wrapped(*args, **kwargs)
+
+
+def start(wrapped: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """``torch.autograd.backward``, in the releases where it would start from a spread tensor's empty stand-in."""
+    spread = [tensor for tensor in operands_in((args, kwargs)) if type(tensor) is Sharded]
+    if not spread and current_mode() is None:
+        return wrapped(*args, **kwargs)
+    named = dict(zip(_PARAMETERS, args, strict=False), **kwargs)
+    return torch.overrides.handle_torch_function(torch.autograd.backward, spread, named.pop("tensors"), **named)
+
+
+_PARAMETERS = ("tensors", "grad_tensors", "retain_graph", "create_graph", "grad_variables", "inputs")

@@ -6,14 +6,15 @@ The reentrant kind is an ``autograd.Function``, and needs nothing more than thos
 import contextlib
 import functools
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 
 from dp_patch._exact.scope import CallScope, current_scope
 from dp_patch._sharded import parts
-from dp_patch._sharded.tensor import live
+from dp_patch._sharded.tensor import Sharded, live
 
 # Each device's backward thread asks for the same recomputation, and that borrows the generators.
 _recomputing = threading.RLock()
@@ -28,6 +29,16 @@ def make_hooks(wrapped: Callable[..., None], hooks: Any, frame: Any, /, *args: A
         frame.recompute_fn = functools.partial(_recompute, frame.recompute_fn, surroundings, parts.now())
 
 
+@dataclass
+class _Packed:
+    tensor: Sharded
+
+
+def packed(inputs: Sequence[Any]) -> list[Any]:
+    """For releases that keep a checkpoint's inputs in a graph node, from which a spread one may come back whole."""
+    return [_Packed(value) if type(value) is Sharded else value for value in inputs]
+
+
 def _one_at_a_time(unpack: Callable[[Any], Any], packed: Any) -> Any:
     with _recomputing:
         return unpack(packed)
@@ -36,4 +47,4 @@ def _one_at_a_time(unpack: Callable[[Any], Any], packed: Any) -> Any:
 def _recompute(function: Callable[..., Any], surroundings: Callable[[], Any], moment: int, /, *args: Any) -> None:
     # A backward inside it must not wait for the other devices' threads, which are waiting for us.
     with torch.autograd.set_multithreading_enabled(False), parts.spread_as_at(moment), surroundings():
-        function(*args)
+        function(*(arg.tensor if type(arg) is _Packed else arg for arg in args))

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from dp_patch import _torch
-from dp_patch._exact import entries, rowwise
+from dp_patch._exact import checkpoints, entries, rowwise
 from dp_patch._exact.scope import CallScope, current_scope, paused
 from dp_patch._sharded.gradients import rows_like
 from dp_patch._sharded.movement import with_zeros_for_missing
@@ -33,7 +33,7 @@ def apply(function: Any, /, *args: Any, **kwargs: Any) -> Any:
         return rowwise.run(native, function.__name__, args, kwargs)
     if function.__module__ == "torch.utils.checkpoint" and function.__name__ != "CheckpointFunction":
         with paused():
-            return native(*args, **kwargs)  # it only keeps a checkpoint's inputs
+            return native(*checkpoints.packed(args), **kwargs)  # it only keeps a checkpoint's inputs
     if kwargs or _torch.is_transforming() or _needs_whole_tensors(function):
         return entries.run_whole(function.__name__, native, args, kwargs)
     return _Application(function, scope if isinstance(scope, CallScope) else None, args).run()

@@ -18,6 +18,13 @@ def contiguous_strides(shape: Sequence[int]) -> Strides:
     return strides_in_order(shape, range(len(shape) - 1, -1, -1))
 
 
+@functools.lru_cache(maxsize=4096)
+def contiguous_whole(part: torch.Size, axis: int, length: int) -> tuple[torch.Size, Strides]:
+    """The shape and strides of a contiguous tensor that has a part of this shape."""
+    shape = with_length(part, axis, length)
+    return shape, contiguous_strides(shape)
+
+
 def strides_in_order(shape: Sequence[int], innermost_first: Sequence[int]) -> Strides:
     strides, step = [0] * len(shape), 1
     for axis in innermost_first:
@@ -28,8 +35,6 @@ def strides_in_order(shape: Sequence[int], innermost_first: Sequence[int]) -> St
 
 def dense_strides_like(shape: Sequence[int], part: Tensor) -> Strides:
     """Strides without gaps, in the order of the part's."""
-    if part.is_contiguous():
-        return contiguous_strides(shape)
     ranking = list(zip(part.stride(), part.shape, strict=True))
     return strides_in_order(shape, sorted(range(len(shape)), key=ranking.__getitem__))
 
@@ -45,5 +50,6 @@ def outline(shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype = t
     return torch.empty_strided(shape, strides, dtype=dtype, device="meta")
 
 
+@functools.lru_cache(maxsize=4096)
 def with_length(shape: Sequence[int], axis: int, length: int) -> torch.Size:
     return torch.Size((*shape[:axis], length, *shape[axis + 1 :]))

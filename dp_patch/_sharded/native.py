@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from dp_patch import _torch
-from dp_patch._sharded.tensor import Sharded, live, map_operands, whole_of
+from dp_patch._sharded.tensor import Sharded, all_spread, live, map_operands, whole_of
 
 
 def run(operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
@@ -49,13 +49,14 @@ def _refuse(operator: object, gradient: object = None) -> NoReturn:
 
 def make_all_real() -> None:
     """Give every spread tensor memory and a history of its own, so that it works without any of our patches."""
-    for tensor in list(live.values()):
+    for tensor in all_spread():
         whole = whole_of(tensor)
         is_tied = _torch.native_attribute(tensor, "grad_fn") is not None
         with _torch.natively():
             if not is_tied and whole.is_inference() == Tensor.is_inference(tensor):
                 with torch.inference_mode(whole.is_inference()), torch.enable_grad():
                     Tensor.requires_grad_(tensor, False)
+                    _torch.forget_accumulator(tensor)
                     _torch.set_data(tensor, whole.detach())
                     if whole.requires_grad:
                         _torch.tie(tensor, whole)

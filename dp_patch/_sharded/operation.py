@@ -115,8 +115,22 @@ class Operation:
 
     def share(self, axes: Mapping[Key, Axes], *, broadcasts: bool = False) -> Any:
         """Run on the parts, and put the results together. ``axes`` must list every tensor among the arguments."""
-        lane = self.align(axes, broadcasts=broadcasts)
+        lane = self._follow_first(axes) or self.align(axes, broadcasts=broadcasts)
         return self.assemble(self.each(lane.partition), lane)
+
+    def _follow_first(self, axes: Mapping[Key, Axes]) -> Lane | None:
+        """:meth:`align` for a layer, in fewer steps: the input is spread already, and all else goes everywhere."""
+        parts, own = parts_of(self.args[0]) if self.args else None, axes.get(0)
+        if parts is None or not own or own[parts.axis] is None or sum(map(bool, axes.values())) > 1:
+            return None
+        partition = parts.partition
+        if self.rule.is_heavy and not partition.is_balanced:
+            return None
+        for key, others in axes.items():
+            if not others and isinstance(value := self.get(key), Tensor):
+                self.set(key, self.copies(value, partition))
+        self.args[0] = PerPart(parts.use())
+        return Lane(own[parts.axis], partition)  # type: ignore[arg-type]
 
     def align(self, axes: Mapping[Key, Axes], *, broadcasts: bool = False, optional: bool = False) -> Lane:
         """Choose how to share out the call, and replace each operand by what the parts need of it."""
@@ -173,7 +187,7 @@ class Operation:
         if tensor.is_cpu and not (tensor.ndim and tensor.numel()):  # a number, or a placeholder
             return PerPart(repeat(tensor, len(partition.ranks)))
         by_rank = self.scope.copies(self._plain(tensor, partition), partition)
-        return PerPart([by_rank[rank] for rank in partition.ranks])
+        return PerPart(map(by_rank.__getitem__, partition.ranks))
 
     def gathered(self, tensor: Tensor) -> Tensor:
         """A plain tensor to read in place of an operand."""
@@ -195,16 +209,16 @@ class Operation:
     def each(self, partition: Partition) -> list[Any]:
         """The operator's result for each part."""
         count = len(partition.sizes)
-        columns = [_column(value, count) for value in self.args]
-        named = {name: _column(value, count) for name, value in self.kwargs.items()}
-        rows = zip(*columns, strict=True) if columns else repeat((), count)
+        columns = [value if type(value) is PerPart else _column(value, count) for value in self.args]
+        named = {name: _column(value, count) for name, value in self.kwargs.items()} if self.kwargs else None
         function, self.partition = self.function, partition
         if self.target is not None:
             self._begin_edit()
+        if columns and not (named or self.draws):
+            return list(map(function, *columns))
+        rows = enumerate(zip(*columns, strict=True) if columns else repeat((), count))
         with randomness.independent_draws(partition) if self.draws else _AS_IS:
-            if not named:
-                return [function(*row) for row in rows]
-            return [function(*row, **{n: own[index] for n, own in named.items()}) for index, row in enumerate(rows)]
+            return [function(*row, **{name: own[index] for name, own in (named or {}).items()}) for index, row in rows]
 
     def _begin_edit(self) -> None:
         parts = self.target._parts

@@ -21,15 +21,28 @@ class Partition:
         ranks: for each part, the place of its device among ``devices``. A device may hold several parts, or none.
         group: how many rows make up one sample, where that is known. They are kept on one device.
         places: for each part, its device.
+        longest: the index of a part with the most rows.
         reach: how many of the first devices it takes to cover all parts.
         is_balanced: no device has much more than it would get if the rows were dealt out evenly.
     """
 
-    __slots__ = ("devices", "group", "home", "is_balanced", "places", "ranks", "reach", "sizes", "starts", "total")
+    __slots__ = (
+        "devices",
+        "group",
+        "home",
+        "is_balanced",
+        "longest",
+        "places",
+        "ranks",
+        "reach",
+        "sizes",
+        "starts",
+        "total",
+    )
 
     def __init__(self, devices: Devices, ranks: tuple[int, ...], sizes: tuple[int, ...], group: int) -> None:
         self.devices, self.ranks, self.sizes, self.group = devices, ranks, sizes, group
-        self.home, self.reach = devices[0], max(ranks) + 1
+        self.home, self.reach, self.longest = devices[0], max(ranks) + 1, sizes.index(max(sizes))
         self.places = tuple(devices[rank] for rank in ranks)
         *self.starts, self.total = accumulate(sizes, initial=0)
         loads = [0] * len(devices)

@@ -71,9 +71,15 @@ class Parts:
     @classmethod
     def of(cls, tensors: Sequence[Tensor], axis: int, partition: Partition) -> "Parts":
         """For the new tensors that an operator has returned."""
-        shape = geometry.with_length(tensors[0].shape, axis, partition.total)
-        longest = tensors[partition.sizes.index(max(partition.sizes))]
-        return cls(tensors, axis, partition, shape, geometry.dense_strides_like(shape, longest))
+        shape, strides = geometry.contiguous_whole(tensors[0].shape, axis, partition.total)
+        longest = tensors[partition.longest]
+        return cls(
+            tensors,
+            axis,
+            partition,
+            shape,
+            strides if longest.is_contiguous() else geometry.dense_strides_like(shape, longest),
+        )
 
     @property
     def requires_grad(self) -> bool:

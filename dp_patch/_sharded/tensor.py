@@ -1,6 +1,7 @@
 """The tensor that the model sees. It has the whole batch's shape, and no memory of its own."""
 
 import copy
+import functools
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, ClassVar
@@ -19,7 +20,8 @@ NO_MEMORY = (
     'tensor.as_subclass(torch.Tensor), which is whole, or use mode="replicas".'
 )
 
-live: "weakref.WeakValueDictionary[int, Sharded]" = weakref.WeakValueDictionary()
+# Every spread tensor, by its id. A WeakValueDictionary would add a tenth to the host time of each operator.
+live: "dict[int, weakref.ref[Sharded]]" = {}
 
 
 class Sharded(Tensor):
@@ -46,7 +48,7 @@ class Sharded(Tensor):
     @staticmethod
     def _leave_devices() -> None:
         """Make every spread tensor whole. The simulator looks for this name, and calls it before its devices go."""
-        for tensor in list(live.values()):
+        for tensor in all_spread():
             tensor._parts.make_whole()
 
     @property
@@ -107,8 +109,12 @@ def wrap(parts: Parts) -> Sharded:
     # It claims a gradient where the parts need one, so that native code leaves a trace that `native` can refuse.
     tensor: Sharded = _torch.tensor_without_memory(Sharded, parts.shape, parts.strides, parts.tensors[0], NO_MEMORY)
     tensor._parts = parts
-    live[id(tensor)] = tensor
+    live[id(tensor)] = weakref.ref(tensor, functools.partial(live.pop, id(tensor)))
     return tensor
+
+
+def all_spread() -> list[Sharded]:
+    return [tensor for reference in list(live.values()) if (tensor := reference()) is not None]
 
 
 def from_parts(tensors: Sequence[Tensor], axis: int, partition: Partition) -> Sharded:

@@ -111,10 +111,16 @@ def outcome(seed, devices, skipped):
 
 
 def check(seeds, devices):
+    compared = 0
     for seed in seeds:
         skipped = set()
-        outcome(seed, None, skipped)
+        try:
+            outcome(seed, None, skipped)
+        except RuntimeError:  # older releases save more for backward, so more in-place edits spoil a graph
+            continue
         assert_equal(outcome(seed, devices, skipped), outcome(seed, None, skipped), where=f"seed {seed}")
+        compared += 1
+    assert compared > len(seeds) / 2
 
 
 @pytest.mark.filterwarnings("ignore::dp_patch.DataParallelWarning")
@@ -127,4 +133,4 @@ def test_chains_equal_the_plain_run(start, exact):
 def test_views_that_are_left_behind_are_found(exact, monkeypatch):
     monkeypatch.setattr(parts.Parts, "add_view", lambda self, view, step, detached=False: view)
     with pytest.raises(AssertionError, match="seed"):
-        check(range(CHAINS), exact)
+        check(range(4 * CHAINS), exact)

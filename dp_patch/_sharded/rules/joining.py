@@ -96,7 +96,7 @@ def _one_for_each_sample(operation: Operation, tensor: Tensor, counts: list[int]
     samples = operation.choose([(repeats, (axis,))], optional=True).partition
     operation.args = [
         operation.copies(tensor, samples),
-        PerPart(geometry.with_length(counts, axis, n) for n in samples.sizes),
+        PerPart(geometry.with_length(tuple(counts), axis, n) for n in samples.sizes),
     ]
     operation.kwargs = {}
     results = operation.each(samples)

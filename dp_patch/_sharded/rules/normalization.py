@@ -83,7 +83,7 @@ def _batch_norm(operation: Operation) -> Any:
     scale = (variance + operation.get("eps")).rsqrt()
     scale = scale if weight is None else scale * weight.view_as(scale)
     shift = -mean * scale if bias is None else bias.view_as(scale) - mean * scale
-    pairs = operation.copies(torch.stack([shift, scale]), partition)
+    pairs = map(Tensor.unbind, operation.copies(torch.stack([shift, scale]), partition))
     results = [torch.addcmul(pair[0], part, pair[1]).to(dtype) for part, pair in zip(parts.tensors, pairs, strict=True)]
     return from_parts(results, parts.axis, partition)
 

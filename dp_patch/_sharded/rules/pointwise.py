@@ -5,10 +5,10 @@ from typing import Any
 from torch import Tensor
 
 from dp_patch._sharded import geometry
-from dp_patch._sharded.operation import Key, NoRule, Operation
+from dp_patch._sharded.operation import Key, Lane, NoRule, Operation, PerPart
 from dp_patch._sharded.parts import Parts
 from dp_patch._sharded.table import broadcast, define, rule
-from dp_patch._sharded.tensor import from_parts, parts_of, wrap
+from dp_patch._sharded.tensor import Sharded, from_parts, parts_of, wrap
 
 _UNARY = (
     "abs absolute acos acosh angle arccos arccosh arcsin arcsinh arctan arctanh asin asinh atan atanh bitwise_not "
@@ -39,19 +39,14 @@ _PARAMETERS = (
 
 
 def pointwise(operation: Operation) -> Any:
-    keys: list[Key] = [index for index, value in enumerate(operation.args) if isinstance(value, Tensor)]
-    if operation.kwargs:
-        keys += [name for name, value in operation.kwargs.items() if isinstance(value, Tensor)]
-    operands = [operation.get(key) for key in keys]
-    ranks = [operand.ndim for operand in operands]
-    ndim = max(ranks)
-    lane = operation.align({key: broadcast(rank, ndim) for key, rank in zip(keys, ranks, strict=True)}, broadcasts=True)
+    leader = next((value for value in (*operation.args, *operation.kwargs.values()) if isinstance(value, Tensor)), None)
+    lane = _keep_split(operation) or _align(operation)
     results = operation.each(lane.partition)
-    first = parts_of(operands[0])
+    first = parts_of(leader)
     if first is None or operation.target is not None or not isinstance(results[0], Tensor):
         return operation.assemble(results, lane)
     if results[0] is first.tensors[0]:  # as from a conversion to the dtype that it has
-        return operands[0]
+        return leader
     if len(results) < lane.partition.total or "memory_format" in operation.kwargs:
         return from_parts(results, *lane)
     # Parts of one row do not show where their axis lies in memory. torch follows the first operand.
@@ -59,6 +54,41 @@ def pointwise(operation: Operation) -> Any:
     if parts.shape == first.shape and 0 not in first.strides:
         parts.strides = geometry.without_gaps(first.shape, first.strides)
     return wrap(parts)
+
+
+def _align(operation: Operation) -> Lane:
+    arguments: list[tuple[Key, object]] = [*enumerate(operation.args), *operation.kwargs.items()]
+    ranks: dict[Key, int] = {key: value.ndim for key, value in arguments if isinstance(value, Tensor)}
+    ndim = max(ranks.values())
+    return operation.align({key: broadcast(rank, ndim) for key, rank in ranks.items()}, broadcasts=True)
+
+
+def _keep_split(operation: Operation) -> Lane | None:
+    """:func:`_align` in fewer steps, where the spread operands are split alike and the plain ones have no rows."""
+    args, lead, plain = operation.args, None, []
+    for position, value in enumerate(args):
+        if type(value) is Sharded:
+            own = value._parts
+            lead = lead or own
+            if own.partition is not lead.partition or own.axis != lead.axis or len(own.shape) != len(lead.shape):
+                return None
+        elif isinstance(value, Tensor):
+            plain.append(position)
+    if (
+        lead is None
+        or operation.target is not None
+        or any(isinstance(own, Tensor) for own in operation.kwargs.values())
+    ):
+        return None
+    ndim = len(lead.shape)
+    for position in plain:
+        shape = args[position].shape
+        if len(shape) > ndim or (len(shape) >= ndim - lead.axis and shape[lead.axis - ndim] != 1):
+            return None
+    for position in plain:
+        args[position] = operation.copies(args[position], lead.partition)
+    operation.args = [PerPart(value._parts.use()) if type(value) is Sharded else value for value in args]
+    return Lane(lead.axis, lead.partition)
 
 
 define(f"{_UNARY} {_ACTIVATIONS} {_ARITHMETIC} {_LOGIC}", _PARAMETERS, pointwise, in_place=True)

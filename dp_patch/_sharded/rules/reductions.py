@@ -51,23 +51,26 @@ def widened(tensor: Tensor) -> Tensor:
     return tensor.float() if tensor.dtype in (torch.float16, torch.bfloat16) else tensor
 
 
-def _weighted(partials: Sequence[Tensor], partition: Partition) -> Tensor:
-    terms = (widened(own) * (size / partition.total) for own, size in zip(partials, partition.sizes, strict=True))
-    return functools.reduce(torch.add, terms)
+def _weighted(partials: Tensor, partition: Partition) -> Tensor:
+    """The mean along the first axis, which has an entry for each part."""
+    if len(set(partition.sizes)) == 1:
+        return widened(partials).mean(0)
+    terms = (own * (size / partition.total) for own, size in zip(widened(partials), partition.sizes, strict=True))
+    return functools.reduce(torch.add, terms)  # type: ignore[no-any-return]
 
 
 def _mean(operation: Operation, dims: tuple[int, ...]) -> Tensor:
     partition = operation.spread().partition
     partials = _partials(operation)
-    return _weighted(partials.unbind(), partition).to(partials.dtype)
+    return _weighted(partials, partition).to(partials.dtype)
 
 
 def moments(tensors: Sequence[Tensor], partition: Partition, dims: Sequence[int]) -> tuple[Tensor, Tensor]:
     """The biased variance and the mean over axes that include the split one, at home, with those axes kept."""
     pairs = [torch.stack(torch.var_mean(widened(part), list(dims), correction=0, keepdim=True)) for part in tensors]
     variances, means = movement.stacked(pairs, partition.home).unbind(1)
-    mean = _weighted(means.unbind(), partition)
-    return _weighted((variances + (means - mean).square()).unbind(), partition), mean
+    mean = _weighted(means, partition)
+    return _weighted(variances + (means - mean).square(), partition), mean
 
 
 def _spread_of_values(operation: Operation, dims: tuple[int, ...]) -> Any:
