@@ -48,7 +48,7 @@ def apply() -> None:
         _patch_forward()
         for owner, name, replacement in METHODS:
             _patches.wrap(owner, name, replacement)
-        _patches.add(_torch.function_base(), "apply", classmethod(functions.apply))
+        _patches.set(owner := _torch.owner_of_apply(), "apply", functions.replacement_for(owner))
         if not _torch.backward_asks_subclasses():
             _patches.divert_function(inspect.unwrap(torch.autograd.backward), backward.start)
         _patch_compiler_when_imported()

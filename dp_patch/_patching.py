@@ -19,7 +19,7 @@ class Patches:
     def __init__(self) -> None:
         self._undo_steps: list[Callable[[], object]] = []
         self._wrappers: dict[tuple[Any, Any], Callable[..., Any]] = {}
-        self._active: set[Callable[..., Any]] = set()
+        self._active = set[Callable[..., Any]]()
 
     def wrap(self, owner: object, name: str, replacement: Callable[..., Any]) -> None:
         """Route calls of ``owner.name`` through ``replacement(wrapped, *args, **kwargs)``."""
@@ -44,10 +44,10 @@ class Patches:
         function.__kwdefaults__ = {"_diverted_to": functools.partial(replacement, original)}
         function.__code__ = _diversion.__code__
 
-    def add(self, owner: type, name: str, value: object) -> None:
-        """Give a class an attribute that it has so far only inherited, or lacked."""
+    def set(self, owner: type, name: str, value: object) -> None:
+        """Give a class an attribute, in place of one that it has, inherits or lacks."""
+        self.on_undo(functools.partial(_restore, owner, name, value, vars(owner).get(name)))
         setattr(owner, name, value)
-        self.on_undo(functools.partial(_remove, owner, name, value))
 
     def on_undo(self, step: Callable[[], object]) -> None:
         self._undo_steps.append(step)
@@ -79,9 +79,12 @@ def _unwrap(owner: object, name: str, wrapper: Any) -> None:
         wrapt.unwrap_object(owner, name, wrapper)
 
 
-def _remove(owner: type, name: str, value: object) -> None:
+def _restore(owner: type, name: str, value: object, earlier: object) -> None:
     if vars(owner).get(name) is value:
-        delattr(owner, name)
+        if earlier is None:
+            delattr(owner, name)
+        else:
+            setattr(owner, name, earlier)
 
 
 def _diversion(*args: Any, _diverted_to: Any, **kwargs: Any) -> Any:

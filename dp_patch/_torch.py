@@ -497,13 +497,29 @@ def tie(tensor: Tensor, source: Tensor) -> None:
         _Tie.apply(tensor, source)
 
 
-def function_base() -> type:
-    """The class whose ``apply`` every ``autograd.Function`` ends up in, also through a name that was bound earlier."""
-    return torch.autograd.function._SingleLevelFunction
+# Newer releases enter an `autograd.Function` in C. So `f = MyFunction.apply`, bound before `enable()`, misses us.
+APPLY_IS_NATIVE = hasattr(torch.autograd.function, "_call_custom_function_call")
 
 
-def apply_natively(function: type, /, *args: Any, **kwargs: Any) -> Any:
-    return super(function_base(), function).apply(*args, **kwargs)  # type: ignore[arg-type]
+def owner_of_apply() -> type:
+    """The last class in Python whose ``apply`` every ``autograd.Function`` passes through."""
+    return torch.autograd.Function if APPLY_IS_NATIVE else torch.autograd.function._SingleLevelFunction
+
+
+def has_setup_context(function: Any) -> bool:
+    return function.setup_context is not torch.autograd.Function.setup_context
+
+
+def is_in_unseen_function() -> bool:
+    """Whether this is the forward of an ``autograd.Function``, outside :func:`seen_function`.
+
+    Such a forward runs with forward-mode derivatives off, and nothing else does but inference mode.
+    """
+    return not (_C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
+
+
+def seen_function() -> contextlib.AbstractContextManager[Any]:
+    return torch.autograd.forward_ad._set_fwd_grad_enabled(True) if APPLY_IS_NATIVE else _AS_IS
 
 
 def function_of(node: Any) -> type | None:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from dp_patch import _torch
-from dp_patch._exact import arguments, backward, entries
+from dp_patch._exact import arguments, backward, entries, functions
 from dp_patch._exact.log import CallLog
 from dp_patch._exact.model import Model
 from dp_patch._exact.scope import CallScope
@@ -34,6 +34,8 @@ class Setting:
 
 def call(module: nn.Module, function: Callable[..., Any], args: Any, kwargs: Any, setting: Setting) -> Any:
     home, backward.is_needed = setting.devices[0], True
+    if not setting.transport.journal.work:  # its first
+        functions.rebind_early_names(setting.model.modules.values())
     given = arguments.tensors_among((args, kwargs))
     args, kwargs = arguments.brought_home((args, kwargs), given, home)
     scope = _scope_for(module, given, setting)

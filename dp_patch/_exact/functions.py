@@ -4,12 +4,14 @@ Its forward and backward see ordinary spread tensors, so they may look across th
 """
 
 import contextlib
-import functools
-from collections.abc import Iterator, Sequence
+import inspect
+import sys
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from types import BuiltinMethodType, ModuleType
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from dp_patch import _torch
 from dp_patch._exact import checkpoints, entries, rowwise
@@ -20,9 +22,30 @@ from dp_patch._sharded.parts import Parts
 from dp_patch._sharded.tensor import Sharded, from_parts, live, operands_in, parts_of, plain_tensors_of, whole_of, wrap
 
 
-def apply(function: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """What ``Function.apply`` does while dp_patch is enabled."""
-    native = functools.partial(_torch.apply_natively, function)
+def replacement_for(owner: type) -> Any:
+    """What stands for ``owner.apply`` while dp_patch is enabled."""
+    earlier = inspect.getattr_static(owner, "apply")
+
+    def apply(function: Any, /, *args: Any, **kwargs: Any) -> Any:
+        return _apply(earlier.__get__(None, function), function, args, kwargs)
+
+    return classmethod(apply)
+
+
+def rebind_early_names(modules: Iterable[nn.Module]) -> None:
+    """Lead ``f = MyFunction.apply`` to us, in globals, classes and modules, where it was bound before ``enable()``."""
+    if _torch.APPLY_IS_NATIVE:
+        modules = list(modules)
+        files = [own for own in list(sys.modules.values()) if type(own) is ModuleType]
+        for owner in (*files, *modules, *{kind for module in modules for kind in type(module).__mro__}):
+            for name, value in list(vars(owner).items()):
+                if type(value) is BuiltinMethodType and value.__name__ == "apply":
+                    function = value.__self__
+                    if issubclass(type(function), type) and issubclass(function, torch.autograd.Function):  # type: ignore[arg-type]
+                        setattr(owner, name, vars(torch.autograd.Function)["apply"].__get__(None, function))
+
+
+def _apply(native: Callable[..., Any], function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     if issubclass(function, _torch.OwnFunction):
         return native(*args, **kwargs)
     args = rowwise.on_this_device(args)
@@ -34,6 +57,10 @@ def apply(function: Any, /, *args: Any, **kwargs: Any) -> Any:
     if function.__module__ == "torch.utils.checkpoint" and function.__name__ != "CheckpointFunction":
         with paused():
             return native(*checkpoints.packed(args), **kwargs)  # it only keeps a checkpoint's inputs
+    if _torch.has_setup_context(function):  # which gets all inputs, the defaults too
+        bound = inspect.signature(function.forward).bind(*args, **kwargs)
+        bound.apply_defaults()
+        args, kwargs = bound.args, bound.kwargs
     if kwargs or _torch.is_transforming() or _needs_whole_tensors(function):
         return entries.run_whole(function.__name__, native, args, kwargs)
     return _Application(function, scope if isinstance(scope, CallScope) else None, args).run()
@@ -169,13 +196,14 @@ class _Application:
 
     def forward(self, node: Any) -> tuple[Any, ...]:
         function, context = self._function, self._context
-        if function.setup_context is _torch.function_base().setup_context:  # type: ignore[attr-defined]
-            output = function.forward(context, *self._args)
-        else:
-            output = function.forward(*self._args)
-            function.setup_context(context, self._args, output)
+        with _torch.seen_function():
+            if _torch.has_setup_context(function):
+                output = function.forward(*self._args)
+                function.setup_context(context, self._args, output)
+            else:
+                output = function.forward(context, *self._args)
         self._is_single = not isinstance(output, tuple)
-        with paused():
+        with paused(), _torch.seen_function():
             return self._hand_over(node, [output] if self._is_single else list(output))
 
     def _hand_over(self, node: Any, outputs: list[Any]) -> tuple[Any, ...]:

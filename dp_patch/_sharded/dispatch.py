@@ -23,6 +23,9 @@ _ORDINARY = frozenset({Sharded, Tensor, nn.Parameter})
 
 
 def run(function: Any, types: Any, args: Sequence[Any], kwargs: dict[str, Any], scope: Scope = OUTSIDE) -> Any:
+    if _torch.APPLY_IS_NATIVE and _torch.is_in_unseen_function():
+        native.guard_gradients(operands_in((args, kwargs)), native.UNSEEN_FUNCTION)
+        return run_unknown(function, args, kwargs, scope)
     rule = RULES.get(function)
     if rule is None:
         handler = HANDLERS.get(function)

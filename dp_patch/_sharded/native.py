@@ -14,6 +14,17 @@ from torch import Tensor
 from dp_patch import _torch
 from dp_patch._sharded.tensor import Sharded, all_spread, live, map_operands, whole_of
 
+_NATIVE_CODE = (
+    "dp_patch: native code called {} on a tensor whose rows lie on several devices, and the gradient cannot return "
+    "that way. If that code treats rows independently, wrap its caller in dp_patch.rowwise(). Otherwise pass it "
+    'tensor.as_subclass(torch.Tensor), which is whole, or use mode="replicas".'
+)
+UNSEEN_FUNCTION = (
+    "dp_patch: an autograd.Function got a tensor whose rows lie on several devices, through a name that was bound to "
+    "its apply() before dp_patch was enabled. The gradient cannot return that way. Call it as MyFunction.apply(...), "
+    "or call dp_patch.enable() before that name is bound."
+)
+
 
 def run(operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     def plain(tensor: Tensor) -> Tensor:
@@ -22,7 +33,9 @@ def run(operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         with _torch.above_autograd():
             whole: Tensor = whole_of(tensor)
             if whole.requires_grad:
-                _guard_gradient(tensor, operator)
+                guard_gradients([tensor], _NATIVE_CODE.format(operator))
+                if torch.is_grad_enabled() and not _torch.native_attribute(tensor, "requires_grad"):
+                    _refuse(_NATIVE_CODE.format(operator))
         return whole
 
     plain_args, plain_kwargs = map_operands(plain, (args, kwargs))
@@ -30,21 +43,17 @@ def run(operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     return args[0] if args and result is plain_args[0] and type(args[0]) is Sharded else result
 
 
-def _guard_gradient(tensor: Sharded, operator: object) -> None:
-    is_traced = _torch.native_attribute(tensor, "requires_grad")
-    with _torch.natively():
-        if is_traced and not (_torch.native_attribute(tensor, "grad_fn") or _torch.gradient_hooks_of(tensor)):
-            Tensor.register_hook(tensor, functools.partial(_refuse, operator))
-    if not is_traced and torch.is_grad_enabled():
-        _refuse(operator)
+def guard_gradients(tensors: Sequence[Tensor], refusal: str) -> None:
+    """Raise if a gradient ever arrives at the empty stand-in of one of these."""
+    for tensor in tensors:
+        if type(tensor) is Sharded and _torch.native_attribute(tensor, "requires_grad"):
+            with _torch.natively():
+                if not (_torch.native_attribute(tensor, "grad_fn") or _torch.gradient_hooks_of(tensor)):
+                    Tensor.register_hook(tensor, functools.partial(_refuse, refusal))
 
 
-def _refuse(operator: object, gradient: object = None) -> NoReturn:
-    raise RuntimeError(
-        f"dp_patch: native code called {operator} on a tensor whose rows lie on several devices, and the gradient "
-        "cannot return that way. If that code treats rows independently, wrap its caller in dp_patch.rowwise(). "
-        'Otherwise pass it tensor.as_subclass(torch.Tensor), which is whole, or use mode="replicas".'
-    )
+def _refuse(refusal: str, gradient: object = None) -> NoReturn:
+    raise RuntimeError(refusal)
 
 
 def make_all_real() -> None:

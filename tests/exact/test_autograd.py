@@ -1,7 +1,9 @@
 """Hooks, `autograd.grad`, functions, checkpoints and TorchScript keep their meaning on spread tensors."""
 
+import contextlib
 import ctypes
 import functools
+import types
 
 import pytest
 import torch
@@ -217,7 +219,7 @@ def _edited_view(self, h):
     return h
 
 
-bound_before_enable = Reversed.apply
+bound_before_enable, out_of_reach = Reversed.apply, [Reversed.apply, Same.apply]
 
 FUNCTIONS = {
     "several outputs": lambda self, h: Centred.apply(h, self.head.bias, "abc")[0],
@@ -229,6 +231,13 @@ FUNCTIONS = {
     "a product": lambda self, h: Product.apply(h, self.head.weight),
     "a product of plain tensors": lambda self, h: Product.apply(torch.ones(ROWS, WIDTH).cuda(), self.head.weight) * h,
 }
+
+
+@pytest.mark.parametrize("apply", out_of_reach, ids=["a view", "its input"])
+def test_a_function_that_was_bound_early_and_put_away_is_right_or_refused(apply, devices):
+    is_native = isinstance(apply, types.BuiltinMethodType)  # as in newer releases of torch
+    with pytest.raises(RuntimeError, match="dp_patch: ") if is_native else contextlib.nullcontext():
+        assert_exact(one_step(lambda self, x: self.head(apply(self.layer(x)))), devices)
 
 
 @pytest.mark.parametrize("function", FUNCTIONS)
