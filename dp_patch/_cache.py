@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from dp_patch import _lease, _options, _torch, _warnings
+from dp_patch import _lease, _torch, _warnings
 from dp_patch._exact.model import Model
 from dp_patch._exact.weights import Habits
 from dp_patch._flow import shared
@@ -21,9 +21,11 @@ from dp_patch._lease import Lease
 from dp_patch._lock import LOCK
 from dp_patch._replicas.survey import Snapshot, Survey
 from dp_patch._replicas.tree import Tree
+from dp_patch._sharded.tensor import Sharded, whole_of
 from dp_patch._state import descriptor, notes, shards
 from dp_patch._state.batch import Batch
-from dp_patch._transport.channel import Channel, Transport
+from dp_patch._transport import held
+from dp_patch._transport.channel import Channel
 from dp_patch._transport.held import HeldGradients
 
 _IDLE_TREES_PER_DEVICE = 4
@@ -78,17 +80,16 @@ class Cache:
             if self._ran_inference and not torch.is_inference_mode_enabled():
                 shared.thaw_all(context)
             self._ran_inference = torch.is_inference_mode_enabled()
-            transport = self._transport(snapshot.parameters, detach, request.no_sync)
+            transport = self.channel.open(snapshot.parameters, torch.is_grad_enabled() and not detach, request.no_sync)
             lease = Lease(context, transport, request.dim, request.exposed)
         lease.dress()
         return lease
 
-    def open_exact_call(self, model: Model, devices: Sequence[torch.device], no_sync: bool) -> Transport:
+    def note_exact_call(self, model: Model, devices: Sequence[torch.device]) -> None:
         with LOCK:
             self.members, self.devices = dict.fromkeys(model.modules, 0), devices
             self.journal.calls += 1
             self.journal.exact_calls += 1
-            return self._transport(model.parameters.values(), False, no_sync)
 
     def await_return(self, lease: Lease) -> None:
         """From now on, ``lease`` is taken back as soon as nobody holds its replicas."""
@@ -129,7 +130,6 @@ class Cache:
     def dissolve(self) -> None:
         """The source has died. Break the cycle from here through its attributes and back."""
         self._forget()
-        self.channel.held.discard()
 
     def _snapshot(self, root: nn.Module) -> Snapshot:
         snapshot = self._survey.snapshot() if self._survey else None
@@ -138,10 +138,6 @@ class Cache:
             self._survey, self._idle, self.members = survey, {}, survey.outline.index
             snapshot = survey.snapshot()
         return snapshot
-
-    def _transport(self, parameters: Iterable[torch.Tensor], detach: bool, no_sync: bool) -> Transport:
-        always_kept = _options.value_of("broadcast") == "changed"
-        return self.channel.open(parameters, detach=detach, no_sync=no_sync, always_kept=always_kept)
 
     def _take_back(self, lease: Lease, waited: bool) -> None:
         self._lent.discard(lease)
@@ -206,24 +202,23 @@ def caches_around(model: nn.Module) -> list[Cache]:
 
 
 def settle(modules: Iterable[nn.Module], *, detach: bool = False) -> None:
+    modules = list(modules)
+    for attributes in map(vars, modules):
+        for name in [name for name, value in attributes.items() if type(value) is Sharded]:
+            whole = whole_of(attributes[name])
+            attributes[name] = whole.detach() if detach else whole
     values = [value for module in modules for value in vars(module).values()]
     shards.settle([value for value in values if type(value) is shards.Shards], detach=detach)
 
 
 def release_all() -> None:
     with LOCK:
+        held.deliver_all()
         for cache in list(live):
             cache.release()
             cache.channel.held = HeldGradients()  # graphs from before must not hold anything any more
         shards.settle(list(shards.live))  # of modules that have left their tree
         descriptor.remove_unused()
-
-
-def deliver_gradients(model: nn.Module) -> None:
-    """Add the gradients that ``no_sync`` holds for ``model`` to ``.grad``. Costs nothing if there are none."""
-    if any(cache.channel.held for cache in all_caches()):
-        for cache in caches_around(model):
-            cache.channel.held.deliver()
 
 
 def keep_journals() -> list[Journal]:

@@ -8,6 +8,7 @@ from torch import nn
 from dp_patch import _cache, _torch, _warnings
 from dp_patch._replicas import parameter
 from dp_patch._replicas.tree import is_replica
+from dp_patch._transport import held
 
 
 def apply(wrapped: Callable[..., Any], module: nn.Module, /, fn: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -22,8 +23,7 @@ def apply(wrapped: Callable[..., Any], module: nn.Module, /, fn: Callable[..., A
             attributes[_torch.PARAMETERS] = own
 
     caches = [cache for cache in _cache.all_caches() if id(module) in cache.members] if _cache.live else ()
-    for cache in caches:
-        cache.channel.held.deliver()  # while `.grad` still has the device and dtype of the shares
+    held.deliver_for(module.parameters(recurse=False))  # while they still have the device and dtype of the shares
     result = wrapped(module, fn, *args, **kwargs)
     for cache in caches:
         tensors = (*module.parameters(recurse=False), *module.buffers(recurse=False))

@@ -11,29 +11,33 @@ import wrapt
 from torch import nn
 from torch.utils.hooks import RemovableHandle
 
-from dp_patch import _cache, _call, _conversion, _no_sync, _scatter, _torch, _warnings, _ways, _workers
+from dp_patch import _cache, _call, _conversion, _no_sync, _scatter, _torch, _warnings, _workers
 from dp_patch._exact import backward, checkpoints, encoders, entries, functions
 from dp_patch._flow import handles
 from dp_patch._patching import Patches, without_our_wrapper
 from dp_patch._replicas import parameter
 from dp_patch._sharded import native
+from dp_patch._wrapper import attributes, forward
+from dp_patch._wrapper.checkpoints import load_state_dict
 
 # Class, attribute, replacement.
 METHODS: tuple[tuple[object, str, Callable[..., Any]], ...] = (
     (_torch.DataParallel, "replicate", _call.replicate_method),
     (nn.Module, _torch.APPLY, _conversion.apply),
+    (nn.Module, "load_state_dict", load_state_dict),
     (nn.Parameter, "__new__", parameter.new_parameter),
     (RemovableHandle, "__init__", handles.create),
     (RemovableHandle, "remove", handles.remove),
     (nn.TransformerEncoder, "forward", encoders.forward),
     (*_torch.checkpoint_entry(), checkpoints.make_hooks),
+    *((*entry, checkpoints.save_inputs) for entry in _torch.checkpoint_input_entries()),
     *((*entry, backward.run) for entry in _torch.backward_entries()),
     *((*entry, entries.enter_script) for entry in _torch.script_entries()),
     *((*entry, entries.enter_transform) for entry in _torch.transform_entries()),
 )
 # Submodule of torch.nn.parallel, function, replacement. Every module that has imported the function is patched too.
 FUNCTIONS: tuple[tuple[str, str, Callable[..., Any]], ...] = (
-    ("data_parallel", "data_parallel", _ways.data_parallel),
+    ("data_parallel", "data_parallel", forward.data_parallel),
     ("replicate", "replicate", _call.replicate),
     ("parallel_apply", "parallel_apply", _call.parallel_apply),
     ("scatter_gather", "scatter", _scatter.scatter),
@@ -48,6 +52,10 @@ def apply() -> None:
         _patch_forward()
         for owner, name, replacement in METHODS:
             _patches.wrap(owner, name, replacement)
+        for name, method in attributes.METHODS.items():
+            if name not in vars(_torch.DataParallel):  # or the program has made its own arrangement
+                _patches.set(_torch.DataParallel, name, method)
+        _patches.set(torch.Tensor, "__setattr__", native.set_attribute)
         _patches.set(owner := _torch.owner_of_apply(), "apply", functions.replacement_for(owner))
         if not _torch.backward_asks_subclasses():
             _patches.divert_function(inspect.unwrap(torch.autograd.backward), backward.start)
@@ -73,15 +81,14 @@ def undo() -> None:
             backward.is_needed = False
         finally:
             _patches.undo()
-            _no_sync.disarm()
             _workers.stop()
 
 
 def _patch_forward() -> None:
     if _torch.is_stock(without_our_wrapper(_torch.DataParallel.forward)):
-        _patches.wrap(_torch.DataParallel, "forward", _ways.forward)
+        _patches.wrap(_torch.DataParallel, "forward", forward.forward)
     else:  # we do not call what we replace, so on top we would cut the other library off
-        _patches.divert(_torch.parallel_module("data_parallel"), "forward", _ways.forward)
+        _patches.divert(_torch.parallel_module("data_parallel"), "forward", forward.forward)
 
 
 def _patch_compiler_when_imported() -> None:

@@ -1,41 +1,41 @@
 """What the core offers to integrations and to the command line, beyond the public API."""
 
-from dp_patch._cache import deliver_gradients, keep_journals
+from dp_patch._cache import keep_journals
+from dp_patch._no_sync import is_inside as is_inside_no_sync
+from dp_patch._no_sync import no_sync
+from dp_patch._options import value_of as option
 from dp_patch._replicas.running import RunningReplica, current_replica
 from dp_patch._report import report_of
 from dp_patch._state.batch import Batch
 from dp_patch._state.declarations import provide_rules
 from dp_patch._state.rules import RULES, Rule
 from dp_patch._state.values import weighted_mean
-from dp_patch._torch import (
-    BUFFERS,
-    CALL_OVERRIDE,
-    CHILDREN,
-    REPLICATE,
-    call_without_override,
-    is_checkpointing,
-    version,
-)
+from dp_patch._torch import BUFFERS, CHILDREN, REPLICATE, DataParallel
 from dp_patch._warnings import Site, warn_once
+from dp_patch._wrapper.forward import call_method, drivers, is_written_for_replicas, run_forward, steps_are_exact
 
 __all__ = [
     "BUFFERS",
-    "CALL_OVERRIDE",
     "CHILDREN",
     "REPLICATE",
     "RULES",
     "Batch",
+    "DataParallel",
     "Rule",
     "RunningReplica",
     "Site",
-    "call_without_override",
+    "call_method",
     "current_replica",
-    "deliver_gradients",
-    "is_checkpointing",
+    "drivers",
+    "is_inside_no_sync",
+    "is_written_for_replicas",
     "keep_journals",
+    "no_sync",
+    "option",
     "provide_rules",
     "report_of",
-    "version",
+    "run_forward",
+    "steps_are_exact",
     "warn_once",
     "weighted_mean",
 ]

@@ -8,22 +8,29 @@ import importlib
 import inspect
 import operator
 import sys
-import traceback
 from collections.abc import Callable, Iterator, Sequence
 from types import FrameType, FunctionType
 from typing import Any
 
 import torch
-import wrapt
 from torch import Tensor, nn
 
 PARAMETERS, BUFFERS, CHILDREN = "_parameters", "_buffers", "_modules"
 FORMER_PARAMETERS = "_former_parameters"
 NON_PERSISTENT = "_non_persistent_buffers_set"
 IS_REPLICA = "_is_replica"
+STATE_METADATA = "_metadata"
+# The beginnings of names by which torch and accelerate tell what they have done to this very module.
+OWN_MARKS = (
+    IS_REPLICA,
+    FORMER_PARAMETERS,
+    "_orig_mod",
+    "_torchdynamo",
+    "_is_accelerate",
+    "_original_forward",
+    "_hf_hook",
+)
 APPLY, REPLICATE = "_apply", "_replicate_for_data_parallel"
-# What `Module.__call__` runs instead, if a module has it. Unlike `forward`, it encloses the hooks.
-CALL_OVERRIDE = "_compiled_call_impl"
 FORWARD_HOOKS = ("_forward_hooks", "_forward_pre_hooks")
 HOOKS = tuple(name for name, value in vars(nn.Module()).items() if "_hooks" in name and isinstance(value, dict))
 # An RNN derives these from its own weights, so they describe one device only.
@@ -45,6 +52,7 @@ _REQUIRED = (
     "torch._C:_functorch.pop_dynamic_layer_stack",
     "torch._C:_functorch.push_dynamic_layer_stack",
     "torch._C:_get_function_stack_at",
+    "torch._C:_is_fwd_grad_enabled",
     "torch._C:_len_torch_function_stack",
     "torch._C:_nn._parse_to",
     "torch._C:_pop_torch_function_stack",
@@ -55,8 +63,7 @@ _REQUIRED = (
     "torch:Tensor._post_accumulate_grad_hooks",
     "torch:Tensor._version",
     "torch:_foreach_add_",
-    "torch:_foreach_neg_",
-    "torch:_foreach_norm",
+    "torch:_foreach_mul",
     "torch:_has_compatible_shallow_copy_type",
     "torch._utils:ExceptionWrapper",
     "torch._utils:_get_available_device_type",
@@ -65,6 +72,7 @@ _REQUIRED = (
     "torch.autograd:_is_checkpoint_valid",
     "torch.autograd:_profiler_enabled",
     "torch.autograd.forward_ad:_current_level",
+    "torch.autograd.forward_ad:_set_fwd_grad_enabled",
     "torch.autograd.function:_SingleLevelFunction",
     "torch.autograd.grad_mode:_unsafe_preserve_version_counter",
     "torch.nn:DataParallel.forward",
@@ -72,7 +80,6 @@ _REQUIRED = (
     "torch.nn:DataParallel.replicate",
     "torch.nn:Module._apply",
     "torch.nn:Module._call_impl",
-    "torch.nn:Module._compiled_call_impl",
     "torch.nn:Module._replicate_for_data_parallel",
     "torch.nn.modules.batchnorm:_NormBase",
     "torch.nn.parallel._functions:ReduceAddCoalesced",
@@ -81,7 +88,6 @@ _REQUIRED = (
     "torch.nn.parallel.replicate:replicate",
     "torch.nn.parallel.scatter_gather:scatter",
     "torch.nn.parallel.scatter_gather:scatter_kwargs",
-    "torch.optim.optimizer:register_optimizer_step_pre_hook",
     "torch.overrides:enable_reentrant_dispatch",
     "torch.utils.checkpoint:_checkpoint_hook",
     "torch.utils.hooks:RemovableHandle.remove",
@@ -169,10 +175,6 @@ def overrides_replication(kind: type[nn.Module]) -> bool:
 
 def replicate_one(module: nn.Module) -> nn.Module:
     return module._replicate_for_data_parallel()  # type: ignore[no-any-return]
-
-
-def call_without_override(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-    return type(module)._call_impl(module, *args, **kwargs)
 
 
 def never_resizes_buffers(kind: type[nn.Module]) -> bool:
@@ -268,6 +270,12 @@ def checkpoint_entry() -> tuple[object, str]:
     return importlib.import_module("torch.utils.checkpoint")._checkpoint_hook, "__init__"
 
 
+def checkpoint_input_entries() -> list[tuple[object, str]]:
+    """What saves such a checkpoint's inputs, in the releases where that is no ``autograd.Function``."""
+    frame = importlib.import_module("torch.utils.checkpoint")._CheckpointFrame
+    return [(frame, "save_inputs")] if hasattr(frame, "save_inputs") else []
+
+
 def backward_entries() -> list[tuple[object, str]]:
     """What each backward passes through, with the inputs that it is limited to as its fifth argument. Not in 2.1."""
     return [(torch.autograd, "_engine_run_backward")] if hasattr(torch.autograd, "_engine_run_backward") else []
@@ -294,19 +302,6 @@ def running_modules() -> Iterator[nn.Module]:
         if frame.f_code is _MODULE_CALL:
             yield frame.f_locals["self"]
         frame = frame.f_back
-
-
-def optimizers_without_hooks() -> list[type]:
-    """The optimizer classes from whose ``step`` the compiler of torch 2.1 has stripped the hooks, for good."""
-
-    def runs_hooks(step: Any) -> bool:
-        codes = (getattr(function, "__code__", None) for function in wrapt.wrapper_chain(step))
-        return any(code and "_global_optimizer_pre_hooks" in code.co_names for code in codes)
-
-    kinds = [kind for kind in vars(torch.optim).values() if isinstance(kind, type) and "step" in vars(kind)]
-    return [
-        kind for kind in kinds if getattr(vars(kind)["step"], "hooked", False) and not runs_hooks(vars(kind)["step"])
-    ]
 
 
 # Tensors
@@ -519,7 +514,7 @@ def is_in_unseen_function() -> bool:
 
 
 def seen_function() -> contextlib.AbstractContextManager[Any]:
-    return torch.autograd.forward_ad._set_fwd_grad_enabled(True) if APPLY_IS_NATIVE else _AS_IS
+    return torch.autograd.forward_ad._set_fwd_grad_enabled(True)
 
 
 def function_of(node: Any) -> type | None:
@@ -551,26 +546,52 @@ def will_accumulate(node: Any) -> bool:
         return False
 
 
-def is_checkpointing() -> bool:
-    """Whether this thread is inside a function that was passed to ``checkpoint``, in its first run or a later one."""
-    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
-    return any(frame.f_globals.get("__name__") == "torch.utils.checkpoint" for frame in frames)
-
-
 def is_plain_backward() -> bool:
     """Whether the running backward is neither ``autograd.grad`` nor limited to some ``inputs``."""
     return bool(torch.autograd._is_checkpoint_valid())
 
 
-def negate_zeros(tensors: list[Tensor]) -> None:
-    """Leaves all other values as they are, because -0.0 + 0.0 is 0.0."""
-    torch._foreach_neg_(tensors)
-    torch._foreach_add_(tensors, 0.0)
-    torch._foreach_neg_(tensors)
+# Past the property that held gradients put on `nn.Parameter`.
+gradient_of: Callable[[Tensor], Tensor | None] = Tensor.grad.__get__  # type: ignore[union-attr]
+set_gradient: Callable[[Tensor, Tensor | None], None] = Tensor.grad.__set__  # type: ignore[union-attr]
 
 
-def absolute_sums(tensors: list[Tensor]) -> list[Tensor]:
-    return list(torch._foreach_norm(tensors, 1))
+def govern_gradients(governor: property | None) -> None:
+    """Put a property in place of every parameter's gradient, under both of its names, or take it away."""
+    for name in ("grad", "_grad"):
+        if governor is not None:
+            setattr(nn.Parameter, name, governor)
+        elif name in vars(nn.Parameter):
+            delattr(nn.Parameter, name)
+
+
+def is_gradient_shared(parameter: Tensor) -> bool:
+    """Whether somebody holds its ``.grad``, a view of that, or a tensor of which that is a view."""
+    with natively():
+        return gradient_of(parameter) is not None and _holders_of_gradient(parameter) != _holders_of_own_gradient()
+
+
+def _holders_of_gradient(parameter: Tensor) -> tuple[int, int, bool]:
+    gradient: Any = gradient_of(parameter)
+    return sys.getrefcount(gradient), _owners(gradient), gradient._base is None
+
+
+@functools.cache
+def _holders_of_own_gradient() -> tuple[int, int, bool]:
+    parameter = torch.zeros(1, device="cpu")
+    set_gradient(parameter, torch.zeros(1, device="cpu"))
+    return _holders_of_gradient(parameter)
+
+
+def add_in_place(tensors: list[Tensor], others: list[Tensor]) -> None:
+    torch._foreach_add_(tensors, others)
+
+
+def copies_of(tensors: list[Tensor]) -> list[Tensor]:
+    """Like ``clone`` for each, in few kernels."""
+    if not tensors or any(tensor.is_sparse for tensor in tensors):
+        return [tensor.clone() for tensor in tensors]
+    return list(torch._foreach_mul(tensors, 1))
 
 
 def current_backward() -> int:

@@ -25,7 +25,7 @@ class Gan(pl.LightningModule):
 
     def training_step(self, real: Tensor, batch_idx: int) -> None:
         for_generator, for_critic = self.optimizers()
-        fake = self(torch.randn_like(real))  # this call, and those to the critic, are split across the devices
+        fake = self(torch.randn_like(real))
         self.descend(for_critic, (F.softplus(self.critic(fake.detach())) + F.softplus(-self.critic(real))).mean())
         self.descend(for_generator, F.softplus(-self.critic(fake)).mean())
 
@@ -48,9 +48,8 @@ class Gan(pl.LightningModule):
 def main() -> tuple[float, float, set[int]]:
     logging.getLogger("pytorch_lightning").setLevel(logging.ERROR)
     torch.manual_seed(0)
-    gan, used = Gan(), set()
+    gan = Gan()
     before = gan.distance()
-    gan.critic.register_forward_hook(lambda critic, inputs, output: used.add(output.device.index))
     with two_devices(), dp_patch.enabled():
         trainer = pl.Trainer(
             accelerator="gpu",
@@ -64,6 +63,7 @@ def main() -> tuple[float, float, set[int]]:
         )
         trainer.fit(gan, DataLoader(CENTRE + 0.5 * torch.randn(40 * 64, 2), batch_size=64))
     after = gan.distance()
+    used = {device for device, share in enumerate(dp_patch.explain(gan).shares) if share}
     print(f"Lightning {pl.__version__}: {trainer.global_step} optimizer steps for 40 batches on devices {sorted(used)}")
     print(f"Distance between the generated and the real centre: {before:.2f} before, {after:.2f} after")
     return before, after, used

@@ -99,3 +99,14 @@ def one_step(forward, **attributes):
 
 def no_sync(call):
     return call.no_sync() if isinstance(call, nn.DataParallel) else contextlib.nullcontext()
+
+
+def devices_seen_by(layer):
+    """A set that gains the index of every device on which `layer` computes rows, as a replica or in an exact call."""
+    seen = set()
+
+    def note(rows):
+        seen.add(rows.device.index)
+
+    layer.register_forward_hook(lambda layer, inputs, out: (dp_patch.rowwise(note) if is_spread(out) else note)(out))
+    return seen

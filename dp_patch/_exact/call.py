@@ -15,8 +15,8 @@ from dp_patch._exact.scope import CallScope
 from dp_patch._exact.splitting import Splitter
 from dp_patch._exact.weights import Habits, Weights
 from dp_patch._sharded.partition import Devices
-from dp_patch._sharded.tensor import NO_MEMORY, plain_tensors_of
-from dp_patch._transport.channel import Transport
+from dp_patch._sharded.tensor import NO_MEMORY, plain_tensors_of, whole_of
+from dp_patch._transport.channel import Channel
 from dp_patch._warnings import add_note
 
 
@@ -28,16 +28,19 @@ class Setting:
     devices: Devices
     dim: int
     output_device: torch.device
-    transport: Transport
+    channel: Channel
+    no_sync: bool
     habits: Habits
+    moves_arguments: bool  # as stock's forward does. Other methods get them where their caller has put them.
 
 
 def call(module: nn.Module, function: Callable[..., Any], args: Any, kwargs: Any, setting: Setting) -> Any:
     home, backward.is_needed = setting.devices[0], True
-    if not setting.transport.journal.work:  # its first
+    if not setting.channel.journal.work:  # its first
         functions.rebind_early_names(setting.model.modules.values())
     given = arguments.tensors_among((args, kwargs))
-    args, kwargs = arguments.brought_home((args, kwargs), given, home)
+    if setting.moves_arguments:
+        args, kwargs = arguments.brought_home((args, kwargs), given, home)
     scope = _scope_for(module, given, setting)
     try:
         output = _run(function, args, kwargs, scope, setting.model)
@@ -47,8 +50,7 @@ def call(module: nn.Module, function: Callable[..., Any], args: Any, kwargs: Any
         scope.weights.remember()
         scope.log.write()
         setting.model.make_buffers_whole()
-    if setting.transport.closes:
-        setting.transport.close_after(part for result in results for part in plain_tensors_of(result))
+    _close_window(scope.weights, results)
     return output if setting.output_device == home else arguments.delivered(output, setting.output_device)
 
 
@@ -56,8 +58,8 @@ def _scope_for(module: nn.Module, given: list[Tensor], setting: Setting) -> Call
     model, devices = setting.model, setting.devices
     return CallScope(
         Splitter(devices, setting.dim, given),
-        Weights(model.parameters, model.buffers, devices, setting.transport, setting.habits),
-        CallLog(module, setting.transport.journal, devices),
+        Weights(model.parameters, model.buffers, devices, setting.channel, setting.no_sync, setting.habits),
+        CallLog(module, setting.channel.journal, devices),
         moves_host_tensors=any(tensor.is_cpu for tensor in given),
     )
 
@@ -68,12 +70,23 @@ def _run(function: Callable[..., Any], args: Any, kwargs: Any, scope: CallScope,
         with scope.active():
             return entries.run_whole("the call", function, args, kwargs)
     try:
+        if _torch.is_in_unseen_function():  # as under a reentrant checkpoint, whose outputs get their graph in C++
+            with scope.active(), _torch.seen_function():
+                output = function(*args, **kwargs)
+            return arguments.map_tensors(whole_of, output, in_objects=True)
         with scope.active():
             return function(*args, **kwargs)
     except RuntimeError as error:
         if _torch.REFUSED_POINTER in str(error):
             add_note(error, NO_MEMORY)
         raise
+
+
+def _close_window(weights: Weights, results: list[Tensor]) -> None:
+    if weights.transport is not None and weights.transport.closes:
+        weights.transport.close_after(part for result in results for part in plain_tensors_of(result))
+    elif weights.transport is None and not weights.no_sync and any(result.requires_grad for result in results):
+        weights.channel.held.deliver()  # this call sent no weight, so nothing in its backward would take them along
 
 
 def _obstacle_in(model: Model) -> tuple[str, str] | None:

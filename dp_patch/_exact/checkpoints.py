@@ -13,7 +13,7 @@ from typing import Any
 import torch
 
 from dp_patch._exact.scope import CallScope, current_scope
-from dp_patch._sharded import parts
+from dp_patch._sharded import parts, randomness
 from dp_patch._sharded.tensor import Sharded, live
 
 # Each device's backward thread asks for the same recomputation, and that borrows the generators.
@@ -35,8 +35,12 @@ class _Packed:
 
 
 def packed(inputs: Sequence[Any]) -> list[Any]:
-    """For releases that keep a checkpoint's inputs in a graph node, from which a spread one may come back whole."""
+    """Saved as a tensor, a spread input may come back whole, and the recomputation would take other steps."""
     return [_Packed(value) if type(value) is Sharded else value for value in inputs]
+
+
+def save_inputs(wrapped: Callable[..., None], frame: Any, /, *inputs: Any) -> None:
+    wrapped(frame, *packed(inputs))
 
 
 def _one_at_a_time(unpack: Callable[[Any], Any], packed: Any) -> Any:
@@ -46,5 +50,10 @@ def _one_at_a_time(unpack: Callable[[Any], Any], packed: Any) -> Any:
 
 def _recompute(function: Callable[..., Any], surroundings: Callable[[], Any], moment: int, /, *args: Any) -> None:
     # A backward inside it must not wait for the other devices' threads, which are waiting for us.
-    with torch.autograd.set_multithreading_enabled(False), parts.spread_as_at(moment), surroundings():
+    with (
+        torch.autograd.set_multithreading_enabled(False),
+        parts.spread_as_at(moment),
+        surroundings(),
+        randomness.recorded(anew=True),
+    ):
         function(*(arg.tensor if type(arg) is _Packed else arg for arg in args))

@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from dp_patch import _torch
 from dp_patch._exact import checkpoints, entries, rowwise
 from dp_patch._exact.scope import CallScope, current_scope, paused
+from dp_patch._sharded import randomness
 from dp_patch._sharded.gradients import rows_like
 from dp_patch._sharded.movement import with_zeros_for_missing
 from dp_patch._sharded.parts import Parts
@@ -172,6 +173,8 @@ class _Application:
         self._forms: Sequence[_Form] = ()  # of the outputs
         self._saved: Sequence[_Form] = ()
         self._edited: dict[int, Any] = {}  # the inputs that it returns edited, by their place among the outputs
+        self._draws: list[object] = []  # of the forward
+        self._spread_again: dict[int, _Form] = {}  # inputs that it made whole, by their place among the saved
         self._is_single = False
 
     def run(self) -> Any:
@@ -196,7 +199,7 @@ class _Application:
 
     def forward(self, node: Any) -> tuple[Any, ...]:
         function, context = self._function, self._context
-        with _torch.seen_function():
+        with _torch.seen_function(), randomness.recorded(anew=False) as self._draws:
             if _torch.has_setup_context(function):
                 output = function.forward(*self._args)
                 function.setup_context(context, self._args, output)
@@ -218,6 +221,10 @@ class _Application:
             [stand_ins.get(id(own), own) for own in values]
             for values in (outputs, context.to_save, context.non_differentiable)
         )
+        # A backward that repeats the draws must find the inputs as the forward did.
+        entered = {id(own): form for own, form in zip(self._args, self._inputs, strict=True) if form.partition}
+        made_whole = [(i, own) for i, own in enumerate(saved) if id(own) in entered and not parts_of(own)]
+        self._spread_again = {place: entered[id(own)] for place, own in made_whole} if self._draws else {}
         context.to_save = context.dirty_tensors = context.non_differentiable = ()
         self._forms, self._saved = list(map(_Form, self._outputs)), list(map(_Form, saved))
         node.save_for_backward(*_flat(saved))
@@ -230,12 +237,26 @@ class _Application:
         saved, flat = iter(node.saved_tensors), iter(flat_gradients)
         gradients = [form.gradient_from(flat, context.materialize_grads) for form in self._forms]
         backward = function.backward if function.vjp is torch.autograd.Function.vjp else function.vjp
-        context.saved_tensors = tuple(form.value_from(saved) for form in self._saved)
+        values = [form.value_from(saved) for form in self._saved]
+        for place, form in self._spread_again.items():
+            with torch.enable_grad():
+                values[place] = from_parts(
+                    rows_like(values[place], form.axis, form.partition), form.axis, form.partition
+                )
+        context.saved_tensors = tuple(values)
         try:
-            with self._scope.resumed() if self._scope else contextlib.nullcontext():
+            with (
+                self._scope.resumed() if self._scope else contextlib.nullcontext(),
+                randomness.recorded(anew=True) as draws,
+            ):
                 results = backward(context, *gradients)
         finally:
             context.saved_tensors = ()
+        if getattr(context, "preserve_rng_state", False) and draws != self._draws:
+            raise RuntimeError(
+                "dp_patch: a reentrant checkpoint drew other random numbers when it was recomputed, because its code "
+                "takes other steps with gradients than without. The gradients are wrong. Pass use_reentrant=False."
+            )
         results = results if isinstance(results, tuple) else (results,)
         count = len(self._inputs)
         if len(results) < count or any(result is not None for result in results[count:]):

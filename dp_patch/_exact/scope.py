@@ -15,10 +15,9 @@ from dp_patch._exact.copies import Copies
 from dp_patch._exact.log import CallLog
 from dp_patch._exact.splitting import Splitter
 from dp_patch._exact.weights import Weights
-from dp_patch._sharded import dispatch, movement
+from dp_patch._sharded import dispatch
 from dp_patch._sharded.partition import Partition
 from dp_patch._sharded.scope import OUTSIDE, Candidate, Scope
-from dp_patch._transport.link import copy_to
 
 
 @dataclass(eq=False)
@@ -76,11 +75,10 @@ class CallScope(Scope):
     def copies(self, tensor: Tensor, partition: Partition) -> Sequence[Tensor]:
         if tensor in self.weights and partition.devices == self.weights.devices:
             return self.weights.copies(tensor, partition.reach)
-        devices = partition.devices[: partition.reach]
-        return self._copies.get(tensor, devices, copy_to, devices)
+        return self._copies.get(tensor, None, partition)
 
     def cut(self, tensor: Tensor, axis: int, partition: Partition) -> Sequence[Tensor]:
-        return self._copies.get(tensor, (axis, partition), movement.cut, axis, partition)
+        return self._copies.get(tensor, axis, partition)
 
     def note_write(self, tensors: Sequence[Tensor]) -> None:
         for tensor in tensors:

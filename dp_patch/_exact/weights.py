@@ -1,5 +1,6 @@
 """Sending a model's weights when a call first needs them, in buckets."""
 
+import contextlib
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
@@ -7,8 +8,9 @@ import torch
 from torch import Tensor
 
 from dp_patch import _torch
+from dp_patch._lock import LOCK
 from dp_patch._sharded.partition import Devices
-from dp_patch._transport.channel import Transport
+from dp_patch._transport.channel import Channel, Transport
 from dp_patch._transport.fingerprint import can_fingerprint
 from dp_patch._transport.link import link
 
@@ -36,8 +38,11 @@ class Weights:
     parameters: dict[int, Tensor]  # by id, in the order of the modules
     buffers: dict[int, Tensor]
     devices: Devices
-    transport: Transport
+    channel: Channel
+    no_sync: bool
     habits: Habits
+    transport: Transport | None = None  # from when a weight is first needed
+    _with_grad: bool = field(default_factory=torch.is_grad_enabled)
     _sent: dict[int, _Sent] = field(default_factory=dict)
     _by_storage: dict[int | None, list[int]] = field(default_factory=dict)
     _needed: dict[int, None] = field(default_factory=dict)
@@ -79,6 +84,16 @@ class Weights:
             if _torch.has_gradient_hooks(sent.source):
                 del self._sent[key]
 
+    @contextlib.contextmanager
+    def holding(self) -> Iterator[None]:
+        """Treat a part of the call as if it were a call of its own inside ``no_sync``."""
+        earlier = self.no_sync
+        self._start_anew(no_sync=True)
+        try:
+            yield
+        finally:
+            self._start_anew(earlier)
+
     def remember(self) -> None:
         if self._needed:
             if len(self.habits) >= _MOST_HABITS:
@@ -88,6 +103,17 @@ class Weights:
     def clear(self) -> None:
         self._sent.clear()
         self._by_storage.clear()
+
+    def _start_anew(self, no_sync: bool) -> None:
+        if no_sync != self.no_sync:
+            self.no_sync, self.transport = no_sync, None
+            self.clear()
+
+    def _opened(self) -> Transport:
+        if self.transport is None:
+            with LOCK:
+                self.transport = self.channel.open(self.parameters.values(), self._with_grad, self.no_sync)
+        return self.transport
 
     def _bucket_for(self, source: Tensor) -> list[Tensor]:
         """All that the last such call needed. Without one, as much of what follows as has been needed so far."""
@@ -117,7 +143,8 @@ class Weights:
     def _send(self, bucket: Sequence[Tensor], devices: Devices) -> None:
         parameters = [weight for weight in bucket if id(weight) in self.parameters]
         buffers = [weight for weight in bucket if id(weight) not in self.parameters]
-        for sources, send in ((parameters, self.transport.send_parameters), (buffers, self.transport.send_buffers)):
+        transport = self._opened()
+        for sources, send in ((parameters, transport.send_parameters), (buffers, transport.send_buffers)):
             keys = list(map(id, sources))
             # Home shares the source's memory and version counter, but is a tensor object of its own.
             columns = zip(map(Tensor.detach, sources), *send(sources, devices), strict=True)
@@ -137,7 +164,7 @@ class Weights:
             ]
         # New objects where a graph may have saved the old ones, as those of a frozen weight.
         columns = [[copy.detach() for copy in own.copies] if own.is_awaited else own.copies for own in group]
-        route = self.transport.route if needed.source.is_leaf else None
+        route = self._opened().route if needed.source.is_leaf else None
         rows = link([own.source for own in group], list(zip(*columns, strict=True)), route, zeros_if_unused=False)
         for own, copies in zip(group, zip(*rows, strict=True), strict=True):
             own.copies, own.is_linked = copies, True

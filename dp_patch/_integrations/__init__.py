@@ -64,6 +64,7 @@ _INTEGRATIONS = (
     _Integration("pytorch_lightning", "lightning"),
     _Integration("lightning.pytorch", "lightning"),
     _Integration("transformers.trainer", "huggingface"),
+    _Integration("transformers.trainer_seq2seq", "huggingface"),
 )
 _active = False
 

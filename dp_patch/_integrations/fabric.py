@@ -1,64 +1,68 @@
-"""Fabric's ``strategy="dp"``: marked forward methods, and ``no_backward_sync``."""
+"""Fabric's ``strategy="dp"``: its forward, marked forward methods, and ``no_backward_sync``."""
 
 import contextlib
 import importlib
-import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
-import torch
 from torch import nn
 
-from dp_patch._integrations.common.shards import Arguments
-from dp_patch._integrations.common.steps import Steps, delivering
+from dp_patch import _seams
+from dp_patch._integrations.common.steps import call_on_replicas
 from dp_patch._patching import Patches
-from dp_patch._seams import deliver_gradients
 
 Wrapped = Callable[..., Any]
 
-_steps: weakref.WeakKeyDictionary[nn.Module, Steps] = weakref.WeakKeyDictionary()  # by DataParallel
-
 
 def apply(package: ModuleType, patches: Patches) -> None:
-    strategy = package.strategies.DataParallelStrategy
     module = importlib.import_module(f"{package.__name__}.wrappers")._FabricModule
     patches.wrap(package.Fabric, "no_backward_sync", _no_backward_sync)
-    patches.wrap(strategy, "optimizer_step", _optimizer_step)
-    if hasattr(package.Fabric, "clip_gradients"):  # from 2.0 on
-        patches.wrap(package.Fabric, "clip_gradients", _after_delivery)
+    patches.wrap(module, "forward", _forward)
+    if hasattr(module, "_redirection_through_forward"):  # from 2.0 on
         patches.wrap(module, "_redirection_through_forward", _redirect)
 
 
-def _wrapper_of(module: Any) -> "nn.DataParallel[Any] | None":
+def _wrapper_of(module: Any) -> Any:
     """The ``DataParallel`` inside what ``fabric.setup`` has returned, if it has several devices."""
     inner = getattr(module, "_forward_module", None)
     inner = getattr(inner, "_orig_mod", inner)  # compiled
-    return inner if isinstance(inner, nn.DataParallel) and len(inner.device_ids) > 1 else None
+    return inner if isinstance(inner, _seams.DataParallel) and len(inner.device_ids) > 1 else None
 
 
-def _steps_of(wrapper: "nn.DataParallel[Any]") -> Steps:
-    if wrapper not in _steps:
-        _steps[wrapper] = Steps([torch.device(wrapper.src_device_obj.type, index) for index in wrapper.device_ids])
-    return _steps[wrapper]
+def _forward(wrapped: Wrapped, module: Any, /, *args: Any, **kwargs: Any) -> Any:
+    # One that the user has put around the model, under another strategy, is called as the user's.
+    if (wrapper := _wrapper_of(module)) is not None and wrapper is not module._original_module:
+        _seams.drivers.setdefault(wrapper, _drive_forward)
+    return wrapped(module, *args, **kwargs)
+
+
+def _drive_forward(wrapper: Any, args: Any, kwargs: Any) -> Any:
+    return _seams.run_forward(wrapper, args, kwargs, exactly=_seams.steps_are_exact())
 
 
 def _redirect(wrapped: Wrapped, module: Any, /, method_name: str) -> Any:
-    """Fabric swaps the source's ``forward`` for a closure over the source, which would get every shard."""
+    """Fabric swaps the source's ``forward`` for a closure over the source, which every replica would call."""
     wrapper = _wrapper_of(module)
-    if wrapper is None:
+    if wrapper is None or wrapper is module._original_module:
         return wrapped(module, method_name)
 
-    def run(*args: Any, **kwargs: Any) -> Any:
-        del wrapper.forward
-        return _steps_of(wrapper).run(wrapper.module, method_name, Arguments(args, kwargs))
+    def method(model: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        return getattr(model, method_name)(*args, **kwargs)
+
+    def drive(wrapper: Any, args: Any, kwargs: Any) -> Any:
+        _seams.drivers[wrapper] = _drive_forward  # the method may call the model
+        model, ids, holding = wrapper.module, wrapper.device_ids, _seams.is_inside_no_sync(wrapper)
+        if _seams.steps_are_exact():
+            return _seams.call_method(model, getattr(model, method_name), args, kwargs, ids, no_sync=holding)
+        return call_on_replicas(model, method, args, kwargs, ids, holding)
 
     def call(*args: Any, **kwargs: Any) -> Any:
-        vars(wrapper)["forward"] = torch.compiler.disable(run)
+        _seams.drivers[wrapper] = drive
         try:
             return module.forward(*args, **kwargs)  # for its precision and its checks
         finally:
-            vars(wrapper).pop("forward", None)
+            _seams.drivers[wrapper] = _drive_forward
 
     return call
 
@@ -67,22 +71,4 @@ def _no_backward_sync(wrapped: Wrapped, fabric: Any, /, module: Any, enabled: bo
     wrapper = _wrapper_of(module)
     if wrapper is None:
         return wrapped(fabric, module, enabled)
-    return _holding(wrapper) if enabled else contextlib.nullcontext()
-
-
-@contextlib.contextmanager
-def _holding(wrapper: Any) -> Iterator[None]:
-    with wrapper.no_sync(), _steps_of(wrapper).no_sync():
-        yield
-
-
-def _optimizer_step(wrapped: Wrapped, strategy: Any, /, *args: Any, **kwargs: Any) -> Any:
-    if kwargs.get("closure"):
-        kwargs["closure"] = delivering(kwargs["closure"], *_steps)
-    return _after_delivery(wrapped, strategy, *args, **kwargs)
-
-
-def _after_delivery(wrapped: Wrapped, /, *args: Any, **kwargs: Any) -> Any:
-    for wrapper in list(_steps):
-        deliver_gradients(wrapper)
-    return wrapped(*args, **kwargs)
+    return _seams.no_sync(wrapper) if enabled else contextlib.nullcontext()

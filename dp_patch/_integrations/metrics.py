@@ -13,8 +13,7 @@ from torch import Tensor, nn
 
 from dp_patch._integrations import metrics_replay
 from dp_patch._integrations.common import replay
-from dp_patch._integrations.common.nested import frozen, moved
-from dp_patch._integrations.common.shards import Arguments
+from dp_patch._integrations.common.nested import Arguments, frozen, moved
 from dp_patch._patching import Patches
 from dp_patch._seams import BUFFERS, CHILDREN, REPLICATE, RULES, Rule, current_replica, provide_rules
 

@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 
 from dp_patch._integrations.common import nested
+from dp_patch._integrations.common.nested import Arguments, Sizes
 from dp_patch._integrations.common.replay import Action, Call, Replay
-from dp_patch._integrations.common.shards import Arguments, Sizes
 from dp_patch._seams import Site, warn_once, weighted_mean
 
 
@@ -121,7 +121,7 @@ def _concatenate(parts: list[Any], sizes: Sizes, dim: int, home: torch.device, l
         if not nested.can_concatenate(parts, axis):
             raise _Unjoinable
         lengths.add(tuple(part.shape[axis] for part in parts))
-        return nested.concatenate(parts, axis, home)
+        return torch.cat(nested.moved(parts, home), axis)
     if type(first) is list and tuple(map(len, parts)) == sizes:
         lengths.add(sizes)
         return list(chain(*parts))

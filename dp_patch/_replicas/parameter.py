@@ -92,7 +92,7 @@ def replica_class(kind: type) -> type:
 def disguise(copies: Sequence[Tensor], classes: Sequence[type]) -> None:
     """Turn plain tensors into replica parameters. Tensor subclasses keep their class."""
     if set(map(type, copies)) == {Tensor}:
-        deque(map(setattr, copies, repeat("__class__"), classes), maxlen=0)
+        deque(map(object.__setattr__, copies, repeat("__class__"), classes), maxlen=0)
         return
     for copy, kind in zip(copies, classes, strict=True):
         if type(copy) is Tensor:
@@ -102,7 +102,7 @@ def disguise(copies: Sequence[Tensor], classes: Sequence[type]) -> None:
 
 
 def mark(parameters: Iterable[Tensor], name: str, values: Iterable[object]) -> None:
-    deque(map(setattr, parameters, repeat(name), values), maxlen=0)
+    deque(map(object.__setattr__, parameters, repeat(name), values), maxlen=0)
 
 
 def new_parameter(wrapped: Callable[..., Any], cls: type, /, data: Any = None, *args: Any, **kwargs: Any) -> Any:

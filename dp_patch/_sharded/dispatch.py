@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from dp_patch import _torch
 from dp_patch._sharded import native
 from dp_patch._sharded.operation import NoRule, Operation, Rule
-from dp_patch._sharded.parts import Parts
+from dp_patch._sharded.parts import Parts, note_edits
 from dp_patch._sharded.scope import OUTSIDE, Scope
 from dp_patch._sharded.table import HANDLERS, RULES
 from dp_patch._sharded.tensor import Sharded, map_operands, operands_in, parts_of
@@ -92,7 +92,9 @@ def _run_known(
 
 def _note_write(operation: Operation, written: Sequence[Any]) -> None:
     tensors = [_plain_if_whole(tensor) for tensor in operands_in(written)]
-    operation.scope.note_write([tensor for tensor in tensors if type(tensor) is not Sharded])
+    plain = [tensor for tensor in tensors if type(tensor) is not Sharded]
+    operation.scope.note_write(plain)
+    note_edits(plain)
     parts = parts_of(operation.target)
     if parts and torch.is_grad_enabled() and parts.requires_grad:
         parts.is_in_graph = False  # its history starts anew, and earlier uses lead to the old one

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from dp_patch import _torch
 from dp_patch._sharded import movement
-from dp_patch._sharded.dispatch import make_whole
+from dp_patch._sharded.dispatch import make_whole, run_unknown
 from dp_patch._sharded.partition import Partition
 from dp_patch._sharded.parts import Parts
 from dp_patch._sharded.scope import Scope
@@ -100,6 +100,19 @@ def _set_requires_grad(scope: Scope, tensor: Sharded, requires_grad: bool) -> No
     with _torch.natively():
         if _torch.native_attribute(tensor, "is_leaf") and not Tensor.is_inference(tensor):
             Tensor.requires_grad_(tensor, requires_grad)
+
+
+def _set_data(scope: Scope, tensor: Tensor, values: Tensor) -> None:
+    """A graph that has saved the tensor sees the new values, so one that has saved its parts must too."""
+    run_unknown(_property("data").__set__, (tensor, values), {}, scope)
+    parts = tensor._parts if type(tensor) is Sharded else None
+    if parts and parts.was_used and parts.tensors and values.shape == parts.shape:
+        rows = movement.cut(whole_of(tensor).detach(), parts.axis, parts.partition)
+        for part, own in zip(parts.tensors, rows, strict=True):
+            _torch.set_data(part, own)
+
+
+HANDLERS[_property("data").__set__] = _set_data
 
 
 @_handles(Tensor.retain_grad)

@@ -56,6 +56,13 @@ def _refuse(refusal: str, gradient: object = None) -> NoReturn:
     raise RuntimeError(refusal)
 
 
+def set_attribute(tensor: Tensor, name: str, value: Any) -> None:
+    """``Tensor.__setattr__``. torch would take the memory of an assigned tensor without asking its class."""
+    if type(value) is Sharded and type(tensor) is not Sharded and name in ("data", "grad"):
+        value = whole_of(value)
+    super(Tensor, tensor).__setattr__(name, value)
+
+
 def make_all_real() -> None:
     """Give every spread tensor memory and a history of its own, so that it works without any of our patches."""
     for tensor in all_spread():

@@ -147,7 +147,7 @@ class Operation:
         for tensor, axes in operands:
             if self.target is not None and tensor is not self.target:
                 continue
-            if axes and (parts := parts_of(tensor)) and (lead is None or parts.shape.numel() > lead.shape.numel()):
+            if axes and (parts := parts_of(tensor)) and (lead is None or _outweighs(parts, lead)):
                 lead, axis = parts, axes[parts.axis]
         if lead is not None and axis is not None:
             return Lane(axis, self.scope.balanced(lead.partition) if self.rule.is_heavy else lead.partition)
@@ -217,7 +217,8 @@ class Operation:
         if columns and not (named or self.draws):
             return list(map(function, *columns))
         rows = enumerate(zip(*columns, strict=True) if columns else repeat((), count))
-        with randomness.independent_draws(partition) if self.draws else _AS_IS:
+        shape = getattr(columns[0][0], "shape", None) if self.draws and columns else None
+        with randomness.independent_draws(partition, shape) if self.draws else _AS_IS:
             return [function(*row, **{name: own[index] for name, own in (named or {}).items()}) for index, row in rows]
 
     def _begin_edit(self) -> None:
@@ -249,6 +250,12 @@ class Operation:
 
 
 _AS_IS = contextlib.nullcontext()
+
+
+def _outweighs(parts: Parts, lead: Parts) -> bool:
+    """Of two that are as large, the newer shows how the layers want the rows, and a residual is moved only once."""
+    size, lead_size = parts.shape.numel(), lead.shape.numel()
+    return size > lead_size or (size == lead_size and parts.axis != lead.axis and parts.made_at > lead.made_at)
 
 
 def _column(value: Any, count: int) -> Sequence[Any]:

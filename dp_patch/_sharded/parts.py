@@ -45,6 +45,7 @@ class Parts:
         "history",
         "is_in_graph",
         "is_some_rows",
+        "made_at",
         "made_with_grad",
         "partition",
         "retains_grad",
@@ -60,6 +61,7 @@ class Parts:
         self, tensors: Sequence[Tensor], axis: int, partition: Partition, shape: torch.Size, strides: geometry.Strides
     ) -> None:
         self.tensors, self.axis, self.partition, self.shape, self.strides = tensors, axis, partition, shape, strides
+        self.made_at = next(_clock)
         self.family: Family | None = None
         self.base: Parts | None = None
         self.steps: tuple[Step, ...] = ()
@@ -148,12 +150,13 @@ class Family:
         joined_at: the :func:`now` at which they did.
     """
 
-    __slots__ = ("__weakref__", "_members", "_owner", "_values", "joined_at")
+    __slots__ = ("__weakref__", "_members", "_owner", "_saved", "_values", "joined_at")
 
     def __init__(self, owner: Parts) -> None:
         self._owner = weakref.ref(owner)
         self._members = [self._owner]
         self._values: Parts | None = None
+        self._saved: tuple[Tensor, int, Sequence[Tensor], int] | None = None
         self.joined_at = -1
 
     def add(self, member: Parts) -> None:
@@ -188,6 +191,9 @@ class Family:
                     member.whole = member.history = None
                 raise
         self.joined_at = now()
+        if any(member.tensors[0].grad_fn is not None or member.was_used for member in members):
+            self._saved = memory.detach(), _torch.version(memory), [part.data for part in values.tensors], values.axis
+            _by_memory[_torch.storage_key(memory)] = self
         if any(member.was_used for member in members):
             _joined_after_use.add(self)
         else:
@@ -196,8 +202,25 @@ class Family:
                 member.tensors = ()
         return nbytes
 
+    def follow_hidden_edit(self) -> None:
+        """On one device, backward computes with what was written past the version counter. Here it reads the parts."""
+        assert self._saved is not None
+        memory, version, parts, axis = self._saved
+        if _torch.version(memory) == version:
+            for part, rows in zip(parts, memory.split_with_sizes([p.shape[axis] for p in parts], axis), strict=True):
+                part.copy_(rows)
+
 
 _joined_after_use: "weakref.WeakSet[Family]" = weakref.WeakSet()
+# Those that have become whole, and whose parts a graph may have saved.
+_by_memory: "weakref.WeakValueDictionary[int | None, Family]" = weakref.WeakValueDictionary()
+
+
+def note_edits(tensors: Sequence[Tensor]) -> None:
+    """These plain tensors were edited in place."""
+    for tensor in tensors if _by_memory else ():
+        if family := _by_memory.get(_torch.storage_key(tensor)):
+            family.follow_hidden_edit()
 
 
 def now() -> int:

@@ -13,13 +13,37 @@ from dp_patch._sharded.partition import Partition
 _generators_in_use = threading.RLock()
 
 
+class _Records(threading.local):
+    open: tuple[list[object], ...] = ()
+
+
+_records = _Records()
+
+
 @contextlib.contextmanager
-def independent_draws(partition: Partition) -> Iterator[None]:
+def recorded(*, anew: bool) -> Iterator[list[object]]:
+    """Gives a list of how this thread's draws are shared out, since the numbers depend on that.
+
+    Args:
+        anew: keep them out of the lists that are open already.
+    """
+    earlier, record = _records.open, list[object]()
+    try:
+        _records.open = (record,) if anew else (*earlier, record)
+        yield record
+    finally:
+        _records.open = earlier
+
+
+@contextlib.contextmanager
+def independent_draws(partition: Partition, shape: object = None) -> Iterator[None]:
     """Inside, each device draws a stream of its own that depends only on the state of home's generator.
 
     So a seed repeats a run, and a checkpoint, which restores only that generator, repeats its draws.
     The state lives on the host: reading it waits for no device.
     """
+    for record in _records.open:
+        record.append((partition.ranks, partition.sizes, shape))
     home = _torch.generator_of(partition.home)
     others = {device: _torch.generator_of(device) for device in partition.places if device != partition.home}
     with _generators_in_use:

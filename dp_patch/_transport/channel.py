@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from dp_patch import _options
 from dp_patch._journal import Journal
 from dp_patch._transport.copies import bytes_in, send
 from dp_patch._transport.held import HeldGradients
@@ -52,13 +53,13 @@ class Channel:
 
     def __init__(self, journal: Journal) -> None:
         self.held = HeldGradients()
-        self._journal = journal
+        self.journal = journal
         self._kept: KeptCopies | None = None
         self._in_window = False
 
-    def open(self, parameters: Iterable[Tensor], *, detach: bool, no_sync: bool, always_kept: bool) -> Transport:
+    def open(self, parameters: Iterable[Tensor], differentiable: bool, no_sync: bool) -> Transport:
         """The transport of the next call."""
-        differentiable = torch.is_grad_enabled() and not detach
+        always_kept = _options.value_of("broadcast") == "changed"
         in_window = no_sync or self._in_window or bool(self.held)
         self._in_window = no_sync or (in_window and not differentiable and bool(self.held))
         kept = (self._kept or KeptCopies()) if always_kept or in_window else None
@@ -66,7 +67,7 @@ class Channel:
             kept.keep_only(parameters)
         self._kept = kept if always_kept or self._in_window else None
         route = Route(weakref.ref(self.held), hold=no_sync)
-        return Transport(differentiable, route, in_window and not no_sync, kept, self._journal)
+        return Transport(differentiable, route, in_window and not no_sync, kept, self.journal)
 
     def free_copies(self) -> None:
         self._kept, self._in_window = None, False

@@ -42,10 +42,12 @@ def _interleave(
 
 def moved(tensor: Tensor, device: torch.device) -> Tensor:
     """Like ``tensor.to(device)``, without sending the repeats of an expanded tensor. For values, not for graphs."""
-    strides = tensor.stride()
-    if 0 not in strides:
-        return tensor.to(device)
-    return tensor[tuple(slice(None) if stride else slice(1) for stride in strides)].to(device).expand(tensor.shape)
+    return without_repeats(tensor).to(device).expand(tensor.shape) if 0 in tensor.stride() else tensor.to(device)
+
+
+def without_repeats(tensor: Tensor) -> Tensor:
+    """A view with length 1 along each axis that is expanded."""
+    return tensor[tuple(slice(None) if stride else slice(1) for stride in tensor.stride())]
 
 
 def add_up(rows: Sequence[Sequence[Tensor]], home: torch.device) -> Sequence[Tensor]:

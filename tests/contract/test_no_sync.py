@@ -1,10 +1,11 @@
 """Inside `no_sync`, gradients stay on their devices. None is lost or counted twice."""
 
 import copy
+import gc
 
 import pytest
 import torch
-from helpers import FEATURES, ROWS, WIDTH, assert_equal, assert_like_one_device, gradients, model_with, rows
+from helpers import FEATURES, ROWS, WIDTH, assert_like_one_device, gradients, model_with, rows
 from scripts import STYLES, each, no_sync, on_devices, put
 from torch import nn
 from torch.utils.checkpoint import checkpoint
@@ -253,7 +254,7 @@ def test_subclasses_hold_and_deliver(patched, style):
     model = style(net, patched)
     with model.no_sync():
         model(rows()).sum().backward()
-    assert net.layer.bias.grad is None or net.layer.bias.grad[0] < ROWS
+    assert torch.Tensor.grad.__get__(net.layer.bias)[0] < ROWS  # what native code finds there
     model(rows()).sum().backward()
     assert net.layer.bias.grad.tolist() == [2 * ROWS] * WIDTH
 
@@ -400,16 +401,69 @@ def test_gradient_hooks_see_whole_gradients(devices):
     },
 )
 @pytest.mark.filterwarnings("ignore::FutureWarning")
-def test_step_with_held_gradients_raises_and_changes_nothing(patched, step):
-    net = branching()
-    model, optimizer = nn.DataParallel(net, patched), torch.optim.Adam(net.parameters())
-    before = copy.deepcopy(dict(net.state_dict()))
-    held(model)
-    with pytest.raises(RuntimeError, match="no_sync"):
+def test_a_step_in_mid_window_gets_whole_gradients(devices, step):
+    def script(wrap):
+        net = model_with(lambda self, x: self.layer(x).tanh())
+        model, optimizer = wrap(net), torch.optim.SGD(net.parameters(), lr=0.1, foreach=True)
+        held(model)
         step(optimizer, model)
-    assert_equal(dict(net.state_dict()), before, exact=True)
-    optimizer.zero_grad()
-    optimizer.step()
+        return dict(net.state_dict())
+
+    assert_like_one_device(script, devices)
+
+
+READS = {
+    "grad": lambda net: net.layer.weight.grad.clone(),
+    "clipping": lambda net: nn.utils.clip_grad_norm_(net.layer.parameters(), 0.1),
+    "scaling": lambda net: net.layer.bias.grad.data.div_(2).clone(),
+}
+
+
+@pytest.mark.parametrize("mode", ["replicas", "exact"])
+@each("read", READS)
+def test_a_gradient_is_whole_whenever_it_is_read(devices, read, mode):
+    def script(wrap):
+        net = branching()
+        model, seen = wrap(net), []
+        for step in (held, held, backward):
+            step(model)
+            seen.append(read(net))
+        return seen, gradients(net)
+
+    assert_like_one_device(script, devices, mode=mode)
+    assert "grad" not in vars(nn.Parameter)
+
+
+@pytest.mark.parametrize("alias", ["itself", "a view", "a flat buffer"])
+def test_a_gradient_that_somebody_refers_to_is_never_held(devices, alias):
+    def script(wrap):
+        net, flat = branching(), torch.zeros(2 * WIDTH).cuda()
+        net.layer.bias.grad = flat[:WIDTH] if alias == "a flat buffer" else torch.zeros(WIDTH).cuda()
+        kept = {"itself": lambda own: own, "a view": lambda own: own[:2], "a flat buffer": lambda own: flat}[alias](
+            net.layer.bias.grad
+        )
+        held(wrap(net))
+        return kept.clone()
+
+    assert_like_one_device(script, devices)
+
+
+def test_held_gradients_outlive_the_module_that_was_wrapped(devices):
+    def script(wrap):
+        layer = nn.Linear(FEATURES, WIDTH).cuda()
+        held(wrap(nn.Sequential(layer)))
+        gc.collect()
+        return gradients(layer)
+
+    assert_like_one_device(script, devices)
+
+
+def test_nothing_stays_on_the_parameter_class_once_the_model_is_gone(patched):
+    held(model := nn.DataParallel(branching(), patched))
+    assert "grad" in vars(nn.Parameter)
+    del model
+    gc.collect()
+    assert "grad" not in vars(nn.Parameter)
 
 
 def plain_step(model, optimizer, window):
@@ -498,14 +552,3 @@ def test_two_optimizers_take_turns_on_one_wrapper(devices):
         return dict(net.state_dict())
 
     assert_like_one_device(script, devices)
-
-
-def test_step_with_held_gradients_raises_after_something_was_compiled(patched):
-    """The compiler of torch 2.1 takes the hooks off every optimizer."""
-    model = nn.DataParallel(nn.Linear(3, 3).cuda(), patched)
-    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
-    torch.compile(torch.neg, backend="eager")
-    with model.no_sync():
-        model(rows()).sum().backward()
-    with pytest.raises(RuntimeError, match="no_sync"):
-        optimizer.step()

@@ -432,3 +432,72 @@ def test_compiled_code_around_the_call(compiled, devices):
         return own_gradients(model)
 
     assert_exact(script, devices, shared=False)
+
+
+def _non_reentrant(function, *args):
+    return checkpoint(function, *args, use_reentrant=False)
+
+
+def _under_saved_tensor_hooks(self, h):
+    with torch.autograd.graph.saved_tensors_hooks(lambda tensor: tensor.detach(), lambda tensor: tensor):
+        return _non_reentrant(lambda z: self.head(z.tanh()), h)
+
+
+@pytest.mark.parametrize(
+    "use",
+    [lambda self, h: _non_reentrant(_non_reentrant, lambda z: self.head(z.tanh()), h), _under_saved_tensor_hooks],
+    ids=["nested", "hooks"],
+)
+def test_a_checkpoints_input_comes_back_spread(use, devices):
+    assert_exact(one_step(lambda self, x: use(self, self.layer(x))), devices)
+
+
+def test_a_reentrant_checkpoint_around_the_wrapper(devices):
+    def script(wrap):
+        model = with_head(lambda self, x: self.head(self.layer(x).tanh()))
+        checkpoint(wrap(model), x := rows().requires_grad_(), use_reentrant=True).square().sum().backward()
+        return x.grad, own_gradients(model)
+
+    assert_exact(script, devices)
+
+
+def _hooked_if_possible(self, h):
+    h = h * 2
+    if h.requires_grad:
+        h.register_hook(lambda gradient: None)
+    return F.dropout(h)
+
+
+def _loss_and_slope(block, devices):
+    """The loss is quadratic in a scale, so the slope is twice the loss if the recomputation drew the same mask."""
+
+    def forward(self, x):
+        return checkpoint(lambda h, scale: block(self, h) * scale, self.layer(x), scale, use_reentrant=True)
+
+    scale = torch.ones(()).cuda().requires_grad_()
+    (loss := nn.DataParallel(with_head(forward), devices)(rows()).square().sum()).backward()
+    return loss.item(), scale.grad.item()
+
+
+@pytest.mark.parametrize(
+    "block",
+    [lambda self, h: F.dropout(h) + h[0], lambda self, h: F.dropout((self.head.bias * 2)[None].repeat(ROWS, 1)) + h],
+    ids=["its input becomes whole", "repeated queries"],
+)
+def test_a_reentrant_checkpoint_draws_the_same_mask_again(block, exact):
+    loss, slope = _loss_and_slope(block, exact)
+    assert slope == pytest.approx(2 * loss, rel=1e-4)
+
+
+@pytest.mark.distinct_devices
+def test_a_reentrant_checkpoint_that_cannot_draw_the_same_mask_says_so(exact):
+    with pytest.raises(RuntimeError, match="use_reentrant=False"):
+        _loss_and_slope(_hooked_if_possible, exact)
+
+
+def test_second_derivative_of_a_norm_with_a_device_of_zeros(devices):
+    def forward(self, x):
+        h = self.layer(x)
+        return torch.autograd.grad((h * (torch.arange(ROWS).cuda() > 12)[:, None]).norm(), h, create_graph=True)[0] * h
+
+    assert_exact(one_step(forward), devices)

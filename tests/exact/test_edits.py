@@ -163,3 +163,45 @@ def test_embedding_with_max_norm_edits_its_weight(devices):
         return self.head(self.words(torch.arange(ROWS).cuda() % 4)) @ self.words.weight.T + before
 
     assert_exact(lambda wrap: one_step(forward, words=nn.Embedding(5, WIDTH, max_norm=1.0))(wrap), devices)
+
+
+def _memory_bank(self, h):
+    logits = h @ self.bank.t()
+    self.bank.data[:4] = h.detach()[:4]
+    return logits
+
+
+def _plain_rows(self, h):
+    product = h * self.bank
+    self.bank.data.mul_(-2)
+    return product
+
+
+def _saved_result(self, h):
+    k = h.sigmoid()
+    k.data[0] = 0.25
+    return k
+
+
+def _saved_input(self, h):
+    y = self.head(h)
+    h.data = h.data.sign()
+    return y
+
+
+@pytest.mark.parametrize("use", [_memory_bank, _plain_rows, _saved_result, _saved_input])
+def test_backward_sees_an_edit_through_data_as_on_one_device(use, devices):
+    def script(wrap):
+        return one_step(lambda self, x: use(self, self.layer(x)), bank=rows(ROWS, WIDTH))(wrap)
+
+    assert_exact(script, devices)
+
+
+def test_an_output_can_be_assigned_as_data(devices):
+    def script(wrap):
+        model, queue = with_head(lambda self, x: self.layer(x)), torch.zeros(3).cuda()
+        queue.data = wrap(model)(rows()).detach()
+        model.head.weight.data = wrap(model)(rows())[:WIDTH]
+        return queue + 1, model.head.weight * 1
+
+    assert_exact(script, devices)

@@ -143,3 +143,18 @@ def test_autocast_gives_one_devices_dtypes(dtype, devices):
         return dtypes, (loss * 5).round(), model.layer.weight.grad.dtype
 
     assert_exact(script, devices)
+
+
+def test_a_residual_that_was_split_along_time_is_moved_only_once(devices):
+    def gathers(depth):
+        def forward(self, x):
+            return self.encoder(self.layer(x))
+
+        def script(wrap):
+            layer = nn.TransformerEncoderLayer(WIDTH, 3, 8, dropout=0)
+            encoder = nn.TransformerEncoder(layer, depth, enable_nested_tensor=False)
+            return wrap(model_with(forward, encoder=encoder))(rows(6, 4, 3))
+
+        return sum(gather.times for gather in assert_exact(script, devices, shared=False).gathers)
+
+    assert gathers(4) == gathers(1)

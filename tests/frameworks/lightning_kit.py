@@ -1,5 +1,6 @@
 """Running one Lightning script on one device, and with ``strategy="dp"``."""
 
+import functools
 import logging
 import warnings
 
@@ -12,6 +13,8 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import dp_patch
 
+numpy = pytest.importorskip("numpy")
+vars(numpy).setdefault("Inf", numpy.inf)  # for Lightning 1.8
 pl = pytest.importorskip("pytorch_lightning")
 logging.getLogger("pytorch_lightning").setLevel(logging.ERROR)
 
@@ -29,9 +32,8 @@ def loader(rows=15, batch_size=7):
 
 
 def forget_device_count():
-    """Lightning 1.9 counts the devices once, and tests simulate different numbers."""
-    if IS_1_9:
-        pl.accelerators.cuda.num_cuda_devices.cache_clear()
+    """Older releases count the devices once, and tests simulate different numbers."""
+    getattr(pl.accelerators.cuda.num_cuda_devices, "cache_clear", list)()
 
 
 def trainer_for(count, package=pl, **options):
@@ -41,17 +43,20 @@ def trainer_for(count, package=pl, **options):
     return package.Trainer(accelerator="gpu", devices=count, **options)
 
 
-def run(script, count, scope=dp_patch.enabled, warns=False):
-    """`script(make_trainer)` on `count` devices. Unless it `warns`, a warning from dp_patch is an error."""
+def run(script, count, scope=dp_patch.enabled):
+    """`script(make_trainer)` on `count` devices. A warning from dp_patch is an error."""
     torch.manual_seed(0)
     with scope(), warnings.catch_warnings():
-        if not warns:
-            warnings.simplefilter("error", dp_patch.DataParallelWarning)
+        warnings.simplefilter("error", dp_patch.DataParallelWarning)
         return script(lambda **options: trainer_for(count, **options))
 
 
-def assert_like_one_device(script, devices, warns=False):
-    assert_equal(run(script, len(devices), warns=warns), run(script, 1, dp_patch.disabled))
+on_replicas = functools.partial(dp_patch.enabled, mode="replicas")
+in_both_ways = pytest.mark.parametrize("scope", [dp_patch.enabled, on_replicas], ids=["exact", "replicas"])
+
+
+def assert_like_one_device(script, devices, scope=dp_patch.enabled):
+    assert_equal(run(script, len(devices), scope), run(script, 1, dp_patch.disabled))
 
 
 def fitted(module, trainer, data=None, **options):
@@ -62,13 +67,6 @@ def fitted(module, trainer, data=None, **options):
 
 def logged(trainer):
     return {name: value.cpu() for name, value in sorted(trainer.callback_metrics.items())}
-
-
-def devices_seen_by(layer):
-    """A set that gains the index of every device on which `layer` runs."""
-    seen = set()
-    layer.register_forward_hook(lambda module, inputs, output: seen.add(inputs[0].device.index))
-    return seen
 
 
 class Regression(pl.LightningModule):

@@ -1,10 +1,13 @@
 """The Hugging Face ``Trainer`` on several GPUs gives the results of one GPU with the same total batch size."""
 
+import functools
 import runpy
+import types
 from pathlib import Path
 
 import pytest
 import torch
+from exact_kit import devices_seen_by
 from helpers import assert_equal, assert_like_one_device
 from torch import nn
 
@@ -14,6 +17,7 @@ transformers = pytest.importorskip("transformers")
 accelerate = pytest.importorskip("accelerate")
 pytestmark = [pytest.mark.filterwarnings("error::dp_patch.DataParallelWarning"), pytest.mark.distinct_devices]
 
+VERSION = tuple(map(int, transformers.__version__.split(".")[:2]))
 SIZES = {"vocab_size": 20, "hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2}
 
 
@@ -39,7 +43,7 @@ def texts(count, vocabulary=20):
 @pytest.fixture
 def make_trainer(tmp_path):
     def make(model, data, gpus, kind=transformers.Trainer, trainer_options=None, **options):
-        arguments = transformers.TrainingArguments(
+        arguments = transformers.Seq2SeqTrainingArguments(
             tmp_path,
             per_device_train_batch_size=6 // gpus,
             per_device_eval_batch_size=6 // gpus,
@@ -50,7 +54,7 @@ def make_trainer(tmp_path):
             dataloader_pin_memory=False,
         )
         arguments._n_gpu = gpus  # as if CUDA_VISIBLE_DEVICES had hidden the others
-        trainer = kind(model, arguments, train_dataset=data, eval_dataset=data, **trainer_options or {})
+        trainer = kind(model=model, args=arguments, train_dataset=data, eval_dataset=data, **trainer_options or {})
         trainer._get_train_sampler = lambda *args: torch.utils.data.SequentialSampler(data)
         return trainer
 
@@ -72,8 +76,7 @@ def results(make_trainer):
         torch.manual_seed(0)
         with scope():
             trainer = make_trainer(make_model(), data, gpus, **options)
-            seen = set()
-            trainer.model.get_input_embeddings().register_forward_hook(lambda m, i, out: seen.add(out.device.index))
+            seen = devices_seen_by(trainer.model.get_input_embeddings())
             trainer.train()
             prediction = trainer.predict(data)
             losses = [entry["loss"] for entry in trainer.state.log_history if "loss" in entry]
@@ -98,7 +101,7 @@ def assert_like_one_gpu(results, gpus):
     "options",
     [
         {},
-        {"average_tokens_across_devices": False},
+        {"average_tokens_across_devices": False} if VERSION >= (4, 47) else {},
         {"gradient_accumulation_steps": 2, "max_grad_norm": 0.1, "num_train_epochs": 2},
         {"label_smoothing_factor": 0.1},
     ],
@@ -123,6 +126,7 @@ def test_stock_differs(results, gpus):
     assert not torch.allclose(stock[1], one[1], atol=0.01)
 
 
+@pytest.mark.skipif(not hasattr(transformers.Trainer, "get_batch_samples"), reason="it came with transformers 4.46")
 def test_a_loss_function_gets_the_whole_batch_and_its_count(assert_like_one_gpu):
     def loss(outputs, labels, num_items_in_batch):
         return outputs.logits[labels >= 0].square().sum() / num_items_in_batch
@@ -158,10 +162,10 @@ def test_lora_with_gradient_checkpointing(assert_like_one_gpu, reentrant):
 
 def test_a_step_that_skips_the_model_still_gets_the_held_gradients(assert_like_one_gpu):
     class Skipping(transformers.Trainer):
-        def training_step(self, model, inputs, num_items_in_batch=None):
+        def training_step(self, model, inputs, *count):
             if self.accelerator.sync_gradients:
                 return torch.zeros((), device=self.args.device)
-            return super().training_step(model, inputs, num_items_in_batch)
+            return super().training_step(model, inputs, *count)
 
     assert_like_one_gpu(llama, texts(18), kind=Skipping, gradient_accumulation_steps=3, max_grad_norm=0.1)
 
@@ -180,16 +184,85 @@ def test_mixed_precision_with_a_scaler(results, gpus):
     assert dtypes == {torch.float16}
 
 
-def test_accumulation_sends_weights_and_gradients_once(simulation, make_trainer, monkeypatch):
+@pytest.mark.parametrize("mode", ["auto", "replicas"])
+def test_accumulation_sends_weights_and_gradients_once(simulation, make_trainer, monkeypatch, mode):
     monkeypatch.setattr(nn.DataParallel.__init__, "__defaults__", ([0, 1], None, 0))
 
     def bytes_moved(scope):
         before = simulation.bytes_moved
         with scope():
-            make_trainer(llama(hidden_size=64), texts(24), 2, gradient_accumulation_steps=4).train()
+            make_trainer(llama(hidden_size=64, use_cache=False), texts(24), 2, gradient_accumulation_steps=4).train()
         return simulation.bytes_moved - before
 
-    assert bytes_moved(dp_patch.enabled) < 0.3 * bytes_moved(dp_patch.disabled)
+    assert bytes_moved(functools.partial(dp_patch.enabled, mode=mode)) < 0.3 * bytes_moved(dp_patch.disabled)
+
+
+class Pairs(nn.Module):
+    """Its loss is a sum over pairs of rows, and it takes a list that has nothing to do with the batch."""
+
+    def __init__(self):
+        super().__init__()
+        self.table = nn.Embedding(20, 4)
+
+    def get_input_embeddings(self):
+        return self.table
+
+    def forward(self, input_ids, labels, size):
+        z = self.table(input_ids).mean(1) * size[0] / size[-1]
+        return {"loss": (z @ z.T).logsumexp(1).sum(), "logits": z}
+
+
+def test_a_loss_may_look_across_the_batch(assert_like_one_gpu):
+    def collate(rows):
+        return {**transformers.default_data_collator(rows), "size": [2, 3]}
+
+    assert_like_one_gpu(Pairs, texts(14), trainer_options={"data_collator": collate})
+
+
+def test_a_subclass_sees_the_trainer_as_in_stock_and_the_model_through_its_wrapper(gpus, make_trainer):
+    class Looking(transformers.Trainer):
+        def compute_loss(self, model, inputs, *args, **options):
+            seen.add((type(model), self.args.n_gpu, self.args.train_batch_size, model.config.vocab_size))
+            return super().compute_loss(model, inputs, *args, **options)
+
+    seen, model = set(), llama()
+    model.register_forward_hook(lambda *_: seen.add(trainer.args.n_gpu))
+    with dp_patch.enabled():
+        (trainer := make_trainer(model, texts(6), gpus, Looking)).train()
+    assert seen == {(nn.DataParallel, gpus, 6, 20), gpus}
+
+
+def test_generation_is_shared_out(gpus, make_trainer):
+    def predictions(count, scope):
+        torch.manual_seed(0)
+        config = transformers.T5Config(
+            vocab_size=20, d_model=8, d_kv=4, d_ff=8, num_layers=1, num_heads=2, decoder_start_token_id=0
+        )
+        model, options = transformers.T5ForConditionalGeneration(config), {"generation_max_length": 5}
+        seen, data = devices_seen_by(model.lm_head), [{"input_ids": text["input_ids"]} for text in texts(9)]
+        with scope():
+            trainer = make_trainer(
+                model, data, count, transformers.Seq2SeqTrainer, predict_with_generate=True, **options
+            )
+            return trainer.predict(data).predictions.tolist(), len(seen)
+
+    assert predictions(gpus, dp_patch.enabled) == (predictions(1, dp_patch.disabled)[0], gpus)
+
+
+@pytest.mark.parametrize("reason", ["mode", "kernels"])
+def test_on_replicas_it_trains_as_under_stock(gpus, make_trainer, reason):
+    def trained(scope):
+        torch.manual_seed(0)
+        model = llama(use_cache=False)
+        if reason == "kernels":  # on a part that never runs, since they need a real GPU
+            model.tower = nn.Identity()
+            model.tower.config = types.SimpleNamespace(_attn_implementation="flash_attention_2")
+        with scope:
+            make_trainer(model, texts(18)[6:], gpus, gradient_accumulation_steps=2).train()
+            return dict(model.state_dict()), dp_patch.explain(model).shares
+
+    patched = trained(dp_patch.enabled(mode="replicas" if reason == "mode" else "auto"))
+    assert_equal(patched, trained(dp_patch.disabled()))
 
 
 def test_disable_leaves_a_stock_wrapper(gpus, make_trainer):
@@ -221,3 +294,24 @@ def test_the_example_matches_one_gpu(gpus, make_trainer, monkeypatch):
     one, patched = runpy.run_path(str(examples / "huggingface_trainer.py"))["main"]()
     assert patched == pytest.approx(one, rel=1e-4)
     assert one[-1] < one[0]
+
+
+def test_the_generation_example_gives_one_devices_text_and_shares_the_work(gpus, monkeypatch):
+    class Tokenizer:
+        """Stands in for the one on the hub: a token for each letter, padded on the left."""
+
+        def __call__(self, prompts, **options):
+            longest = max(map(len, prompts))
+            ids = torch.tensor([[0] * (longest - len(text)) + [1 + ord(c) % 19 for c in text] for text in prompts])
+            return transformers.BatchEncoding({"input_ids": ids, "attention_mask": (ids > 0).long()})
+
+        def batch_decode(self, rows, **options):
+            return [" ".join(map(str, row)) for row in rows.tolist()]
+
+        pad_token_id = 0
+
+    examples = Path(__file__).parents[2] / "examples"
+    monkeypatch.syspath_prepend(examples)
+    one, patched, shares = runpy.run_path(str(examples / "generate.py"))["compare"](llama().eval(), Tokenizer())
+    assert patched == one and len(set(one)) > 1
+    assert shares == pytest.approx([0.5, 0.5], abs=0.05)

@@ -9,6 +9,7 @@ from lightning_kit import (
     Regression,
     assert_like_one_device,
     fitted,
+    in_both_ways,
     loader,
     only_1_9,
     run,
@@ -85,7 +86,8 @@ def test_the_scaler_sees_every_devices_gradients(devices):
 
 
 @pytest.mark.parametrize("kind", [Regression, AccumulatingGan, pytest.param(AutomaticGan, marks=only_1_9)])
-def test_a_window_sends_weights_and_gradients_once(simulation, kind):
+@in_both_ways
+def test_a_window_sends_weights_and_gradients_once(simulation, kind, scope):
     def wide(inputs, outputs):
         return nn.Sequential(nn.Linear(inputs, 256), nn.Linear(256, outputs))
 
@@ -97,7 +99,7 @@ def test_a_window_sends_weights_and_gradients_once(simulation, kind):
         else:
             module.generator, module.critic = wide(5, 9), wide(9, 1)
         options = {"accumulate_grad_batches": window} if module.automatic_optimization else {}
-        run(lambda make_trainer: fitted(module, make_trainer(**options), loader(16, 4)), 2)
+        run(lambda make_trainer: fitted(module, make_trainer(**options), loader(16, 4)), 2, scope)
         return simulation.bytes_moved - before
 
     assert bytes_moved(window=4) < 0.35 * bytes_moved(window=1)

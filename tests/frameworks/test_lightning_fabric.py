@@ -2,8 +2,9 @@
 
 import pytest
 import torch
+from exact_kit import devices_seen_by
 from helpers import assert_equal
-from lightning_kit import BFLOAT16, FLOAT16, IS_1_9, Regression, devices_seen_by, forget_device_count, loader, only_2
+from lightning_kit import BFLOAT16, FLOAT16, IS_1_9, Regression, forget_device_count, loader, on_replicas, only_2
 from torch import nn
 
 import dp_patch
@@ -95,7 +96,8 @@ def test_a_marked_method_runs_in_fabrics_precision(devices, package):
         model.mark_forward_method("score")
         return model.score(*fabric.to_device(next(iter(loader()))))["output"].dtype, dtypes
 
-    assert run(script, package, 2, precision=BFLOAT16) == (torch.float32, [torch.bfloat16] * 2)
+    assert run(script, package, 2, on_replicas, precision=BFLOAT16) == (torch.float32, [torch.bfloat16] * 2)
+    assert run(script, package, 2, precision=BFLOAT16) == (torch.float32, [torch.bfloat16])
 
 
 @pytest.mark.parametrize("marked", [False, pytest.param(True, marks=only_2)])
@@ -124,3 +126,15 @@ def test_a_lightning_modules_steps_are_split_and_log_once(devices):
         return fabric.setup(Module()).training_step(fabric.to_device(next(iter(loader()))), 0), records
 
     assert_like_one_device(script, lightning_fabric)
+
+
+def test_a_forward_sees_the_whole_batch_unless_replicas_are_asked_for(devices, package):
+    class Contrastive(Model):
+        def forward(self, x):
+            return (self.layers(x) @ self.layers(x).T).logsumexp(1).mean()
+
+    def script(fabric):
+        return fabric.setup(Contrastive())(fabric.to_device(next(iter(loader()))[0]))
+
+    assert_like_one_device(script, package)
+    assert_equal(run(script, package, 2, on_replicas), run(script, package, 2, dp_patch.disabled))

@@ -1,8 +1,18 @@
-"""``self.log`` on replicas."""
+"""``self.log`` counts the whole batch, in exact calls and on replicas."""
 
 import pytest
 import torch
-from lightning_kit import Regression, assert_like_one_device, fitted, loader, logged, only_1_9, pl, trainer_for
+from lightning_kit import (
+    Regression,
+    assert_like_one_device,
+    fitted,
+    in_both_ways,
+    loader,
+    logged,
+    only_1_9,
+    pl,
+    trainer_for,
+)
 
 torchmetrics = pytest.importorskip("torchmetrics")
 
@@ -23,7 +33,7 @@ def logging_script(step, data=None, **attributes):
     class Module(Regression):
         def training_step(self, batch, batch_idx):
             step(self, self(batch[0]).detach(), batch[1])
-            return self.loss(batch)
+            return self.loss(batch) * 0  # replicas give the plain mean of uneven shards, which would move the weights
 
     def script(make_trainer):
         module, history = Module(), History()
@@ -35,7 +45,8 @@ def logging_script(step, data=None, **attributes):
 
 
 @pytest.mark.devices(3)
-def test_values_are_those_of_the_whole_batch(devices):
+@in_both_ways
+def test_values_are_those_of_the_whole_batch(devices, scope):
     def step(self, output, target):
         both = {"on_step": True, "on_epoch": True}
         self.log("mean", output.mean(), **both)
@@ -54,10 +65,11 @@ def test_values_are_those_of_the_whole_batch(devices):
         self.log("edited later", value, **both)
         value += 100
 
-    assert_like_one_device(logging_script(step), devices)
+    assert_like_one_device(logging_script(step), devices, scope)
 
 
-def test_metrics_and_their_results_can_be_logged(devices):
+@in_both_ways
+def test_metrics_and_their_results_can_be_logged(devices, scope):
     def step(self, output, target):
         self.log("first", output.mean())
         self.error(output, target)
@@ -74,11 +86,12 @@ def test_metrics_and_their_results_can_be_logged(devices):
         r2=torchmetrics.R2Score,
         both=lambda: torchmetrics.MetricCollection([torchmetrics.MeanAbsoluteError(), torchmetrics.CosineSimilarity()]),
     )
-    assert_like_one_device(script, devices)
+    assert_like_one_device(script, devices, scope)
 
 
 @only_1_9
-def test_a_dict_can_be_logged(devices):
+@in_both_ways
+def test_a_dict_can_be_logged(devices, scope):
     class Module(Regression):
         def validation_step(self, batch, batch_idx):
             self.log("both", {"loss": self.loss(batch), "mean": batch[0].mean()})
@@ -86,7 +99,7 @@ def test_a_dict_can_be_logged(devices):
     def script(make_trainer):
         return torch.tensor(list(make_trainer().validate(Module(), loader(), verbose=False)[0]["both"].values()))
 
-    assert_like_one_device(script, devices)
+    assert_like_one_device(script, devices, scope)
 
 
 @pytest.mark.parametrize(("value", "message"), [("text", "cannot be logged"), (torch.ones(2), "single element")])

@@ -1,11 +1,13 @@
-"""Manual optimization: the step runs once, and its calls to trainable submodules are split."""
+"""Manual optimization: the step is one exact call, in every mode."""
 
 import copy
 import pickle
 
 import pytest
 import torch
-from lightning_kit import Gan, Regression, assert_like_one_device, devices_seen_by, fitted, loader, only_1_9, run
+from exact_kit import devices_seen_by
+from helpers import assert_equal
+from lightning_kit import Gan, Regression, assert_like_one_device, fitted, in_both_ways, loader, only_1_9, run
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
@@ -28,8 +30,9 @@ class ManualGan(Gan):
                 self.log(f"loss {phase}", loss, on_epoch=True)
 
 
+@in_both_ways
 @pytest.mark.devices(3)
-def test_a_gan_steps_each_optimizer_once_per_batch(devices):
+def test_a_gan_steps_each_optimizer_once_per_batch(devices, scope):
     def script(make_trainer):
         module, trainer = ManualGan(), make_trainer()
         seen = [devices_seen_by(part) for part in (module.generator, module.critic)]
@@ -38,7 +41,7 @@ def test_a_gan_steps_each_optimizer_once_per_batch(devices):
         assert trainer.global_step == 6
         return result
 
-    assert_like_one_device(script, devices)
+    assert_like_one_device(script, devices, scope)
 
 
 @only_1_9
@@ -135,13 +138,7 @@ def test_calls_with_other_arguments_match_one_device(devices, case):
 
 @pytest.mark.parametrize("case", UNBATCHED)
 def test_a_submodule_that_does_not_work_by_rows_gets_the_whole_batch(devices, case):
-    def make_part():
-        part = UNBATCHED[case]()
-        part.__class__ = type("Part", (Part,), {})  # dp_patch warns once per class
-        return part
-
-    with pytest.warns(dp_patch.DataParallelWarning, match=r"part\.forward.*whole batch"):
-        assert_like_one_device(manual_script(make_part, lambda part, x: part(x)), devices, warns=True)
+    assert_like_one_device(manual_script(UNBATCHED[case], lambda part, x: part(x)), devices)
 
 
 @pytest.mark.parametrize("edit", [lambda data: data["x"].mul_(2), lambda data: data.update(x=data["x"] * 2)])
@@ -152,8 +149,7 @@ def test_a_submodules_edits_of_its_arguments_reach_the_step(devices, edit):
             return super().forward(data["x"])
 
     script = manual_script(lambda: Editing(5, 5), lambda part, x: part(data := {"x": x}) + data["x"])
-    with pytest.warns(dp_patch.DataParallelWarning, match="edits its arguments"):
-        assert_like_one_device(script, devices, warns=True)
+    assert_like_one_device(script, devices)
 
 
 def test_a_failing_step_raises_its_own_error_and_leaves_no_trace(devices):
@@ -168,4 +164,13 @@ def test_a_submodule_that_the_step_checkpoints_recomputes_with_the_same_dropout(
     def use(part, x):
         return checkpoint(lambda rows: part(rows).tanh(), x.clone().requires_grad_(), use_reentrant=reentrant)
 
-    assert_like_one_device(manual_script(lambda: nn.Sequential(nn.Linear(5, 9), nn.Dropout()), use), devices)
+    def outcome(use):
+        return run(manual_script(lambda: nn.Sequential(nn.Linear(5, 9), nn.Dropout()), use), len(devices))
+
+    assert_equal(outcome(use), outcome(lambda part, x: part(x).tanh()))
+
+
+def test_noise_that_the_step_draws_is_shared_out(devices):
+    seen = []
+    run(manual_script(lambda: nn.Linear(5, 9), lambda part, x: part(torch.randn(8, 5, device=x.device)), seen), 2)
+    assert seen == [set(devices)]

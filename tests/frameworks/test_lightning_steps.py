@@ -3,11 +3,13 @@
 import dataclasses
 import gc
 import importlib
+import pickle
 import weakref
 
 import pytest
 import torch
 import torch.nn.functional as F
+from exact_kit import devices_seen_by, is_spread
 from helpers import assert_equal
 from lightning_kit import (
     BFLOAT16,
@@ -17,9 +19,10 @@ from lightning_kit import (
     AutomaticGan,
     Regression,
     assert_like_one_device,
-    devices_seen_by,
     fitted,
+    in_both_ways,
     loader,
+    on_replicas,
     only_1_9,
     only_2,
     pl,
@@ -194,26 +197,86 @@ def test_predictions_are_joined_whatever_holds_them(devices):
     assert_like_one_device(script, devices)
 
 
-def test_counts_are_added_with_a_warning(devices):
+def test_counts_are_the_whole_batchs(devices):
     def script(make_trainer):
         return predictions(lambda self, batch: (len(batch[0]), (self(batch[0]) > 0).sum()), make_trainer)
 
-    with pytest.warns(dp_patch.DataParallelWarning, match=r"predict_step\(\)\[[01]\].*added up"):
-        assert_like_one_device(script, devices, warns=True)
+    assert_like_one_device(script, devices)
 
 
-def test_a_result_that_cannot_be_joined_is_named(patched):
-    with pytest.raises(TypeError, match=r"predict_step\(\)\['odd'\].*one row per sample"):
-        predictions(lambda self, batch: {"odd": object()}, lambda: trainer_for(2))
+def test_a_result_may_be_any_object(patched):
+    odd = object()
+    assert predictions(lambda self, batch: {"odd": odd}, lambda: trainer_for(2)) == [{"odd": odd}] * 3
 
 
-def test_a_batch_without_common_rows_runs_whole_with_a_warning(devices):
+def test_a_batch_without_common_rows_is_shared_out_too(devices):
+    def step(self, batch):
+        seen.append(is_spread(nodes := self(batch[0])))
+        return nodes[batch[1]]
+
     def script(make_trainer):
         graphs = [(torch.randn(6, 5), torch.randint(6, (2, 10))) for _ in range(2)]
-        return predictions(lambda self, batch: self(batch[0])[batch[1]], make_trainer, DataLoader(graphs, None))
+        return predictions(step, make_trainer, DataLoader(graphs, None))
 
-    with pytest.warns(dp_patch.DataParallelWarning, match="first device alone"):
-        assert_like_one_device(script, devices, warns=True)
+    seen = []
+    assert_like_one_device(script, devices)
+    assert seen == [True, True, False, False]
+
+
+class Everything(Regression):
+    """A summed loss over pairs of rows, batch norm, and a step with side effects."""
+
+    validates = True
+
+    def __init__(self):
+        super().__init__()
+        self.layer, self.kept = nn.Sequential(nn.Linear(5, 9), nn.BatchNorm1d(9)), {"outputs": [], "gradients": []}
+
+    def training_step(self, batch, batch_idx):
+        output = self(batch[0])
+        self.log("loss", loss := (output @ batch[1].T).logsumexp(1).sum() / 10)
+        return loss
+
+    def validation_step(self, batch, batch_idx):
+        self.kept["outputs"].append(self.all_gather(self(batch[0])).T)
+        self.log_dict({"rows": float(len(batch[0])), "spread": batch[0].std()})
+
+    def on_after_backward(self):
+        self.kept["gradients"].append(self.layer[0].weight.grad.clone())
+
+
+def test_a_step_sees_the_whole_batch(devices):
+    def script(make_trainer):
+        module, trainer = Everything(), make_trainer(sync_batchnorm=True, accumulate_grad_batches=2)
+        seen = devices_seen_by(module.layer)
+        result = fitted(module, trainer, loader(19))
+        assert len(seen) == trainer.num_devices
+        return result, module.kept
+
+    assert_like_one_device(script, devices)
+
+
+def test_on_replicas_each_scalar_has_an_entry_per_device_and_the_loss_is_their_mean(devices):
+    def script(make_trainer):
+        return fitted(Regression(), make_trainer(), loader(16, 8))
+
+    assert_like_one_device(script, devices, on_replicas)
+    rows = run(lambda make_trainer: predictions(lambda self, batch: len(batch[0]), make_trainer), 2, on_replicas)
+    assert [own.tolist() for own in rows] == [[4, 3], [4, 3], [1]]
+
+
+@only_2
+@pytest.mark.parametrize(("scope", "is_parallel"), [(dp_patch.enabled, True), (dp_patch.disabled, False)])
+def test_a_pickled_trainer_loads_with_and_without_the_patch(devices, scope, is_parallel):
+    stored = run(lambda make_trainer: pickle.dumps(make_trainer()), 2)
+    assert b"dp_patch" not in stored
+
+    def script(make_trainer):
+        module = Regression()
+        seen = devices_seen_by(module.layer)
+        return fitted(module, pickle.loads(stored)), len(seen) > 1
+
+    assert_equal(run(script, 2, scope), (run(lambda make: fitted(Regression(), make()), 1), is_parallel))
 
 
 def test_lists_of_step_results_keep_the_order_of_the_rows(devices):
@@ -251,7 +314,7 @@ def test_lists_of_step_results_keep_the_order_of_the_rows(devices):
     ],
     ids=["mean", "unchanged", "logged", "across shards"],
 )
-def test_step_end_hooks_match_one_device(devices, step_end):
+def test_step_end_hooks_match_one_device_for_even_shards(devices, step_end):
     class Module(Regression):
         validates = True
 
@@ -263,7 +326,7 @@ def test_step_end_hooks_match_one_device(devices, step_end):
 
         validation_step, training_step_end = training_step, step_end
 
-    assert_like_one_device(lambda make_trainer: fitted(Module(), make_trainer()), devices)
+    assert_like_one_device(lambda make_trainer: fitted(Module(), make_trainer(), loader(17, 8)), devices)
 
 
 @only_1_9
@@ -281,15 +344,16 @@ def test_step_end_gets_one_value_per_device_as_in_stock(devices):
 @pytest.mark.parametrize(
     ("precision", "dtype"), [(FLOAT16, torch.float16), (BFLOAT16, torch.bfloat16), (64, torch.float64)]
 )
-def test_precision_reaches_every_replica(devices, precision, dtype):
+@in_both_ways
+def test_precision_reaches_every_device(devices, precision, dtype, scope):
     def script(make_trainer):
         module, dtypes = Regression(), set()
         module.layer.register_forward_hook(lambda layer, inputs, output: dtypes.add(output.dtype))
-        weights = fitted(module, make_trainer(precision=precision))[0]
+        weights = fitted(module, make_trainer(precision=precision), loader(17, 8))[0]
         assert dtypes == {dtype}
         return weights
 
-    torch.testing.assert_close(run(script, 2), run(script, 1, dp_patch.disabled), rtol=0, atol=5e-3)
+    torch.testing.assert_close(run(script, 2, scope), run(script, 1, dp_patch.disabled), rtol=0, atol=5e-3)
 
 
 @pytest.mark.parametrize(("first", "second"), [(2, 2), (2, 1), (1, 2)])
@@ -306,8 +370,7 @@ def test_training_resumes_from_a_checkpoint_with_and_without_the_patch(devices, 
     assert_equal(resumed, run(lambda make: fitted(Regression(), make(max_epochs=2)), 1, dp_patch.disabled))
 
 
-@pytest.mark.parametrize("manual", [False, True])
-def test_no_replica_holds_memory_after_fit(devices, manual):
+def test_no_replica_holds_memory_after_fit(devices):
     tensors = []
 
     class Keeping(nn.Linear):
@@ -317,18 +380,28 @@ def test_no_replica_holds_memory_after_fit(devices, manual):
                 tensors.extend(map(weakref.ref, (self.kept, self.weight)))
             return self.kept
 
-    class Module(Regression):
-        def training_step(self, batch, batch_idx):
-            return self.manual_backward(self.loss(batch)) if manual else self.loss(batch)
-
-    module = Module()
-    module.layer, module.automatic_optimization = Keeping(5, 9), not manual
-    with dp_patch.enabled(broadcast="changed"):
+    module = Regression()
+    module.layer = Keeping(5, 9)
+    with on_replicas(broadcast="changed"):
         trainer = trainer_for(2)
         trainer.fit(module, loader(14))
         gc.collect()
         assert tensors and not any(tensor() is not None for tensor in tensors)
         assert module.layer.kept.shape == (7, 9)
+
+
+@pytest.mark.parametrize("manual", [False, True])
+def test_a_stored_output_is_whole_after_fit(patched, manual):
+    class Module(Regression):
+        def training_step(self, batch, batch_idx):
+            self.kept = self(batch[0])
+            assert is_spread(self.kept)
+            return self.manual_backward(self.kept.sum()) if manual else self.kept.sum()
+
+    module = Module()
+    module.automatic_optimization = not manual
+    trainer_for(2).fit(module, loader(14))
+    assert not is_spread(module.kept) and module.kept.shape == (7, 9)
 
 
 @pytest.mark.skipif(IS_1_9, reason="Lightning 1.9 replaces the strategy on the CPU")

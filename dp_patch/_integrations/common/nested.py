@@ -3,10 +3,17 @@
 import copy
 import dataclasses
 from collections.abc import Callable, Iterator, MutableMapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+
+Sizes = tuple[int, ...]
+
+
+class Arguments(NamedTuple):
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
 
 
 def parts_of(value: Any) -> dict[Any, Any] | None:
@@ -67,20 +74,6 @@ def moved(value: Any, device: torch.device) -> Any:
 def frozen(value: Any) -> Any:
     """``value`` with copies of its tensors, which hold no graph and miss later in-place edits."""
     return map_leaves(value, lambda leaf: leaf.detach().clone() if isinstance(leaf, Tensor) else leaf)
-
-
-def is_array(value: Any) -> bool:
-    """Whether this is a NumPy array with at least one axis."""
-    return type(value).__module__ == "numpy" and getattr(value, "ndim", 0) > 0
-
-
-def concatenate(parts: list[Any], axis: int, device: torch.device) -> Any:
-    """Join tensors on ``device``, or NumPy arrays."""
-    if isinstance(parts[0], Tensor):
-        return torch.cat(moved(parts, device), axis)
-    import numpy  # whoever made the arrays has imported it
-
-    return numpy.concatenate(parts, axis)
 
 
 def can_concatenate(parts: list[Any], axis: int) -> bool:

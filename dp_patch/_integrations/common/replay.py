@@ -11,8 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dp_patch._integrations.common.nested import frozen, tensors_of
-from dp_patch._integrations.common.shards import Arguments
+from dp_patch._integrations.common.nested import Arguments, frozen, tensors_of
 from dp_patch._seams import Batch, RunningReplica
 
 

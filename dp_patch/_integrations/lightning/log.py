@@ -11,9 +11,8 @@ from typing import Any
 from torch import Tensor, nn
 
 from dp_patch._integrations.common import replay
-from dp_patch._integrations.common.nested import frozen, moved
+from dp_patch._integrations.common.nested import Arguments, frozen, moved
 from dp_patch._integrations.common.replay import Action, Call, Replay
-from dp_patch._integrations.common.shards import Arguments
 from dp_patch._seams import current_replica, weighted_mean
 
 _signature = functools.cache(inspect.signature)
@@ -39,7 +38,7 @@ def log(wrapped: Callable[..., Any], module: Any, /, *args: Any, **kwargs: Any) 
 
 
 def log_dict(wrapped: Callable[..., Any], module: Any, /, dictionary: Any, *args: Any, **kwargs: Any) -> Any:
-    if current_replica() is None or module._fabric is None:
+    if current_replica() is None or getattr(module, "_fabric", None) is None:  # 1.8 has no Fabric
         return wrapped(module, dictionary, *args, **kwargs)
     # Under Fabric it would not go through `log`.
     for name, value in dictionary.items():

@@ -1,12 +1,11 @@
-"""What ``strategy="dp"`` does in Lightning 1.9 and 2.x alike."""
+"""What ``strategy="dp"`` does in Lightning 1.x and 2.x alike."""
 
-import weakref
 from typing import Any
 
+from torch import Tensor
+
 import dp_patch
-from dp_patch._integrations.common.shards import Arguments
-from dp_patch._integrations.common.steps import Steps
-from dp_patch._integrations.common.submodules import Submodules
+from dp_patch import _seams
 
 # Each step, with the precision plugin's context for it.
 STEPS = {
@@ -16,37 +15,36 @@ STEPS = {
     "predict_step": "predict_step_context",
 }
 
-# Not on the strategy, which Lightning 1.9 pickles along with the module.
-_runs: weakref.WeakKeyDictionary[Any, tuple[Steps, Submodules]] = weakref.WeakKeyDictionary()
-
 
 def has_several_gpus(strategy: Any) -> bool:
     return len(strategy.parallel_devices or ()) > 1 and strategy.root_device.type == "cuda"
 
 
-def steps_of(strategy: Any) -> Steps:
-    if strategy not in _runs:
-        steps = Steps(list(strategy.parallel_devices))
-        _runs[strategy] = steps, Submodules(steps)
-    return _runs[strategy][0]
-
-
 def is_manual(strategy: Any, method: str) -> bool:
+    """Such a step is always exact: on replicas, each optimizer would step once per device."""
     return method == "training_step" and not strategy.lightning_module.automatic_optimization
 
 
-def run_step(strategy: Any, method: str, arguments: Arguments, spread: bool = False) -> Any:
-    module, steps = strategy.lightning_module, steps_of(strategy)
-    with getattr(strategy.precision_plugin, STEPS[method])():
-        if not is_manual(strategy, method):
-            return steps.run(module, method, arguments, spread)
-        groups = [group for optimizer in strategy.optimizers for group in optimizer.param_groups]
-        with _runs[strategy][1].in_parallel(module, arguments, (p for group in groups for p in group["params"])):
-            return module.training_step(*arguments.args, **arguments.kwargs)
+def precision_for(strategy: Any, method: str) -> Any:
+    return getattr(strategy.precision_plugin, STEPS[method])()
+
+
+def exact_step(strategy: Any, method: str, args: Any, kwargs: Any) -> Any:
+    module, holding = strategy.lightning_module, _seams.is_inside_no_sync(strategy)
+    with precision_for(strategy, method):
+        step = getattr(module, method)
+        return _seams.call_method(module, step, args, kwargs, strategy.parallel_devices, no_sync=holding)
+
+
+def with_mean_loss(output: Any) -> Any:
+    """What a training step on replicas has returned, with the mean of the devices' losses."""
+    loss = output.get("loss") if isinstance(output, dict) else output
+    if not isinstance(loss, Tensor) or loss.ndim == 0:
+        return output
+    return {**output, "loss": loss.mean()} if isinstance(output, dict) else loss.mean()
 
 
 def finish(strategy: Any) -> None:
     """After Lightning's own teardown, which has moved the module to the host."""
-    _runs.pop(strategy, None)
     if strategy.lightning_module is not None:
         dp_patch.release(strategy.lightning_module)

@@ -1,4 +1,4 @@
-"""Lightning 1.9 has ``strategy="dp"``. With several GPUs, its steps take the same way as those of 2.x."""
+"""Lightning 1.x has ``strategy="dp"``. Its steps become exact calls, unless they were written for replicas."""
 
 import contextlib
 import functools
@@ -7,10 +7,7 @@ from collections.abc import Callable, Iterator
 from types import ModuleType
 from typing import Any
 
-from torch import Tensor, nn
-
-from dp_patch._integrations.common.shards import Arguments
-from dp_patch._integrations.common.steps import delivering
+from dp_patch import _seams
 from dp_patch._integrations.lightning import run
 from dp_patch._patching import Patches
 
@@ -27,7 +24,6 @@ def apply(package: ModuleType, patches: Patches) -> None:
         "batch_to_device": _partial(_batch_to_device, package.strategies.Strategy),
         "training_step_end": _training_step_end,
         "block_backward_sync": _block_backward_sync,
-        "optimizer_step": _optimizer_step,
         "teardown": _teardown,
     }
     for name, replacement in replacements.items():
@@ -41,27 +37,36 @@ def _with_several_gpus(replacement: Wrapped, wrapped: Wrapped, strategy: Any, /,
     return wrapped(strategy, *args, **kwargs)
 
 
-def _has_custom_wrapper(strategy: Any) -> bool:
+def _wrapper_of(strategy: Any) -> Any:
+    return next((module for module in strategy.model.modules() if isinstance(module, _seams.DataParallel)), None)
+
+
+def _has_own_wrapper(strategy: Any) -> bool:
     """A subclass of the strategy may have brought its own ``DataParallel``, to scatter its own kind of batch."""
-    wrapper = next((module for module in strategy.model.modules() if isinstance(module, nn.DataParallel)), None)
-    return type(wrapper) is not nn.DataParallel or wrapper.dim != 0
+    return type(wrapper := _wrapper_of(strategy)) is not _seams.DataParallel or wrapper.dim != 0
 
 
 def _step(is_overridden: Wrapped, method: str, wrapped: Wrapped, strategy: Any, /, *args: Any, **kwargs: Any) -> Any:
+    has_step_end = method != "predict_step" and is_overridden(f"{method}_end", strategy.lightning_module)
     if run.is_manual(strategy, method):
         args = strategy.lightning_module.transfer_batch_to_device(args, strategy.root_device, 0)
-    elif _has_custom_wrapper(strategy):
-        return wrapped(strategy, *args, **kwargs)
-    arguments = Arguments(args, kwargs)
-    if to_double := getattr(strategy.model, "_move_float_tensors_to_double", None):  # precision=64
-        arguments = to_double(arguments)
-    # These hooks are documented to get one value per device.
-    spread = method != "predict_step" and is_overridden(f"{method}_end", strategy.lightning_module)
-    return run.run_step(strategy, method, arguments, spread)
+    elif has_step_end or _has_own_wrapper(strategy) or not _seams.steps_are_exact():
+        if (wrapper := _wrapper_of(strategy)) is not None:
+            _seams.drivers[wrapper] = _on_replicas
+        with _seams.no_sync(wrapper) if _seams.is_inside_no_sync(strategy) else contextlib.nullcontext():
+            return wrapped(strategy, *args, **kwargs)
+    if to_double := getattr(type(strategy.model), "_move_float_tensors_to_double", None):  # precision=64
+        args, kwargs = to_double((args, kwargs))
+    return run.exact_step(strategy, method, args, kwargs)
+
+
+_on_replicas = functools.partial(_seams.run_forward, exactly=False)
 
 
 def _batch_to_device(base: Any, wrapped: Wrapped, strategy: Any, /, *args: Any, **kwargs: Any) -> Any:
-    return (wrapped if _has_custom_wrapper(strategy) else base.batch_to_device)(strategy, *args, **kwargs)
+    """Stock leaves that to the scatter."""
+    is_scattered = _has_own_wrapper(strategy) or not _seams.steps_are_exact()
+    return (wrapped if is_scattered else base.batch_to_device)(strategy, *args, **kwargs)
 
 
 def _training_step_end(wrapped: Wrapped, strategy: Any, /, output: Any) -> Any:
@@ -77,22 +82,13 @@ def _call_hook(kind: type, wrapped: Wrapped, trainer: Any, /, hook_name: str, *a
 
 def _with_scalar_loss(strategy: Any, output: Any) -> Any:
     """A ``training_step_end`` that was written for one device passes the loss on without reducing it."""
-    loss = output.get("loss") if isinstance(output, dict) else output
-    if run.is_manual(strategy, "training_step") or not isinstance(loss, Tensor) or loss.ndim == 0:
-        return output
-    return {**output, "loss": loss.mean()} if isinstance(output, dict) else loss.mean()
+    return output if run.is_manual(strategy, "training_step") else run.with_mean_loss(output)
 
 
 @contextlib.contextmanager
 def _block_backward_sync(wrapped: Wrapped, strategy: Any, /) -> Iterator[None]:
-    with wrapped(strategy), run.steps_of(strategy).no_sync():
+    with wrapped(strategy), _seams.no_sync(strategy):
         yield
-
-
-def _optimizer_step(
-    wrapped: Wrapped, strategy: Any, /, optimizer: Any, opt_idx: int, closure: Wrapped, *args: Any, **kwargs: Any
-) -> Any:
-    return wrapped(strategy, optimizer, opt_idx, delivering(closure, strategy.lightning_module), *args, **kwargs)
 
 
 def _teardown(wrapped: Wrapped, strategy: Any, /) -> None:

@@ -1,30 +1,32 @@
 """Lightning 2.x has removed ``strategy="dp"``. This brings it back."""
 
-import contextlib
 import functools
-from collections.abc import Callable, Iterator
+import numbers
+import pkgutil
+import sys
 from types import ModuleType
 from typing import Any
 
 import torch
 
 import dp_patch
-from dp_patch._integrations.common.shards import Arguments
-from dp_patch._integrations.common.steps import delivering
+from dp_patch import _seams
+from dp_patch._integrations.common.nested import map_leaves
+from dp_patch._integrations.common.steps import call_on_replicas
 from dp_patch._integrations.lightning import run
 from dp_patch._patching import Patches
 
 
 def apply(package: ModuleType, patches: Patches) -> None:
-    registry, strategy = package.strategies.StrategyRegistry, _strategy_class(package.strategies.ParallelStrategy)
+    registry, strategy = package.strategies.StrategyRegistry, _strategy_class(package.strategies)
     strategy()  # a version with other abstract methods fails here, and not in the user's Trainer
     registry.register("dp", strategy, description="DataParallel in one process, with dp_patch")
     patches.on_undo(functools.partial(registry.pop, "dp", None))
 
 
 @functools.cache
-def _strategy_class(parallel_strategy: Any) -> Any:
-    class DataParallelStrategy(parallel_strategy):  # type: ignore[misc]
+def _strategy_class(strategies: Any) -> Any:
+    class DataParallelStrategy(strategies.ParallelStrategy):  # type: ignore[misc]
         """One process, in which the steps are split across the devices. The module itself is never wrapped."""
 
         strategy_name = "dp"
@@ -34,6 +36,11 @@ def _strategy_class(parallel_strategy: Any) -> Any:
         @property
         def root_device(self) -> torch.device:
             return self.parallel_devices[0]  # type: ignore[no-any-return]
+
+        def setup(self, trainer: Any) -> None:
+            if sys.modules[strategies.__name__.rpartition(".")[0]].__version__.startswith(("2.0.", "2.1.")):
+                self.model_to_device()  # later releases do that themselves
+            super().setup(trainer)
 
         def model_to_device(self) -> None:
             self.model.to(self.root_device)
@@ -61,23 +68,57 @@ def _strategy_class(parallel_strategy: Any) -> Any:
                     'strategy="dp" needs dp_patch, which has been disabled since this Trainer was made. '
                     "Call dp_patch.enable(), or make a Trainer with another strategy."
                 )
-            return run.run_step(self, method, Arguments(args, kwargs))
+            if _seams.steps_are_exact() or run.is_manual(self, method):
+                return run.exact_step(self, method, args, kwargs)
+            return _step_on_replicas(self, method, args, kwargs)
 
         training_step = functools.partialmethod(_step, "training_step")
         validation_step = functools.partialmethod(_step, "validation_step")
         test_step = functools.partialmethod(_step, "test_step")
         predict_step = functools.partialmethod(_step, "predict_step")
 
-        @contextlib.contextmanager
-        def block_backward_sync(self) -> Iterator[None]:
-            with run.steps_of(self).no_sync():
-                yield
+        def block_backward_sync(self) -> Any:
+            return _seams.no_sync(self)
 
-        def optimizer_step(self, optimizer: Any, closure: Callable[[], Any], *args: Any, **kwargs: Any) -> Any:
-            return super().optimizer_step(optimizer, delivering(closure, self.lightning_module), *args, **kwargs)
+        def __reduce__(self) -> tuple[Any, ...]:
+            """It loads as the registry's "dp", and without dp_patch as one device, which gives the same results."""
+            single = strategies.SingleDeviceStrategy((self.parallel_devices or ["cpu"])[0])
+            lookup = _ByName(f"{strategies.__name__}:StrategyRegistry.get")
+            return lookup, ("dp", single), vars(single) | self.__getstate__()
 
         def teardown(self) -> None:
             super().teardown()
             run.finish(self)
 
     return DataParallelStrategy
+
+
+def _step_on_replicas(strategy: Any, method: str, args: Any, kwargs: Any) -> Any:
+    """As in Lightning 1.9: each number becomes a vector with an entry per device, and the loss is their mean."""
+
+    def step(replica: Any, /, *args: Any, **kwargs: Any) -> Any:
+        return map_leaves(getattr(replica, method)(*args, **kwargs), _as_vector)
+
+    module, holding = strategy.lightning_module, _seams.is_inside_no_sync(strategy)
+    with run.precision_for(strategy, method):
+        output = call_on_replicas(module, step, args, kwargs, strategy.parallel_devices, holding)
+    return run.with_mean_loss(output) if method == "training_step" else output
+
+
+def _as_vector(value: Any) -> Any:
+    if isinstance(value, numbers.Number):
+        return torch.tensor([value], device="cuda")
+    return value[None] if isinstance(value, torch.Tensor) and value.ndim == 0 else value
+
+
+class _ByName:
+    """A function that is pickled as its name."""
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+
+    def __call__(self, *args: Any) -> Any:
+        return pkgutil.resolve_name(self._name)(*args)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return pkgutil.resolve_name, (self._name,)

@@ -90,7 +90,7 @@ def _repeat(operation: Operation) -> Any:
 def _one_for_each_sample(operation: Operation, tensor: Tensor, counts: list[int]) -> Any:
     """Learned queries or a first image. Each device repeats them for its own rows, so that only one is sent."""
     axis = next((axis for axis, count in enumerate(counts) if count > 1), None)
-    if axis is None or not tensor.requires_grad:
+    if axis is None or not tensor.is_floating_point():
         raise NoRule
     repeats = tensor.detach().new_empty(()).expand(counts[axis])
     samples = operation.choose([(repeats, (axis,))], optional=True).partition

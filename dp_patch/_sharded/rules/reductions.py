@@ -103,8 +103,19 @@ def _norm(operation: Operation, dims: tuple[int, ...]) -> Tensor:
     order = 2 if order in (None, "fro") else order
     if not isinstance(order, int | float) or not 1 <= order < math.inf:
         raise NoRule
-    partials = _partials(operation)
-    return torch.linalg.vector_norm(partials, order, 0).to(partials.dtype)  # type: ignore[no-any-return]
+    if not (torch.is_grad_enabled() and operation.spread().requires_grad):
+        partials = _partials(operation)
+        return torch.linalg.vector_norm(partials, order, 0).to(partials.dtype)  # type: ignore[no-any-return]
+    # The norm of a part that is all zeros has no second derivative, though the whole's may.
+    parts, keepdim = operation.spread(), bool(operation.get("keepdim"))
+    operation.set(0, parts.tensors[0].detach())
+    dtype = operation.function(*operation.args, **operation.kwargs).dtype  # and torch's errors
+    terms = [widened(part) if part.is_complex() else widened(part.to(dtype)) for part in parts.use()]
+    powers = [
+        (own if order == 2 and not own.is_complex() else own.abs()).pow(order).sum(dims, keepdim) for own in terms
+    ]
+    total = movement.stacked(powers, parts.partition.home).sum(0)
+    return total.masked_fill(total == 0, 1).pow(1 / order).masked_fill(total == 0, 0).to(dtype)
 
 
 def _with(across: Across | None = None, default: int | None = None) -> Callable[[Operation], Any]:

@@ -1,0 +1,107 @@
+"""The model's attributes and methods, through its wrapper."""
+
+import functools
+import inspect
+import sys
+from types import FrameType, MethodType
+from typing import Any
+
+from torch import nn
+
+from dp_patch import _no_sync, _torch
+from dp_patch._state.values import MISSING
+from dp_patch._wrapper import forward
+
+
+def get_attribute(wrapper: Any, name: str) -> Any:
+    try:
+        return nn.Module.__getattr__(wrapper, name)
+    except AttributeError:
+        model = _model_behind(wrapper, name)
+        if model is None or (value := getattr(model, name, MISSING)) is MISSING:
+            raise
+    is_method = type(value) is MethodType and isinstance(value.__self__, nn.Module)
+    return _on_every_device(wrapper, value) if is_method else value
+
+
+def set_attribute(wrapper: Any, name: str, value: Any) -> None:
+    model = _owner_of(wrapper, name)
+    if model is None or _is_read_only(model, name):
+        nn.Module.__setattr__(wrapper, name, value)
+    elif not _is_its_method_already(model, name, value):
+        setattr(model, name, value)
+
+
+def delete_attribute(wrapper: Any, name: str) -> None:
+    model = _owner_of(wrapper, name)
+    if model is None:
+        nn.Module.__delattr__(wrapper, name)
+    else:
+        delattr(model, name)
+
+
+def list_attributes(wrapper: Any) -> list[str]:
+    model = vars(wrapper).get(_torch.CHILDREN, {}).get("module")
+    lent = (name for name in (dir(model) if model is not None else ()) if _model_behind(wrapper, name) is not None)
+    return sorted({*nn.Module.__dir__(wrapper), *lent})
+
+
+def _model_behind(wrapper: Any, name: str) -> Any:
+    """The model, unless the name is one that it must not answer for the wrapper."""
+    if (name.startswith("__") and name.endswith("__")) or name.startswith(_torch.OWN_MARKS):
+        return None
+    # A property of a subclass gets here if it raises an AttributeError.
+    return None if hasattr(type(wrapper), name) else vars(wrapper).get(_torch.CHILDREN, {}).get("module")
+
+
+def _owner_of(wrapper: Any, name: str) -> Any:
+    """The model, if a write to this name is meant for it."""
+    model, own = _model_behind(wrapper, name), vars(wrapper)
+    if model is None or name in own or _torch.IS_REPLICA in own or _is_written_by_itself(wrapper):
+        return None
+    is_registered = any(name in own[table] for table in (_torch.PARAMETERS, _torch.BUFFERS, _torch.CHILDREN))
+    is_the_models = inspect.getattr_static(model, name, MISSING) is not MISSING or hasattr(model, name)
+    return model if is_the_models and not is_registered else None
+
+
+def _is_written_by_itself(wrapper: Any) -> bool:
+    """Whether one of its own methods assigns, as ``__init__`` does. That is how a subclass comes by its names."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame and (frame.f_globals is globals() or frame.f_code.co_name in ("__setattr__", "__delattr__")):
+        frame = frame.f_back
+    if frame is None or not frame.f_code.co_argcount:
+        return False
+    code = frame.f_code
+    return hasattr(type(wrapper), code.co_name) and frame.f_locals.get(code.co_varnames[0]) is wrapper
+
+
+def _is_its_method_already(model: nn.Module, name: str, value: Any) -> bool:
+    """As in ``dp.generate = dp.module.generate``, which programs written for stock do."""
+    return type(value) is MethodType and name not in vars(model) and value == getattr(model, name)
+
+
+def _is_read_only(model: nn.Module, name: str) -> bool:
+    """Such as ``device``, which programs written for stock put on the wrapper."""
+    attribute = inspect.getattr_static(type(model), name, None)
+    return isinstance(attribute, property) and attribute.fset is None
+
+
+def _on_every_device(wrapper: Any, method: MethodType) -> Any:
+    if len(wrapper.device_ids) < 2 or not forward.steps_are_exact() or forward.is_written_for_replicas(wrapper):
+        return method
+
+    @functools.wraps(method.__func__)
+    def call(wrapper: Any, /, *args: Any, **kwargs: Any) -> Any:
+        device_ids = wrapper.device_ids if forward.steps_are_exact() else ()
+        no_sync = _no_sync.is_inside(wrapper)
+        return forward.call_method(wrapper.module, method, args, kwargs, device_ids, dim=wrapper.dim, no_sync=no_sync)
+
+    return MethodType(call, wrapper)
+
+
+METHODS = {
+    "__getattr__": get_attribute,
+    "__setattr__": set_attribute,
+    "__delattr__": delete_attribute,
+    "__dir__": list_attributes,
+}

@@ -1,0 +1,168 @@
+"""The wrapper stands where the model stood."""
+
+import copy
+import inspect
+import pickle
+
+import pytest
+import torch
+from exact_kit import Work
+from helpers import FEATURES, WIDTH, assert_equal, assert_like_one_device, rows
+from torch import nn
+
+import dp_patch
+
+
+class Net(nn.Module):
+    tau = 1.0
+
+    def __init__(self):
+        super().__init__()
+        self.fc, self.norm = nn.Linear(FEATURES, WIDTH), nn.BatchNorm1d(WIDTH)
+        self.config, self.dim, self.device_ids = {"width": WIDTH}, "the model's", "the model's"
+        self.cuda().eval()
+
+    @property
+    def device(self):
+        return self.fc.weight.device
+
+    def forward(self, x):
+        return self.norm(self.fc(x)) / self.tau
+
+    def score(self, x, power=2):
+        """Looks across the batch."""
+        return self.fc(x).softmax(0) ** power
+
+    def on_the_host(self, x):
+        return x.numpy().sum().item()
+
+
+def test_the_models_names_are_read_set_and_deleted(devices):
+    def script(wrap):
+        model = wrap(net := Net())
+        model.tau, model.fc, model.note = 0.5, nn.Linear(FEATURES, WIDTH).cuda(), "anything"
+        results = [model.config, model.fc.weight, model.device, model(rows()), model.note, list(net.state_dict())]
+        del model.tau
+        return results, model(rows())
+
+    assert_like_one_device(script, devices)
+    with pytest.raises(AttributeError, match="config"):
+        script(nn.DataParallel)
+
+
+@pytest.mark.parametrize("count", [1, 2])
+def test_the_wrappers_own_names_win(patched, count):
+    model = nn.DataParallel(net := Net(), patched[:count])
+    model.dim, model.note, model.device = 1, "the wrapper's", "read-only on the model"
+    model.score = net.score
+    assert (model.dim, model.device_ids, model.device) == (1, patched[:count], "read-only on the model")
+    assert (net.dim, net.device_ids) == ("the model's",) * 2
+    assert vars(net).keys().isdisjoint(["note", "score"])
+    with pytest.raises(AttributeError, match="'DataParallel' object has no attribute 'absent'"):
+        _ = model.absent
+
+
+def test_without_any_device_the_names_are_there_too(monkeypatch):
+    monkeypatch.setattr(inspect.getmodule(nn.DataParallel), "_get_available_device_type", lambda: None)
+    with dp_patch.enabled():
+        model = nn.DataParallel(layer := nn.Linear(2, 2))
+        assert model.weight is layer.weight and model.reset_parameters() is None
+
+
+def test_a_subclass_keeps_its_own_names(patched):
+    class Own(nn.DataParallel):
+        def __init__(self, module, device_ids):
+            super().__init__(module, device_ids)
+            self.tau, self.fc = "own", nn.Identity()
+
+        @property
+        def config(self):
+            return self.absent
+
+        def score(self):
+            return "own"
+
+    model = Own(net := Net(), patched)
+    assert (model.tau, model.score(), type(model.fc)) == ("own", "own", nn.Identity)
+    assert (net.tau, type(net.fc)) == (1, nn.Linear) and not hasattr(model, "config")
+
+
+@pytest.mark.distinct_devices
+def test_another_method_is_an_exact_call(patched):
+    model, x = nn.DataParallel(net := Net(), patched), rows()
+    with Work() as work:
+        got = model.score(x, power=3)
+    work.assert_shared_by(patched)
+    assert_equal(got, net.score(x, power=3))
+    assert inspect.signature(model.score) == inspect.signature(net.score)
+    assert model.score.__doc__ == "Looks across the batch."
+
+
+def test_a_method_that_computes_nothing_sends_nothing_and_gets_its_arguments_as_they_are(simulation):
+    model = nn.DataParallel(Net())
+    with dp_patch.enabled():
+        before = simulation.bytes_moved
+        assert model.on_the_host(torch.ones(4)) == 4
+        assert simulation.bytes_moved == before
+
+
+def test_methods_stay_on_one_device_on_request_and_off_the_gpu(devices):
+    model = nn.DataParallel(net := Net(), devices)
+    with dp_patch.enabled(mode="replicas"):
+        assert type(model.score(rows())) is torch.Tensor
+    with dp_patch.enabled():
+        assert model.cpu().score(torch.ones(4, FEATURES)).is_cpu
+    assert dp_patch.explain(net).calls == 0
+
+
+@pytest.mark.parametrize("strict", [True, False])
+@pytest.mark.parametrize("saved_wrapped", [True, False])
+def test_a_checkpoint_loads_in_both_directions(devices, saved_wrapped, strict):
+    def script(wrap):
+        nets = [Net(), Net()]
+        for net in nets:
+            net.fc = nn.utils.spectral_norm(net.fc).eval()  # which reads its version from the checkpoint
+        source, target = (wrap(nets[0]), nets[1]) if saved_wrapped else (nets[0], wrap(nets[1]))
+        state = source.state_dict()
+        keys = list(state)
+        result = target.load_state_dict(state, strict=strict)
+        assert list(state) == keys
+        return result.missing_keys, result.unexpected_keys, dict(nets[1].state_dict())
+
+    assert_like_one_device(script, devices)
+    assert all(key.startswith("module.") for key in nn.DataParallel(Net(), devices).state_dict())
+
+
+def test_keys_are_left_alone_if_one_matches_or_none_would(patched):
+    net = Net()
+    partly = {"fc.bias": net.fc.bias, "module.fc.weight": net.fc.weight}
+    assert net.load_state_dict(partly, strict=False).unexpected_keys == ["module.fc.weight"]
+    assert net.load_state_dict({"module.other": net.fc.bias}, strict=False).unexpected_keys == ["module.other"]
+
+
+def test_a_wrapper_is_copied_pickled_printed_and_listed(devices):
+    model, x = nn.DataParallel(Net(), devices), rows()
+    stock = repr(model), set(dir(model)), model(x)
+    with dp_patch.enabled():
+        for twin in (copy.copy(model), copy.deepcopy(model), pickle.loads(pickle.dumps(model))):
+            assert type(twin) is nn.DataParallel and twin.config == model.config
+            assert_equal(twin(x), stock[2])
+        assert b"dp_patch" not in pickle.dumps(model)
+        assert repr(model) == stock[0] and stock[1] | {"config", "score"} <= set(dir(model))
+
+
+def test_a_wrapper_is_compiled(patched):
+    model, x = nn.DataParallel(Net(), patched), rows()
+    compiled = torch.compile(model, backend="eager")
+    assert_equal([compiled(x), compiled.score(x)], [model(x), model.module.score(x)])
+
+
+def test_disable_takes_it_all_back(devices):
+    before = dict(vars(nn.DataParallel)), nn.Module.load_state_dict
+    with dp_patch.enabled():
+        score = (model := nn.DataParallel(Net(), devices)).score
+    assert not hasattr(model, "config") and type(score(rows())) is torch.Tensor
+    assert ({**vars(nn.DataParallel), "no_sync": None}, nn.Module.load_state_dict) == (
+        {**before[0], "no_sync": None},
+        before[1],
+    )
