@@ -6,9 +6,10 @@ TORCH := torch==2.13.0
 PIP := $(BIN)/python -m pip install --quiet
 # Each worker imports torch and the frameworks, so more than a few gain nothing.
 PYTEST_ARGS ?= --numprocesses auto --maxprocesses 4 --dist worksteal
+RELEASES ?= lightning-1.8 lightning-1.9 lightning-2.1 transformers-4.44 transformers-4.49 transformers-4.57
 BENCH_ARGS ?= --plot build/bench.png
 
-.PHONY: help install demo test operators lint bench matrix gpu-check
+.PHONY: help install demo test operators lint bench releases matrix gpu-check
 
 help:
 	@sed -n 's/^\([a-z-]*\):.*## \(.*\)/make \1|\2/p' Makefile | awk -F'|' '{ printf "%-16s%s\n", $$1, $$2 }'
@@ -38,7 +39,12 @@ bench: $(VENV)/.with-bench ## compare the cost with stock's
 	@echo
 	$(BIN)/python -m benchmarks $(BENCH_ARGS)
 
-matrix: $(VENV)/.with-matrix ## run the suite on the oldest and newest torch and Python
+releases: $(VENV)/.with-dev ## run the frameworks' tests with older releases of Lightning and transformers
+	@set -e; for release in $(RELEASES); do echo "$$release"; case $$release in \
+	lightning-*) tests='tests/frameworks/test_lightning*.py' ;; *) tests=tests/frameworks/test_huggingface.py ;; esac; \
+	.ci/with $$release $(BIN)/python -m pytest $(PYTEST_ARGS) $$tests; done
+
+matrix: $(VENV)/.with-matrix releases ## run those, and the suite on the oldest and newest torch and Python
 	$(BIN)/nox $(NOX_ARGS)
 
 gpu-check: $(VENV)/.with-dev ## run the suite on real GPUs; a single one stands in for two, as device_ids=[0, 0]

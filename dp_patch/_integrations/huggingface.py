@@ -48,6 +48,9 @@ def _wrap_model(wrapped: Wrapped, trainer: Any, /, *args: Any, **kwargs: Any) ->
         _exact_trainers.add(trainer)
     if not is_users:
         _seams.drivers[model] = functools.partial(_drive, trainer.accelerator, exactly)
+        if trainer.accelerator.scaler is not None and trainer.optimizer is not None:
+            # Version 4 leaves this out for a wrapped model, and so never unscales its gradients.
+            trainer.optimizer = trainer.accelerator.prepare(trainer.optimizer)
     return model
 
 

@@ -1,5 +1,6 @@
 """The Hugging Face ``Trainer`` on several GPUs gives the results of one GPU with the same total batch size."""
 
+import contextlib
 import functools
 import runpy
 import types
@@ -126,7 +127,7 @@ def test_stock_differs(results, gpus):
     assert not torch.allclose(stock[1], one[1], atol=0.01)
 
 
-@pytest.mark.skipif(not hasattr(transformers.Trainer, "get_batch_samples"), reason="it came with transformers 4.46")
+@pytest.mark.skipif(VERSION < (4, 57), reason="earlier releases count nothing in evaluation")
 def test_a_loss_function_gets_the_whole_batch_and_its_count(assert_like_one_gpu):
     def loss(outputs, labels, num_items_in_batch):
         return outputs.logits[labels >= 0].square().sum() / num_items_in_batch
@@ -154,7 +155,9 @@ def test_lora_with_gradient_checkpointing(assert_like_one_gpu, reentrant):
     peft = pytest.importorskip("peft")
 
     def model():
-        return peft.get_peft_model(llama(), peft.LoraConfig(task_type="CAUSAL_LM", r=2, init_lora_weights=False))
+        net = llama()
+        net.enable_input_require_grads()  # which version 4 leaves to the user
+        return peft.get_peft_model(net, peft.LoraConfig(task_type="CAUSAL_LM", r=2, init_lora_weights=False))
 
     checkpointing = {"gradient_checkpointing": True, "gradient_checkpointing_kwargs": {"use_reentrant": reentrant}}
     assert_like_one_gpu(model, texts(15), gradient_accumulation_steps=2, **checkpointing)
@@ -284,7 +287,7 @@ def test_hidden_states_and_dtype_on_every_call(devices):
         return [model(torch.randint(20, (6, 5)).cuda()) for _ in range(3)]
 
     assert_like_one_device(script, devices)
-    with pytest.raises(StopIteration):
+    with pytest.raises(StopIteration) if VERSION >= (5, 0) else contextlib.nullcontext():
         script(nn.DataParallel)
 
 

@@ -4,12 +4,13 @@ import pytest
 import torch
 from exact_kit import devices_seen_by
 from helpers import assert_equal
-from lightning_kit import BFLOAT16, FLOAT16, IS_1_9, Regression, forget_device_count, loader, on_replicas, only_2
+from lightning_kit import BFLOAT16, FLOAT16, IS_1_9, Regression, forget_device_count, loader, on_replicas, only_2, pl
 from torch import nn
 
 import dp_patch
 
 pytestmark = pytest.mark.distinct_devices
+can_mark = pytest.mark.skipif(pl.__version__.startswith(("1.", "2.0.", "2.1.", "2.2.")), reason="it came with 2.3")
 
 
 @pytest.fixture(params=["lightning_fabric", pytest.param("lightning.fabric", marks=only_2)])
@@ -67,13 +68,13 @@ def train(fabric, window=1, marked=False, skip=(), rows=29, width=4):
     return dict(source.state_dict()), source.calls
 
 
-@pytest.mark.parametrize("marked", [False, pytest.param(True, marks=only_2)])
+@pytest.mark.parametrize("marked", [False, pytest.param(True, marks=can_mark)])
 @pytest.mark.parametrize("options", [{}, {"window": 3, "rows": 33}, {"window": 3, "skip": [2]}], ids=str)
 def test_training_matches_one_device(devices, package, marked, options):
     assert_like_one_device(lambda fabric: train(fabric, marked=marked, **options), package)
 
 
-@only_2
+@can_mark
 def test_stock_fails_on_a_marked_method(devices, package):
     with pytest.raises(RuntimeError, match="device"):
         run(lambda fabric: train(fabric, marked=True), package, 2, dp_patch.disabled)
@@ -88,7 +89,7 @@ def test_accumulation_in_mixed_precision_matches_one_device(devices, package, pr
     torch.testing.assert_close(run(script, package, 2, precision=precision), expected, rtol=0, atol=2e-3)
 
 
-@only_2
+@can_mark
 def test_a_marked_method_runs_in_fabrics_precision(devices, package):
     def script(fabric):
         model, dtypes = fabric.setup(Model()), []
@@ -100,7 +101,7 @@ def test_a_marked_method_runs_in_fabrics_precision(devices, package):
     assert run(script, package, 2, precision=BFLOAT16) == (torch.float32, [torch.bfloat16])
 
 
-@pytest.mark.parametrize("marked", [False, pytest.param(True, marks=only_2)])
+@pytest.mark.parametrize("marked", [False, pytest.param(True, marks=can_mark)])
 def test_no_backward_sync_sends_weights_and_gradients_once(simulation, package, marked):
     def bytes_moved(window):
         before = simulation.bytes_moved
