@@ -1,6 +1,7 @@
 """The public functions that need torch."""
 
 import contextlib
+import dataclasses
 from typing import Any
 
 from torch import nn
@@ -9,11 +10,11 @@ from dp_patch import _cache, _torch, _warnings
 from dp_patch._exact.rowwise import rowwise
 from dp_patch._flow.distribute import Distributor, find_cuts
 from dp_patch._lock import LOCK
-from dp_patch._report import Report, report_of
-from dp_patch._state import descriptor, notes
-from dp_patch._state.declarations import declare
+from dp_patch._report import Report, Row, report_of
+from dp_patch._state import notes
+from dp_patch._state.declarations import declare, unmatched
 from dp_patch._state.rules import AUTO, Split
-from dp_patch._state.shards import Shards
+from dp_patch._state.settle import settle
 from dp_patch._state.values import MISSING, TooLarge
 from dp_patch._warnings import Site
 
@@ -35,11 +36,11 @@ def per_device(module: nn.Module, name: str) -> list[Any]:
         [6, 6]
     """
     _require_module("per_device", module)
-    if isinstance(module, nn.DataParallel) and name not in vars(module):
+    if isinstance(module, _torch.DataParallel) and name not in vars(module):
         module = module.module
     with LOCK:
-        stored = vars(module).get(name)
-        if type(stored) is Shards and not stored.is_whole and not stored.was_edited():
+        stored = notes.stored_of(module).get(name)
+        if stored and stored.catch_up_with(vars(module).get(name, MISSING)):
             return [None if part is MISSING else part for part in stored.parts]
     value = getattr(module, name)
     cache = next((cache for cache in _cache.caches_around(module) if id(module) in cache.members), None)
@@ -66,11 +67,18 @@ def explain(model: nn.Module) -> Report:
         >>> print(dp_patch.explain(model))
     """
     _require_module("explain", model)
-    model = model.module if isinstance(model, nn.DataParallel) else model
+    model = model.module if isinstance(model, _torch.DataParallel) else model
     paths = {id(module): path for path, module in model.named_modules()}
     caches = sorted(_cache.caches_around(model), key=lambda cache: paths.get(id(cache.root()), ""))
     prefixes = [paths.get(id(cache.root()), "") for cache in caches]
-    return report_of([cache.journal for cache in caches], type(model).__name__, prefixes)
+    report = report_of([cache.journal for cache in caches], type(model).__name__, prefixes)
+    written = {row.attribute for row in report.rows}
+    idle = [
+        Row(path, name, rule.label, "declared, but has matched nothing so far")
+        for path, name, rule in unmatched(model)
+        if name not in written
+    ]
+    return dataclasses.replace(report, rows=(*report.rows, *idle))
 
 
 def release(model: nn.Module) -> None:
@@ -83,8 +91,7 @@ def release(model: nn.Module) -> None:
     with _warnings.Postponed(), LOCK:
         for cache in _cache.caches_around(model):
             cache.release()
-        _cache.settle(model.modules())
-        descriptor.remove_unused()
+        settle(model.modules())
 
 
 def _require_module(function: str, value: object) -> None:

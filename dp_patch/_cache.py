@@ -3,7 +3,7 @@
 import functools
 import weakref
 from collections import deque
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from operator import attrgetter
 from typing import Any
@@ -21,9 +21,9 @@ from dp_patch._lease import Lease
 from dp_patch._lock import LOCK
 from dp_patch._replicas.survey import Snapshot, Survey
 from dp_patch._replicas.tree import Tree
-from dp_patch._sharded.tensor import Sharded, whole_of
-from dp_patch._state import descriptor, notes, shards
+from dp_patch._state import notes
 from dp_patch._state.batch import Batch
+from dp_patch._state.settle import settle
 from dp_patch._transport import held
 from dp_patch._transport.channel import Channel
 from dp_patch._transport.held import HeldGradients
@@ -132,11 +132,14 @@ class Cache:
         self._forget()
 
     def _snapshot(self, root: nn.Module) -> Snapshot:
-        snapshot = self._survey.snapshot() if self._survey else None
+        # A survey that is interrupted has noted changes without having looked at them, so it is not put back.
+        survey, self._survey = self._survey, None
+        snapshot = survey.snapshot() if survey else None
         while snapshot is None:
             survey = Survey(root, self._forget_structure)
-            self._survey, self._idle, self.members = survey, {}, survey.outline.index
+            self._idle, self.members = {}, survey.outline.index
             snapshot = survey.snapshot()
+        self._survey = survey
         return snapshot
 
     def _take_back(self, lease: Lease, waited: bool) -> None:
@@ -201,24 +204,13 @@ def caches_around(model: nn.Module) -> list[Cache]:
     ]
 
 
-def settle(modules: Iterable[nn.Module], *, detach: bool = False) -> None:
-    modules = list(modules)
-    for attributes in map(vars, modules):
-        for name in [name for name, value in attributes.items() if type(value) is Sharded]:
-            whole = whole_of(attributes[name])
-            attributes[name] = whole.detach() if detach else whole
-    values = [value for module in modules for value in vars(module).values()]
-    shards.settle([value for value in values if type(value) is shards.Shards], detach=detach)
-
-
 def release_all() -> None:
     with LOCK:
         held.deliver_all()
         for cache in list(live):
             cache.release()
             cache.channel.held = HeldGradients()  # graphs from before must not hold anything any more
-        shards.settle(list(shards.live))  # of modules that have left their tree
-        descriptor.remove_unused()
+        settle(list(notes.with_stored.values()))  # also those that have left their tree
 
 
 def keep_journals() -> list[Journal]:

@@ -3,12 +3,12 @@
 import threading
 from collections.abc import Callable, Iterable, Sequence
 from itertools import chain
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 from torch import nn
 
-from dp_patch import _cache, _lease, _no_sync, _options, _run, _scatter, _torch, _warnings
+from dp_patch import _cache, _faults, _lease, _no_sync, _options, _run, _scatter, _torch, _warnings
 from dp_patch._cache import Cache, Request
 from dp_patch._lease import Lease
 from dp_patch._lock import LOCK
@@ -18,7 +18,7 @@ from dp_patch._replicas.tree import is_replica
 from dp_patch._state.batch import Batch
 from dp_patch._state.values import tensors_in
 
-Wrapper = nn.DataParallel[Any]
+Wrapper: TypeAlias = "nn.DataParallel[Any]"
 
 
 def forward(wrapper: Wrapper, inputs: Any, kwargs: Any) -> Any:
@@ -128,6 +128,8 @@ def parallel_apply(
         for position, replica in zip(positions, lease.begin(batch), strict=True):
             started[position] = replica
     places = _devices_for(devices or [None] * count, started)
+    site = leases[0][0].context.outline.site(0, "forward") if leases and count > 1 else None
+    generators = site and _faults.Generators(site, places)
     try:
         outcomes = _run.run(modules, inputs, kwargs, places, started)
     except BaseException:
@@ -141,6 +143,11 @@ def parallel_apply(
             _commit(
                 lease, [started[position] for position in positions], outputs, {outcome.thread for outcome in outcomes}
             )
+        if site and generators:
+            generators.check()
+            is_divided = started[leases[0][1][0]].batch.splits or any(leases[0][0].context.presets)
+            if not is_divided and outputs[0] is not None:
+                _faults.check_split(site, list(zip(inputs, kwargs, strict=True)))
         return outputs
     finally:
         outcomes.clear()

@@ -8,7 +8,7 @@ from torch import nn
 
 from dp_patch._flow.context import Context
 from dp_patch._replicas.survey import Key
-from dp_patch._state.shards import Shards
+from dp_patch._state.stored import Stored
 from dp_patch._state.values import TooLarge, fields_of, is_container, is_tensor, leaves_of, tensors_in
 from dp_patch._warnings import add_note
 
@@ -61,8 +61,8 @@ def _of_another_length(context: Context, numbers: set[int]) -> Iterator[tuple[Ke
         return
     rows = sum(batch.weights)
     for key, value in _whole_values(context):
-        if type(value) is Shards:
-            earlier = [column.batch.weights for column in value.columns.values() if column.axis is not None]
+        if type(value) is Stored:
+            earlier = [column.batch.weights for column in value.recent if column.axis is not None]
             if earlier and batch.weights not in earlier and not numbers.isdisjoint(earlier[0]):
                 yield (
                     key,
@@ -72,7 +72,11 @@ def _of_another_length(context: Context, numbers: set[int]) -> Iterator[tuple[Ke
                     ),
                 )
             continue
-        axes = [tensor.shape.index(rows) for tensor in tensors_in(value).values() if rows in tensor.shape]
+        axes = [
+            tensor.shape.index(rows)
+            for tensor in tensors_in(value).values()
+            if not tensor.is_nested and rows in tensor.shape
+        ]
         if axes and (rows in numbers or not numbers):
             line = context.site(key).declare_line(f"dp_patch.Split(dim={axes[0]})")
             yield (
@@ -84,7 +88,7 @@ def _of_another_length(context: Context, numbers: set[int]) -> Iterator[tuple[Ke
 def _whole_values(context: Context) -> Iterator[tuple[Key, Any]]:
     for key, given in context.attributes.items():
         if not given.becomes_own or given.rule.private:
-            yield key, given.source
+            yield key, given.stored or given.source
     for key, buffer in context.source_buffers.items():
         if key not in context.buffers or not context.buffers[key].becomes_own:
             yield key, buffer

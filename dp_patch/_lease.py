@@ -1,7 +1,9 @@
 """One set of replicas, from being dressed for a call until nobody holds it any more."""
 
+import dataclasses
+import functools
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -31,6 +33,8 @@ class Lease:
     def __init__(self, context: Context, transport: Transport, dim: int | None, exposed: bool) -> None:
         self.context, self.transport, self.dim, self.exposed = context, transport, dim, exposed
         self.runs = 0
+        self.awaited_backward, self.is_stripped = -1, False
+        self._last_batch: Batch | None = None
         self.list_dropped = False  # the caller has let go of the list that `replicate` returned
         self._shared_before: dict[Any, Any] = {}
         context.presets = [{} for _ in context.trees]
@@ -38,13 +42,12 @@ class Lease:
     def dress(self) -> None:
         """Refresh the trees from the source, bind the weights, and hand out what cannot be shared."""
         context = self.context
-        inference = torch.is_inference_mode_enabled()
         with _warnings.Postponed(), _torch.outside_inference_mode(grad=self.transport.differentiable):
             with LOCK, context:
                 for tree in context.trees:
                     tree.refresh(context.snapshot, context.sources)
                 weights.bind(context, self.transport)
-                Handout(context, inference).give_all()
+                Handout(context).give_all()
             for tree in context.trees:
                 tree.seal()
             self._record()
@@ -84,10 +87,30 @@ class Lease:
                 self._undo(changes)
                 raise
             _take_all(steps)
+            handles.watch_tensor_hooks(replicas, functools.partial(_after_this_backward, weakref.ref(self)))
             handles.redirect_to_source(replicas, structure.rehooked)
             shared.after_first_call(context, batch, self._shared_before, threads)
-            context.journal.last_batch = batch
+            context.journal.last_batch = self._last_batch = batch
             self._finish(changes)
+
+    def commit_after_backward(self) -> None:
+        """Write back the attributes that were set during a backward, as Grad-CAM's tensor hooks do."""
+        with _warnings.Postponed(), LOCK:
+            self.awaited_backward = -1
+            if (batch := self._last_batch) is None or self.is_stripped:
+                return
+            # The rules have been applied to the forward's writes already.
+            context = dataclasses.replace(self.context, attributes={}, buffers={})
+            trees = context.trees[: batch.replicas]
+            changes = [tree.changes() for tree in trees]
+            with context:
+                restorers = [Restorer(context, tree) for tree in trees]
+                structure = adoption.Adoption(context, restorers[0], changes)
+                buffer_writes = buffers.BufferWrites(context, batch, restorers, changes)
+                attribute_writes = AttributeWrites(context, batch, restorers, structure, buffer_writes)
+                _take_all([*buffer_writes.plan(), *attribute_writes.plan(changes)])
+            for tree, own in zip(trees, changes, strict=True):
+                tree.accept(own)
 
     def roll_back(self, error: BaseException, names_in_code: frozenset[str]) -> None:
         """Drop what the replicas wrote, and tell the user if an attribute is the likely cause."""
@@ -116,6 +139,8 @@ class Lease:
             for tree in self.context.trees:
                 tree.changes()  # made by their holder, or during backward
         self.leave_replicas()
+        self.is_stripped = True
+        self.context.attributes.clear()  # they refer to the replicas, and would be counted in the next call
         return [not self.is_tangled and tree.strip() for tree in self.context.trees]
 
     def give_up(self) -> None:
@@ -157,9 +182,10 @@ class Lease:
             given.rule.reduce or given.depends_on_batch
             for given in (*context.attributes.values(), *context.buffers.values())
         ):
-            handout = Handout(context, torch.is_inference_mode_enabled())
             with LOCK, context, _torch.outside_inference_mode(grad=torch.is_grad_enabled()):
-                handout.give_again(lambda given: bool(given.rule.reduce) if reductions else given.depends_on_batch)
+                Handout(context).give_again(
+                    lambda given: bool(given.rule.reduce) if reductions else given.depends_on_batch
+                )
             for tree in context.trees:
                 tree.accept(tree.changes())
             self._record()
@@ -178,6 +204,13 @@ class Lease:
     def _undo(self, changes: Sequence[Changes]) -> None:
         for tree, own in zip(self.context.trees, changes, strict=False):
             tree.undo(own)
+
+
+def _after_this_backward(reference: Callable[[], Lease | None]) -> None:
+    lease, backward = reference(), _torch.current_backward()
+    if lease is not None and backward >= 0 and lease.awaited_backward != backward:
+        lease.awaited_backward = backward
+        _torch.after_backward(lease.commit_after_backward)
 
 
 def _take_all(steps: Sequence[Step]) -> None:

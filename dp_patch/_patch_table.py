@@ -11,7 +11,7 @@ import wrapt
 from torch import nn
 from torch.utils.hooks import RemovableHandle
 
-from dp_patch import _cache, _call, _conversion, _no_sync, _scatter, _torch, _warnings, _workers
+from dp_patch import _cache, _call, _conversion, _gather, _no_sync, _scatter, _torch, _warnings, _workers
 from dp_patch._exact import backward, checkpoints, encoders, entries, functions
 from dp_patch._flow import handles
 from dp_patch._patching import Patches, without_our_wrapper
@@ -25,6 +25,7 @@ METHODS: tuple[tuple[object, str, Callable[..., Any]], ...] = (
     (_torch.DataParallel, "replicate", _call.replicate_method),
     (nn.Module, _torch.APPLY, _conversion.apply),
     (nn.Module, "load_state_dict", load_state_dict),
+    (nn.Module, "register_parameter", parameter.register_parameter),
     (nn.Parameter, "__new__", parameter.new_parameter),
     (RemovableHandle, "__init__", handles.create),
     (RemovableHandle, "remove", handles.remove),
@@ -42,6 +43,7 @@ FUNCTIONS: tuple[tuple[str, str, Callable[..., Any]], ...] = (
     ("parallel_apply", "parallel_apply", _call.parallel_apply),
     ("scatter_gather", "scatter", _scatter.scatter),
     ("scatter_gather", "scatter_kwargs", _scatter.scatter_kwargs),
+    ("scatter_gather", "gather", _gather.gather),
 )
 
 _patches = Patches()

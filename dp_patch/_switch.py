@@ -5,6 +5,7 @@ import inspect
 import sys
 import threading
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from types import ModuleType
 from typing import Any, TypeVar, cast
 
@@ -27,7 +28,7 @@ def enable(**options: str) -> None:
     Raises:
         TypeError: for an unknown option.
         ValueError: for an unknown value.
-        RuntimeError: if this torch lacks something the patch relies on. torch is left untouched.
+        RuntimeError: if this torch or wrapt lacks something the patch relies on. torch is left untouched.
 
     Example:
         >>> dp_patch.enable(mode="exact")
@@ -46,12 +47,23 @@ def is_enabled() -> bool:
     return _options.current is not None
 
 
+@dataclass(eq=False)
+class _Entry:
+    """One scope that a thread is inside, with the state to restore."""
+
+    scope: "Scope"
+    thread: int
+    earlier: Mapping[str, str] | None
+
+
+_entries: list[_Entry] = []
+
+
 class Scope:
     """A context manager and decorator that restores the earlier state on the way out."""
 
     def __init__(self, enter: Callable[[], None]) -> None:
         self._enter = enter
-        self._earlier: list[Mapping[str, str] | None] = []
 
     def __enter__(self) -> None:
         with _lock:
@@ -61,10 +73,18 @@ class Scope:
             except BaseException:
                 _switch_to(earlier)
                 raise
-            self._earlier.append(earlier)
+            _entries.append(_Entry(self, threading.get_ident(), earlier))
 
     def __exit__(self, *exception: object) -> None:
-        _switch_to(self._earlier.pop())
+        with _lock:
+            own = [entry for entry in _entries if entry.scope is self]
+            entry = ([entry for entry in own if entry.thread == threading.get_ident()] or own)[-1]
+            later = _entries[_entries.index(entry) + 1 :]
+            _entries.remove(entry)
+            if later:  # another thread's, which goes on, and restores in our place
+                later[0].earlier = entry.earlier
+            else:
+                _switch_to(entry.earlier)
 
     def __call__(self, function: Function) -> Function:
         if inspect.isclass(function):
@@ -110,12 +130,23 @@ def _switch_to(options: Mapping[str, str] | None) -> None:
             _integrations.deactivate()
             _unpatch_torch()
             return
+        _check_wrapt()
         if "torch" in sys.modules:
             _patch_torch()
         else:
             _await_torch()
         _options.current = options
         _integrations.activate()
+
+
+def _check_wrapt() -> None:
+    import wrapt
+
+    if not hasattr(wrapt, "unwrap_object"):
+        raise RuntimeError(
+            "dp_patch needs wrapt 2.4 or later to take its patches back, and an older one is installed. "
+            "Nothing was patched. Run: pip install --upgrade wrapt"
+        )
 
 
 def _patch_torch() -> None:

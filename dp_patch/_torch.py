@@ -14,6 +14,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils import _device
 
 PARAMETERS, BUFFERS, CHILDREN = "_parameters", "_buffers", "_modules"
 FORMER_PARAMETERS = "_former_parameters"
@@ -36,8 +37,12 @@ HOOKS = tuple(name for name, value in vars(nn.Module()).items() if "_hooks" in n
 # An RNN derives these from its own weights, so they describe one device only.
 FLAT_WEIGHTS = frozenset({"_flat_weights", "_flat_weights_names", "_flat_weight_refs"})
 
-# Programs rebind `nn.DataParallel` to a subclass of their own.
-DataParallel: Any = getattr(sys.modules.get("torch.nn.parallel.data_parallel"), "DataParallel", None)
+_PARALLEL = "torch.nn.parallel.data_parallel"
+# Programs rebind the name, in any of its places, to a subclass of their own.
+DataParallel: Any = next(
+    (kind for kind in getattr(sys.modules[_PARALLEL], "DataParallel", object).__mro__ if kind.__module__ == _PARALLEL),
+    None,
+)
 
 _SCRIPT_MODULE: Any = getattr(getattr(torch, "jit", None), "ScriptModule", ())  # newer releases have no TorchScript
 
@@ -64,6 +69,7 @@ _REQUIRED = (
     "torch:Tensor._version",
     "torch:_foreach_add_",
     "torch:_foreach_mul",
+    "torch:_foreach_norm",
     "torch:_has_compatible_shallow_copy_type",
     "torch._utils:ExceptionWrapper",
     "torch._utils:_get_available_device_type",
@@ -291,6 +297,11 @@ def has_old_backward_hook(module: nn.Module) -> bool:
     return bool(module._backward_hooks) and not module._is_full_backward_hook
 
 
+def serves_module_hook(hook: object) -> bool:
+    """Whether torch has put this on a graph node, to run a module's backward hook."""
+    return getattr(hook, "__module__", None) == "torch.utils.hooks"
+
+
 def is_tracing() -> bool:
     return torch._C._get_tracing_state() is not None
 
@@ -309,7 +320,22 @@ def running_modules() -> Iterator[nn.Module]:
 
 def version(tensor: Tensor) -> int:
     """How often a tensor was edited in place. Inference tensors keep no count."""
-    return 0 if tensor.is_inference() else tensor._version
+    try:
+        return tensor._version
+    except RuntimeError:
+        return 0
+
+
+def is_view(tensor: Tensor) -> bool:
+    return tensor._base is not None
+
+
+def is_from_inference(tensor: Tensor) -> bool:
+    """Like ``is_inference``, but also for one that has only been given other memory since."""
+    try:
+        return tensor._version < 0 or tensor.is_inference()
+    except RuntimeError:
+        return True
 
 
 def versions(tensors: Sequence[Tensor]) -> list[int]:
@@ -434,7 +460,7 @@ def native_attribute(tensor: Tensor, name: str) -> Any:
 
 def function_modes() -> list[Any]:
     """This thread's ``TorchFunctionMode`` objects, from the bottom. One that is handling a call is not among them."""
-    return [_C._get_function_stack_at(index) for index in range(_C._len_torch_function_stack())]
+    return list(map(_C._get_function_stack_at, range(_C._len_torch_function_stack())))
 
 
 def push_function_mode(mode: object) -> None:
@@ -448,6 +474,29 @@ def remove_function_mode(mode: object) -> None:
         above = [_C._pop_torch_function_stack() for _ in modes[modes.index(mode) :]][:-1]
         for other in reversed(above):
             push_function_mode(other)
+
+
+def keep_function_modes(kept: Sequence[object]) -> None:
+    """Remove all others from this thread, such as the one that ``set_default_device`` leaves."""
+    for mode in function_modes():
+        if mode not in kept:
+            remove_function_mode(mode)
+
+
+def default_device() -> torch.device | None:
+    """The one that this thread has set, if any."""
+    return next((mode.device for mode in reversed(function_modes()) if type(mode) is _device.DeviceContext), None)
+
+
+@contextlib.contextmanager
+def with_default_device(device: torch.device) -> Iterator[None]:
+    """For this thread alone. torch's own context manager also sets a global."""
+    mode = _device.DeviceContext(device)
+    try:
+        push_function_mode(mode)
+        yield
+    finally:
+        remove_function_mode(mode)
 
 
 def is_transforming() -> bool:
@@ -528,10 +577,6 @@ def reduce_add(rows: Sequence[Sequence[Tensor]], destination: int) -> Sequence[T
 
 
 gradient_hooks_of = operator.attrgetter("_backward_hooks")
-
-
-def attach_gradient_hooks(tensor: Tensor, node: Any) -> None:
-    node._register_hook_dict(tensor)
 
 
 def has_gradient_hooks(parameter: Tensor) -> bool:

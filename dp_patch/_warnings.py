@@ -3,9 +3,12 @@
 import sys
 import warnings
 import weakref
+from collections.abc import Callable
 from contextvars import ContextVar
 from types import FrameType
 from typing import NamedTuple
+
+EXACT_REMEDY = 'dp_patch.enable(mode="exact") gives one device\'s result.'
 
 
 class DataParallelWarning(UserWarning):
@@ -28,6 +31,10 @@ class Site(NamedTuple):
     def __str__(self) -> str:
         return f"`{self.qualified_name}` ({self.owner.__name__}.{self.name})"
 
+    def advice(self, condition: str, rule: str) -> str:
+        """A line to paste, after the condition under which it gives the right value."""
+        return f"If it {condition}: {self.declare_line(rule)}"
+
     def declare_line(self, rule: str) -> str:
         """A line to paste. It targets the class, since we cannot know what the user calls the model."""
         owner = self.owner.__name__
@@ -38,40 +45,53 @@ class Site(NamedTuple):
 
 
 _announced: weakref.WeakKeyDictionary[type, set[tuple[str, str]]] = weakref.WeakKeyDictionary()
-_postponed: ContextVar[list[str] | None] = ContextVar("postponed", default=None)
+_postponed: ContextVar[list[Callable[[], None]] | None] = ContextVar("postponed", default=None)
+
+
+def was_announced(site: Site, topic: str = "") -> bool:
+    return (site.name, topic) in _announced.get(site.owner, ())
 
 
 def warn_once(site: Site, problem: str, remedy: str, *, topic: str = "") -> None:
     """Warn unless this attribute of this class has been warned about before, on this topic."""
-    names = _announced.setdefault(site.owner, set())
-    if (site.name, topic) not in names:
-        names.add((site.name, topic))
-        warn(f"{site} {problem}. {remedy}")
+
+    def announce() -> None:
+        if not was_announced(site, topic):
+            warnings.warn(f"{site} {problem}. {remedy}", DataParallelWarning, stacklevel=_depth_of_caller())
+            # Only now: a filter that makes an error of it must refuse the guess every time.
+            _announced.setdefault(site.owner, set()).add((site.name, topic))
+
+    if not was_announced(site, topic):
+        _now_or_later(announce)
 
 
-def warn_guess(site: Site, problem: str, rule: str) -> None:
-    warn_once(site, problem, f"To choose, and silence this: {site.declare_line(rule)}")
+def warn_guess(site: Site, problem: str, advice: str) -> None:
+    warn_once(site, problem, f"{EXACT_REMEDY} {advice}")
+
+
+def warn(message: str) -> None:
+    _now_or_later(lambda: warnings.warn(message, DataParallelWarning, stacklevel=_depth_of_caller()))
+
+
+def _now_or_later(announce: Callable[[], None]) -> None:
+    postponed = _postponed.get()
+    if postponed is None:
+        announce()
+    else:
+        postponed.append(announce)
 
 
 class Postponed:
     """Holds warnings until the block is done. A filter may make errors of them, with state half written."""
 
     def __enter__(self) -> None:
-        self._messages: list[str] = []
-        self._token = _postponed.set(self._messages)
+        self._announcements: list[Callable[[], None]] = []
+        self._token = _postponed.set(self._announcements)
 
     def __exit__(self, failure: type[BaseException] | None, *details: object) -> None:
         _postponed.reset(self._token)
-        for message in self._messages if failure is None else ():
-            warn(message)
-
-
-def warn(message: str) -> None:
-    messages = _postponed.get()
-    if messages is None:
-        warnings.warn(message, DataParallelWarning, stacklevel=_depth_of_caller())
-    else:
-        messages.append(message)
+        for announce in self._announcements if failure is None else ():
+            _now_or_later(announce)
 
 
 def add_note(error: BaseException, note: str) -> None:

@@ -12,7 +12,7 @@ from typing import TypeVar
 
 import torch
 
-from dp_patch import _torch
+from dp_patch import _python, _torch
 
 Job = Callable[[], None]  # must not raise
 Result = TypeVar("Result")
@@ -30,6 +30,7 @@ class CallerState:
         self._grad, self._inference = torch.is_grad_enabled(), torch.is_inference_mode_enabled()
         self._autocast = {kind: _torch.autocast_state(kind) for kind in (devices[0].type, "cpu")}
         self._autocast_cache = torch.is_autocast_cache_enabled()
+        self._home, self._default_device = devices[0], _torch.default_device()
 
     def run(self, device: torch.device, function: Callable[[], Result]) -> Result:
         """Call ``function`` on ``device``. Everything is set anew, whatever an earlier forward left on this thread."""
@@ -38,12 +39,14 @@ class CallerState:
             autocast = [
                 kind for kind, (enabled, _) in self._autocast.items() if enabled or _torch.autocast_state(kind)[0]
             ]
-            if not autocast and not self._inference:
+            if not autocast and not self._inference and self._default_device is None:
                 torch.set_grad_enabled(self._grad)
                 return function()
             with contextlib.ExitStack() as stack:
                 stack.enter_context(torch.inference_mode(self._inference))
                 stack.enter_context(torch.set_grad_enabled(self._grad))
+                if (default := self._default_device) is not None:
+                    stack.enter_context(_torch.with_default_device(device if default == self._home else default))
                 for kind in autocast:
                     enabled, dtype = self._autocast[kind]
                     stack.enter_context(torch.autocast(kind, dtype, enabled, self._autocast_cache))
@@ -51,27 +54,42 @@ class CallerState:
 
 
 class _Pool:
-    """Grows on demand, so that concurrent and nested calls never wait for each other."""
+    """Grows on demand, so that concurrent and nested calls never wait for each other.
+
+    It has no lock, which Ctrl-C could leave held. Whoever takes a worker off the list of idle ones owns it.
+    """
 
     def __init__(self) -> None:
-        self.lock = threading.Lock()
         self.idle: dict[torch.device, list[_Worker]] = {}
         self.busy: set[_Worker] = set()
         self.open = False
 
     def take(self, device: torch.device) -> "_Worker":
-        with self.lock:
-            idle = self.idle.get(device)
-            worker = idle.pop() if idle else _Worker(self, device)
-            self.busy.add(worker)
-            return worker
+        try:
+            worker = self.idle[device].pop()
+        except LookupError:
+            worker = _Worker(self, device)
+        self.busy.add(worker)
+        return worker
 
     def put_back(self, worker: "_Worker") -> bool:
-        with self.lock:
-            self.busy.discard(worker)
-            if self.open:
-                self.idle.setdefault(worker.device, []).append(worker)
-            return self.open
+        """Whether it has to wait for another order."""
+        self.busy.discard(worker)
+        idle = self.idle.setdefault(worker.device, [])
+        idle.append(worker)
+        if not self.open:
+            with contextlib.suppress(ValueError):
+                idle.remove(worker)
+                return False
+        return True
+
+    def close(self) -> list["_Worker"]:
+        self.open, workers = False, []
+        for idle in list(self.idle.values()):
+            with contextlib.suppress(IndexError):
+                while True:
+                    workers.append(idle.pop())
+        return workers
 
 
 class _Countdown:
@@ -92,16 +110,22 @@ class _Countdown:
 class _Worker:
     def __init__(self, pool: _Pool, device: torch.device) -> None:
         self.device = device
-        self.inbox: SimpleQueue[tuple[Job, _Countdown] | None] = SimpleQueue()
+        self.inbox: SimpleQueue[tuple[Job, contextvars.Context, bool, _Countdown] | None] = SimpleQueue()
         self.thread = threading.Thread(target=self._serve, args=(pool,), name=f"dp_patch {device}", daemon=True)
         self.thread.start()
 
     def _serve(self, pool: _Pool) -> None:
+        state = _python.ThreadState()
         while order := self.inbox.get():
-            job, done = order
-            contextvars.Context().run(job)
+            job, variables, is_daemon, done = order
+            modes = _torch.function_modes()
+            state.set_daemon(is_daemon)
+            variables.run(job)
+            state.set_daemon(True)
+            state.forget_locals()
+            _torch.keep_function_modes(modes)
             # The caller counts the references to its replicas as soon as it wakes.
-            del order, job
+            del order, job, variables
             stays = pool.put_back(self)
             done.tick()
             if not stays:
@@ -123,7 +147,7 @@ def run_all(jobs: list[Job], devices: Sequence[torch.device]) -> None:
         raise
     finally:
         for worker in workers:
-            worker.inbox.put((jobs.pop(0), done))
+            worker.inbox.put((jobs.pop(0), contextvars.copy_context(), threading.current_thread().daemon, done))
     done.wait()
 
 
@@ -137,10 +161,7 @@ def start() -> None:
 
 def stop() -> None:
     """End the idle threads now, and the busy ones when they are done."""
-    with _pool.lock:
-        _pool.open = False
-        workers = [worker for idle in _pool.idle.values() for worker in idle]
-        _pool.idle.clear()
+    workers = _pool.close()
     for worker in workers:
         worker.inbox.put(None)
     for worker in workers:

@@ -12,6 +12,7 @@ from dp_patch.testing import simulated_devices
 
 def pytest_addoption(parser):
     parser.addoption("--one-gpu", action="store_true", help="replicate onto the one real GPU, with device_ids=[0, 0]")
+    parser.addoption("--exhaustive", action="store_true", help="try every case where tests take a sample")
 
 
 def pytest_configure(config):

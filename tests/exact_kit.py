@@ -27,7 +27,7 @@ def spread(tensor, axis, devices):
 
 
 def is_spread(tensor):
-    return type(tensor) is not torch.Tensor
+    return type(tensor) is not torch.Tensor and not isinstance(tensor, nn.Parameter)
 
 
 class Work(TorchDispatchMode):

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
 from dp_patch._sharded.tensor import map_operands, operands_in
-from dp_patch._state.values import ATOMIC, fields_of, identical, is_container, is_tensor, items_of, rebuild
+from dp_patch._state.values import fields_of, identical, is_atomic, is_container, is_tensor, items_of, rebuild
 
 _DEVICE_MISMATCH = re.compile(r"device|should be the same|cpu", re.IGNORECASE)
 _IN_PLACE = re.compile(r"__setitem__|__set__|__i(?!nt|nvert|ndex|ter)\w+__|\w*[^_]_")
@@ -29,7 +29,7 @@ class _Walk:
         self._done: dict[int, tuple[Any, Any]] = {}
 
     def visit(self, item: Any, depth: int) -> Any:
-        if type(item) in ATOMIC or depth > _DEEPEST:
+        if is_atomic(item) or depth > _DEEPEST:
             return item
         if id(item) not in self._done:
             self._done[id(item)] = item, item  # for a value that contains itself

@@ -49,6 +49,8 @@ def rebind_early_names(modules: Iterable[nn.Module]) -> None:
 def _apply(native: Callable[..., Any], function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     if issubclass(function, _torch.OwnFunction):
         return native(*args, **kwargs)
+    if not (live or _torch.function_modes()):
+        return _refusing_spread(function, native(*args, **kwargs))
     args = rowwise.on_this_device(args)
     scope = current_scope()
     if not isinstance(scope, CallScope) and not (live and Sharded in map(type, operands_in((args, kwargs)))):

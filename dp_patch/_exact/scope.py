@@ -44,6 +44,7 @@ class CallScope(Scope):
                 finally:
                     _torch.remove_function_mode(mode)
         finally:
+            _torch.remove_function_mode(mode)  # again, in case Ctrl-C has come in the middle of that
             self._entries.pop()
             if not self._entries:
                 self._copies.clear()
@@ -129,7 +130,10 @@ class ExactMode(TorchFunctionMode):
 
 def current_mode() -> ExactMode | None:
     """The mode of the exact call that this thread is in."""
-    return next((mode for mode in reversed(_torch.function_modes()) if type(mode) is ExactMode), None)
+    for mode in reversed(_torch.function_modes()):
+        if type(mode) is ExactMode:
+            return mode
+    return None
 
 
 def current_scope() -> Scope:

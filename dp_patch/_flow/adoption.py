@@ -43,7 +43,7 @@ class Adoption:
 
     def plan(self) -> list[Step]:
         context, tree = self._context, self._context.trees[0]
-        steps = [*self._plan_tensor_attributes(), *self._plan_gradient_hooks()]
+        steps = [*self._plan_tensor_attributes(), *self._plan_gradient_hooks(), *self._plan_moved_weights()]
         for kind, position, before in self._changes[0].tables:
             if kind != _torch.BUFFERS and context.sources[position] is not None:
                 steps += self._plan_table(kind, position, before, tree.tables[kind][position])
@@ -108,13 +108,24 @@ class Adoption:
         elif id(value) not in self.adopted and not self._context.snapshot.is_member(value):
             self.adopted.add(id(value))
             attributes = vars(value)
-            for mark in (_torch.IS_REPLICA, _torch.FORMER_PARAMETERS):  # a deep copy of a replica has them
+            # A deep copy of a replica has these.
+            for mark in (_torch.IS_REPLICA, _torch.FORMER_PARAMETERS, *attributes.get(_torch.PARAMETERS, {}).keys()):
                 attributes.pop(mark, None)
             for table in filter(lambda table: isinstance(table, dict), map(attributes.get, TABLES)):
                 table.update({name: self._take_over(item, key) for name, item in table.items()})  # type: ignore[union-attr]
             for name in attributes.keys() - BOOKKEEPING:
                 attributes[name] = thaw(self._restorer.restore(attributes[name], key))
         return value
+
+    def _plan_moved_weights(self) -> Iterator[Step]:
+        """An RNN moves its replica's weights into one block for cuDNN. Edits there would miss the source."""
+        context, tree = self._context, self._context.trees[0]
+        for position in context.outline.rebuilt:
+            for own in filter(self._restorer.is_member, tree.tables[_torch.PARAMETERS][position].values()):
+                source = self._restorer.counterpart(own)
+                is_alike = (own.shape, own.dtype) == (source.shape, source.dtype)
+                if is_alike and _torch.storage_key(own) != _torch.storage_key(source):
+                    yield functools.partial(source.data.copy_, own.data)
 
     def _plan_gradient_hooks(self) -> Iterator[Step]:
         context, layout = self._context, self._context.snapshot.parameter_layout

@@ -1,12 +1,13 @@
 """From the replicas to the source: plain attributes."""
 
 import functools
-import weakref
 from collections.abc import Sequence
 from typing import Any
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 
+from dp_patch import _torch
 from dp_patch._flow import one_way
 from dp_patch._flow.adoption import Adoption
 from dp_patch._flow.buffers import BufferWrites
@@ -16,14 +17,25 @@ from dp_patch._replicas import references
 from dp_patch._replicas.outline import attributes_of
 from dp_patch._replicas.survey import BOOKKEEPING, REGISTRIES, Key, Slot
 from dp_patch._replicas.tree import Changes
-from dp_patch._state import descriptor, notes, rules
+from dp_patch._sharded.tensor import whole_of
+from dp_patch._state import advice, notes, rules
 from dp_patch._state.batch import Batch
-from dp_patch._state.columns import Column, Columns, put_to_sleep
 from dp_patch._state.hidden import is_bound_to_a_device
 from dp_patch._state.inference import thaw
-from dp_patch._state.merge import equal_constants
-from dp_patch._state.shards import Shards, judge_columns
-from dp_patch._state.values import ATOMIC, MISSING, TooLarge, is_tensor, refill, tensors_in
+from dp_patch._state.merge import Call, Merger, equal_constants
+from dp_patch._state.settle import is_settled_form
+from dp_patch._state.stamp import NEWEST
+from dp_patch._state.stored import Stored
+from dp_patch._state.values import (
+    MISSING,
+    Path,
+    TooLarge,
+    is_atomic,
+    is_tensor,
+    map_tensors,
+    refill,
+    warn_too_large,
+)
 
 
 class AttributeWrites:
@@ -44,6 +56,8 @@ class AttributeWrites:
         self._structure, self._buffers = structure, buffers
         self._trees = context.trees[: batch.replicas]
         self._views = WeightViews(context.snapshot, batch)
+        self._call = Call(batch, context.devices, {})
+        self._inference = torch.is_inference_mode_enabled()
 
     def plan(self, changes: Sequence[Changes]) -> list[Step]:
         context = self._context
@@ -53,9 +67,11 @@ class AttributeWrites:
                 for name in names:
                     writers.setdefault((position, name), set()).add(rank)
         steps = []
-        for key in {**context.attributes, **writers}:
-            if key[1] not in BOOKKEEPING and context.sources[key[0]] is not None:
-                steps += self._plan_one(key, context.attributes.get(key), writers.get(key, set()))
+        # With gradients whatever the call's mode: what an earlier call has stored may be merged anew.
+        with _torch.outside_inference_mode(grad=True):
+            for key in {**context.attributes, **writers}:
+                if key[1] not in BOOKKEEPING and context.sources[key[0]] is not None:
+                    steps += self._plan_one(key, context.attributes.get(key), writers.get(key, set()))
         return steps
 
     def _plan_one(self, key: Key, given: Given | None, writers: set[int]) -> list[Step]:
@@ -65,8 +81,9 @@ class AttributeWrites:
             if writers:
                 context.note(key, rule.label, "writes are dropped")
             return []
-        if given and not (writers or rule.reduce or given.becomes_own or any(s.changed() for s in given.own_stamps)):
-            return self._plan_unwritten(key, given)
+        if given and not (writers or rule.reduce or given.becomes_own or given.stored):
+            one_way.review(context, key, given, len(self._trees))
+            return []
 
         source, before = context.sources[position], context.snapshot.attributes[position].get(name, MISSING)
         current = attributes_of(source).get(name, MISSING)
@@ -83,14 +100,20 @@ class AttributeWrites:
         if changed_meanwhile:
             context.note(key, rule.label, "changed on the source during the call, which wins")
             return []
-        if equal_constants(parts) or self._only_device_0_will_do(parts[0]):
-            context.note(key, rule.label, "deleted" if parts[0] is MISSING else "one value for all devices")
-            return [functools.partial(self._store_whole, key, parts[0])]
         refers = any(part is not value for part, value in zip(parts, values, strict=True))
-        return self._plan_shards(key, rule, before, parts, refers, rebound=bool(writers))
+        if given and given.stored and not (writers or given.becomes_own or any(s.changed() for s in given.own_stamps)):
+            parts += given.stored.parts[len(parts) :]  # those who sat out have missed nothing
+        if self._inference:  # what is cached now must be fit for training
+            parts = thaw(parts, 16 * NEWEST)
+        if equal_constants(parts) or (
+            (writers or not (given and given.stored)) and self._only_device_0_will_do(parts[0])
+        ):
+            context.note(key, rule.label, "deleted" if parts[0] is MISSING else "one value for all devices")
+            return [functools.partial(self._store, key, parts[0])]
+        return self._plan_merged(key, rule, given, before, Stored(parts, context.devices, refers), bool(writers))
 
     def _is_same(self, position: int, current: Any, before: Any) -> bool:
-        if current is before or (type(before) is Shards and current is before.settled_as):
+        if current is before or is_settled_form(current, before):  # by another thread's `release`
             return True
         return position in self._context.outline.scripted and equal_constants([current, before])  # boxed anew each time
 
@@ -100,17 +123,10 @@ class AttributeWrites:
             return presets[key]
         return dict.get(self._trees[rank].spaces[key[0]], key[1], MISSING)
 
-    def _plan_unwritten(self, key: Key, given: Given) -> list[Step]:
-        stored = self._context.snapshot.attributes[key[0]].get(key[1])
-        if type(stored) is Shards and not stored.is_whole:
-            return [functools.partial(stored.note_call, self._batch)]
-        one_way.review(self._context, key, given, len(self._trees))
-        return []
-
     def _plan_registered(self, key: Key, value: Any) -> list[Step]:
         """The name is that of a child, a parameter or a buffer on device 0."""
         context, (position, name) = self._context, key
-        if value is MISSING:
+        if value is MISSING or value is self._trees[0].tables[_torch.PARAMETERS][position].get(name, MISSING):
             return [functools.partial(self._store, key, MISSING)]
         if value is None:
             return [functools.partial(setattr, context.sources[position], name, None)]
@@ -124,7 +140,6 @@ class AttributeWrites:
         if current is not old:
             if rule is not rules.RULES["sum"]:
                 return []
-            current = current.merged() if type(current) is Shards else current
             # A sum loses nothing by taking in what another thread has added meanwhile.
             parts, weights, in_place = [current, *parts], (0, *weights), False
         value = thaw(rules.reduce(rule, context.site(key), old, parts, weights, context.devices[0]))
@@ -140,99 +155,96 @@ class AttributeWrites:
         elif _can_overwrite(old, value):
             old.data.copy_(value.detach())
             value = old
-        self._store_whole(key, value)
+        self._store(key, value)
 
     def _only_device_0_will_do(self, value: Any) -> bool:
         """It is tied to members of the model, from which the other devices' values would drift apart."""
         try:
-            if self._structure.adopted and references.trace(value, lambda node: id(node) in self._structure.adopted):
+            if (adopted := self._structure.adopted) and references.Tracer(lambda node: id(node) in adopted).trace(
+                value
+            ):
                 return True
         except TooLarge:
             return False
         return self._views.occur_in(value)
 
-    def _plan_shards(
-        self, key: Key, rule: rules.Rule, before: Any, parts: list[Any], refers: bool, rebound: bool
+    def _plan_merged(
+        self, key: Key, rule: rules.Rule, given: Given | None, before: Any, stored: Stored, rebound: bool
     ) -> list[Step]:
-        context, source = self._context, self._context.sources[key[0]]
-        before = before.merged() if type(before) is Shards and before.is_whole else before
-        earlier = before if type(before) is Shards else None
-        columns = self._find_columns(key, rule, parts, before)
-        batched = any(column.axis is not None for column in columns.values())
-        follow_first = (
-            rebound
-            and not (rule.declared or batched)
-            and self._members_changed(key[0], thorough=not columns)
-            and not is_bound_to_a_device(parts[0])
-        )
-        if follow_first:
+        context, site, parts = self._context, self._context.site(key), stored.parts
+        source, earlier = context.sources[key[0]], context.snapshot.stored.get(key)
+        if earlier:
+            stored.merges, stored.unset_as = earlier.merges + 1, earlier.unset_as
+            stored.devices = [*stored.devices[: len(self._trees)], *earlier.devices[len(self._trees) :]]
+        elif before is None or before is MISSING:
+            stored.unset_as = before
+
+        def judge(path: Path, tensors: Sequence[Tensor]) -> int | None:
+            axes = notes.axes_of(source, key[1])
+            if not earlier and not stored.recent:
+                axes.note_users_value(before)
+            return axes.judge(path, tensors[: self._batch.replicas], self._batch, rule, site)
+
+        # Replicas that run again have the values of their last run.
+        went_on = given.stored if given and given.source is not None else earlier
+        known = went_on.columns if went_on and not (given and given.columns) else given.columns if given else {}
+        merger = Merger(stored, known, went_on.containers if went_on else {}, self._call, judge)
+        try:
+            shown = merger.merge(parts, MISSING if rebound else before)
+        except TooLarge:
+            warn_too_large(site, "it shows device 0's value")
+            shown, merger.steps, stored.columns, stored.recent, stored.containers = parts[0], [], {}, [], {}
+        if rebound and not rule.declared and self._must_follow_first(key, stored):
             context.note(key, "first", "its module's buffers or members changed in the same call")
+            # A length that goes with device 0's table is as it should be.
+            is_length = type(parts[0]) is int and not advice.is_added_to(site)
+            merger.firsts, merger.means = [] if is_length else [*merger.firsts, *merger.means], []
+            stored = Stored(parts[:1], stored.devices, stored.refers)
+            stored.merges = earlier.merges + 1 if earlier else 1
+            shown = Merger(stored, {}, {}, self._call, lambda path, tensors: None).merge(stored.parts)
         else:
-            context.note(key, rule.label, _describe_merge(columns, parts[0]))
+            context.note(key, rule.label, _describe_merge(stored))
+        if not rule.declared:
+            advice.announce(site, merger.means, merger.firsts, stored.merges)
+        if rule.private and not rebound and (origin := context.snapshot.origin_of(key)) is not shown:
+            stored.origin = origin
+        return [*merger.steps, functools.partial(self._store, key, shown, stored)]
 
-        def store() -> None:
-            shards = (
-                earlier
-                if earlier and not rebound
-                else Shards(source, context.site(key), MISSING if rebound else before)
-            )
-            if earlier:
-                put_to_sleep(earlier.columns, earlier.parts, len(parts))
-            shards.replace_parts(parts, context.devices, columns)
-            shards.refers, shards.follow_first, shards.rule = refers, follow_first, rule
-            if earlier or before is None or before is MISSING:
-                shards.unset_as = earlier.unset_as if earlier else before
-            shards.note_call(self._batch)
-            self._store(key, shards if self._can_be_lazy(key) else shards.read())
-
-        return [store]
-
-    def _members_changed(self, position: int, thorough: bool) -> bool:
+    def _must_follow_first(self, key: Key, stored: Stored) -> bool:
+        """Whether this is bookkeeping that moves with its module's buffers, which are device 0's."""
+        if any(column.axis is not None or not column.parts[0].is_leaf for column in stored.recent):
+            return False
         # Hooks come and go without bearing on the tensors that their module stores.
-        return (thorough and position in self._structure.restructured) or self._buffers.were_edited(position, thorough)
+        thorough = not stored.columns
+        changed = (thorough and key[0] in self._structure.restructured) or self._buffers.were_edited(key[0], thorough)
+        return changed and not is_bound_to_a_device(stored.parts[0])
 
-    def _find_columns(self, key: Key, rule: rules.Rule, parts: list[Any], before: Any) -> Columns:
-        context, source = self._context, self._context.sources[key[0]]
-        given = context.attributes.get(key)
-        known = [Column(weakref.ref(tensor), None, self._batch) for tensor in given.whole] if given else []
-        if type(before) is not Shards:
-            if tensors_in(parts[0]):
-                notes.axes_of(source, key[1]).note_users_value(before)
-        elif given is None or given.source is before or given.source is None:  # the replicas went on from their parts
-            known += before.columns.values()
-        return judge_columns(source, context.site(key), rule, parts, self._batch, known)
-
-    def _store_whole(self, key: Key, value: Any) -> None:
-        source = self._context.sources[key[0]]
-        has_graph = type(value) not in ATOMIC and any(tensor.grad_fn for tensor in tensors_in(value).values())
-        if has_graph and self._can_be_lazy(key):
-            shards = Shards(source, self._context.site(key))
-            shards.parts, shards.is_whole = [value], True
-            value = shards
-        self._store(key, value)
-
-    def _can_be_lazy(self, key: Key) -> bool:
-        context = self._context
-        return key[0] not in context.outline.scripted and descriptor.install(type(context.sources[key[0]]), key[1])
-
-    def _store(self, key: Key, value: Any) -> None:
+    def _store(self, key: Key, value: Any, stored: Stored | None = None) -> None:
         (position, name), snapshot = key, self._context.snapshot
         source: nn.Module = self._context.sources[position]
         if position in self._context.outline.scripted:
-            setattr(source, name, value)
-        elif value is MISSING:
-            vars(source).pop(name, None)
+            setattr(source, name, value := map_tensors(value, whole_of))
         else:
-            vars(source)[name] = value
+            if value is MISSING:
+                vars(source).pop(name, None)
+            else:
+                vars(source)[name] = value
+            if stored:
+                stored.note_shown(value)
+                snapshot.stored[key] = stored
+            if snapshot.stored.get(key) or not is_atomic(value):
+                notes.note_write(source, name, stored)
+            if not stored:
+                snapshot.stored.pop(key, None)
         # For replicas that run again, and so that held ones do not keep the old value alive.
         snapshot.attributes[position] = snapshot.attributes[position] | {name: value}
 
 
-def _describe_merge(columns: Columns, first: Any) -> str:
-    if axes := sorted({column.axis for column in columns.values() if column.axis is not None}):
+def _describe_merge(stored: Stored) -> str:
+    if axes := sorted({column.axis for column in stored.recent if column.axis is not None}):
         return f"concatenated along batch axis {', '.join(map(str, axes))} when read"
-    if any(tensor.ndim == 0 and tensor.is_floating_point() for tensor in tensors_in(first).values()):
-        return "a scalar on each device; their mean, weighted by shard size, when read"
+    if any(column.is_mean for column in stored.recent):
+        return "a scalar on each device; their mean, weighted by shard size"
     return "each device keeps its own; no batch axis, so the source shows device 0's"
 
 

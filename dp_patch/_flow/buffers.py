@@ -29,7 +29,8 @@ def record(context: Context) -> None:
     if context.snapshot.buffers:
         context.buffer_versions = [_torch.versions(tree.buffers) for tree in context.trees]
         context.buffer_extents = _extents(context)
-    context.non_persistent = list(map(set.copy, context.trees[0].tables[_torch.NON_PERSISTENT]))
+    names = context.trees[0].tables[_torch.NON_PERSISTENT]
+    context.non_persistent = {position: names[position].copy() for position in compress(count(), names)}
 
 
 def _extents(context: Context) -> list[Any]:
@@ -141,9 +142,9 @@ class BufferWrites:
         if axis is not None and not rule.declared:
             problem = (
                 f'is a buffer whose axis {axis} is as long as a shard. Rule "auto" concatenates it, which shapes the '
-                'state_dict; if that is no batch axis, declare "first"'
+                "state_dict"
             )
-            warn_guess(site, problem, f"dp_patch.Split(dim={axis})")
+            warn_guess(site, problem, site.advice("has a row for each sample", f"dp_patch.Split(dim={axis})"))
         return axis
 
     def _store(self, key: Key, old: Any, new: Any) -> None:
@@ -174,9 +175,9 @@ class BufferWrites:
     def _plan_persistence(self) -> list[Step]:
         context, now = self._context, self._trees[0].tables[_torch.NON_PERSISTENT]
         steps: list[Step] = []
-        for position in compress(range(len(now)), map(ne, now, context.non_persistent)):
-            if context.sources[position] is not None:
-                before = context.non_persistent[position]
+        for position in {*compress(count(), now), *context.non_persistent}:
+            before = context.non_persistent.get(position, set())
+            if context.sources[position] is not None and now[position] != before:
                 steps.append(functools.partial(_update_set, context.sources[position], before, now[position]))
         return steps
 

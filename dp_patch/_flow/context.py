@@ -15,9 +15,11 @@ from dp_patch._replicas.survey import Key, Slot, Snapshot
 from dp_patch._replicas.tree import Tree
 from dp_patch._replicas.watch import TableWatch
 from dp_patch._state.batch import Batch
+from dp_patch._state.columns import Column
 from dp_patch._state.rules import AUTO, Rule
 from dp_patch._state.stamp import Stamp
-from dp_patch._state.values import ATOMIC, TooLarge, warn_too_large
+from dp_patch._state.stored import Stored
+from dp_patch._state.values import TooLarge, is_atomic, warn_too_large
 from dp_patch._warnings import Site
 
 # A write to the source. All are planned before any is made, so that an error leaves the source as it was.
@@ -31,7 +33,8 @@ class Given:
     Attributes:
         source: the source's value, merged if the replicas got it afresh.
         becomes_own: the replicas keep these values, as if they had written them.
-        whole: device 0's tensors that were not split, and so are no shards however long they are.
+        stored: the replicas went on from these values of their own.
+        columns: what the tensors that they were given stand for, by the id of device 0's.
         moved: tensors that were only moved. Writes to those are lost.
         copies: mutable objects that were only translated. Writes to those are lost too.
     """
@@ -44,14 +47,16 @@ class Given:
     is_moved: bool = False
     becomes_own: bool = False
     depends_on_batch: bool = False
-    whole: list[Tensor] = field(default_factory=list)
+    stored: Stored | None = None
+    columns: dict[int, Column] = field(default_factory=dict)
     moved: Stamp | None = None
     moved_bytes: int = 0
     copies: list[Stamp] = field(default_factory=list)
     own_stamps: list[Stamp] = field(default_factory=list)
 
     def forget_call(self) -> None:
-        self.source, self.values, self.whole, self.moved, self.own_stamps = None, [], [], None, []
+        self.source, self.values, self.columns, self.moved, self.own_stamps = None, [], {}, None, []
+        self.stored = None
 
 
 @dataclass
@@ -76,7 +81,7 @@ class Context:
     buffer_versions: list[list[int]] = field(default_factory=list)
     buffer_extents: list[Any] = field(default_factory=list)  # on device 0
     tensor_attributes: TableWatch | None = None  # on device 0
-    non_persistent: list[set[str]] = field(default_factory=list)  # on device 0
+    non_persistent: dict[int, set[str]] = field(default_factory=dict)  # on device 0, where there are any
     # What a subclass has set on each replica before the forward, with the value it replaced.
     presets: list[dict[Key, Any]] = field(default_factory=list)
 
@@ -140,15 +145,15 @@ class Restorer:
         return next((original for original, copy in made if copy is value), value)
 
     def restore(self, value: Any, key: Key) -> Any:
-        if type(value) in ATOMIC:
+        if (type(value) is Tensor and id(value) not in self._tensors) or is_atomic(value):
             return value
+        tracer = references.Tracer(self.is_member, growing=self._context.snapshot.survey.own_growing)
         try:
-            route = references.trace(value, self.is_member, [id(value)] * references.is_helper(value, self.is_member))
+            if not tracer.trace(value, may_be_helper=True):
+                return value
         except TooLarge:
             warn_too_large(self._context.site(key), "references in it are not translated")
             return value
-        if not route:
-            return value
-        self._tree.tangled |= not self._tree.index.keys().isdisjoint(route.objects)
-        self._context.aliased.update(id(self._tensors[member]) for member in route.objects if member in self._tensors)
-        return references.Translator(self.counterpart).translate(value, route)
+        self._tree.tangled |= not self._tree.index.keys().isdisjoint(tracer.route)
+        self._context.aliased.update(id(self._tensors[member]) for member in tracer.route if member in self._tensors)
+        return references.Translator(self.counterpart).translate(value, tracer)

@@ -2,7 +2,7 @@
 
 from dp_patch._flow.context import Context, Given
 from dp_patch._replicas.survey import Key
-from dp_patch._warnings import warn_guess, warn_once
+from dp_patch._warnings import warn_guess
 
 _LARGE_MOVE = 16 * 2**20
 
@@ -23,16 +23,18 @@ def _report_lost_write(context: Context, key: Key) -> None:
     context.note(key, "follow", "refers to the model and is copied; writes to the copy were lost")
     problem = "refers to the model, so each replica gets a translated copy of it, and a write to that copy was lost"
     if key[1].isidentifier():
-        warn_guess(context.site(key), problem, '"stock"')
+        warn_guess(context.site(key), problem, context.site(key).advice("runs no layer in the forward", '"stock"'))
     else:  # a hook, which has no name to declare
-        warn_once(context.site(key), problem, 'Keep what it writes in an attribute declared "local" or "stock".')
+        warn_guess(context.site(key), problem, 'Keep what it writes in an attribute declared "local" or "stock".')
 
 
 def _review_moved(context: Context, key: Key, given: Given) -> None:
+    stock = context.site(key).advice("is only read, and your code moves what it needs", '"stock"')
     if given.moved and given.moved.changed():
         context.note(key, "move", "moved on every call; only device 0's in-place writes are kept")
         problem = 'is moved to each device and was written in place there. Rule "auto" keeps only device 0\'s writes'
-        warn_guess(context.site(key), f'{problem}; "sum" would add them all', '"stock"')
+        total = 'If the forward adds a sum over its rows to it, declare it "sum".'
+        warn_guess(context.site(key), problem, f"{total} {stock}")
     if (size := given.moved_bytes) > _LARGE_MOVE:
         problem = f'is a plain tensor of {size >> 20} MB, which rule "auto" moves to every device on each call'
-        warn_guess(context.site(key), problem, '"stock"')
+        warn_guess(context.site(key), problem, stock)

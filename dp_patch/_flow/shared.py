@@ -20,18 +20,23 @@ Entries = dict[Path, Any]
 def before_first_call(context: Context) -> dict[Key, Entries]:
     """The tensors in the shared containers that have not been through a call yet."""
     survey = context.snapshot.survey
-    return {key: dict(_overwritable(survey.shared.get(key), ())) for key in survey.unproven}
+    values = {id(value): value for value in map(survey.shared.get, survey.unproven)}  # many layers may share one
+    entries = {key: dict(_overwritable(value, ())) for key, value in values.items()}
+    return {key: entries[id(survey.shared.get(key))] for key in survey.unproven}
 
 
 def after_first_call(context: Context, batch: Batch, earlier: dict[Key, Entries], threads: set[int]) -> None:
     """Warn about dicts in which the replicas have overwritten each other's shards."""
-    survey = context.snapshot.survey
+    survey, examined = context.snapshot.survey, set[int]()
     for key, before in earlier.items() if batch.replicas > 1 else ():
         survey.unproven.discard(key)
         if key not in survey.shared:
             continue
         survey.look_again(*key)
         context.note(key, "shared", "one mutable object for all replicas, as in stock", keep_earlier=True)
+        if id(survey.shared[key]) in examined:
+            continue
+        examined.add(id(survey.shared[key]))
         per_replica = {*threads, *range(batch.replicas)}
         per_replica.update(name for device in context.devices for name in (device, device.index, str(device)))
         for path, tensor in _overwritable(survey.shared[key], ()):
@@ -41,19 +46,19 @@ def after_first_call(context: Context, batch: Batch, earlier: dict[Key, Entries]
                 problem = (
                     f"is one dict for all replicas, which overwrite each other's entry {path[0]!r}: it keeps one shard"
                 )
-                warn_guess(context.site(key), problem, '"local"')
+                warn_guess(context.site(key), problem, context.site(key).advice("holds results by name", '"local"'))
                 break
 
 
 def thaw_all(context: Context) -> None:
     """After calls under inference mode, in which replicas may have cached tensors in shared objects."""
-    for value in context.snapshot.survey.shared.values():
+    for value in {id(value): value for value in context.snapshot.survey.shared.values()}.values():
         if not callable(value) and not is_tensor(value):
             thaw(value, _NEWEST_ENTRIES)
 
 
 def _overwritable(value: Any, path: Path) -> Iterator[tuple[Path, Any]]:
-    if is_tensor(value) and path:
+    if is_tensor(value) and path and not value.is_nested:
         yield path, value
     elif len(path) < _DEPTH and issubclass(type(value), dict):
         for name, item in list(islice(reversed(dict.items(value)), _NEWEST_ENTRIES >> 4 * len(path))):

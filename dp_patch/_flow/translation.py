@@ -7,7 +7,6 @@ from typing import Any
 
 from torch import Tensor
 
-from dp_patch import _torch
 from dp_patch._flow.context import Context, Given
 from dp_patch._replicas import references
 from dp_patch._replicas.survey import Key, Slot
@@ -15,7 +14,7 @@ from dp_patch._replicas.tree import Tree
 from dp_patch._replicas.watch import all_values
 from dp_patch._state.rules import AUTO
 from dp_patch._state.stamp import Stamp
-from dp_patch._state.values import ATOMIC, MISSING, TooLarge, compound_mask, is_mutable, warn_too_large
+from dp_patch._state.values import TooLarge, compound_mask, is_atomic, is_mutable, warn_too_large
 
 
 class Translation:
@@ -24,6 +23,7 @@ class Translation:
     def __init__(self, context: Context) -> None:
         self._context = context
         self._anchors: list[dict[int, Any]] = [{} for _ in context.trees]
+        self.tracer = context.snapshot.tracer(context.snapshot.survey.dead_ends)
 
     def anchor(self, container: object, key: Key) -> None:
         """Let references to the source's ``container`` lead to the copy that each replica has under ``key``."""
@@ -31,7 +31,7 @@ class Translation:
             anchors[id(container)] = dict.get(tree.spaces[key[0]], key[1])
 
     def translate(self, values: Sequence[Any], slot: Slot | None, key: Key) -> tuple[list[Any], list[Any]]:
-        """Each replica's value with its references translated, and the mutable objects that were copied for that.
+        """Each replica's value with its references translated, and the mutable objects that were newly copied.
 
         Args:
             values: one for each replica.
@@ -40,34 +40,30 @@ class Translation:
         """
         context = self._context
         translated, copies = [], []
-        route, traced = None, MISSING
+        tracer = self.tracer if slot else context.snapshot.tracer()
         for tree, anchors, value in zip(context.trees, self._anchors, values, strict=True):
             tree.translator = tree.translator or references.Translator(_counterparts(context, tree, anchors))
-            if route is None or value is not traced:
-                try:
-                    route = context.snapshot.trace(value, slot.shared if slot else None, as_helper=slot is None)
-                except TooLarge:
-                    warn_too_large(context.site(key), "references in it are not translated")
-                    return list(values), []
-                traced = value
-            translated.append(tree.translator.translate(value, route))
-            copies += [tree.translator.made[node][1] for node in route.mutable() if node in tree.translator.made]
+            try:
+                tracer.trace(value, may_be_helper=slot is None)
+            except TooLarge:
+                warn_too_large(context.site(key), "references in it are not translated")
+                return list(values), []
+            earlier = len(tree.translator.writable)
+            translated.append(tree.translator.translate(value, tracer))
+            copies += tree.translator.writable[earlier:]
         return translated, copies
 
-    def translate_hooks(self) -> None:
-        context, snapshot = self._context, self._context.snapshot
-        for place, hooks in snapshot.hooks:
-            kind, position = divmod(place, len(context.sources))
-            for hook_id, hook in hooks.items() if _torch.HOOKS[kind] in _torch.FORWARD_HOOKS else ():
-                slot = snapshot.survey.hook_slot(snapshot, hook, position)
-                if slot.refers:
-                    key = position, "forward hook"
-                    translated, copies = self.translate([hook] * len(context.trees), slot, key)
-                    for tree, own in zip(context.trees, translated, strict=True):
-                        if hook_id in tree.hook_tables[place]:
-                            tree.hook_tables[place][hook_id] = own
-                    given = context.attributes.setdefault(key, Given(AUTO, hook, [], refers=True))
-                    given.copies += [Stamp(copy, deep=False) for copy in copies]
+    def translate_hooks(self, hooks: Sequence[tuple[int, int, Any]]) -> None:
+        context, slot = self._context, Slot(data=False, refers=True)
+        for place, hook_id, hook in hooks:
+            key = place % len(context.sources), "forward hook"
+            translated, copies = self.translate([hook] * len(context.trees), slot, key)
+            for tree, own in zip(context.trees, translated, strict=True):
+                if hook_id in tree.hook_tables[place]:
+                    tree.hook_tables[place][hook_id] = own
+            if copies or not context.is_noted(key):
+                given = context.attributes.setdefault(key, Given(AUTO, hook, [], refers=True))
+                given.copies += [Stamp(copy, deep=False) for copy in copies]
 
     def copy_tensor_attributes(
         self, sources: Sequence[Tensor], rows: Sequence[Sequence[Tensor]], move: Callable[[Any], list[Any]]
@@ -82,7 +78,7 @@ class Translation:
             deque(map(dict.update, map(vars, map(row.__getitem__, places)), attributes), maxlen=0)
         for place, own in zip(places, attributes, strict=True) if any(compound_mask(all_values(attributes))) else ():
             for name, value in list(own.items()):
-                if type(value) not in ATOMIC and not is_mutable(value):
+                if not is_atomic(value) and not is_mutable(value):
                     for row, carried in zip(rows, self._carry(value, name, move), strict=True):
                         vars(row[place])[name] = carried
 

@@ -6,9 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from dp_patch import _torch
 from dp_patch._replicas.survey import Snapshot
 from dp_patch._state.batch import Batch
-from dp_patch._state.values import tensors_in
+from dp_patch._state.values import is_tensor, tensors_in
 
 
 class WeightViews:
@@ -17,9 +18,11 @@ class WeightViews:
 
     def occur_in(self, value: Any) -> bool:
         """Whether device 0's value holds a tensor that shares memory with a parameter or buffer."""
-        return any(map(self._is_view, tensors_in(value).values()))
+        return any(map(self._is_view, ([value] if is_tensor(value) else tensors_in(value).values())))
 
     def _is_view(self, tensor: Tensor) -> bool:
+        if tensor.grad_fn is not None and not _torch.is_view(tensor):
+            return False
         address = _address_of(tensor)
         weight = self._weights.get(address) if address and not self._snapshot.is_member(tensor) else None
         # Two kinds of view are per-sample after all: a learned initial state that was expanded

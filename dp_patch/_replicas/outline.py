@@ -1,10 +1,9 @@
 """The shape of a module tree, flattened: which modules there are, and where their tensors are registered."""
 
+import bisect
 import weakref
-from collections import deque
 from collections.abc import Callable, Sequence
 from itertools import chain, repeat
-from operator import setitem
 from typing import Any
 
 from torch import nn
@@ -12,6 +11,8 @@ from torch import nn
 from dp_patch import _torch
 from dp_patch._replicas.watch import Table, all_values
 from dp_patch._warnings import Site
+
+_set_if_absent = dict.setdefault
 
 
 def table_of(module: nn.Module, kind: str) -> Table:
@@ -61,11 +62,18 @@ class Layout:
             return None
         return list(map(entries.__getitem__, self.first_entries)) if self._has_repeats else entries
 
+    def entries(self, members: Sequence[Any]) -> Sequence[Any]:
+        """For each entry, its stand-in among those for the distinct members."""
+        return list(map([*members, None].__getitem__, self.places)) if self._has_repeats else members
+
     def fill(self, tables: Sequence[Table], members: Sequence[Any]) -> None:
-        """Register stand-ins for the distinct members in a replica's tables."""
-        if self.names:
-            entries = map([*members, None].__getitem__, self.places) if self._has_repeats else members
-            deque(map(setitem, map(tables.__getitem__, self.owners), self.names, entries), maxlen=0)
+        """Register stand-ins for the distinct members in a replica's empty tables, past any code of theirs."""
+        for owner, name, entry in zip(self.owners, self.names, self.entries(members), strict=True):
+            _set_if_absent(tables[owner], name, entry)
+
+    def names_of(self, owner: int) -> list[str]:
+        start = bisect.bisect_left(self.owners, owner)
+        return self.names[start : start + self._lengths[owner]]
 
     def has_names_of(self, other: "Layout") -> bool:
         return self.names == other.names and self.owners == other.owners

@@ -24,7 +24,6 @@ MARKS = frozenset({WANTS_GRAD, GRADIENT_TARGET, DATA_REPLACED})
 
 _real_requires_grad: Any = Tensor.requires_grad
 _real_data: Any = Tensor.data
-_real_grad_fn: Any = Tensor.grad_fn
 
 
 class ReplicaParameter(nn.Parameter):
@@ -35,11 +34,6 @@ class ReplicaParameter(nn.Parameter):
     def __new__(cls, *args: Any, **kwargs: Any) -> Any:
         """``type(p)(data)``, as ``deepcopy`` does it, makes an ordinary parameter."""
         return cls.source_class(*args, **kwargs)
-
-    @property
-    def grad_fn(self) -> None:  # type: ignore[override]
-        """None, or ``register_parameter`` would refuse an alias."""
-        return None
 
     @property  # type: ignore[override]
     def requires_grad(self) -> bool:
@@ -61,13 +55,6 @@ class ReplicaParameter(nn.Parameter):
     def requires_grad_(self, mode: bool = True, *, requires_grad: bool | None = None) -> "ReplicaParameter":
         self.requires_grad = mode if requires_grad is None else requires_grad
         return self
-
-    def register_hook(self, hook: Callable[[Tensor], Any]) -> Any:
-        is_first = _torch.gradient_hooks_of(self) is None
-        handle = super().register_hook(hook)
-        if is_first and not self.is_leaf:  # torch skips this, having been told that there is no `grad_fn`
-            _torch.attach_gradient_hooks(self, _real_grad_fn.__get__(self))
-        return handle
 
     @property  # type: ignore[override]
     def data(self) -> Tensor:
@@ -111,6 +98,15 @@ def new_parameter(wrapped: Callable[..., Any], cls: type, /, data: Any = None, *
     And one made of a spread tensor, which would stay spread.
     """
     return wrapped(cls, data.data if isinstance(data, ReplicaParameter) else whole_of(data), *args, **kwargs)
+
+
+def register_parameter(wrapped: Callable[..., None], module: nn.Module, /, name: str, param: Any) -> None:
+    """torch refuses a replica's weight for having a ``grad_fn``. On one device, it is a parameter like any other."""
+    if not issubclass(type(param), ReplicaParameter):
+        return wrapped(module, name, param)
+    wrapped(module, name, None)  # for its checks
+    getattr(module, _torch.PARAMETERS)[name] = param
+    return None
 
 
 def convert(module: nn.Module, function: Callable[[Tensor], Tensor]) -> None:

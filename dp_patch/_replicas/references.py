@@ -1,6 +1,6 @@
 """Making what points at one module tree point at another.
 
-Translation has two steps. ``trace`` finds the objects inside a value that lead to a member of the tree.
+Translation has two steps. A ``Tracer`` finds the objects inside a value that lead to a member of the tree.
 A ``Translator`` then copies exactly those, so that everything else stays shared.
 """
 
@@ -8,7 +8,7 @@ import functools
 import logging
 import threading
 import weakref
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Callable, Collection, Sequence
 from itertools import compress
 from types import BuiltinMethodType, CellType, FunctionType, MethodType, SimpleNamespace
@@ -19,19 +19,25 @@ import torch
 from dp_patch import _torch
 from dp_patch._state.values import (
     Budget,
+    TooLarge,
     compound_mask,
     empty,
     fields_of,
     fill,
+    is_container,
     is_mutable,
     is_tensor,
+    items_of,
     rebuild,
     shallow_copy,
 )
 
 # The compiler traces by patching torch for the whole process, so compiled replicas take turns.
 _compiled_turn = threading.RLock()
-_COORDINATORS = ("Trainer", "Logger", "Optimizer")
+# What holds one of these runs the training, and must see every replica's calls, even if it holds the model too.
+_TRAINING = (torch.optim.Optimizer, _torch.DataParallel, torch.utils.data.DataLoader)
+_LONG = 64
+_MOST_REMEMBERED = 256
 
 
 class _Kind(NamedTuple):
@@ -127,12 +133,13 @@ _KINDS: dict[type, _Kind] = {
     set: _COLLECTION,
     dict: _Kind(lambda table: [*table.keys(), *table.values()], None, _empty_container, _fill_container),
 }
+_KINDS_BY_ID = {id(base): kind for base, kind in _KINDS.items()}  # a class can be unhashable
 
 
 def _kind_of(value: object, objects: Collection[int]) -> _Kind | None:
-    for base in type(value).__mro__:
-        if base in _KINDS:
-            return _KINDS[base]
+    for base in map(id, type(value).__mro__):
+        if base in _KINDS_BY_ID:
+            return _KINDS_BY_ID[base]
     if id(value) in objects:
         return _OBJECT
     # A decorator written as a class is a function in all but type.
@@ -155,10 +162,8 @@ def is_helper(value: object, is_member: Callable[[object], bool]) -> bool:
     fields = list(compress(fields, compound_mask(fields)))
     if not any(is_member(_referent(field)) for field in fields):
         return False
-    # What runs the training must see every replica's calls, even if it holds the model too.
-    coordinates = any(kind.__name__.endswith(_COORDINATORS) for kind in type(value).__mro__) or any(
-        issubclass(type(item), torch.optim.Optimizer | torch.nn.DataParallel) for item in (value, *fields)
-    )
+    inside = (item for field in fields if is_container(field) and len(field) <= _LONG for item in items_of(field))
+    coordinates = any(issubclass(type(item), _TRAINING) for item in (value, *fields, *inside))
     return not coordinates and not issubclass(type(value), logging.Logger) and _can_copy(value)
 
 
@@ -168,65 +173,115 @@ def _referent(value: Any) -> Any:
     return value
 
 
-class Route(NamedTuple):
-    """The objects inside a value that lead to the tree, by ``id``. Empty if nothing does."""
+class Growing:
+    """How far long lists and dicts have been searched in vain, so that a later search starts there.
 
-    objects: dict[int, Any]
-    kinds: dict[int, _Kind]
+    A hook for one step often closes over the results of all steps so far. They are not kept alive.
+    """
 
-    def __bool__(self) -> bool:
-        return bool(self.objects)
+    def __init__(self) -> None:
+        self._searched: dict[int, tuple[int, int, int]] = {}  # by id: the length, and the ids of the two ends
 
-    def mutable(self) -> list[int]:
-        """The objects whose copies can be written to."""
-        return [key for key in self.objects if key in self.kinds and self.kinds[key].fill]
+    def news_of(self, container: Any) -> Sequence[Any] | None:
+        """What has been added since, if it is known."""
+        length, *ends = self._searched.get(id(container), (0,))
+        if not 0 < length <= len(container):
+            return None
+        items = container if type(container) is list else list(container.values())
+        return items[length:] if ends == [id(items[0]), id(items[length - 1])] else None
+
+    def note(self, container: Any) -> None:
+        if len(self._searched) >= _MOST_REMEMBERED:
+            self._searched.clear()
+        items = container if type(container) is list else list(container.values())
+        self._searched[id(container)] = len(items), id(items[0]), id(items[-1])
 
 
-def trace(
-    value: Any, is_member: Callable[[object], bool], helpers: Collection[int] = (), shared: dict[int, Any] | None = None
-) -> Route:
-    """Find the ways from ``value`` to the tree.
+class Tracer:
+    """Finds the ways from values to the tree. It looks into each object once, however many values hold it.
 
     Args:
-        value: where to start.
         is_member: recognises the ends of the ways.
         helpers: the ids of the ordinary objects to look into.
-        shared: containers known to lead nowhere, which are skipped. More are added, so that a huge one
-            is looked through once.
+        known: containers that lead nowhere, by id. They are skipped.
+        growing: for skipping the earlier items of long containers.
 
-    Raises:
-        TooLarge: beyond the limits.
+    Attributes:
+        route: the objects that lead to the tree, by id.
+        kinds: for those that it has looked into, how they are copied.
     """
-    budget = Budget()
-    seen: dict[int, Any] = {id(value): value}
-    kinds: dict[int, _Kind] = {}
-    holders: dict[int, list[int]] = {}
-    reached: list[int] = []
-    pending = deque([(value, 0)])
-    while pending:
-        node, depth = pending.popleft()
-        if is_member(node):
-            reached.append(id(node))
-        elif not (shared and id(node) in shared) and (kind := _kind_of(node, helpers)):
-            kinds[id(node)] = kind
-            parts = kind.parts(node)
-            parts = list(compress(parts, compound_mask(parts)))
-            budget.spend(len(parts), depth)
-            for part in parts:
-                holders.setdefault(id(part), []).append(id(node))
-                if id(part) not in seen:
-                    seen[id(part)] = part
-                    pending.append((part, depth + 1))
-    route: dict[int, Any] = {}
-    while reached:
-        key = reached.pop()
-        if key not in route:
-            route[key] = seen[key]
-            reached += holders.get(key, ())
-    if shared is not None and route:
-        beside = (key for key in kinds if key not in route and not route.keys().isdisjoint(holders[key]))
-        shared.update((key, seen[key]) for key in beside if is_mutable(seen[key]))
-    return Route(route, kinds)
+
+    def __init__(
+        self,
+        is_member: Callable[[object], bool],
+        helpers: Collection[int] = (),
+        known: dict[int, Any] | None = None,
+        growing: Growing | None = None,
+    ) -> None:
+        self._is_member, self._helpers, self._known, self._growing = is_member, set(helpers), known or {}, growing
+        self.route: dict[int, Any] = {}
+        self.kinds: dict[int, _Kind] = {}
+        self._seen: dict[int, Any] = {}
+        self._holders: dict[int, list[int]] = {}
+        self._too_large: dict[int, Any] = {}
+
+    def trace(self, value: Any, *, may_be_helper: bool = False) -> bool:
+        """Whether ``value`` leads to the tree. ``may_be_helper`` is for one that nobody has judged yet.
+
+        Raises:
+            TooLarge: beyond the limits.
+        """
+        if id(value) not in self._seen:
+            if may_be_helper and is_helper(value, self._is_member):
+                self._helpers.add(id(value))
+            found, edges = self._explore(value)
+            self._seen.update(found)
+            for holder, part in edges:
+                self._holders.setdefault(part, []).append(holder)
+            reached = [key for key, node in found.items() if self._is_member(node)]
+            reached += [holder for holder, part in edges if part in self.route]
+            while reached:
+                if (key := reached.pop()) not in self.route:
+                    self.route[key] = self._seen[key]
+                    reached += self._holders.get(key, ())
+            for key, node in found.items() if self._growing else ():
+                if _is_long(node) and key not in self.route:
+                    self._growing.note(node)  # type: ignore[union-attr]
+        return id(value) in self.route
+
+    def dead_ends(self) -> dict[int, Any]:
+        """The containers that lie right beside the ways."""
+        beside = (key for key, holders in self._holders.items() if not self.route.keys().isdisjoint(holders))
+        return {key: self._seen[key] for key in beside if key not in self.route and is_mutable(self._seen[key])}
+
+    def _explore(self, value: Any) -> tuple[dict[int, Any], list[tuple[int, int]]]:
+        """The objects that have not been seen before, and which of them holds what."""
+        budget, found, edges, pending = Budget(), {id(value): value}, [], deque([(value, 0)])
+        try:
+            while pending:
+                node, depth = pending.popleft()
+                if id(node) in self._too_large:
+                    raise TooLarge
+                if self._is_member(node) or id(node) in self._known or not (kind := _kind_of(node, self._helpers)):
+                    continue
+                self.kinds[id(node)] = kind
+                news = self._growing.news_of(node) if self._growing and _is_long(node) else None
+                parts = kind.parts(node) if news is None else news
+                parts = list(compress(parts, compound_mask(parts)))
+                budget.spend(len(parts), depth)
+                for part in parts:
+                    edges.append((id(node), id(part)))
+                    if id(part) not in found and id(part) not in self._seen:
+                        found[id(part)] = part
+                        pending.append((part, depth + 1))
+        except TooLarge:
+            self._too_large[id(value)] = value
+            raise
+        return found, edges
+
+
+def _is_long(value: Any) -> bool:
+    return (type(value) is list or type(value) is dict or type(value) is defaultdict) and len(value) > _LONG
 
 
 class Translator:
@@ -234,27 +289,30 @@ class Translator:
 
     Attributes:
         made: each object that was copied, with its copy, by the original's ``id``.
+        writable: those copies that can be written to, in the order in which they were made.
     """
 
     def __init__(self, counterpart: Callable[[object], Any]) -> None:
         self._counterpart = counterpart
         self.made: dict[int, tuple[Any, Any]] = {}
+        self.writable: list[Any] = []
 
-    def translate(self, value: Any, route: Route) -> Any:
+    def translate(self, value: Any, tracer: Tracer) -> Any:
         if id(value) in self.made:
             return self.made[id(value)][1]
-        if id(value) not in route.objects:
+        if id(value) not in tracer.route:
             return value
-        kind = route.kinds.get(id(value))
+        kind = tracer.kinds.get(id(value))
         if kind is None:
             return self._counterpart(value)
         if kind.make_empty and kind.fill:
             copy = kind.make_empty(value)
             self.made[id(value)] = value, copy
-            kind.fill(copy, value, [self.translate(part, route) for part in kind.parts(value)])
+            self.writable.append(copy)
+            kind.fill(copy, value, [self.translate(part, tracer) for part in kind.parts(value)])
             return copy
         assert kind.make
-        parts = [self.translate(part, route) for part in kind.parts(value)]
+        parts = [self.translate(part, tracer) for part in kind.parts(value)]
         if id(value) not in self.made:  # a cycle through its parts may have copied it meanwhile
             self.made[id(value)] = value, kind.make(value, parts)
         return self.made[id(value)][1]
@@ -270,3 +328,4 @@ class Translator:
                 for name in fields_of(copy):
                     object.__setattr__(copy, name, None)
         self.made.clear()
+        self.writable.clear()

@@ -1,5 +1,6 @@
 """Which replica the current thread is running."""
 
+import functools
 import threading
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -33,6 +34,10 @@ class RunningReplica:
     source_hook_tables: Sequence[Table]
     deferred: dict[Handler, list[Any]] = field(default_factory=dict)
     handles: list[RemovableHandle] = field(default_factory=list)  # of the hooks that it registered
+
+    @functools.cached_property
+    def places_of_source_hooks(self) -> dict[int, int]:
+        return {id(table): place for place, table in enumerate(self.source_hook_tables)}
 
     def source_of(self, module: nn.Module) -> nn.Module:
         """The source's module for one of this replica's. Any other module is returned as it is."""

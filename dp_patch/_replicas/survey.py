@@ -1,7 +1,7 @@
 """Keeping track of the source: what it holds now, and which attributes replicas cannot simply share."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from itertools import chain, compress
 from operator import itemgetter
 from typing import Any
@@ -12,16 +12,17 @@ from torch import Tensor, nn
 from dp_patch import _torch
 from dp_patch._replicas import references
 from dp_patch._replicas.outline import Layout, Outline, attributes_of, table_of
-from dp_patch._replicas.watch import Table, changed_keys, changed_values, differing_names
+from dp_patch._replicas.watch import Table, all_values, changed_keys, changed_values, differing_names
+from dp_patch._sharded.tensor import Sharded, whole_of
 from dp_patch._state import notes
 from dp_patch._state.declarations import rules_for
 from dp_patch._state.rules import AUTO, Rule
-from dp_patch._state.shards import Shards
+from dp_patch._state.stored import Stored
 from dp_patch._state.values import (
-    ATOMIC,
     MISSING,
     TooLarge,
     compound_mask,
+    is_atomic,
     is_container,
     is_mutable,
     is_tensor,
@@ -47,7 +48,6 @@ class Slot:
 
     data: bool  # it holds tensors, devices or per-device values, or has a rule
     refers: bool  # it leads to the tree
-    shared: dict[int, Any] = field(default_factory=dict)  # containers inside it that lead nowhere
 
 
 @dataclass
@@ -57,6 +57,7 @@ class Snapshot:
     survey: "Survey"
     attributes: list[Table]
     slots: list[tuple[int, str, Slot]]
+    stored: dict[Key, Stored]
     parameters: list[Tensor]
     buffers: list[Tensor]
     parameter_layout: Layout
@@ -74,16 +75,20 @@ class Snapshot:
             or key in self.buffer_layout.place_of
         )
 
-    def trace(self, value: Any, shared: dict[int, Any] | None = None, as_helper: bool = False) -> references.Route:
-        """The ways from a value to the tree. ``as_helper`` is for values that the survey has not seen."""
+    def origin_of(self, key: Key) -> Any:
+        """The source's own object for an attribute of which each replica has a copy."""
+        origin = self.stored[key].origin if key in self.stored else MISSING
+        return self.attributes[key[0]].get(key[1], MISSING) if origin is MISSING else origin
+
+    def tracer(
+        self, known: dict[int, Any] | None = None, growing: references.Growing | None = None
+    ) -> references.Tracer:
+        """For the ways from values to the tree."""
 
         def is_end(node: object) -> bool:
             return self.is_member(node) or id(node) in self.anchors
 
-        helpers = (
-            self.helpers | {id(value)} if as_helper and references.is_helper(value, self.is_member) else self.helpers
-        )
-        return references.trace(value, is_end if self.anchors else self.is_member, helpers, shared)
+        return references.Tracer(is_end if self.anchors else self.is_member, self.helpers, known, growing)
 
 
 class Survey:
@@ -93,6 +98,7 @@ class Survey:
         rules: each module's declared rules.
         shared: the objects that all replicas share, by module and name.
         unproven: the containers among them that have not been through a call yet.
+        dead_ends: the containers that lead nowhere, inside the values that lead to the tree, by id.
     """
 
     def __init__(self, root: nn.Module, on_death: Callable[[Any], None]) -> None:
@@ -101,6 +107,9 @@ class Survey:
         self.rules: list[Mapping[str, Rule]] = []
         self.shared: dict[Key, Any] = {}
         self.unproven: set[Key] = set()
+        self.dead_ends: dict[int, Any] = {}
+        self.own_growing = references.Growing()  # of the replicas' values
+        self._growing = references.Growing()
         self.ruled_buffers: list[int] = []  # entries of the buffer layout
         self.resizable_buffers: set[int] = set()  # places in the buffer layout
         self._copies: list[Table] = [{} for _ in range(count)]
@@ -110,7 +119,7 @@ class Survey:
         self._slots: dict[Key, Slot] = {}
         self._helpers: dict[Key, int] = {}
         self._followed: frozenset[int] = frozenset()
-        self._hooks: dict[int, tuple[Any, Slot]] = {}
+        self._hooks: dict[int, tuple[Any, bool]] = {}
         self._parameters = self._buffers = Layout([])
         self._revision = -1
 
@@ -123,12 +132,16 @@ class Survey:
         if self.outline.children.read(self._registry(modules, _torch.CHILDREN)) is None:
             return None
         earlier = self._parameters, self._buffers
+        if Sharded in map(type, all_values(filter(None, self._tables[_torch.BUFFERS]))):  # native code will send them
+            for table in self._tables[_torch.BUFFERS]:
+                table.update({name: whole_of(buffer) for name, buffer in table.items()})
         self._parameters, parameters = _read(self._parameters, self._registry(modules, _torch.PARAMETERS))
         self._buffers, buffers = _read(self._buffers, self._registry(modules, _torch.BUFFERS))
         snapshot = Snapshot(
             survey=self,
             attributes=list(self._copies),
             slots=[],
+            stored=self._find_stored(),
             parameters=parameters,
             buffers=buffers,
             parameter_layout=self._parameters,
@@ -146,16 +159,21 @@ class Survey:
         if not same_members or self._revision != notes.revision:
             changes += self._start_afresh(modules)
         self._inspect(snapshot, modules, changes)
-        self._forget_data()
+        self._forget_data(snapshot)
         return snapshot
 
-    def hook_slot(self, snapshot: Snapshot, hook: Any, position: int) -> Slot:
-        known = self._hooks.get(id(hook))
-        if known is None:
-            slot = Slot(data=False, refers=False)
-            slot.refers = self._refers(snapshot, hook, slot, position, "forward hook")
-            known = self._hooks[id(hook)] = hook, slot
-        return known[1]
+    def referring_hooks(self, snapshot: Snapshot) -> list[tuple[int, int, Any]]:
+        """The forward hooks that lead to the tree, each with the place of its table and its key in that."""
+        found, tracer, known = [], snapshot.tracer(growing=self._growing), {}
+        for place, hooks in snapshot.hooks:
+            kind, position = divmod(place, len(self._copies))
+            for key, hook in hooks.items() if _torch.HOOKS[kind] in _torch.FORWARD_HOOKS else ():
+                verdict = self._hooks.get(id(hook)) or (hook, self._refers(tracer, hook, (position, "forward hook")))
+                known[id(hook)] = verdict
+                found += [(place, key, hook)] * verdict[1]
+        self._hooks = known  # we must not keep what removed hooks hold
+        self._note_dead_ends(tracer)
+        return found
 
     def hook_tables(self) -> list[Table]:
         """The source's hook tables, in the order of a tree's."""
@@ -167,6 +185,11 @@ class Survey:
     def look_again(self, position: int, name: str) -> None:
         if name in self._copies[position]:
             self._copies[position] = {**self._copies[position], name: _FORGOTTEN}
+
+    def _find_stored(self) -> dict[Key, Stored]:
+        index = self.outline.index
+        modules = [(index[key], module) for key, module in notes.with_stored.items() if key in index]
+        return {(place, name): own for place, module in modules for name, own in notes.stored_of(module).items()}
 
     def _copy_changed_attributes(self, modules: list[nn.Module]) -> list[Key]:
         live = list(map(vars, modules))
@@ -204,7 +227,7 @@ class Survey:
             for entry, (owner, name) in entries
             if name in self.rules[owner] or notes.batch_axes_of(modules[owner], name)
         ]
-        self._hooks = {}
+        self._hooks, self._growing = {}, references.Growing()
         return [
             (position, name)
             for position, copy in enumerate(self._copies)
@@ -213,78 +236,76 @@ class Survey:
         ]
 
     def _inspect(self, snapshot: Snapshot, modules: list[nn.Module], changes: list[Key]) -> None:
-        pending = dict.fromkeys(key for key in changes if key[1] not in BOOKKEEPING)
+        pending = dict.fromkeys(key for key in changes if key[1] not in BOOKKEEPING and key not in snapshot.stored)
+        for table in (self._helpers, self._slots, self.shared) if snapshot.stored else ():
+            for key in snapshot.stored.keys() & table.keys():
+                del table[key]
         for position, name in pending:
             value = self._copies[position].get(name)
             self._helpers.pop((position, name), None)
-            is_object = type(value) not in ATOMIC and type(value) is not Shards
-            if (
-                is_object
-                and not self.rules[position].get(name, AUTO).shared
-                and references.is_helper(value, snapshot.is_member)
-            ):
+            is_shared = self.rules[position].get(name, AUTO).shared
+            if not (is_atomic(value) or is_shared) and references.is_helper(value, snapshot.is_member):
                 self._helpers[position, name] = id(value)
         snapshot.helpers = frozenset(self._helpers.values())
-        snapshot.anchors = frozenset(self._anchors([*pending, *self._slots]))
+        snapshot.anchors = frozenset(self._anchors(snapshot, [*pending, *self._slots, *snapshot.stored]))
         if not self._followed >= snapshot.helpers | snapshot.anchors:
             # Callables that were shared so far may lead to what is followed from now on.
-            self._hooks = {}
+            self._hooks, self.dead_ends, self._growing = {}, {}, references.Growing()
             pending.update((key, None) for key, value in self.shared.items() if callable(value))
-            for slot in self._slots.values():
-                slot.shared.clear()
         self._followed = snapshot.helpers | snapshot.anchors
+        tracer, naming = snapshot.tracer(), dict[int, bool]()
         for position, name in pending:
-            self._classify(snapshot, modules[position], position, name)
+            self._classify(snapshot, tracer, naming, modules[position], (position, name))
+        self._note_dead_ends(tracer)
         snapshot.slots = [(position, name, slot) for (position, name), slot in self._slots.items()]
-        if len(self._hooks) > sum(len(table) for _, table in snapshot.hooks):
-            self._hooks = {}  # some were removed, and we must not keep what they hold
 
-    def _anchors(self, keys: list[Key]) -> list[int]:
+    def _anchors(self, snapshot: Snapshot, keys: list[Key]) -> list[int]:
         """The containers of which each replica gets its own, so that references to them must follow."""
-        anchors = []
-        for position, name in keys:
-            if self.rules[position].get(name, AUTO).private:
-                value = self._copies[position].get(name)
-                value = value.origin if type(value) is Shards else value
-                if value is not MISSING and type(value) not in ATOMIC and not is_tensor(value):
-                    anchors.append(id(value))
-        return anchors
+        values = [snapshot.origin_of(key) for key in keys if self.rules[key[0]].get(key[1], AUTO).private]
+        return [id(value) for value in values if not (value is MISSING or is_atomic(value) or is_tensor(value))]
 
-    def _classify(self, snapshot: Snapshot, module: nn.Module, position: int, name: str) -> None:
-        self._slots.pop((position, name), None)
-        earlier = self.shared.pop((position, name), None)
+    def _classify(
+        self, snapshot: Snapshot, tracer: references.Tracer, naming: dict[int, bool], module: nn.Module, key: Key
+    ) -> None:
+        """``naming`` has, by id, whether the values so far name a device. Many layers may share one."""
+        self._slots.pop(key, None)
+        earlier, (position, name) = self.shared.pop(key, None), key
         value, rule = self._copies[position].get(name, MISSING), self.rules[position].get(name, AUTO)
-        if value is MISSING or (type(value) in ATOMIC and not rule.reduce):
+        if value is MISSING or (is_atomic(value) and not rule.reduce):
             return
-        slot = Slot(data=type(value) is Shards, refers=False)
-        if not slot.data and not rule.shared:
-            slot.data = rule.private or rule.dim is not None or _names_a_device(value)
+        slot = Slot(data=False, refers=False)
+        if not rule.shared:
+            if id(value) not in naming:
+                naming[id(value)] = _names_a_device(value)
+            slot.data = rule.private or rule.dim is not None or naming[id(value)]
             slot.data |= is_container(value) and notes.batch_axes_of(module, name) is not None
-            slot.refers = self._refers(snapshot, value, slot, position, name)
+            is_anchor = rule.private and id(value) in snapshot.anchors  # it is no end of a way from itself
+            slot.refers = self._refers(
+                references.Tracer(snapshot.is_member, snapshot.helpers) if is_anchor else tracer, value, key
+            )
         if slot.data or slot.refers:
-            self._slots[position, name] = slot
+            self._slots[key] = slot
         else:
-            self.shared[position, name] = value
+            self.shared[key] = value
             if is_mutable(value) and not rule.declared and value is not earlier:
-                self.unproven.add((position, name))
+                self.unproven.add(key)
 
-    def _refers(self, snapshot: Snapshot, value: Any, slot: Slot, position: int, name: str) -> bool:
+    def _refers(self, tracer: references.Tracer, value: Any, key: Key) -> bool:
         try:
-            if id(value) in snapshot.anchors and self.rules[position].get(name, AUTO).private:
-                return bool(references.trace(value, snapshot.is_member, snapshot.helpers))
-            return bool(snapshot.trace(value, slot.shared))
+            return tracer.trace(value)
         except TooLarge:
-            warn_too_large(self.outline.site(position, name), "all replicas share it as it is")
+            warn_too_large(self.outline.site(*key), "all replicas share it as it is")
             return False
 
-    def _forget_data(self) -> None:
+    def _note_dead_ends(self, tracer: references.Tracer) -> None:
+        for key in self.dead_ends.keys() & tracer.route.keys():
+            del self.dead_ends[key]
+        self.dead_ends.update(tracer.dead_ends())
+
+    def _forget_data(self, snapshot: Snapshot) -> None:
         """Hold no tensors between calls: the source may drop them to free memory."""
-        forgotten: dict[int, Table] = {}
-        for (position, name), slot in self._slots.items():
-            if slot.data:
-                forgotten.setdefault(position, {})[name] = _FORGOTTEN
-        for position, names in forgotten.items():
-            self._copies[position] = self._copies[position] | names
+        for position, name in (*snapshot.stored, *(key for key, slot in self._slots.items() if slot.data)):
+            self._copies[position] = self._copies[position] | {name: _FORGOTTEN}
 
 
 def _read(layout: Layout, tables: list[Table]) -> tuple[Layout, list[Tensor]]:

@@ -35,17 +35,17 @@ class TableWatch:
 
     def __init__(self, tables: Sequence[Table]) -> None:
         self._tables = tables
-        self._filled, self._lengths, self._keys, self._values = self._read()
+        self.filled, self._lengths, self._keys, self._values = self._read()
 
     def changes(self) -> list[tuple[int, Table]]:
         """The position and the earlier contents of each table that has changed since."""
         filled, lengths, keys, values = self._read()
         same_keys = lengths == self._lengths and keys == self._keys
-        if same_keys and identical(values, self._values) and identical(filled, self._filled):
+        if same_keys and identical(values, self._values) and identical(filled, self.filled):
             return []
         items = zip(self._keys, self._values, strict=True)
-        earlier = {id(table): dict(islice(items, n)) for table, n in zip(self._filled, self._lengths, strict=True)}
-        candidates = list({id(table): table for table in (*self._filled, *filled)}.values())
+        earlier = {id(table): dict(islice(items, n)) for table, n in zip(self.filled, self._lengths, strict=True)}
+        candidates = list({id(table): table for table in (*self.filled, *filled)}.values())
         befores = [earlier.get(id(table), {}) for table in candidates]
         places = changed_values(candidates, befores).union(changed_keys(candidates, list(map(tuple, befores))))
         changed = {id(candidates[place]): befores[place] for place in places}

@@ -33,6 +33,8 @@ class Parts:
         was_used: an operator has had the parts in grad mode, so a checkpoint may need them again.
         is_in_graph: a graph may lead to the parts, so they keep a share in the gradient after ``whole`` is made.
         is_some_rows: it is a view that leaves out rows of its base.
+        is_stored: replicas have left the parts on their modules.
+        version: that of ``whole`` when it took their place.
         grad: what has been read or set as ``.grad``.
     """
 
@@ -45,6 +47,7 @@ class Parts:
         "history",
         "is_in_graph",
         "is_some_rows",
+        "is_stored",
         "made_at",
         "made_with_grad",
         "partition",
@@ -53,6 +56,7 @@ class Parts:
         "steps",
         "strides",
         "tensors",
+        "version",
         "was_used",
         "whole",
     )
@@ -61,7 +65,7 @@ class Parts:
         self, tensors: Sequence[Tensor], axis: int, partition: Partition, shape: torch.Size, strides: geometry.Strides
     ) -> None:
         self.tensors, self.axis, self.partition, self.shape, self.strides = tensors, axis, partition, shape, strides
-        self.made_at = next(_clock)
+        self.made_at, self.version, self.is_stored = next(_clock), 0, False
         self.family: Family | None = None
         self.base: Parts | None = None
         self.steps: tuple[Step, ...] = ()
@@ -90,6 +94,17 @@ class Parts:
     @property
     def nbytes(self) -> int:
         return self.shape.numel() * self.tensors[0].element_size()
+
+    @property
+    def was_edited(self) -> bool:
+        """Whether it has become whole, and has been edited in place since."""
+        whole = self.whole
+        return whole is not None and (whole.grad_fn is not self.history or _torch.version(whole) != self.version)
+
+    def note_stored(self) -> None:
+        """The parts come from replicas, which may have used them in any way."""
+        self.is_stored = self.was_used = self.is_in_graph = True
+        self.retains_grad = self.tensors[0].retains_grad
 
     def use(self) -> Sequence[Tensor]:
         """The parts, for an operator."""
@@ -140,7 +155,7 @@ class Parts:
                 whole = movement.with_history_of(whole, self.tensors, self.axis, self.partition)
         if self.retains_grad and not whole.is_leaf:
             whole.retain_grad()
-        self.whole, self.history = whole, whole.grad_fn
+        self.whole, self.history, self.version = whole, whole.grad_fn, _torch.version(whole)
 
 
 class Family:

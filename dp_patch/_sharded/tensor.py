@@ -89,7 +89,7 @@ class Sharded(Tensor):
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
         whole = _with_own_attributes(self)
-        if self.is_leaf:
+        if self.is_leaf and not self._parts.is_stored:
             whole.grad = None if self.grad is None else whole_of(self.grad)
         return copy.deepcopy(whole, memo)
 
@@ -99,8 +99,13 @@ class Sharded(Tensor):
 
 def _with_own_attributes(tensor: Sharded) -> Tensor:
     """The plain tensor that is saved or copied in its place."""
-    whole: Tensor = whole_of(tensor)
-    whole = whole.detach().requires_grad_(tensor.requires_grad) if tensor.is_leaf else whole
+    parts = tensor._parts
+    if parts.is_stored:  # the graph is the replicas', and stock would have copied nothing of it
+        with torch.no_grad():
+            whole: Tensor = parts.gather() if parts.whole is None else parts.whole.detach()
+    else:
+        whole = whole_of(tensor)
+        whole = whole.detach().requires_grad_(tensor.requires_grad) if tensor.is_leaf else whole
     vars(whole).update(vars(tensor))
     return whole
 

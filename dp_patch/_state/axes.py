@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
-from dp_patch._state.batch import Batch
+from dp_patch._state.batch import Batch, Sizes
 from dp_patch._state.rules import Rule
 from dp_patch._state.values import Path, tensors_in
 from dp_patch._transport.fingerprint import same_bits
@@ -24,11 +24,13 @@ class Axes:
     produced: dict[Path, tuple[int, ...]] = field(default_factory=dict)
 
     def note_users_value(self, value: Any) -> None:
-        shapes = {path: tuple(tensor.shape) for path, tensor in tensors_in(value).items()}
+        shapes = {path: tuple(tensor.shape) for path, tensor in tensors_in(value).items() if not tensor.is_nested}
         self.fixed = {path: shape for path, shape in shapes.items() if shape != self.produced.get(path)}
 
     def judge(self, path: Path, parts: Sequence[Tensor], batch: Batch, rule: Rule, site: Site) -> int | None:
         """The axis along which to concatenate these tensors, if any."""
+        if parts[0].is_nested or parts[-1].is_nested:  # which have no shape
+            return None
         if rule.dim is not None:
             axis: int | None = _declared_axis(parts, batch, rule.dim, site)
         elif batch.teaches:
@@ -39,57 +41,70 @@ class Axes:
         if axis is not None:
             self.known[path] = axis
             shape = list(parts[0].shape)
-            shape[axis] = sum(part.shape[axis] for part in parts)
+            shape[axis] = sum([part.shape[axis] for part in parts])
             self.produced[path] = tuple(shape)
         elif not batch.teaches and tuple(parts[0].shape) != self.fixed.get(path):
             self.produced[path] = tuple(parts[0].shape)
         return axis
 
     def _guess(self, path: Path, parts: Sequence[Tensor], batch: Batch, warn_at: Site | None) -> int | None:
-        candidates = matching_axes(parts, batch)
-        if self.known.get(path) in candidates:
-            return self.known[path]
-        shape = tuple(parts[0].shape)
+        known = self.known.get(path)
+        if known is not None and _matches(parts, known, batch):
+            return known
+        candidates, shape = matching_axes(parts, batch), tuple(parts[0].shape)
         alike = all(part.shape == shape for part in parts)
         if not candidates:
-            if alike:
+            if alike:  # which also disproves an earlier guess
                 self.fixed[path] = shape
+                self.known.pop(path, None)
             return None
         if alike and self.fixed.get(path) == shape:
             return None
         axis = candidates[0]
+        split = f"dp_patch.Split(dim={axis})"
         if alike and same_bits(parts):
             problem = (
                 f"has shape {shape}, whose axis {axis} is as long as a shard, but is the same on every device. "
-                f'Rule "auto" takes it to have no batch axis; if it has one, declare dp_patch.Split(dim={axis})'
+                'Rule "auto" takes it to have no batch axis'
             )
             if warn_at:
-                warn_guess(warn_at, problem, '"first"')
+                advice = warn_at.advice("has a row for each sample", split)
+                warn_guess(warn_at, problem, f'If it is one table for all, declare it "auto". {advice}')
             return None
         if warn_at and len(candidates) > 1 and axis != batch.dim % len(shape):
             problem = (
                 f'has shape {shape}, in which axes {candidates} are as long as a shard. Rule "auto" joins axis {axis}'
             )
-            warn_guess(warn_at, problem, f"dp_patch.Split(dim={axis})")
+            warn_guess(warn_at, problem, warn_at.advice("has no other axis that follows the batch", split))
         return axis
+
+
+def _matches(parts: Sequence[Tensor], axis: int, batch: Batch) -> bool:
+    return sizes_along(parts, axis) in batch.splits
 
 
 def matching_axes(parts: Sequence[Tensor], batch: Batch) -> list[int]:
     """The axes whose length is the shard size on every replica, with the wrapper's ``dim`` first."""
-    ndim = parts[0].ndim
-    axes = [
-        axis
-        for axis in range(ndim)
-        if can_concatenate(parts, axis) and tuple(part.shape[axis] for part in parts) in batch.splits
-    ]
-    return sorted(axes, key=lambda axis: axis != batch.dim % ndim)
+    firsts = [sizes[0] for sizes in batch.splits]
+    axes = [axis for axis, length in enumerate(parts[0].shape) if length in firsts and _matches(parts, axis, batch)]
+    return sorted(axes, key=lambda axis: axis != batch.dim % parts[0].ndim)
+
+
+def sizes_along(parts: Sequence[Tensor], axis: int) -> Sizes | None:
+    """Their lengths along an axis, if they can be concatenated along it."""
+    first, sizes = parts[0], []
+    kind, rest = (first.layout, first.is_cpu, False), None
+    for part in parts:
+        if (part.layout, part.is_cpu, part.is_nested) != kind or len(shape := list(part.shape)) <= axis:
+            return None
+        sizes.append(shape.pop(axis))
+        if shape != (rest := shape if rest is None else rest):
+            return None
+    return tuple(sizes)
 
 
 def can_concatenate(parts: Sequence[Tensor], axis: int) -> bool:
-    if any(part.ndim <= axis or part.is_nested for part in parts):
-        return False
-    rests = {(part.shape[:axis], part.shape[axis + 1 :], part.layout, part.device.type) for part in parts}
-    return len(rests) == 1
+    return sizes_along(parts, axis) is not None
 
 
 def existing_axis(tensor: Tensor, dim: int, site: Site) -> int:

@@ -1,10 +1,11 @@
 """Recording declared rules, and finding the ones that apply to a module."""
 
 import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 
 from torch import nn
 
+from dp_patch import _torch
 from dp_patch._lock import LOCK
 from dp_patch._state import notes
 from dp_patch._state.rules import Rule, Split, parse
@@ -28,7 +29,7 @@ def declare(module_or_class: nn.Module | type[nn.Module], /, **rules: str | Spli
     Example:
         >>> dp_patch.declare(net, rows="sum", hidden=dp_patch.Split(dim=1))
     """
-    target = module_or_class.module if isinstance(module_or_class, nn.DataParallel) else module_or_class
+    target = module_or_class.module if isinstance(module_or_class, _torch.DataParallel) else module_or_class
     if not issubclass(target if isinstance(target, type) else type(target), nn.Module):
         given = f"the class {target.__name__}" if isinstance(target, type) else f"a {type(target).__name__}"
         names = ", ".join(f"`{name}`" for name in rules) or "rules"
@@ -42,6 +43,26 @@ def declare(module_or_class: nn.Module | type[nn.Module], /, **rules: str | Spli
                 own = notes.carrier_of(module).notes
                 (own.declared if module is target else own.inherited).update(parsed)
         notes.announce_change()
+
+
+def unmatched(model: nn.Module) -> Iterator[tuple[str, str, Rule]]:
+    """The module's path, the name and the rule of each declaration in a model that covers no attribute."""
+    modules = dict(model.named_modules())
+    for path, module in modules.items():
+        own = notes.find_notes(module)
+        for name, rule in own.declared.items() if own else ():
+            if not any(_has(member, name) for member in module.modules()):
+                yield path, name, rule
+    for kind, rules in list(_by_class.items()):
+        paths = [path for path, module in modules.items() if isinstance(module, kind)]
+        for name, rule in rules.items() if paths else ():
+            if not any(_has(modules[path], name) for path in paths):
+                yield paths[0], name, rule
+
+
+def _has(module: nn.Module, name: str) -> bool:
+    tables = (vars(module).get(kind, ()) for kind in (_torch.PARAMETERS, _torch.BUFFERS, _torch.CHILDREN))
+    return name in vars(module) or hasattr(type(module), name) or any(name in table for table in tables)
 
 
 def provide_rules(kind: type, provider: Provider) -> Callable[[], None]:

@@ -47,7 +47,7 @@ class _Thaw:
 
     def _thawed(self, value: Any, depth: int) -> Any:
         if is_tensor(value):
-            return _ordinary(value) if value.is_inference() else value
+            return _ordinary(value) if _torch.is_from_inference(value) else value
         if issubclass(type(value), tuple):
             replaced = self._replacements(dict(enumerate(value)), depth)
             return (
@@ -72,5 +72,5 @@ class _Thaw:
 
 def _ordinary(tensor: Tensor) -> Tensor:
     with _torch.outside_inference_mode(grad=False):
-        copy = tensor.detach().clone()
+        copy = tensor.clone()
         return nn.Parameter(copy, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else copy

@@ -102,6 +102,11 @@ RULES = {
 
 
 def parse(name: str, rule: object) -> Rule:
+    if "." in name or not name:
+        raise ValueError(
+            f"`{name}` can match no attribute, so nothing was declared. Give the attribute's own name, which covers "
+            f'all descendants, or declare it on its module, which is net.get_submodule("{name.rpartition(".")[0]}").'
+        )
     if isinstance(rule, Split):
         if type(rule.dim) is not int:
             raise TypeError(f"The rule for `{name}` is {rule}, but its dim must be an integer, as in Split(dim=0).")
@@ -174,10 +179,8 @@ class _Reducer:
         return map_tensors(value, lambda tensor: moved_to(tensor, self._home))
 
     def _error(self, problem: str) -> ValueError:
-        remedy = self._site.declare_line('"first"')
-        return ValueError(
-            f'{self._site} is declared "{self._rule.label}", but {problem}. Choose another rule: {remedy}'
-        )
+        remedy = 'Choose another rule, or use mode="exact".'
+        return ValueError(f'{self._site} is declared "{self._rule.label}", but {problem}. {remedy}')
 
 
 def _is_unset(value: object) -> bool:

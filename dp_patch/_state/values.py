@@ -24,8 +24,9 @@ _REPEAT_COST = 200
 
 Path = tuple[Any, ...]
 
-ATOMIC = frozenset(
-    {type(None), bool, int, float, complex, str, bytes, range, type, torch.dtype, torch.layout, torch.Size}
+# By id, since a metaclass can make a class unhashable.
+_ATOMIC = frozenset(
+    map(id, (type(None), bool, int, float, complex, str, bytes, range, type, torch.dtype, torch.layout, torch.Size))
 )
 _CONTAINERS = (tuple, list, dict)
 _MUTABLE = (list, dict, set, deque)
@@ -58,7 +59,16 @@ class Budget:
 
 def warn_too_large(site: Site, consequence: str) -> None:
     limit = f"is nested deeper than {MAX_DEPTH} levels or holds more than {MAX_ITEMS:,} objects"
-    warn_guess(site, f"{limit}, which is the limit for looking inside it, so {consequence}", '"stock"')
+    warn_guess(
+        site,
+        f"{limit}, which is the limit for looking inside it, so {consequence}",
+        site.advice("is only read", '"stock"'),
+    )
+
+
+def is_atomic(value: object) -> bool:
+    """Whether this is a number, a string or the like, which holds nothing else and never changes."""
+    return id(type(value)) in _ATOMIC
 
 
 def is_tensor(value: object) -> TypeGuard[Tensor]:
@@ -88,7 +98,7 @@ def items_of(container: Any) -> list[Any]:
 
 def compound_mask(values: Iterable[object]) -> Iterable[bool]:
     """For each value, whether it needs a closer look. Runs at C speed, so a huge list of numbers is cheap."""
-    return map(not_, map(ATOMIC.__contains__, map(type, values)))
+    return map(not_, map(_ATOMIC.__contains__, map(id, map(type, values))))
 
 
 def identical(these: Sequence[object], those: Sequence[object]) -> bool:
@@ -196,7 +206,7 @@ def transform(
         TooLarge: beyond the limits.
     """
     if not is_container(value):
-        return value if type(value) in ATOMIC else leaf((), value)
+        return value if is_atomic(value) else leaf((), value)
     return _Transform(leaf, copy_mutable, tuples_only).visit(value, ())
 
 

@@ -16,6 +16,8 @@ _ROW_WORDS = 1024
 # Hashing a block takes about three times its size in scratch memory, so blocks scale with the model.
 _BLOCK_BYTES_RANGE = (1 << 16, 1 << 25)
 _BLOCKS_PER_MODEL = 4
+_MOST_BYTES_COPIED = 1 << 20
+_MOST_NUMBERS_READ = 64
 # Odd multipliers with well-spread bits, from the SplitMix64 generator, as signed integers.
 _MULTIPLIERS = (0xBF58476D1CE4E5B9 - (1 << 64), 0x94D049BB133111EB - (1 << 64))
 
@@ -92,12 +94,11 @@ def _scramble(values: Tensor) -> Tensor:
     return values
 
 
-def fingerprints_by_device(tensors: Sequence[Tensor]) -> list[Tensor]:
-    """For comparing the same tensors at two moments. Those without a fingerprint are left out."""
-    by_device: dict[torch.device, list[Tensor]] = {}
-    for tensor in filter(can_fingerprint, tensors):
-        by_device.setdefault(tensor.device, []).append(tensor)
-    return [Plan(local).fingerprints(local) for local in by_device.values()]
+def bits_of(tensor: Tensor) -> Tensor:
+    """For comparing one tensor at two moments: a copy of a small one, and else its fingerprint, if it has one."""
+    if not can_fingerprint(tensor) or not tensor.numel():
+        return torch.empty(0, device="cpu")
+    return _as_words([tensor]).clone() if tensor.nbytes <= _MOST_BYTES_COPIED else Plan([tensor]).fingerprints([tensor])
 
 
 def same_bits(tensors: Sequence[Tensor]) -> bool:
@@ -105,6 +106,9 @@ def same_bits(tensors: Sequence[Tensor]) -> bool:
     dense = [tensor.detach().to_dense() if tensor.is_sparse else tensor for tensor in tensors]
     if not all(map(can_fingerprint, dense)) or len(set(map(form_of, dense))) > 1:
         return False
+    if dense[0].numel() <= _MOST_NUMBERS_READ:
+        first, *others = (tensor.tolist() for tensor in dense)
+        return all(other == first or str(other) == str(first) for other in others)  # NaN is unequal to itself
     plan = Plan(dense[:1])
     fingerprints = [plan.fingerprints([tensor]) for tensor in dense]
     return len({fingerprint.item() for fingerprint in fingerprints}) == 1

@@ -3,7 +3,7 @@
 import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, TypeAlias
 
 from torch import nn
 
@@ -15,7 +15,7 @@ from dp_patch._replicas.running import current_replica
 from dp_patch._replicas.tree import is_replica
 from dp_patch._sharded.partition import Devices
 
-Wrapper = nn.DataParallel[Any]
+Wrapper: TypeAlias = "nn.DataParallel[Any]"
 
 _STEPS = ("scatter", "replicate", "parallel_apply", "gather")
 

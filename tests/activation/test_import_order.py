@@ -106,3 +106,33 @@ def test_a_public_name_may_be_what_imports_torch(installed):
         assert dp_patch.is_enabled() and not is_stock()
     """
     run(installed, script)
+
+
+def test_enabling_works_when_the_name_was_rebound_to_a_subclass(installed):
+    script = """
+        import torch
+        class Own(torch.nn.DataParallel):
+            __class_getitem__ = None
+        stock, torch.nn.DataParallel, torch.nn.parallel.DataParallel = torch.nn.DataParallel, Own, Own
+        import dp_patch
+        dp_patch.enable()
+        with dp_patch.testing.simulated_devices(2):
+            assert works(model := wrap()) and type(model) is Own
+            assert works(other := stock(model.module)) and dp_patch.explain(other).calls == 2
+    """
+    run(installed, script)
+
+
+def test_a_wrapt_that_is_too_old_is_refused_before_anything_is_patched(installed):
+    script = """
+        import torch, wrapt
+        original = functions()
+        del wrapt.unwrap_object
+        import dp_patch
+        try:
+            dp_patch.enable()
+        except RuntimeError as error:
+            assert "wrapt 2.4" in str(error)
+        assert functions() == original and not dp_patch.is_enabled()
+    """
+    run(installed, script)

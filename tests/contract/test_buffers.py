@@ -13,7 +13,7 @@ from helpers import (
     model_with,
     rows,
 )
-from scripts import assert_like_one_device_in, each, main_styles, on_devices, put, shard_sizes, train
+from scripts import assert_like_one_device_in, each, main_styles, on_devices, put, shard_sizes, train, warns_once
 from torch import nn
 
 
@@ -251,7 +251,8 @@ def test_only_the_module_that_owns_the_buffer_follows_device_0(patched):
     net = with_buffer(forward, own=0)
     net.layer.own = 0
     model = nn.DataParallel(net, patched)
-    model(rows())
+    with warns_once("layer.own"):
+        model(rows())
     assert model(rows()).tolist() == [[0, 0], [0, 1]]
 
 

@@ -5,7 +5,7 @@ import re
 
 import pytest
 import torch
-from helpers import FEATURES, ROWS, WIDTH, assert_equal, model_with, recorded_warnings, rows
+from helpers import FEATURES, ROWS, WIDTH, assert_equal, assert_like_one_device, model_with, recorded_warnings, rows
 from scripts import each, on_devices, put, train, warns_once
 from torch import nn
 
@@ -64,7 +64,7 @@ def test_guess_warns_once_per_class_and_attribute_at_the_user_s_line(patched, ca
     assert "encoder.1.value" in str(warning.message)
 
 
-@each("case", GUESSES)
+@each("case", {name: case for name, case in GUESSES.items() if "device 0" not in name})
 def test_line_in_the_warning_can_be_pasted_and_silences_it(patched, case):
     with recorded_warnings() as messages:
         call_and_read(guessing(case)[1](), patched)
@@ -78,18 +78,58 @@ def test_line_in_the_warning_can_be_pasted_and_silences_it(patched, case):
 
 def test_each_attribute_gets_its_own_warning(patched):
     net = model_with(lambda self, x: vars(self).update(one=x.mean(), two=x.sum()) or x)
-    nn.DataParallel(net, patched)(rows())
-    for name in ("one", "two"):
-        with warns_once(name):
-            getattr(net, name)
+    with recorded_warnings() as messages:
+        train(nn.DataParallel(nn.Sequential(net, nn.Linear(FEATURES, 1).cuda()), patched), net)
+    assert [message.split()[0] for message in messages] == ["`0.one`", "`0.two`"]
 
 
 @each("case", GUESSES)
-def test_warning_turned_into_an_error_leaves_a_usable_model(patched, case):
-    root, x = guessing(case)[1](), rows()
-    with pytest.raises(dp_patch.DataParallelWarning):
-        call_and_read(root, patched)
-    assert_equal(nn.DataParallel(root, patched)(x), x)
+def test_warning_turned_into_an_error_refuses_every_time_and_leaves_a_usable_model(patched, case):
+    build, x = guessing(case)[1], rows()
+    for root in (build(), build()):
+        with pytest.raises(dp_patch.DataParallelWarning):
+            call_and_read(root, patched)
+    with recorded_warnings():
+        assert_equal(nn.DataParallel(root, patched)(x), x)
+
+
+class Totals(nn.Linear):
+    rows = total = 0
+
+    def forward(self, x):
+        out = super().forward(x)
+        self.rows += len(x)
+        self.total += out.sum().item()
+        self.loss, self.penalty, self.centre = out.square().sum(), out.square().mean(), out.mean(0)
+        return out
+
+
+@on_devices(3)
+def test_a_line_is_offered_only_where_it_gives_one_devices_value(devices):
+    def script(wrap, lines=()):
+        net = type("Net", (Totals,), {})(FEATURES, WIDTH).cuda()
+        for line in lines:
+            exec(line, {"dp_patch": dp_patch, "Net": type(net)})
+        with recorded_warnings() as warned:
+            train(wrap(net), net)
+        messages.extend(warned)
+        return net.rows, net.penalty
+
+    messages = []
+    dp_patch.enabled()(script)(nn.DataParallel)
+    assert len(messages) == 5 and all('mode="exact"' in message for message in messages)
+    assert [message.split()[0] for message in messages if '"sum"' in message] == ["`rows`", "`total`"]
+    lines = re.findall(r"dp_patch\.declare\(.*\)", "\n".join(messages))
+    assert lines == ['dp_patch.declare(Net, rows="sum")', 'dp_patch.declare(Net, penalty="mean")']
+    assert_like_one_device(lambda wrap: script(wrap, lines), devices)
+
+
+def test_values_that_differ_only_later_warn_then(patched):
+    net = model_with(lambda self, x, gain: put(self, "centre", x.mean(0).abs() * gain)[None])
+    for _ in range(5):
+        nn.DataParallel(net, patched)(rows(), 0)
+    with warns_once("centre"):
+        nn.DataParallel(net, patched)(rows(), 1)
 
 
 @each(
@@ -208,12 +248,3 @@ def test_failure_after_a_change_of_batch_size_names_the_stored_state(patched):
 def test_unrelated_failure_gets_no_note(patched, case):
     net = model_with(case[0], tables={"mask": rows(1)}, prototypes=rows())
     assert notes_of(lambda: nn.DataParallel(net, patched)(rows()), case[1]) == ""
-
-
-def test_scalar_that_nobody_reads_warns_only_when_it_is_settled(patched):
-    net = model_with(lambda self, x: put(self, "last_loss", self.layer(x).mean())[None])
-    train(nn.DataParallel(net, patched), net)
-    for look in (dp_patch.explain, repr, dir, nn.Module.state_dict, nn.Module.float):
-        look(net)
-    with warns_once("last_loss"):
-        dp_patch.release(net)

@@ -23,11 +23,11 @@ def test_what_depends_on_the_shard_is_device_0s(patched):
     net = model_with(forward, rows=0, norm=nn.BatchNorm1d(FEATURES))
     net.layer.register_buffer("codebook", rows(1)[0])
     twin = copy.deepcopy(net)
-    for x in (rows(), rows()):
-        nn.DataParallel(net, patched)(x)
-        twin(x[: shard_sizes(patched)[0]])
     with warns_once("rows", '"sum"') if len(set(shard_sizes(patched))) > 1 else torch.no_grad():
-        assert_equal((net.rows, net.state_dict()), (twin.rows, twin.state_dict()))
+        for x in (rows(), rows()):
+            nn.DataParallel(net, patched)(x)
+            twin(x[: shard_sizes(patched)[0]])
+    assert_equal((net.rows, net.state_dict()), (twin.rows, twin.state_dict()))
 
 
 @pytest.mark.parametrize("rule", ["auto", "first"])
@@ -65,14 +65,11 @@ def test_hook_that_writes_into_an_outside_container_runs_once_per_device(patched
     assert sorted(sizes) == sorted(shard_sizes(patched))
 
 
-@pytest.mark.parametrize("writer", ["tensor hook", "module hook", "checkpoint"])
+@pytest.mark.parametrize("writer", ["module hook", "checkpoint"])
 def test_writes_to_replicas_during_backward_are_dropped(patched, writer):
     def forward(self, x):
         seen.append((self.layer.calls, self.layer.steps.item()))
-        out = checkpoint(self.layer, x, use_reentrant=True) if writer == "checkpoint" else self.layer(x)
-        if writer == "tensor hook":
-            out.register_hook(lambda gradient: count(self.layer))
-        return out
+        return checkpoint(self.layer, x, use_reentrant=True) if writer == "checkpoint" else self.layer(x)
 
     def count(layer, *ignored):
         layer.calls, layer.steps = layer.calls + 1, layer.steps + 1

@@ -15,6 +15,7 @@ from helpers import (
     assert_like_stock,
     gradients,
     model_with,
+    recorded_warnings,
     rows,
 )
 from scripts import assert_like_one_device_in, each, main_styles, on_devices, put, shard_sizes, train, warns_once
@@ -66,7 +67,7 @@ def test_stored_value_reads_as_on_one_device(devices, value):
     def script(wrap):
         net = storing(value)
         model = wrap(net)
-        return [(model(rows(size)), net.kept, type(net.kept)) for size in (ROWS, 2, 1)]
+        return [(model(rows(size)), net.kept, torch.is_tensor(net.kept) or type(net.kept)) for size in (ROWS, 2, 1)]
 
     assert_like_one_device(script, devices)
 
@@ -102,10 +103,9 @@ def test_equal_scalars_give_that_value_exactly(patched, value, dtype):
 
 
 @on_devices(3)
-def test_differing_scalars_give_the_weighted_mean_and_warn_when_read(patched):
+def test_differing_scalars_give_the_weighted_mean_and_warn(patched):
     net = storing(lambda out: out.mean())
     model = nn.DataParallel(net, patched)
-    model(rows())
     with warns_once("kept", "mean"):
         for size in (ROWS, 5):
             assert_equal(model(rows(size)).mean(), net.kept)
@@ -123,11 +123,11 @@ def test_differing_scalars_give_the_weighted_mean_and_warn_when_read(patched):
         "in a dict": lambda out: {"rows": len(out)},
     },
 )
-def test_anything_else_is_device_0s_and_warns_when_read(patched, value):
+def test_anything_else_is_device_0s_and_warns(patched, value):
     net = storing(value)
-    out = nn.DataParallel(net, patched)(rows())
     with warns_once("kept", "device 0"):
         for _ in range(2):
+            out = nn.DataParallel(net, patched)(rows())
             assert_equal(net.kept, value(out[: shard_sizes(patched)[0]]))
 
 
@@ -137,10 +137,10 @@ def test_strings_and_objects_that_differ_are_device_0s_without_a_warning(patched
     assert net.kept[0] == "cuda:0"
 
 
-def test_object_that_hides_shards_warns_when_read(patched):
+def test_object_that_hides_shards_warns(patched):
     net = storing(lambda out: torch.distributions.Normal(out, 1.0))
-    out = nn.DataParallel(net, patched)(rows())
     with warns_once("kept", "device 0"):
+        out = nn.DataParallel(net, patched)(rows())
         assert_equal(net.kept.mean, out[: ROWS // 2])
 
 
@@ -257,9 +257,10 @@ def test_call_with_one_replica_teaches_nothing(devices):
 @pytest.mark.distinct_devices
 def test_call_without_a_tensor_argument_teaches_nothing(patched):
     net = model_with(lambda self, count: put(self, "kept", self.layer.bias[:count] + torch.cuda.current_device()))
-    nn.DataParallel(net, patched)(1)
-    with warns_once("kept", "device 0"):
-        assert_equal(net.kept, net.layer.bias[:1])
+    with recorded_warnings() as messages:
+        nn.DataParallel(net, patched)(1)
+    assert_equal(net.kept, net.layer.bias[:1])
+    assert "kept" in messages[0] and "device 0" in messages[0]
 
 
 @on_devices(3)
@@ -282,12 +283,12 @@ def test_value_that_nobody_reads_moves_no_bytes(simulation):
         read(net)
         return simulation.bytes_moved - before
 
-    stock = moved(storing(lambda out: (out, out.mean())), lambda net: None)
+    stock = moved(storing(lambda out: (out, out.mean(1))), lambda net: None)
     with dp_patch.enabled():
-        net = storing(lambda out: (out, out.mean()))
+        net = storing(lambda out: (out, out.mean(1)))
         dp_patch.declare(net, kept="auto")
         assert moved(net, lambda net: (repr(net), net.state_dict(), net.train(), dp_patch.explain(net))) == stock
-        assert moved(net, lambda net: net.kept) >= stock + 48 * WIDTH * 4
+        assert moved(net, lambda net: net.kept[0].cuda(3)) >= stock + 48 * WIDTH * 4
 
 
 @on_devices(3)

@@ -286,16 +286,13 @@ def test_outside_recorder_that_holds_the_model_keeps_recording(devices):
 
 
 class Trainer(Helper):
-    pass
+    def __init__(self, owner):
+        self.owner, self.loaders = owner, {"train": torch.utils.data.DataLoader([1])}
 
 
 class Experiment(Helper):
     def __init__(self, owner):
         self.owner, self.optimizer = owner, torch.optim.SGD(owner.parameters(), lr=0.1)
-
-
-class CsvLogger(Helper):
-    pass
 
 
 @each(
@@ -306,7 +303,6 @@ class CsvLogger(Helper):
         "optimizer": lambda net: torch.optim.Adam(net.parameters()),
         "scheduler": lambda net: torch.optim.lr_scheduler.StepLR(torch.optim.SGD(net.parameters(), lr=0.1), 1),
         "logger": lambda net: logging.getLogger("training"),
-        "logger with the model": CsvLogger,
         "indirect holder": lambda net: types.SimpleNamespace(state=types.SimpleNamespace(model=net)),
         "helper in a list": lambda net: [Helper(net)],
         "list of other layers": lambda net: [nn.Linear(1, 1)],

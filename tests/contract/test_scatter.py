@@ -1,11 +1,22 @@
 """Short batches use fewer replicas, and no row is ever dropped."""
 
 import collections
+import dataclasses
 
 import pytest
 import torch
-from helpers import FEATURES, ROWS, assert_equal, assert_like_one_device, assert_like_stock, gradients, model_with, rows
-from scripts import OwnForward, each, on_devices, put, shard_sizes
+from helpers import (
+    FEATURES,
+    ROWS,
+    assert_equal,
+    assert_like_one_device,
+    assert_like_stock,
+    gradients,
+    model_with,
+    recorded_warnings,
+    rows,
+)
+from scripts import OwnForward, each, on_devices, put, shard_sizes, warns_once
 from torch import nn
 from torch.nn import parallel
 
@@ -123,20 +134,101 @@ def test_what_stock_scatters_is_scattered_the_same(devices, arguments):
 
     def script(wrap):
         try:
-            return wrap(model_with(forward))(*arguments())
+            with recorded_warnings():
+                return wrap(model_with(forward))(*arguments())
         except RuntimeError as error:
             return str(error)
 
     assert_like_stock(script, devices)
 
 
-def test_scalar_tensor_argument_is_refused_as_under_stock(devices):
+@on_devices(3)
+@callers
+def test_scalar_tensor_goes_to_every_device(patched, caller):
+    net, x, gain = model_with(lambda self, x, gain, more: x * gain + more[0]), rows(), rows().sum().requires_grad_()
+    out = caller(net, patched)(x, gain, more=[torch.tensor(2.0)])
+    assert_equal([out, *torch.autograd.grad(out.sum(), gain)], [x * gain + 2, x.sum()])
+
+
+def test_an_argument_without_the_axis_is_named(patched):
+    with pytest.raises(IndexError) as caught:
+        nn.DataParallel(model_with(lambda self, x, lengths: x), patched, dim=1)(rows(), lengths=rows()[:, 0])
+    assert "`lengths`" in caught.value.__notes__[0] and 'mode="exact"' in caught.value.__notes__[0]
+
+
+@on_devices(4)
+@pytest.mark.parametrize("size", [1, 2, 5, ROWS])
+@each("repeat", {"expanded": lambda table: table.expand(4, -1, -1), "repeated": lambda table: table.repeat(4, 1, 1)})
+def test_a_table_that_is_repeated_for_each_device_loses_its_spare_copies(devices, repeat, size):
     def script(wrap):
-        with pytest.raises((RuntimeError, IndexError)) as caught:
-            wrap(model_with(lambda self, x, gain: x * gain))(rows(), rows().sum())
-        return str(caught.value)
+        return wrap(model_with(lambda self, table, x: x @ table[0]))(repeat(rows(FEATURES)), rows(size))
 
     assert_like_stock(script, devices)
+
+
+@dataclasses.dataclass(frozen=True)
+class Result:
+    rows: torch.Tensor
+    extras: dict
+
+
+@dataclasses.dataclass
+class DictResult(collections.OrderedDict):
+    rows: torch.Tensor
+    absent: None = None
+
+    def __post_init__(self):
+        self["rows"] = self.rows
+
+
+@on_devices(3)
+@each(
+    "case",
+    {
+        "dataclass": (lambda y: Result(y, {"twice": 2 * y}), vars),
+        "dataclass that is a dict": (DictResult, lambda result: [result.rows, result["rows"], result.absent]),
+        "numbers and strings": (lambda y: (y, 0, 0.5, "name", y.dtype), list),
+        "on the host": (lambda y: [y.cpu()], list),
+        "default dict": (lambda y: collections.defaultdict(list, rows=y), dict),
+    },
+)
+def test_outputs_that_stock_refuses_or_mangles_are_joined(devices, case):
+    def script(wrap):
+        return case[1](wrap(model_with(lambda self, x: case[0](self.layer(x))))(rows()))
+
+    assert_like_one_device(script, devices)
+
+
+@on_devices(3)
+@each(
+    "odd",
+    {
+        "numbers that differ": len,
+        "strings that differ": lambda y: str(len(y)),
+        "an object": lambda y: torch.distributions.Normal(y, 1.0),
+        "a packed sequence": lambda y: nn.utils.rnn.pack_sequence([y]),
+    },
+)
+def test_an_output_that_cannot_be_joined_is_named(patched, odd):
+    with pytest.raises((TypeError, AssertionError)) as caught:
+        nn.DataParallel(model_with(lambda self, x: {"odd": odd(x)}), patched)(rows())
+    assert "['odd']" in caught.value.__notes__[0] and 'mode="exact"' in caught.value.__notes__[0]
+
+
+def test_a_call_in_which_nothing_is_split_warns(patched):
+    model = nn.DataParallel(model_with(lambda self, names: self.layer.weight[: len(names)]), patched)
+    with warns_once("same arguments", 'mode="exact"'):
+        assert len(model(["a", "b", "c"])) == len(model(["d", "e", "f"])) == 6
+
+
+@pytest.mark.distinct_devices
+def test_devices_that_draw_the_same_numbers_warn(patched):
+    model = nn.DataParallel(model_with(lambda self, x: torch.rand_like(x)), patched)
+    torch.cuda.default_generators[1].manual_seed(1)
+    assert not torch.equal(*(own.cuda(0) for own in model(rows()).chunk(2)))
+    torch.manual_seed(0)
+    with warns_once("same random numbers", 'mode="exact"'):
+        assert torch.equal(*model(rows()).chunk(2))
 
 
 @on_devices(3)

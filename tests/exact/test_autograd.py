@@ -366,7 +366,7 @@ def test_torchscript_that_only_asks_for_a_size_gathers_nothing(devices):
     )
 
 
-@needs_torchscript
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="no TorchScript")
 def test_a_scripted_model_is_right_and_says_that_it_is_not_shared_out(devices):
     def script(wrap):
         model = torch.jit.script(nn.Sequential(nn.Linear(3, 4), nn.BatchNorm1d(4)).cuda())

@@ -42,7 +42,9 @@ def texts(count, vocabulary=20):
 
 
 @pytest.fixture
-def make_trainer(tmp_path):
+def make_trainer(tmp_path, monkeypatch):
+    monkeypatch.setenv("ACCELERATE_MIXED_PRECISION", "no")  # version 4 leaves an earlier trainer's there
+
     def make(model, data, gpus, kind=transformers.Trainer, trainer_options=None, **options):
         arguments = transformers.Seq2SeqTrainingArguments(
             tmp_path,

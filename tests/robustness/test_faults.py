@@ -2,12 +2,15 @@
 
 import contextlib
 import itertools
+import linecache
+import os
 import signal
+import sys
 import threading
 
 import pytest
 import torch
-from helpers import assert_equal, assert_like_one_device, gradients, model_with, rows
+from helpers import WIDTH, assert_equal, assert_like_one_device, gradients, model_with, rows
 from robustness_kit import (
     PATIENCE,
     Background,
@@ -355,3 +358,54 @@ def test_replicas_may_call_a_wrapper_from_outside_the_model(devices):
         return net.error, gradients(net), list(gradients(teacher).values())
 
     assert_like_one_device(script, devices)
+
+
+class _Interrupter:
+    """Raises `KeyboardInterrupt` at one line of dp_patch on this thread, counted from the start."""
+
+    def __init__(self, at):
+        self.at, self.lines, self.package = at, 0, os.path.dirname(dp_patch.__file__)
+
+    def __call__(self, frame, event, argument):
+        name = frame.f_code.co_filename
+        if not name.startswith(self.package) or "testing" in name:
+            return None
+        # A tracer can raise between a block and its `__exit__`, where Python lets no signal through.
+        text = linecache.getline(name, frame.f_lineno).lstrip()
+        counts = event == "line" and not text.startswith(("with ", "try:"))
+        self.lines += counts
+        if counts and self.lines == self.at:
+            raise KeyboardInterrupt
+        return self
+
+
+@pytest.mark.parametrize("mode", ["replicas", "exact"])
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
+def test_ctrl_c_at_any_line_leaves_the_next_call_working(devices, mode, request):
+    def interrupted(at):
+        previous = sys.gettrace()
+        with contextlib.suppress(KeyboardInterrupt):
+            try:
+                sys.settrace(interrupter := _Interrupter(at))
+                model(x)
+            finally:
+                sys.settrace(previous)
+        return interrupter.lines
+
+    def forward(self, x):
+        self.calls += 1
+        self.features = self.step(x) + self.table
+        self.level = self.level * 1
+        return self.features
+
+    net, x = model_with(forward, calls=0, table=rows(1, WIDTH)), rows()
+    net.register_buffer("level", torch.ones(1).cuda())
+    net.step, model = net.layer.forward, nn.DataParallel(net, devices)
+    with dp_patch.enabled(mode=mode):
+        model(x)
+        stride = 1 if request.config.getoption("--exhaustive") else 23
+        for at in range(1, interrupted(-1), stride):
+            interrupted(at)
+            calls, expected = net.calls, net.layer(x) + net.table
+            assert type(expected) is torch.Tensor and torch.is_grad_enabled(), f"line {at}"
+            assert_equal([model(x), net.features, net.calls], [expected, expected, calls + 1], where=f"line {at}")

@@ -1,0 +1,46 @@
+"""Giving up the replicas' values, so that the source holds only plain tensors on device 0."""
+
+import contextlib
+from collections.abc import Iterable
+from typing import Any
+
+from torch import Tensor, nn
+
+from dp_patch._sharded.tensor import Sharded, whole_of
+from dp_patch._state import notes
+from dp_patch._state.values import TooLarge, is_container, items_of, map_tensors, refill
+from dp_patch._warnings import Site, warn
+
+
+def settle(modules: Iterable[nn.Module], *, detach: bool = False) -> None:
+    """With ``detach``, the graphs go too, since they hold memory on the other devices."""
+    for module in modules:
+        attributes, stored = vars(module), notes.stored_of(module)
+        spread = [name for name, value in attributes.items() if type(value) is Sharded]  # as exact calls leave them
+        for name in attributes.keys() & {*stored, *spread}:
+            site = Site(type(module), "", name)
+            with contextlib.suppress(TooLarge):
+                value = map_tensors(attributes[name], lambda tensor, site=site: _plain(tensor, site, detach))  # type: ignore[misc]
+                if not refill(attributes[name], value):
+                    attributes[name] = value
+        stored.clear()
+
+
+def is_settled_form(value: Any, shown: Any) -> bool:
+    """Whether :func:`settle` has put ``value`` in the place of ``shown``."""
+    if type(shown) is Sharded:
+        return value is shown._parts.whole
+    if type(value) is not type(shown) or not is_container(shown) or len(value) != len(shown):
+        return False
+    pairs = list(zip(items_of(value), items_of(shown), strict=True))
+    changed = [(new, old) for new, old in pairs if new is not old]
+    return bool(changed) and all(is_settled_form(new, old) for new, old in changed)
+
+
+def _plain(tensor: Any, site: Site, detach: bool) -> Tensor:
+    try:
+        whole: Tensor = whole_of(tensor)
+    except Exception as error:  # such as out of memory. The other attributes must still be settled.
+        warn(f"{site} could not be merged ({error!r}), and keeps only device 0's value.")
+        whole = tensor._parts.tensors[0]
+    return whole.detach() if detach and not whole.is_leaf else whole
