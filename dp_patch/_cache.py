@@ -180,6 +180,8 @@ def _is_replicable(snapshot: Snapshot, home: torch.device) -> bool:
 
 
 def cache_of(root: nn.Module) -> Cache:
+    """For a call that is about to start."""
+    _warnings.stop_postponing()
     with LOCK:
         carrier = notes.carrier_of(root)
         if carrier.cache is None:

@@ -13,10 +13,13 @@ from torch.utils.hooks import RemovableHandle
 
 from dp_patch import _cache, _call, _conversion, _gather, _no_sync, _scatter, _torch, _warnings, _workers
 from dp_patch._exact import backward, checkpoints, encoders, entries, functions
+from dp_patch._exact.scope import current_mode
 from dp_patch._flow import handles
 from dp_patch._patching import Patches, without_our_wrapper
 from dp_patch._replicas import parameter
+from dp_patch._replicas.running import current_replica
 from dp_patch._sharded import native
+from dp_patch._state.settle import join_stored_shards
 from dp_patch._wrapper import attributes, forward
 from dp_patch._wrapper.checkpoints import load_state_dict
 
@@ -99,10 +102,16 @@ def _patch_compiler_when_imported() -> None:
 
     def patch(compiler: ModuleType) -> None:
         if is_wanted and (switch := _torch.compiler_switch()):
-            _patches.wrap(*switch, entries.switch_compiler)
+            _patches.wrap(*switch, _enter_compiled_code)
 
     _patches.on_undo(is_wanted.clear)
     wrapt.register_post_import_hook(patch, _torch.COMPILER)
+
+
+def _enter_compiled_code(wrapped: Callable[..., Any], callback: Any, /, *args: Any) -> Any:
+    if callback and current_replica() is None and current_mode() is None:
+        join_stored_shards()  # the compiler cannot trace a spread tensor
+    return entries.switch_compiler(wrapped, callback, *args)
 
 
 def _patch_function(home: ModuleType, name: str, replacement: Callable[..., Any], modules: list[ModuleType]) -> None:

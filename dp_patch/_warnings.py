@@ -81,6 +81,11 @@ def _now_or_later(announce: Callable[[], None]) -> None:
         postponed.append(announce)
 
 
+def stop_postponing() -> None:
+    """At the start of a call. Ctrl-C may have cut short the end of an earlier :class:`Postponed` block."""
+    _postponed.set(None)
+
+
 class Postponed:
     """Holds warnings until the block is done. A filter may make errors of them, with state half written."""
 

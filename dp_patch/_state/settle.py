@@ -15,15 +15,30 @@ from dp_patch._warnings import Site, warn
 def settle(modules: Iterable[nn.Module], *, detach: bool = False) -> None:
     """With ``detach``, the graphs go too, since they hold memory on the other devices."""
     for module in modules:
-        attributes, stored = vars(module), notes.stored_of(module)
-        spread = [name for name, value in attributes.items() if type(value) is Sharded]  # as exact calls leave them
-        for name in attributes.keys() & {*stored, *spread}:
-            site = Site(type(module), "", name)
-            with contextlib.suppress(TooLarge):
-                value = map_tensors(attributes[name], lambda tensor, site=site: _plain(tensor, site, detach))  # type: ignore[misc]
-                if not refill(attributes[name], value):
-                    attributes[name] = value
+        stored = notes.stored_of(module)
+        spread = [name for name, value in vars(module).items() if type(value) is Sharded]  # as exact calls leave them
+        for name in vars(module).keys() & {*stored, *spread}:
+            _make_plain(module, name, detach)
         stored.clear()
+
+
+def join_stored_shards() -> None:
+    """For code that takes only plain tensors. No result changes, since the next call splits them as they were."""
+    for module in list(notes.with_stored.values()):
+        for name, stored in list(notes.stored_of(module).items()):
+            shown = [column.shown() for column in stored.recent]
+            if shown and all(type(tensor) is Sharded for tensor in shown) and not stored.objects:
+                _make_plain(module, name, detach=False)
+                stored.outdate()
+                stored.note_shown(vars(module)[name])
+
+
+def _make_plain(module: nn.Module, name: str, detach: bool) -> None:
+    attributes, site = vars(module), Site(type(module), "", name)
+    with contextlib.suppress(TooLarge):
+        value = map_tensors(attributes[name], lambda tensor: _plain(tensor, site, detach))
+        if not refill(attributes[name], value):
+            attributes[name] = value
 
 
 def is_settled_form(value: Any, shown: Any) -> bool:

@@ -409,3 +409,5 @@ def test_ctrl_c_at_any_line_leaves_the_next_call_working(devices, mode, request)
             calls, expected = net.calls, net.layer(x) + net.table
             assert type(expected) is torch.Tensor and torch.is_grad_enabled(), f"line {at}"
             assert_equal([model(x), net.features, net.calls], [expected, expected, calls + 1], where=f"line {at}")
+        with pytest.warns(dp_patch.DataParallelWarning), dp_patch.enabled(mode="replicas"):
+            nn.DataParallel(model_with(lambda self, x: setattr(self, "total", x.sum())), devices)(x)
