@@ -8,8 +8,8 @@ PYTEST_DONT_REWRITE: ``DP_PATCH=1`` imports it before pytest loads its plugin, w
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from dp_patch._switch import disable, disabled, enable, enabled, is_enabled
-from dp_patch._warnings import DataParallelWarning
+from dp_patch._activation.switch import disable, disabled, enable, enabled, is_enabled
+from dp_patch._common.warnings import DataParallelWarning
 
 if TYPE_CHECKING:
     from dp_patch import testing as testing

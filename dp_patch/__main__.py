@@ -1,6 +1,6 @@
 """``python -m dp_patch``."""
 
-from dp_patch._command_line import main
+from dp_patch._activation.command_line import main
 
 if __name__ == "__main__":
     main()

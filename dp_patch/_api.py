@@ -6,17 +6,19 @@ from typing import Any
 
 from torch import nn
 
-from dp_patch import _cache, _torch, _warnings
+from dp_patch import _torch
+from dp_patch._common import warnings
+from dp_patch._common.lock import LOCK
+from dp_patch._common.values import MISSING, TooLarge
+from dp_patch._common.warnings import Site
 from dp_patch._exact.rowwise import rowwise
-from dp_patch._flow.distribute import Distributor, find_cuts
-from dp_patch._lock import LOCK
-from dp_patch._report import Report, Row, report_of
-from dp_patch._state import notes
-from dp_patch._state.declarations import declare, unmatched
-from dp_patch._state.rules import AUTO, Split
-from dp_patch._state.settle import settle
-from dp_patch._state.values import MISSING, TooLarge
-from dp_patch._warnings import Site
+from dp_patch._replicas import pool
+from dp_patch._replicas.copy_attributes.distribute import Distributor, find_cuts
+from dp_patch._replicas.state import module_data
+from dp_patch._replicas.state.declarations import declare, unmatched
+from dp_patch._replicas.state.materialize import settle
+from dp_patch._replicas.state.rules import AUTO, Split
+from dp_patch._wrapper.report import Report, Row, report_of
 
 __all__ = ["Split", "declare", "explain", "per_device", "release", "rowwise"]
 
@@ -39,15 +41,15 @@ def per_device(module: nn.Module, name: str) -> list[Any]:
     if isinstance(module, _torch.DataParallel) and name not in vars(module):
         module = module.module
     with LOCK:
-        stored = notes.stored_of(module).get(name)
+        stored = module_data.stored_of(module).get(name)
         if stored and stored.catch_up_with(vars(module).get(name, MISSING)):
             return [None if part is MISSING else part for part in stored.parts]
     value = getattr(module, name)
-    cache = next((cache for cache in _cache.caches_around(module) if id(module) in cache.members), None)
+    cache = next((cache for cache in pool.caches_around(module) if id(module) in cache.members), None)
     if cache is None or cache.journal.last_batch is None:
         return [value]
     cuts = find_cuts(
-        value, AUTO, notes.batch_axes_of(module, name), cache.journal.last_batch, Site(type(module), "", name)
+        value, AUTO, module_data.batch_axes_of(module, name), cache.journal.last_batch, Site(type(module), "", name)
     )
     with _torch.outside_inference_mode(grad=True), contextlib.suppress(TooLarge):
         replicas = [
@@ -69,7 +71,7 @@ def explain(model: nn.Module) -> Report:
     _require_module("explain", model)
     model = model.module if isinstance(model, _torch.DataParallel) else model
     paths = {id(module): path for path, module in model.named_modules()}
-    caches = sorted(_cache.caches_around(model), key=lambda cache: paths.get(id(cache.root()), ""))
+    caches = sorted(pool.caches_around(model), key=lambda cache: paths.get(id(cache.root()), ""))
     prefixes = [paths.get(id(cache.root()), "") for cache in caches]
     report = report_of([cache.journal for cache in caches], type(model).__name__, prefixes)
     written = {row.attribute for row in report.rows}
@@ -88,8 +90,8 @@ def release(model: nn.Module) -> None:
         model: a ``DataParallel``, the module that it wraps, or a module that contains either.
     """
     _require_module("release", model)
-    with _warnings.Postponed(), LOCK:
-        for cache in _cache.caches_around(model):
+    with warnings.Postponed(), LOCK:
+        for cache in pool.caches_around(model):
             cache.release()
         settle(model.modules())
 

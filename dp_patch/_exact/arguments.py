@@ -10,8 +10,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
+from dp_patch._common.values import fields_of, identical, is_atomic, is_container, is_tensor, items_of, rebuild
 from dp_patch._sharded.tensor import map_operands, operands_in
-from dp_patch._state.values import fields_of, identical, is_atomic, is_container, is_tensor, items_of, rebuild
 
 _DEVICE_MISMATCH = re.compile(r"device|should be the same|cpu", re.IGNORECASE)
 _IN_PLACE = re.compile(r"__setitem__|__set__|__i(?!nt|nvert|ndex|ter)\w+__|\w*[^_]_")

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from dp_patch import _torch
+from dp_patch._common.warnings import add_note
 from dp_patch._exact import arguments, backward, entries, functions
 from dp_patch._exact.log import CallLog
 from dp_patch._exact.model import Model
@@ -17,7 +18,6 @@ from dp_patch._exact.weights import Habits, Weights
 from dp_patch._sharded.partition import Devices
 from dp_patch._sharded.tensor import NO_MEMORY, plain_tensors_of, whole_of
 from dp_patch._transport.channel import Channel
-from dp_patch._warnings import add_note
 
 
 @dataclass(frozen=True)

@@ -6,10 +6,10 @@ from collections import Counter
 from torch import nn
 
 from dp_patch import _torch
-from dp_patch._journal import Journal
-from dp_patch._lock import LOCK
+from dp_patch._common.call_log import Journal
+from dp_patch._common.lock import LOCK
+from dp_patch._common.warnings import Site, warn_once
 from dp_patch._sharded.partition import Devices, Partition
-from dp_patch._warnings import Site, warn_once
 
 # Replicas are clearly faster once gathering moves this many times their bytes. Below a floor, launching costs more.
 _HEAVY = 2

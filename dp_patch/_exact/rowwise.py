@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from dp_patch import _torch
+from dp_patch._common.values import is_container, items_of, keys_of, rebuild
 from dp_patch._exact import arguments, entries
 from dp_patch._exact.scope import CallScope, current_scope, paused
 from dp_patch._sharded import randomness
@@ -21,7 +22,6 @@ from dp_patch._sharded.gradients import rows_like
 from dp_patch._sharded.partition import Partition, partition_of
 from dp_patch._sharded.scope import Scope
 from dp_patch._sharded.tensor import from_parts, live, map_operands, parts_of, whole_of
-from dp_patch._state.values import is_container, items_of, keys_of, rebuild
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from dp_patch import _torch
-from dp_patch._lock import LOCK
+from dp_patch._common.lock import LOCK
 from dp_patch._sharded.partition import Devices
 from dp_patch._transport.channel import Channel, Transport
 from dp_patch._transport.fingerprint import can_fingerprint

@@ -58,7 +58,7 @@ class _Integration:
 
 
 _INTEGRATIONS = (
-    _Integration("torchmetrics", "metrics"),
+    _Integration("torchmetrics", "torchmetrics.adapter"),
     _Integration("lightning_fabric", "fabric"),
     _Integration("lightning.fabric", "fabric"),
     _Integration("pytorch_lightning", "lightning"),

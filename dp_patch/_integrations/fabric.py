@@ -8,8 +8,8 @@ from typing import Any
 
 from torch import nn
 
-from dp_patch import _seams
-from dp_patch._integrations.common.steps import call_on_replicas
+from dp_patch._integrations import core
+from dp_patch._integrations.steps import call_on_replicas
 from dp_patch._patching import Patches
 
 Wrapped = Callable[..., Any]
@@ -27,18 +27,18 @@ def _wrapper_of(module: Any) -> Any:
     """The ``DataParallel`` inside what ``fabric.setup`` has returned, if it has several devices."""
     inner = getattr(module, "_forward_module", None)
     inner = getattr(inner, "_orig_mod", inner)  # compiled
-    return inner if isinstance(inner, _seams.DataParallel) and len(inner.device_ids) > 1 else None
+    return inner if isinstance(inner, core.DataParallel) and len(inner.device_ids) > 1 else None
 
 
 def _forward(wrapped: Wrapped, module: Any, /, *args: Any, **kwargs: Any) -> Any:
     # One that the user has put around the model, under another strategy, is called as the user's.
     if (wrapper := _wrapper_of(module)) is not None and wrapper is not module._original_module:
-        _seams.drivers.setdefault(wrapper, _drive_forward)
+        core.drivers.setdefault(wrapper, _drive_forward)
     return wrapped(module, *args, **kwargs)
 
 
 def _drive_forward(wrapper: Any, args: Any, kwargs: Any) -> Any:
-    return _seams.run_forward(wrapper, args, kwargs, exactly=_seams.steps_are_exact())
+    return core.run_forward(wrapper, args, kwargs, exactly=core.steps_are_exact())
 
 
 def _redirect(wrapped: Wrapped, module: Any, /, method_name: str) -> Any:
@@ -51,18 +51,18 @@ def _redirect(wrapped: Wrapped, module: Any, /, method_name: str) -> Any:
         return getattr(model, method_name)(*args, **kwargs)
 
     def drive(wrapper: Any, args: Any, kwargs: Any) -> Any:
-        _seams.drivers[wrapper] = _drive_forward  # the method may call the model
-        model, ids, holding = wrapper.module, wrapper.device_ids, _seams.is_inside_no_sync(wrapper)
-        if _seams.steps_are_exact():
-            return _seams.call_method(model, getattr(model, method_name), args, kwargs, ids, no_sync=holding)
+        core.drivers[wrapper] = _drive_forward  # the method may call the model
+        model, ids, holding = wrapper.module, wrapper.device_ids, core.is_inside_no_sync(wrapper)
+        if core.steps_are_exact():
+            return core.call_method(model, getattr(model, method_name), args, kwargs, ids, no_sync=holding)
         return call_on_replicas(model, method, args, kwargs, ids, holding)
 
     def call(*args: Any, **kwargs: Any) -> Any:
-        _seams.drivers[wrapper] = drive
+        core.drivers[wrapper] = drive
         try:
             return module.forward(*args, **kwargs)  # for its precision and its checks
         finally:
-            _seams.drivers[wrapper] = _drive_forward
+            core.drivers[wrapper] = _drive_forward
 
     return call
 
@@ -71,4 +71,4 @@ def _no_backward_sync(wrapped: Wrapped, fabric: Any, /, module: Any, enabled: bo
     wrapper = _wrapper_of(module)
     if wrapper is None:
         return wrapped(fabric, module, enabled)
-    return _seams.no_sync(wrapper) if enabled else contextlib.nullcontext()
+    return core.no_sync(wrapper) if enabled else contextlib.nullcontext()

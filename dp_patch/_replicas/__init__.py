@@ -1,1 +1,1 @@
-"""The replicas themselves: what they mirror, and how they are built and reused."""
+"""One call on replicas. ``call`` reads from top to bottom, and each of its verbs has a module or folder here."""

@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 import torch
 
 from dp_patch import _torch
-from dp_patch._state.values import (
+from dp_patch._common.values import (
     Budget,
     TooLarge,
     compound_mask,

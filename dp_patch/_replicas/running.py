@@ -10,9 +10,9 @@ import torch
 from torch import nn
 from torch.utils.hooks import RemovableHandle
 
-from dp_patch._replicas.tree import Tree
-from dp_patch._replicas.watch import Table
-from dp_patch._state.batch import Batch
+from dp_patch._replicas.replica import Tree
+from dp_patch._replicas.state.batch import Batch
+from dp_patch._replicas.tables import Table
 
 # Gets the payloads of each replica, in device order.
 Handler = Callable[[list[list[Any]], Batch], object]

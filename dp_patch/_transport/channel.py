@@ -7,8 +7,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from dp_patch import _options
-from dp_patch._journal import Journal
+from dp_patch._common import options
+from dp_patch._common.call_log import Journal
 from dp_patch._transport.copies import bytes_in, send
 from dp_patch._transport.held import HeldGradients
 from dp_patch._transport.kept import KeptCopies
@@ -59,7 +59,7 @@ class Channel:
 
     def open(self, parameters: Iterable[Tensor], differentiable: bool, no_sync: bool) -> Transport:
         """The transport of the next call."""
-        always_kept = _options.value_of("broadcast") == "changed"
+        always_kept = options.value_of("broadcast") == "changed"
         in_window = no_sync or self._in_window or bool(self.held)
         self._in_window = no_sync or (in_window and not differentiable and bool(self.held))
         kept = (self._kept or KeptCopies()) if always_kept or in_window else None

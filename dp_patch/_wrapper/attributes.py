@@ -8,9 +8,10 @@ from typing import Any
 
 from torch import nn
 
-from dp_patch import _no_sync, _torch
-from dp_patch._state.values import MISSING
+from dp_patch import _torch
+from dp_patch._common.values import MISSING
 from dp_patch._wrapper import forward
+from dp_patch._wrapper import no_sync as _no_sync
 
 
 def get_attribute(wrapper: Any, name: str) -> Any:

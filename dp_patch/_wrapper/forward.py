@@ -7,13 +7,16 @@ from typing import Any, TypeAlias
 
 from torch import nn
 
-from dp_patch import _cache, _call, _no_sync, _options, _torch
+from dp_patch import _torch
+from dp_patch._common import options
 from dp_patch._exact import call as exact
 from dp_patch._exact.model import Model
 from dp_patch._exact.scope import current_mode
+from dp_patch._replicas import call, pool
+from dp_patch._replicas.replica import is_replica
 from dp_patch._replicas.running import current_replica
-from dp_patch._replicas.tree import is_replica
 from dp_patch._sharded.partition import Devices
+from dp_patch._wrapper import no_sync as _no_sync
 
 Wrapper: TypeAlias = "nn.DataParallel[Any]"
 
@@ -39,7 +42,7 @@ def forward(wrapped: Callable[..., Any], wrapper: Wrapper, /, *inputs: Any, **kw
 
 def run_forward(wrapper: Wrapper, inputs: tuple[Any, ...], kwargs: dict[str, Any], *, exactly: bool) -> Any:
     if not exactly or is_written_for_replicas(wrapper):
-        return _call.forward(wrapper, inputs, kwargs)
+        return call.forward(wrapper, inputs, kwargs)
     module, no_sync = wrapper.module, _no_sync.is_inside(wrapper)
     return _call_exactly(module, inputs, kwargs, wrapper.device_ids, wrapper.output_device, wrapper.dim, no_sync)
 
@@ -66,7 +69,7 @@ def call_method(
 
 def steps_are_exact() -> bool:
     """For frameworks' steps, and the wrapper's other methods."""
-    return _options.current is not None and _options.value_of("mode") != "replicas"
+    return options.current is not None and options.value_of("mode") != "replicas"
 
 
 @_torch.hidden_from_compiler
@@ -95,7 +98,7 @@ def is_written_for_replicas(wrapper: Wrapper) -> bool:
 
 
 def _wants_exact() -> bool:
-    return current_replica() is None and (_options.value_of("mode") == "exact" or current_mode() is not None)
+    return current_replica() is None and (options.value_of("mode") == "exact" or current_mode() is not None)
 
 
 def _call_exactly(
@@ -113,12 +116,12 @@ def _call_exactly(
     if outer is not None and outer.scope.splitter.devices[0] == devices[0] == output:
         return module(*args, **kwargs)  # nested: the outer call shares this out too
     model = Model.of(module)
-    _call.check_devices(model.weights(), devices[0])
+    call.check_devices(model.weights(), devices[0])
     setting = _setting(module, model, devices, dim, no_sync)
     return exact.call(module, module, args, kwargs, replace(setting, output_device=output, moves_arguments=True))
 
 
 def _setting(module: nn.Module, model: Model, devices: Devices, dim: int, no_sync: bool) -> exact.Setting:
-    cache = _cache.cache_of(module)
+    cache = pool.cache_of(module)
     cache.note_exact_call(model, devices)
     return exact.Setting(model, devices, dim, devices[0], cache.channel, no_sync, cache.habits, moves_arguments=False)

@@ -10,10 +10,10 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from dp_patch._integrations.common import replay
-from dp_patch._integrations.common.nested import Arguments, frozen, moved
-from dp_patch._integrations.common.replay import Action, Call, Replay
-from dp_patch._seams import current_replica, weighted_mean
+from dp_patch._integrations import deferred
+from dp_patch._integrations.core import current_replica, weighted_mean
+from dp_patch._integrations.deferred import Action, Call, Replay
+from dp_patch._integrations.nested import Arguments, frozen, moved
 
 _signature = functools.cache(inspect.signature)
 # By module and name: a `batch_size` that has been seen not to depend on the shard.
@@ -33,7 +33,7 @@ def log(wrapped: Callable[..., Any], module: Any, /, *args: Any, **kwargs: Any) 
         options["value"] = running.source_of(value)
     call = Call(_plan, running.source_of(module), options["name"], wrapped, frozen(Arguments((), options)))
     call.remember(value)
-    replay.defer(running, call)
+    deferred.defer(running, call)
     return None
 
 

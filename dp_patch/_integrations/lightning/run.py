@@ -5,7 +5,7 @@ from typing import Any
 from torch import Tensor
 
 import dp_patch
-from dp_patch import _seams
+from dp_patch._integrations import core
 
 # Each step, with the precision plugin's context for it.
 STEPS = {
@@ -30,10 +30,10 @@ def precision_for(strategy: Any, method: str) -> Any:
 
 
 def exact_step(strategy: Any, method: str, args: Any, kwargs: Any) -> Any:
-    module, holding = strategy.lightning_module, _seams.is_inside_no_sync(strategy)
+    module, holding = strategy.lightning_module, core.is_inside_no_sync(strategy)
     with precision_for(strategy, method):
         step = getattr(module, method)
-        return _seams.call_method(module, step, args, kwargs, strategy.parallel_devices, no_sync=holding)
+        return core.call_method(module, step, args, kwargs, strategy.parallel_devices, no_sync=holding)
 
 
 def with_mean_loss(output: Any) -> Any:

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from types import ModuleType
 from typing import Any
 
-from dp_patch import _seams
+from dp_patch._integrations import core
 from dp_patch._integrations.lightning import run
 from dp_patch._patching import Patches
 
@@ -38,34 +38,34 @@ def _with_several_gpus(replacement: Wrapped, wrapped: Wrapped, strategy: Any, /,
 
 
 def _wrapper_of(strategy: Any) -> Any:
-    return next((module for module in strategy.model.modules() if isinstance(module, _seams.DataParallel)), None)
+    return next((module for module in strategy.model.modules() if isinstance(module, core.DataParallel)), None)
 
 
 def _has_own_wrapper(strategy: Any) -> bool:
     """A subclass of the strategy may have brought its own ``DataParallel``, to scatter its own kind of batch."""
-    return type(wrapper := _wrapper_of(strategy)) is not _seams.DataParallel or wrapper.dim != 0
+    return type(wrapper := _wrapper_of(strategy)) is not core.DataParallel or wrapper.dim != 0
 
 
 def _step(is_overridden: Wrapped, method: str, wrapped: Wrapped, strategy: Any, /, *args: Any, **kwargs: Any) -> Any:
     has_step_end = method != "predict_step" and is_overridden(f"{method}_end", strategy.lightning_module)
     if run.is_manual(strategy, method):
         args = strategy.lightning_module.transfer_batch_to_device(args, strategy.root_device, 0)
-    elif has_step_end or _has_own_wrapper(strategy) or not _seams.steps_are_exact():
+    elif has_step_end or _has_own_wrapper(strategy) or not core.steps_are_exact():
         if (wrapper := _wrapper_of(strategy)) is not None:
-            _seams.drivers[wrapper] = _on_replicas
-        with _seams.no_sync(wrapper) if _seams.is_inside_no_sync(strategy) else contextlib.nullcontext():
+            core.drivers[wrapper] = _on_replicas
+        with core.no_sync(wrapper) if core.is_inside_no_sync(strategy) else contextlib.nullcontext():
             return wrapped(strategy, *args, **kwargs)
     if to_double := getattr(type(strategy.model), "_move_float_tensors_to_double", None):  # precision=64
         args, kwargs = to_double((args, kwargs))
     return run.exact_step(strategy, method, args, kwargs)
 
 
-_on_replicas = functools.partial(_seams.run_forward, exactly=False)
+_on_replicas = functools.partial(core.run_forward, exactly=False)
 
 
 def _batch_to_device(base: Any, wrapped: Wrapped, strategy: Any, /, *args: Any, **kwargs: Any) -> Any:
     """Stock leaves that to the scatter."""
-    is_scattered = _has_own_wrapper(strategy) or not _seams.steps_are_exact()
+    is_scattered = _has_own_wrapper(strategy) or not core.steps_are_exact()
     return (wrapped if is_scattered else base.batch_to_device)(strategy, *args, **kwargs)
 
 
@@ -87,7 +87,7 @@ def _with_scalar_loss(strategy: Any, output: Any) -> Any:
 
 @contextlib.contextmanager
 def _block_backward_sync(wrapped: Wrapped, strategy: Any, /) -> Iterator[None]:
-    with wrapped(strategy), _seams.no_sync(strategy):
+    with wrapped(strategy), core.no_sync(strategy):
         yield
 
 

@@ -10,10 +10,10 @@ from typing import Any
 import torch
 
 import dp_patch
-from dp_patch import _seams
-from dp_patch._integrations.common.nested import map_leaves
-from dp_patch._integrations.common.steps import call_on_replicas
+from dp_patch._integrations import core
 from dp_patch._integrations.lightning import run
+from dp_patch._integrations.nested import map_leaves
+from dp_patch._integrations.steps import call_on_replicas
 from dp_patch._patching import Patches
 
 
@@ -68,7 +68,7 @@ def _strategy_class(strategies: Any) -> Any:
                     'strategy="dp" needs dp_patch, which has been disabled since this Trainer was made. '
                     "Call dp_patch.enable(), or make a Trainer with another strategy."
                 )
-            if _seams.steps_are_exact() or run.is_manual(self, method):
+            if core.steps_are_exact() or run.is_manual(self, method):
                 return run.exact_step(self, method, args, kwargs)
             return _step_on_replicas(self, method, args, kwargs)
 
@@ -78,7 +78,7 @@ def _strategy_class(strategies: Any) -> Any:
         predict_step = functools.partialmethod(_step, "predict_step")
 
         def block_backward_sync(self) -> Any:
-            return _seams.no_sync(self)
+            return core.no_sync(self)
 
         def __reduce__(self) -> tuple[Any, ...]:
             """It loads as the registry's "dp", and without dp_patch as one device, which gives the same results."""
@@ -99,7 +99,7 @@ def _step_on_replicas(strategy: Any, method: str, args: Any, kwargs: Any) -> Any
     def step(replica: Any, /, *args: Any, **kwargs: Any) -> Any:
         return map_leaves(getattr(replica, method)(*args, **kwargs), _as_vector)
 
-    module, holding = strategy.lightning_module, _seams.is_inside_no_sync(strategy)
+    module, holding = strategy.lightning_module, core.is_inside_no_sync(strategy)
     with run.precision_for(strategy, method):
         output = call_on_replicas(module, step, args, kwargs, strategy.parallel_devices, holding)
     return run.with_mean_loss(output) if method == "training_step" else output

@@ -1,0 +1,108 @@
+"""The options of ``python -m dp_patch``."""
+
+import argparse
+import atexit
+import os
+import sys
+from collections import Counter
+from types import ModuleType
+from typing import Any
+
+import wrapt
+
+import dp_patch
+from dp_patch._activation import program, startup
+from dp_patch._common import options as _options
+
+_TAKE_A_VALUE = {"--simulate", *(f"--{option}" for option in _options.CHOICES)}
+
+
+def main() -> None:
+    parser = _parser()
+    ours, theirs = _split(sys.argv[1:])
+    arguments = parser.parse_args(ours)
+    if theirs in ([], ["-m"]):
+        parser.error("name a script to run, or a module after -m")
+    run = program.prepare_module(theirs[1:]) if theirs[0] == "-m" else program.prepare_script(theirs)
+
+    options = {option: value for option in _options.CHOICES if (value := getattr(arguments, option))}
+    inherited = {startup.SWITCH: "1", **{_options.variable_for(option): value for option, value in options.items()}}
+    try:
+        dp_patch.enable(**options)
+        if arguments.simulate is not None:
+            os.environ.pop(startup.SIMULATED_DEVICES, None)  # the argument wins over a parent's
+            startup.simulate_until_exit(arguments.simulate)
+            inherited[startup.SIMULATED_DEVICES] = str(arguments.simulate)
+    except ValueError as error:
+        parser.error(str(error))
+    os.environ.update(inherited)
+    if arguments.explain:
+        _explain_at_exit()
+    run()
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="python -m dp_patch",
+        usage="%(prog)s [options] (script.py | -m module) [args ...]",
+        description="Run a Python program, and the Python processes it starts, with dp_patch enabled.",
+        epilog="Everything after the script or module is passed on to it.",
+        allow_abbrev=False,
+    )
+    parser.add_argument(
+        "--mode",
+        choices=_options.CHOICES["mode"],
+        help="run a call once on tensors spread over the devices, or on replicas (default: $DP_PATCH_MODE, else auto)",
+    )
+    parser.add_argument(
+        "--broadcast",
+        choices=_options.CHOICES["broadcast"],
+        help="send the weights on every call, or only those that changed (default: $DP_PATCH_BROADCAST, else always)",
+    )
+    parser.add_argument("--explain", action="store_true", help="at exit, print what dp_patch did for each model")
+    parser.add_argument("--simulate", type=int, metavar="N", help="run on N simulated devices, in place of any GPUs")
+    parser.add_argument("--version", action="version", version=f"dp_patch {dp_patch.__version__}")
+    return parser
+
+
+def _split(words: list[str]) -> tuple[list[str], list[str]]:
+    """Our options, and the program with its own, which argparse must not get to see."""
+    for index, word in enumerate(words):
+        ours, rest = words[:index], words[index + 1 :]
+        if word == "--":
+            return ours, rest
+        if word.startswith("-m"):
+            return ours, ["-m", *filter(None, [word[2:]]), *rest]
+        if not word.startswith("-") and not _TAKE_A_VALUE.intersection(ours[-1:]):
+            return ours, [word, *rest]
+    return words, []
+
+
+def _explain_at_exit() -> None:
+    journals: list[Any] = []
+    process = os.getpid()
+
+    def collect(torch: ModuleType) -> None:
+        nonlocal journals
+        try:
+            from dp_patch._integrations.core import keep_journals
+        except (ImportError, AttributeError):  # this torch cannot be patched, as enable() has said
+            return
+        journals = keep_journals()
+
+    def report() -> None:
+        if os.getpid() == process:  # a fork would repeat its parent's report
+            print(_describe([journal for journal in journals if journal.calls]), file=sys.stderr)
+
+    # Importing torch now would freeze variables, such as OMP_NUM_THREADS, that the program has yet to set.
+    wrapt.register_post_import_hook(collect, "torch")
+    atexit.register(report)
+
+
+def _describe(journals: list[Any]) -> str:
+    if not journals:
+        return "dp_patch: nothing to report. This process called no DataParallel over two or more devices."
+    from dp_patch._integrations.core import report_of
+
+    reports = Counter(str(report_of([journal])) for journal in journals)
+    return "\n\n".join(text if count == 1 else f"{text}\n({count} such models)" for text, count in reports.items())

@@ -1,0 +1,190 @@
+"""Turning dp_patch on and off, before or after torch is imported."""
+
+import functools
+import inspect
+import sys
+import threading
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from types import ModuleType
+from typing import Any, TypeVar, cast
+
+from dp_patch import _integrations
+from dp_patch._common import options as _options
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+_lock = threading.RLock()
+_patched = False
+_awaiting_torch = False
+
+
+def enable(**options: str) -> None:
+    """Patch ``DataParallel`` for the whole process. Calling it again only changes the options given.
+
+    Args:
+        **options: ``mode="auto"`` (the default), ``"exact"`` or ``"replicas"``;
+            ``broadcast="always"`` (the default) or ``"changed"``.
+
+    Raises:
+        TypeError: for an unknown option.
+        ValueError: for an unknown value.
+        RuntimeError: if this torch or wrapt lacks something the patch relies on. torch is left untouched.
+
+    Example:
+        >>> dp_patch.enable(mode="exact")
+    """
+    with _lock:
+        _switch_to(_options.resolve(options))
+
+
+def disable() -> None:
+    """Settle all state onto the wrapped modules, deliver held gradients, and restore torch."""
+    _switch_to(None)
+
+
+def is_enabled() -> bool:
+    """Whether dp_patch is on. If torch has not been imported yet, the patch is applied when it is."""
+    return _options.current is not None
+
+
+@dataclass(eq=False)
+class _Entry:
+    """One scope that a thread is inside, with the state to restore."""
+
+    scope: "Scope"
+    thread: int
+    earlier: Mapping[str, str] | None
+
+
+_entries: list[_Entry] = []
+
+
+class Scope:
+    """A context manager and decorator that restores the earlier state on the way out."""
+
+    def __init__(self, enter: Callable[[], None]) -> None:
+        self._enter = enter
+
+    def __enter__(self) -> None:
+        with _lock:
+            earlier = _options.current
+            try:
+                self._enter()
+            except BaseException:
+                _switch_to(earlier)
+                raise
+            _entries.append(_Entry(self, threading.get_ident(), earlier))
+
+    def __exit__(self, *exception: object) -> None:
+        with _lock:
+            own = [entry for entry in _entries if entry.scope is self]
+            entry = ([entry for entry in own if entry.thread == threading.get_ident()] or own)[-1]
+            later = _entries[_entries.index(entry) + 1 :]
+            _entries.remove(entry)
+            if later:  # another thread's, which goes on, and restores in our place
+                later[0].earlier = entry.earlier
+            else:
+                _switch_to(entry.earlier)
+
+    def __call__(self, function: Function) -> Function:
+        if inspect.isclass(function):
+            raise TypeError(f"dp_patch cannot decorate the class {function.__name__}. Decorate its methods instead.")
+
+        def plain(*args: Any, **kwargs: Any) -> Any:
+            with self:
+                return function(*args, **kwargs)
+
+        def generator(*args: Any, **kwargs: Any) -> Any:
+            with self:
+                return (yield from function(*args, **kwargs))
+
+        async def coroutine(*args: Any, **kwargs: Any) -> Any:
+            with self:
+                return await function(*args, **kwargs)
+
+        if inspect.iscoroutinefunction(function):
+            return cast(Function, functools.wraps(function)(coroutine))
+        return cast(Function, functools.wraps(function)(generator if inspect.isgeneratorfunction(function) else plain))
+
+
+def enabled(**options: str) -> Scope:
+    """Like :func:`enable`, for one ``with`` block or decorated function.
+
+    Example:
+        >>> with dp_patch.enabled(broadcast="changed"):
+        ...     predictions = model(batch)
+    """
+    _options.validate(options)
+    return Scope(functools.partial(enable, **options))
+
+
+def disabled() -> Scope:
+    """Like :func:`disable`, for one ``with`` block or decorated function."""
+    return Scope(disable)
+
+
+def _switch_to(options: Mapping[str, str] | None) -> None:
+    with _lock:
+        if options is None:
+            _options.current = None
+            _integrations.deactivate()
+            _unpatch_torch()
+            return
+        _check_wrapt()
+        if "torch" in sys.modules:
+            _patch_torch()
+        else:
+            _await_torch()
+        _options.current = options
+        _integrations.activate()
+
+
+def _check_wrapt() -> None:
+    import wrapt
+
+    if not hasattr(wrapt, "unwrap_object"):
+        raise RuntimeError(
+            "dp_patch needs wrapt 2.4 or later to take its patches back, and an older one is installed. "
+            "Nothing was patched. Run: pip install --upgrade wrapt"
+        )
+
+
+def _patch_torch() -> None:
+    global _patched
+    if not _patched:
+        from dp_patch import _torch
+
+        _torch.check()  # before importing anything that builds on what it checks
+        from dp_patch._activation import patch_table
+
+        patch_table.apply()
+        _patched = True
+
+
+def _unpatch_torch() -> None:
+    global _patched
+    if _patched:
+        from dp_patch._activation import patch_table
+
+        _patched = False
+        patch_table.undo()
+
+
+def _await_torch() -> None:
+    global _awaiting_torch
+    if not _awaiting_torch:  # import hooks cannot be unregistered, so one serves for good
+        import wrapt
+
+        _awaiting_torch = True
+        wrapt.register_post_import_hook(_on_torch_import, "torch")
+
+
+def _on_torch_import(torch: ModuleType) -> None:
+    with _lock:
+        try:
+            if is_enabled():
+                _patch_torch()
+        except Exception as error:  # raising here would fail the program's `import torch`
+            disable()
+            print(f"dp_patch is off: {error}", file=sys.stderr)

@@ -1,1 +1,0 @@
-"""Moving state between the source and its replicas, before and after they run."""

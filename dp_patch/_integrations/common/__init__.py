@@ -1,1 +1,0 @@
-"""What the adapters share. Nothing here imports a framework."""

@@ -1,0 +1,105 @@
+"""Calls that replicas put off, to be made on the source once all shards are known.
+
+There is one queue for logging and metrics alike, because a logged metric is read when it is logged.
+"""
+
+import math
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from dp_patch._integrations.core import Batch, RunningReplica
+from dp_patch._integrations.nested import Arguments, frozen, tensors_of
+
+
+@dataclass(eq=False)
+class Call:
+    """One call on one replica.
+
+    Attributes:
+        planner: turns the calls to the same ``target`` and ``topic`` into actions.
+        arguments: safe from later in-place edits.
+        tensors: the very tensors that the call returned or was given, by which they are recognised.
+        values: what those held at the time.
+    """
+
+    planner: "Planner"
+    target: Any
+    topic: str
+    method: Any
+    arguments: Arguments
+    tensors: list[Tensor] = field(default_factory=list)
+    values: list[Tensor] = field(default_factory=list)
+    rank: int = 0
+    position: int = 0
+
+    def remember(self, value: Any) -> None:
+        self.tensors = tensors_of(value)
+        self.values = frozen(self.tensors)
+
+
+class Replay:
+    """What the actions of one ``DataParallel`` call share.
+
+    Attributes:
+        consulted: the ids of the calls whose whole-batch result was asked for.
+        afterwards: runs after all actions.
+    """
+
+    def __init__(self, batch: Batch) -> None:
+        self.batch = batch
+        self.consulted: set[int] = set()
+        self.afterwards: list[Callable[[], None]] = []
+        self._whole: dict[int, tuple[Call, Tensor, Tensor]] = {}
+
+    def offer(self, call: Call, result: Any) -> None:
+        """Note the whole batch's ``result`` for a call that returned its shard's."""
+        results = tensors_of(result)
+        if len(results) == len(call.tensors):
+            for tensor, value, whole in zip(call.tensors, call.values, results, strict=True):
+                self._whole[id(tensor)] = call, value, whole
+
+    def whole(self, tensor: Tensor, value: Tensor) -> Tensor | None:
+        """The whole batch's version of a tensor that held ``value``, if it is another call's unchanged result."""
+        if id(tensor) not in self._whole:
+            return None
+        call, returned, whole = self._whole[id(tensor)]
+        if returned.shape != value.shape or not torch.allclose(returned, value, rtol=0, atol=0, equal_nan=True):
+            return None
+        self.consulted.add(id(call))
+        return whole
+
+
+Action = tuple[list[Call], Callable[[], object]]  # with the calls that it stands for
+Planner = Callable[[list[list[Call]], Replay], Iterable[Action]]  # gets each replica's calls
+
+
+def defer(replica: RunningReplica, call: Call) -> None:
+    call.rank, call.position = replica.rank, len(deferred_by(replica))
+    replica.defer(_replay, call)
+
+
+def deferred_by(replica: RunningReplica) -> list[Call]:
+    return replica.deferred.get(_replay, [])
+
+
+def _replay(calls: list[list[Call]], batch: Batch) -> None:
+    groups: dict[tuple[Planner, int, str], list[list[Call]]] = {}
+    for own in calls:
+        for call in own:
+            groups.setdefault((call.planner, id(call.target), call.topic), [[] for _ in calls])[call.rank].append(call)
+    replay = Replay(batch)
+    ordered: list[tuple[float, Callable[[], object]]] = []
+    for (planner, _, _), group in groups.items():
+        # Device 0's order decides. What it has no part in stays behind the action before, or else comes last.
+        position = -1 if group[0] else math.inf
+        for covered, action in planner(group, replay):
+            position = max([position, *(call.position for call in covered if call.rank == 0)])
+            ordered.append((position, action))
+    for _, action in sorted(ordered, key=lambda entry: entry[0]):
+        action()
+    for action in replay.afterwards:
+        action()

@@ -1,0 +1,1 @@
+"""torchmetrics on replicas. An exact call needs none of this."""

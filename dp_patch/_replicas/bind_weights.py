@@ -1,0 +1,97 @@
+"""Binding the source's parameters and buffers to the replicas."""
+
+from collections import deque
+from collections.abc import Sequence
+from itertools import compress, count, repeat
+from operator import attrgetter, not_
+
+import torch
+from torch import Tensor
+
+from dp_patch._replicas import parameter
+from dp_patch._replicas.replica_set import Context
+from dp_patch._transport.channel import Transport
+from dp_patch._transport.copies import with_own_storage
+from dp_patch._transport.link import Route, link
+
+_requires_grad, _is_leaf = attrgetter("requires_grad"), attrgetter("is_leaf")
+
+
+def bind(context: Context, transport: Transport) -> None:
+    rows = zip(context.trees, _parameters(context, transport), _buffers(context, transport), strict=True)
+    for tree, parameters, buffers in rows:
+        tree.bind(context.snapshot, parameters, buffers)
+
+
+def _parameters(context: Context, transport: Transport) -> list[list[Tensor]]:
+    sources, devices = context.snapshot.parameters, context.devices
+    others = transport.send_parameters(sources, devices)
+
+    # Device 0 shares the source's storage and version counter, but is a tensor object of its own.
+    rows = [list(map(Tensor.detach, sources)), *others]
+    trainable = list(map(_requires_grad, sources))
+    if transport.differentiable:
+        _connect(sources, rows, transport.route)
+    else:
+        # Only device 0 gets the real flag, as in stock. Kernels are chosen by it, so the results' bits depend on it.
+        with torch.inference_mode(any(map(Tensor.is_inference, sources))):
+            deque(map(Tensor.requires_grad_, compress(rows[0], trainable)), maxlen=0)
+    classes = list(map(parameter.replica_class, map(type, sources)))
+    context.frozen = list(compress(count(), map(not_, trainable)))
+    for row in rows:
+        parameter.disguise(row, classes)
+        if transport.differentiable and (frozen := context.frozen):
+            parameter.mark(map(row.__getitem__, frozen), parameter.GRADIENT_TARGET, map(sources.__getitem__, frozen))
+        elif not transport.differentiable and row is not rows[0]:
+            parameter.mark(compress(row, trainable), parameter.WANTS_GRAD, repeat(True))
+    return rows
+
+
+def _buffers(context: Context, transport: Transport) -> list[list[Tensor]]:
+    """Buffers that have a rule or a batch axis are left as the source's, and handed out with the attributes."""
+    snapshot, layout = context.snapshot, context.snapshot.buffer_layout
+    if not snapshot.buffers:
+        return [[] for _ in context.trees]
+    handed_out = {layout.places[entry] for entry in snapshot.survey.ruled_buffers if not _is_stock(context, entry)}
+    places = [place for place in range(len(snapshot.buffers)) if place not in handed_out]
+    sources = list(map(snapshot.buffers.__getitem__, places))
+    rows = [list(map(Tensor.detach, sources)), *transport.send_buffers(sources, context.devices)]
+    for column in compress(count(), map(snapshot.survey.resizable_buffers.__contains__, places)):
+        for row in rows[1:]:
+            row[column] = with_own_storage(row[column])
+    if transport.differentiable:
+        _connect(sources, rows)
+    if not handed_out:
+        return rows
+    full = [list(snapshot.buffers) for _ in rows]
+    for whole, row in zip(full, rows, strict=True):
+        deque(map(whole.__setitem__, places, row), maxlen=0)
+    return full
+
+
+def _is_stock(context: Context, entry: int) -> bool:
+    layout = context.snapshot.buffer_layout
+    return context.rule((layout.owners[entry], layout.names[entry])).shared
+
+
+def _connect(sources: Sequence[Tensor], rows: list[list[Tensor]], route: Route | None = None) -> None:
+    """Let gradients flow from the copies of those sources that need one."""
+    if sources and all(map(_requires_grad, sources)) and all(map(_is_leaf, sources)):
+        rows[:] = map(list, link(sources, rows, route, zeros_if_unused=True))
+        return
+    inner = list(compress(count(), map(not_, map(_is_leaf, sources))))
+    leaves = sorted(set(compress(count(), map(_requires_grad, sources))).difference(inner))
+    # A tensor with a history gets a node of its own: if it goes unused, no backward must enter that history.
+    for places, own_route in [(leaves, route), *(([place], None) for place in inner)]:
+        if places:
+            chosen = [list(map(row.__getitem__, places)) for row in (sources, *rows)]
+            for row, linked in zip(rows, link(chosen[0], chosen[1:], own_route, zeros_if_unused=True), strict=True):
+                deque(map(row.__setitem__, places, linked), maxlen=0)
+
+
+def refreeze(context: Context) -> None:
+    """Unfreezing a replica's parameter has unfrozen the source's at once. Take that back, for the commit to decide."""
+    sources = context.snapshot.parameters
+    for place in compress(context.frozen, map(_requires_grad, map(sources.__getitem__, context.frozen))):
+        if any(parameter.WANTS_GRAD in vars(tree.parameters[place]) for tree in context.trees):
+            sources[place].requires_grad_(False)

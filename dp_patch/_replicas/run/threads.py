@@ -1,0 +1,81 @@
+"""Running replicas side by side, and reporting their failures as stock does."""
+
+import functools
+import threading
+import traceback
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from dp_patch import _torch
+from dp_patch._replicas import running
+from dp_patch._replicas.run import workers
+from dp_patch._replicas.running import RunningReplica
+
+
+@dataclass
+class Outcome:
+    """What one replica's forward came to."""
+
+    output: Any = None
+    error: BaseException | None = None
+    names_in_code: frozenset[str] = frozenset()  # that the failing functions mention
+    thread: int = 0
+
+
+def run(
+    modules: Sequence[Callable[..., Any]],
+    inputs: Sequence[Any],
+    kwargs: Sequence[dict[str, Any]],
+    devices: Sequence[torch.device],
+    replicas: Sequence[RunningReplica | None],
+) -> list[Outcome]:
+    state = workers.CallerState(devices)
+    outcomes = [Outcome() for _ in modules]
+    rows = zip(outcomes, modules, inputs, kwargs, devices, replicas, strict=True)
+    jobs: list[workers.Job] = [functools.partial(_run_one, state, number, *row) for number, row in enumerate(rows)]
+    if len(jobs) == 1:
+        jobs.pop()()
+    else:
+        workers.run_all(jobs, devices)
+    return outcomes
+
+
+def _run_one(
+    state: workers.CallerState,
+    number: int,
+    outcome: Outcome,
+    module: Callable[..., Any],
+    arguments: Any,
+    kwargs: dict[str, Any],
+    device: torch.device,
+    replica: RunningReplica | None,
+) -> None:
+    outcome.thread = threading.get_ident()
+    outer, running.current.replica = running.current.replica, replica
+    try:
+        arguments = arguments if isinstance(arguments, (list, tuple)) else (arguments,)
+        outcome.output = state.run(device, functools.partial(module, *arguments, **kwargs))
+    except Exception as error:
+        frames = (frame for frame, _ in traceback.walk_tb(error.__traceback__))
+        outcome.names_in_code = frozenset(name for frame in frames for name in frame.f_code.co_names)
+        outcome.error = _as_stock_reports(error, f"in replica {number} on device {device.index}")
+    except BaseException as error:  # stock loses these, and raises a KeyError instead
+        traceback.clear_frames(error.__traceback__)
+        outcome.error = error
+    finally:
+        running.current.replica = outer
+        del outcome, module, arguments, kwargs, replica  # a traceback may keep this frame
+
+
+def _as_stock_reports(error: Exception, where: str) -> BaseException:
+    """A new exception of the same type with the traceback as text, so that the failed call's tensors are freed."""
+    try:
+        _torch.capture_exception(where)()
+    except Exception as report:
+        traceback.clear_frames(report.__traceback__)
+        report.__context__ = None
+        return report.with_traceback(None)
+    return error

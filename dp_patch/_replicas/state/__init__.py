@@ -1,0 +1,1 @@
+"""The rules for a module's attributes, and how the replicas' values are merged."""

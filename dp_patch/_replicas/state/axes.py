@@ -1,0 +1,125 @@
+"""Deciding whether the tensors that replicas left have a batch axis."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch import Tensor
+
+from dp_patch._common.values import Path, tensors_in
+from dp_patch._common.warnings import Site, warn_guess
+from dp_patch._replicas.state.batch import Batch, Sizes
+from dp_patch._replicas.state.rules import Rule
+from dp_patch._transport.fingerprint import same_bits
+
+
+@dataclass
+class Axes:
+    """What calls have taught about one attribute, for each tensor in it."""
+
+    known: dict[Path, int] = field(default_factory=dict)
+    # Shapes that do not depend on the batch, however their lengths may happen to match.
+    fixed: dict[Path, tuple[int, ...]] = field(default_factory=dict)
+    # Shapes that the last call left on the source, which therefore are not the user's choice.
+    produced: dict[Path, tuple[int, ...]] = field(default_factory=dict)
+
+    def note_users_value(self, value: Any) -> None:
+        shapes = {path: tuple(tensor.shape) for path, tensor in tensors_in(value).items() if not tensor.is_nested}
+        self.fixed = {path: shape for path, shape in shapes.items() if shape != self.produced.get(path)}
+
+    def judge(self, path: Path, parts: Sequence[Tensor], batch: Batch, rule: Rule, site: Site) -> int | None:
+        """The axis along which to concatenate these tensors, if any."""
+        if parts[0].is_nested or parts[-1].is_nested:  # which have no shape
+            return None
+        if rule.dim is not None:
+            axis: int | None = _declared_axis(parts, batch, rule.dim, site)
+        elif batch.teaches:
+            axis = self._guess(path, parts, batch, None if rule.declared else site)
+        else:
+            axis = self.known.get(path)
+            axis = axis if axis is not None and can_concatenate(parts, axis) else None
+        if axis is not None:
+            self.known[path] = axis
+            shape = list(parts[0].shape)
+            shape[axis] = sum([part.shape[axis] for part in parts])
+            self.produced[path] = tuple(shape)
+        elif not batch.teaches and tuple(parts[0].shape) != self.fixed.get(path):
+            self.produced[path] = tuple(parts[0].shape)
+        return axis
+
+    def _guess(self, path: Path, parts: Sequence[Tensor], batch: Batch, warn_at: Site | None) -> int | None:
+        known = self.known.get(path)
+        if known is not None and _matches(parts, known, batch):
+            return known
+        candidates, shape = matching_axes(parts, batch), tuple(parts[0].shape)
+        alike = all(part.shape == shape for part in parts)
+        if not candidates:
+            if alike:  # which also disproves an earlier guess
+                self.fixed[path] = shape
+                self.known.pop(path, None)
+            return None
+        if alike and self.fixed.get(path) == shape:
+            return None
+        axis = candidates[0]
+        split = f"dp_patch.Split(dim={axis})"
+        if alike and same_bits(parts):
+            problem = (
+                f"has shape {shape}, whose axis {axis} is as long as a shard, but is the same on every device. "
+                'Rule "auto" takes it to have no batch axis'
+            )
+            if warn_at:
+                advice = warn_at.advice("has a row for each sample", split)
+                warn_guess(warn_at, problem, f'If it is one table for all, declare it "auto". {advice}')
+            return None
+        if warn_at and len(candidates) > 1 and axis != batch.dim % len(shape):
+            problem = (
+                f'has shape {shape}, in which axes {candidates} are as long as a shard. Rule "auto" joins axis {axis}'
+            )
+            warn_guess(warn_at, problem, warn_at.advice("has no other axis that follows the batch", split))
+        return axis
+
+
+def _matches(parts: Sequence[Tensor], axis: int, batch: Batch) -> bool:
+    return sizes_along(parts, axis) in batch.splits
+
+
+def matching_axes(parts: Sequence[Tensor], batch: Batch) -> list[int]:
+    """The axes whose length is the shard size on every replica, with the wrapper's ``dim`` first."""
+    firsts = [sizes[0] for sizes in batch.splits]
+    axes = [axis for axis, length in enumerate(parts[0].shape) if length in firsts and _matches(parts, axis, batch)]
+    return sorted(axes, key=lambda axis: axis != batch.dim % parts[0].ndim)
+
+
+def sizes_along(parts: Sequence[Tensor], axis: int) -> Sizes | None:
+    """Their lengths along an axis, if they can be concatenated along it."""
+    first, sizes = parts[0], []
+    kind, rest = (first.layout, first.is_cpu, False), None
+    for part in parts:
+        if (part.layout, part.is_cpu, part.is_nested) != kind or len(shape := list(part.shape)) <= axis:
+            return None
+        sizes.append(shape.pop(axis))
+        if shape != (rest := shape if rest is None else rest):
+            return None
+    return tuple(sizes)
+
+
+def can_concatenate(parts: Sequence[Tensor], axis: int) -> bool:
+    return sizes_along(parts, axis) is not None
+
+
+def existing_axis(tensor: Tensor, dim: int, site: Site) -> int:
+    if not -tensor.ndim <= dim < tensor.ndim:
+        raise split_error(site, dim, f"a tensor of shape {tuple(tensor.shape)} has no such axis")
+    return dim % tensor.ndim
+
+
+def split_error(site: Site, dim: int, problem: str) -> ValueError:
+    return ValueError(f"{site} is declared Split(dim={dim}), but {problem}. Declare its batch axis, or another rule.")
+
+
+def _declared_axis(parts: Sequence[Tensor], batch: Batch, dim: int, site: Site) -> int:
+    axis = existing_axis(parts[0], dim, site)
+    if not (axis in matching_axes(parts, batch) if batch.splits else can_concatenate(parts, axis)):
+        shapes = [tuple(part.shape) for part in parts]
+        raise split_error(site, dim, f"the replicas left shapes {shapes} for shards of {list(batch.weights)} rows")
+    return axis

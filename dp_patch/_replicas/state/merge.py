@@ -1,0 +1,210 @@
+"""Joining the replicas' values into the one that a single device would hold."""
+
+import functools
+from collections import deque
+from collections.abc import Callable, Mapping, Sequence
+from enum import Enum
+from numbers import Number
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.utils.hooks import RemovableHandle
+
+from dp_patch._common.values import (
+    MISSING,
+    Budget,
+    Path,
+    compound_mask,
+    fields_of,
+    identical,
+    is_array,
+    is_atomic,
+    is_container,
+    is_mutable,
+    is_tensor,
+    items_of,
+    keys_of,
+    rebuild,
+    refill,
+)
+from dp_patch._replicas.state.batch import Batch
+from dp_patch._replicas.state.edits import NEWEST
+from dp_patch._replicas.state.stored_tensor import Column
+from dp_patch._replicas.state.stored_value import Merged, Stored
+from dp_patch._transport.fingerprint import same_bits
+
+_PEEK_DEPTH = 4  # into objects that are not merged, only to tell whether they differ
+
+
+class Call(NamedTuple):
+    """What the merges of one call have in common.
+
+    Attributes:
+        shown: the new tensors by the id of device 0's part, so that one that is stored twice is shown as one.
+    """
+
+    batch: Batch
+    devices: Sequence[torch.device]
+    shown: dict[int, Tensor]
+
+
+class Merger:
+    """Merges one attribute, and fills in ``stored``. What the source has shown so far is kept where it can be.
+
+    Attributes:
+        steps: the edits that bring those earlier objects up to date.
+        means, firsts: the replicas' values for which it shows their mean, and device 0's.
+    """
+
+    def __init__(
+        self,
+        stored: Stored,
+        known: Mapping[int, Column],
+        earlier: Mapping[int, Merged],
+        call: Call,
+        judge: Callable[[Path, Sequence[Tensor]], int | None],
+    ) -> None:
+        self._stored, self._known, self._earlier, self._call, self._judge = stored, known, earlier, call, judge
+        self._budget = Budget()
+        self._open: set[int] = set()
+        self._plain: dict[tuple[int, ...], Any] = {}  # results without tensors, which may occur many times over
+        self.steps: list[Callable[[], object]] = []
+        self.means: list[Sequence[Tensor]] = []
+        self.firsts: list[Sequence[Any]] = []
+
+    def merge(self, parts: Sequence[Any], old: Any = MISSING, path: Path = ()) -> Any:
+        """``old`` is what the source has shown in this place, if the replicas went on from that."""
+        first = parts[0]
+        if (len(parts) > 1 and identical(parts[1:], parts[:-1])) or id(first) in self._open:
+            return first
+        if all(map(is_tensor, parts)):
+            return self._merge_tensors(parts, path)
+        if is_container(first) and _same_layout(parts):
+            return self._merge_containers(parts, old, path)
+        self.firsts.append(parts)
+        if not is_atomic(first):
+            self._stored.objects.add(id(first))
+        return first
+
+    def _merge_containers(self, parts: Sequence[Any], old: Any, path: Path) -> Any:
+        first, stored, identity = parts[0], self._stored, tuple(map(id, parts))
+        if identity in self._plain:
+            return self._plain[identity]
+        keys = keys_of(first)
+        rows = [items_of(first), *(_items_for(keys, part) for part in parts[1:])]
+        earlier = self._earlier.get(id(first)) if type(old) is type(first) else None
+        is_same = type(old) is type(first) and (not path or earlier is not None)
+        olds = dict(zip(keys_of(old), items_of(old), strict=True)) if is_same else {}
+        # Of a long container that has only grown, the earlier items are merged already.
+        done = earlier.length if earlier and earlier.is_start_of(rows) and len(old) == earlier.length else 0
+        outer, met = stored.columns, len(stored.recent)
+        stored.columns = dict(earlier.columns) if earlier and done else {}
+        items = items_of(old) if done else []
+        if any(any(compound_mask(row[done:])) for row in rows):
+            self._budget.spend(len(first) - done, len(path), on=first)
+            self._open.add(id(first))
+            for key, *column in zip(keys[done:], *(row[done:] for row in rows), strict=True):
+                items.append(self.merge(column, olds.get(key, MISSING), (*path, key)))
+            self._open.remove(id(first))
+        else:
+            self.firsts.append([row[done:] for row in rows])
+            items += rows[0][done:]
+        stored.containers[id(first)] = Merged(first, rows if len(first) > NEWEST else [], stored.columns)
+        stored.columns = outer
+        outer.update(stored.containers[id(first)].columns)
+        result = rebuild(first, items)
+        if is_same and is_mutable(old):
+            self.steps.append(functools.partial(refill, old, result))
+            result = old
+        elif is_same and identical(items, items_of(old)):
+            result = old
+        if len(stored.recent) == met:
+            self._plain[identity] = result
+        return result
+
+    def _merge_tensors(self, parts: Sequence[Tensor], path: Path) -> Tensor:
+        call, known = self._call, self._known.get(id(parts[0]))
+        if known is None:
+            column = Column(parts, self._judge(path, parts), call.batch)
+        else:
+            if known.axis is not None or not parts[0].ndim:
+                # Replicas that sat out keep their share. Those that joined later have only a copy of device 0's.
+                parts = [*parts[: len(known.parts)], *known.parts[len(parts) :]]
+            column = known if identical(parts, known.parts) else Column(parts, known.axis, known.batch)
+        shown = column.still_shown()
+        if shown is not None:
+            self.steps.append(column.receive_edits)
+        else:
+            column = Column(parts, column.axis, column.batch) if column is known else column
+            if id(parts[0]) not in call.shown or column.axis is None:
+                call.shown[id(parts[0])] = column.merged(call.devices)
+            shown = call.shown[id(parts[0])]
+        column.show(shown, self._stored.on_death)
+        self._stored.columns[id(parts[0])] = column
+        self._stored.recent.append(column)
+        if column.is_mean:
+            self.means.append(parts)
+        elif shown is parts[0] and len(parts) > 1:
+            self.firsts.append(parts)
+        return shown
+
+
+def _items_for(keys: Sequence[Any], container: Any) -> list[Any]:
+    return list(map(container.__getitem__, keys)) if issubclass(type(container), dict) else list(container)
+
+
+def equal_constants(parts: Sequence[Any], depth: int = 0) -> bool:
+    """Whether these are one and the same object, or equal and immutable."""
+    first = parts[0]
+    if len(parts) > 1 and identical(parts[1:], parts[:-1]):
+        return True
+    if any(type(part) is not type(first) for part in parts):
+        return False
+    if type(first) is tuple and depth < _PEEK_DEPTH and _same_layout(parts):
+        return all(equal_constants(column, depth + 1) for column in zip(*parts, strict=True))
+    constant = is_atomic(first) or first is MISSING or issubclass(type(first), Enum)
+    return constant and all(part == first or (part != part and first != first) for part in parts)
+
+
+def differ(parts: Sequence[Any]) -> bool:
+    """Whether the numbers or tensors in these values differ, so that showing the first one loses something."""
+    try:
+        return _differ(parts, Budget(), depth=0)
+    except Exception:  # too large, or a number whose comparison raises
+        return True
+
+
+def _differ(parts: Sequence[Any], budget: Budget, depth: int) -> bool:
+    first = parts[0]
+    # The handles of a hook differ in their numbers, but all lead to the source's.
+    if identical(parts[1:], parts[:-1]) or depth > _PEEK_DEPTH or type(first) is RemovableHandle:
+        return False
+    if all(issubclass(type(part), Number) for part in parts):
+        return any(part != first and (part == part or first == first) for part in parts)
+    if all(map(is_tensor, parts)):
+        return not same_bits(parts)
+    if any(type(part) is not type(first) for part in parts):
+        return True
+    if is_array(first):
+        return any(part.shape != first.shape or part.tobytes() != first.tobytes() for part in parts)
+    if type(first) in (set, frozenset, torch.Size):
+        return any(part != first for part in parts)
+    if is_container(first) or type(first) is deque:
+        if not _same_layout(parts):
+            return True
+        rows = [[part[key] for key in first] if isinstance(first, dict) else list(part) for part in parts]
+        if not any(any(compound_mask(row)) for row in rows) and all(row == rows[0] for row in rows):
+            return False
+    else:
+        fields = [fields_of(part) for part in parts]
+        rows = [[own.get(name) for name in fields[0]] for own in fields]
+    budget.spend(len(rows[0]), depth)
+    return any(_differ(column, budget, depth + 1) for column in zip(*rows, strict=True))
+
+
+def _same_layout(parts: Sequence[Any]) -> bool:
+    first = parts[0]
+    if any(type(part) is not type(first) or len(part) != len(first) for part in parts):
+        return False
+    return not isinstance(first, dict) or all(part.keys() == first.keys() for part in parts)

@@ -1,0 +1,245 @@
+"""From the replicas to the source: plain attributes."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from dp_patch import _torch
+from dp_patch._common.values import MISSING, Path, TooLarge, is_atomic, is_tensor, map_tensors, refill, warn_too_large
+from dp_patch._replicas import references
+from dp_patch._replicas.layout import attributes_of
+from dp_patch._replicas.replica import Changes
+from dp_patch._replicas.replica_set import Context, Given, Restorer, Step
+from dp_patch._replicas.state import advice, module_data, rules
+from dp_patch._replicas.state.batch import Batch
+from dp_patch._replicas.state.edits import NEWEST
+from dp_patch._replicas.state.hidden import is_bound_to_a_device
+from dp_patch._replicas.state.inference import thaw
+from dp_patch._replicas.state.materialize import is_settled_form
+from dp_patch._replicas.state.merge import Call, Merger, equal_constants
+from dp_patch._replicas.state.stored_value import Stored
+from dp_patch._replicas.tracker import BOOKKEEPING, REGISTRIES, Key, Slot
+from dp_patch._replicas.write_back import lost_writes
+from dp_patch._replicas.write_back.buffers import BufferWrites
+from dp_patch._replicas.write_back.structure import Adoption
+from dp_patch._replicas.write_back.views import WeightViews
+from dp_patch._sharded.tensor import whole_of
+
+
+class AttributeWrites:
+    """Plans what the source will show for each attribute that a replica wrote, or that has a rule.
+
+    It comes after ``structure`` and ``buffers`` have made their plans, since a module's bookkeeping moves with those.
+    """
+
+    def __init__(
+        self,
+        context: Context,
+        batch: Batch,
+        restorers: Sequence[Restorer],
+        structure: Adoption,
+        buffers: BufferWrites,
+    ) -> None:
+        self._context, self._batch, self._restorers = context, batch, restorers
+        self._structure, self._buffers = structure, buffers
+        self._trees = context.trees[: batch.replicas]
+        self._views = WeightViews(context.snapshot, batch)
+        self._call = Call(batch, context.devices, {})
+        self._inference = torch.is_inference_mode_enabled()
+
+    def plan(self, changes: Sequence[Changes]) -> list[Step]:
+        context = self._context
+        writers: dict[Key, set[int]] = {}
+        for rank, own in enumerate(changes):
+            for position, names in own.attributes.items():
+                for name in names:
+                    writers.setdefault((position, name), set()).add(rank)
+        steps = []
+        # With gradients whatever the call's mode: what an earlier call has stored may be merged anew.
+        with _torch.outside_inference_mode(grad=True):
+            for key in {**context.attributes, **writers}:
+                if key[1] not in BOOKKEEPING and context.sources[key[0]] is not None:
+                    steps += self._plan_one(key, context.attributes.get(key), writers.get(key, set()))
+        return steps
+
+    def _plan_one(self, key: Key, given: Given | None, writers: set[int]) -> list[Step]:
+        context, (position, name) = self._context, key
+        rule = given.rule if given else context.rule(key)
+        if rule.shared:
+            if writers:
+                context.note(key, rule.label, "writes are dropped")
+            return []
+        if given and not (writers or rule.reduce or given.becomes_own or given.stored):
+            lost_writes.review(context, key, given, len(self._trees))
+            return []
+
+        source, before = context.sources[position], context.snapshot.attributes[position].get(name, MISSING)
+        current = attributes_of(source).get(name, MISSING)
+        values = [self._value_after(rank, key, rank in writers) for rank in range(len(self._trees))]
+        if any(name in self._trees[0].tables[kind][position] for kind in REGISTRIES):
+            return self._plan_registered(key, values[0])
+        parts = [restorer.restore(value, key) for restorer, value in zip(self._restorers, values, strict=True)]
+        old = given.source if given else before
+        changed_meanwhile = not self._is_same(position, current, before)
+        if rule.reduce:
+            return self._plan_reduced(
+                key, rule, old, parts, current if changed_meanwhile else old, in_place=0 not in writers
+            )
+        if changed_meanwhile:
+            context.note(key, rule.label, "changed on the source during the call, which wins")
+            return []
+        refers = any(part is not value for part, value in zip(parts, values, strict=True))
+        if given and given.stored and not (writers or given.becomes_own or any(s.changed() for s in given.own_stamps)):
+            parts += given.stored.parts[len(parts) :]  # those who sat out have missed nothing
+        if self._inference:  # what is cached now must be fit for training
+            parts = thaw(parts, 16 * NEWEST)
+        if equal_constants(parts) or (
+            (writers or not (given and given.stored)) and self._only_device_0_will_do(parts[0])
+        ):
+            context.note(key, rule.label, "deleted" if parts[0] is MISSING else "one value for all devices")
+            return [functools.partial(self._store, key, parts[0])]
+        return self._plan_merged(key, rule, given, before, Stored(parts, context.devices, refers), bool(writers))
+
+    def _is_same(self, position: int, current: Any, before: Any) -> bool:
+        if current is before or is_settled_form(current, before):  # by another thread's `release`
+            return True
+        return position in self._context.outline.scripted and equal_constants([current, before])  # boxed anew each time
+
+    def _value_after(self, rank: int, key: Key, written: bool) -> Any:
+        presets = self._context.presets[rank]
+        if key in presets and not written:
+            return presets[key]
+        return dict.get(self._trees[rank].spaces[key[0]], key[1], MISSING)
+
+    def _plan_registered(self, key: Key, value: Any) -> list[Step]:
+        """The name is that of a child, a parameter or a buffer on device 0."""
+        context, (position, name) = self._context, key
+        if value is MISSING or value is self._trees[0].tables[_torch.PARAMETERS][position].get(name, MISSING):
+            return [functools.partial(self._store, key, MISSING)]
+        if value is None:
+            return [functools.partial(setattr, context.sources[position], name, None)]
+        context.note(key, "stock", "a tensor assigned over a parameter lasts for that call only")
+        return []
+
+    def _plan_reduced(
+        self, key: Key, rule: rules.Rule, old: Any, parts: list[Any], current: Any, in_place: bool
+    ) -> list[Step]:
+        context, weights = self._context, self._batch.weights
+        if current is not old:
+            if rule is not rules.RULES["sum"]:
+                return []
+            # A sum loses nothing by taking in what another thread has added meanwhile.
+            parts, weights, in_place = [current, *parts], (0, *weights), False
+        value = thaw(rules.reduce(rule, context.site(key), old, parts, weights, context.devices[0]))
+        context.note(key, rule.label, "declared")
+        # Replicas that run again are handed the result.
+        context.attributes.setdefault(key, Given(rule, old, [], Slot(data=True, refers=False)))
+        return [functools.partial(self._store_reduced, key, old if in_place else MISSING, value)]
+
+    def _store_reduced(self, key: Key, old: Any, value: Any) -> None:
+        """Where the replicas edited the old object in place, the source's is edited in place too."""
+        if refill(old, value):
+            value = old
+        elif _can_overwrite(old, value):
+            old.data.copy_(value.detach())
+            value = old
+        self._store(key, value)
+
+    def _only_device_0_will_do(self, value: Any) -> bool:
+        """It is tied to members of the model, from which the other devices' values would drift apart."""
+        try:
+            if (adopted := self._structure.adopted) and references.Tracer(lambda node: id(node) in adopted).trace(
+                value
+            ):
+                return True
+        except TooLarge:
+            return False
+        return self._views.occur_in(value)
+
+    def _plan_merged(
+        self, key: Key, rule: rules.Rule, given: Given | None, before: Any, stored: Stored, rebound: bool
+    ) -> list[Step]:
+        context, site, parts = self._context, self._context.site(key), stored.parts
+        source, earlier = context.sources[key[0]], context.snapshot.stored.get(key)
+        if earlier:
+            stored.merges, stored.unset_as = earlier.merges + 1, earlier.unset_as
+            stored.devices = [*stored.devices[: len(self._trees)], *earlier.devices[len(self._trees) :]]
+        elif before is None or before is MISSING:
+            stored.unset_as = before
+
+        def judge(path: Path, tensors: Sequence[Tensor]) -> int | None:
+            axes = module_data.axes_of(source, key[1])
+            if not earlier and not stored.recent:
+                axes.note_users_value(before)
+            return axes.judge(path, tensors[: self._batch.replicas], self._batch, rule, site)
+
+        # Replicas that run again have the values of their last run.
+        went_on = given.stored if given and given.source is not None else earlier
+        known = went_on.columns if went_on and not (given and given.columns) else given.columns if given else {}
+        merger = Merger(stored, known, went_on.containers if went_on else {}, self._call, judge)
+        try:
+            shown = merger.merge(parts, MISSING if rebound else before)
+        except TooLarge:
+            warn_too_large(site, "it shows device 0's value")
+            shown, merger.steps, stored.columns, stored.recent, stored.containers = parts[0], [], {}, [], {}
+        if rebound and not rule.declared and self._must_follow_first(key, stored):
+            context.note(key, "first", "its module's buffers or members changed in the same call")
+            # A length that goes with device 0's table is as it should be.
+            is_length = type(parts[0]) is int and not advice.is_added_to(site)
+            merger.firsts, merger.means = [] if is_length else [*merger.firsts, *merger.means], []
+            stored = Stored(parts[:1], stored.devices, stored.refers)
+            stored.merges = earlier.merges + 1 if earlier else 1
+            shown = Merger(stored, {}, {}, self._call, lambda path, tensors: None).merge(stored.parts)
+        else:
+            context.note(key, rule.label, _describe_merge(stored))
+        if not rule.declared:
+            advice.announce(site, merger.means, merger.firsts, stored.merges)
+        if rule.private and not rebound and (origin := context.snapshot.origin_of(key)) is not shown:
+            stored.origin = origin
+        return [*merger.steps, functools.partial(self._store, key, shown, stored)]
+
+    def _must_follow_first(self, key: Key, stored: Stored) -> bool:
+        """Whether this is bookkeeping that moves with its module's buffers, which are device 0's."""
+        if any(column.axis is not None or not column.parts[0].is_leaf for column in stored.recent):
+            return False
+        # Hooks come and go without bearing on the tensors that their module stores.
+        thorough = not stored.columns
+        changed = (thorough and key[0] in self._structure.restructured) or self._buffers.were_edited(key[0], thorough)
+        return changed and not is_bound_to_a_device(stored.parts[0])
+
+    def _store(self, key: Key, value: Any, stored: Stored | None = None) -> None:
+        (position, name), snapshot = key, self._context.snapshot
+        source: nn.Module = self._context.sources[position]
+        if position in self._context.outline.scripted:
+            setattr(source, name, value := map_tensors(value, whole_of))
+        else:
+            if value is MISSING:
+                vars(source).pop(name, None)
+            else:
+                vars(source)[name] = value
+            if stored:
+                stored.note_shown(value)
+                snapshot.stored[key] = stored
+            if snapshot.stored.get(key) or not is_atomic(value):
+                module_data.note_write(source, name, stored)
+            if not stored:
+                snapshot.stored.pop(key, None)
+        # For replicas that run again, and so that held ones do not keep the old value alive.
+        snapshot.attributes[position] = snapshot.attributes[position] | {name: value}
+
+
+def _describe_merge(stored: Stored) -> str:
+    if axes := sorted({column.axis for column in stored.recent if column.axis is not None}):
+        return f"concatenated along batch axis {', '.join(map(str, axes))} when read"
+    if any(column.is_mean for column in stored.recent):
+        return "a scalar on each device; their mean, weighted by shard size"
+    return "each device keeps its own; no batch axis, so the source shows device 0's"
+
+
+def _can_overwrite(old: Any, new: Any) -> bool:
+    if not (is_tensor(old) and is_tensor(new)) or (old.shape, old.dtype) != (new.shape, new.dtype):
+        return False
+    return old.is_leaf and (old.requires_grad or not new.requires_grad) and not old.is_inference()

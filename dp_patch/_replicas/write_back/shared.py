@@ -1,0 +1,85 @@
+"""Mutable objects that all replicas share. They may be huge, so they are examined rarely, and only in part."""
+
+from collections.abc import Iterator
+from itertools import islice
+from typing import Any
+
+from dp_patch._common.values import Path, is_tensor
+from dp_patch._common.warnings import warn_guess
+from dp_patch._replicas.replica_set import Context
+from dp_patch._replicas.state.batch import Batch
+from dp_patch._replicas.state.inference import thaw
+from dp_patch._replicas.tracker import Key
+
+_NEWEST_ENTRIES = 1000
+_DEPTH = 3
+
+Entries = dict[Path, Any]
+
+
+def before_first_call(context: Context) -> dict[Key, Entries]:
+    """The tensors in the shared containers that have not been through a call yet."""
+    survey = context.snapshot.survey
+    values = {id(value): value for value in map(survey.shared.get, survey.unproven)}  # many layers may share one
+    entries = {key: dict(_overwritable(value, ())) for key, value in values.items()}
+    return {key: entries[id(survey.shared.get(key))] for key in survey.unproven}
+
+
+def after_first_call(context: Context, batch: Batch, earlier: dict[Key, Entries], threads: set[int]) -> None:
+    """Warn about dicts in which the replicas have overwritten each other's shards."""
+    survey, examined = context.snapshot.survey, set[int]()
+    for key, before in earlier.items() if batch.replicas > 1 else ():
+        survey.unproven.discard(key)
+        if key not in survey.shared:
+            continue
+        survey.look_again(*key)
+        context.note(key, "shared", "one mutable object for all replicas, as in stock", keep_earlier=True)
+        if id(survey.shared[key]) in examined:
+            continue
+        examined.add(id(survey.shared[key]))
+        per_replica = {*threads, *range(batch.replicas)}
+        per_replica.update(name for device in context.devices for name in (device, device.index, str(device)))
+        for path, tensor in _overwritable(survey.shared[key], ()):
+            is_shard = tensor.ndim == 0 or any(size in tensor.shape for sizes in batch.splits for size in sizes)
+            if tensor is not before.get(path) and is_shard and not _names_its_replica(path, tensor, per_replica):
+                context.note(key, "shared", f"replicas overwrite each other's entry {path[0]!r}")
+                problem = (
+                    f"is one dict for all replicas, which overwrite each other's entry {path[0]!r}: it keeps one shard"
+                )
+                warn_guess(context.site(key), problem, context.site(key).advice("holds results by name", '"local"'))
+                break
+
+
+def thaw_all(context: Context) -> None:
+    """After calls under inference mode, in which replicas may have cached tensors in shared objects."""
+    for value in {id(value): value for value in context.snapshot.survey.shared.values()}.values():
+        if not callable(value) and not is_tensor(value):
+            thaw(value, _NEWEST_ENTRIES)
+
+
+def _overwritable(value: Any, path: Path) -> Iterator[tuple[Path, Any]]:
+    if is_tensor(value) and path and not value.is_nested:
+        yield path, value
+    elif len(path) < _DEPTH and issubclass(type(value), dict):
+        for name, item in list(islice(reversed(dict.items(value)), _NEWEST_ENTRIES >> 4 * len(path))):
+            yield from _overwritable(item, (*path, name))
+    elif path and len(path) < _DEPTH and type(value) is tuple:
+        for item in value[:_DEPTH]:
+            yield from _overwritable(item, (*path, None))
+    elif path and type(value) is list and value and all(map(is_tensor, value[-_NEWEST_ENTRIES:])):
+        # A list to which all replicas append has tensors of several devices, or on the host several tensors.
+        devices = {tensor.device for tensor in value[-_NEWEST_ENTRIES:]}
+        if len(value) == 1 or (len(devices) == 1 and value[0].device.type != "cpu"):
+            yield path, value[-1]
+
+
+def _names_its_replica(path: Path, tensor: Any, per_replica: set[Any]) -> bool:
+    names = [part for name in path for part in (name if type(name) is tuple else (name,))]
+    if any(type(name) is str and str(tensor.device) in name for name in names):
+        return True
+    # A small integer may just as well number a layer, unless it is the tensor's device.
+    on_device = tensor.device.index is not None
+    return any(
+        name in per_replica and not (type(name) is int and on_device and name < 64 and name != tensor.device.index)
+        for name in names
+    )

@@ -1,0 +1,34 @@
+"""``to()``, ``cpu()``, ``half()`` and their like, on a source or on a replica."""
+
+from collections.abc import Callable
+from typing import Any
+
+from torch import nn
+
+from dp_patch import _torch
+from dp_patch._common import warnings
+from dp_patch._replicas import parameter, pool
+from dp_patch._replicas.replica import is_replica
+from dp_patch._transport import held
+
+
+def apply(wrapped: Callable[..., Any], module: nn.Module, /, fn: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    if is_replica(module):
+        parameter.convert(module, fn)
+        attributes = vars(module)
+        # torch would take these for leaves, and move them off their replica's device.
+        own, attributes[_torch.PARAMETERS] = attributes[_torch.PARAMETERS], {}
+        try:
+            return wrapped(module, fn, *args, **kwargs)
+        finally:
+            attributes[_torch.PARAMETERS] = own
+
+    caches = [cache for cache in pool.all_caches() if id(module) in cache.members] if pool.live else ()
+    held.deliver_for(module.parameters(recurse=False))  # while they still have the device and dtype of the shares
+    result = wrapped(module, fn, *args, **kwargs)
+    for cache in caches:
+        tensors = (*module.parameters(recurse=False), *module.buffers(recurse=False))
+        if id(module) in cache.members and any(tensor.device not in cache.devices[:1] for tensor in tensors):
+            with warnings.Postponed():
+                cache.release(left_device=True)
+    return result
