@@ -12,11 +12,11 @@ from dp_patch._common.lock import LOCK
 from dp_patch._common.values import MISSING, TooLarge
 from dp_patch._common.warnings import Site
 from dp_patch._exact.rowwise import rowwise
-from dp_patch._replicas import pool
 from dp_patch._replicas.copy_attributes.distribute import Distributor, find_cuts
+from dp_patch._replicas.pool import pools_around
 from dp_patch._replicas.state import module_data
 from dp_patch._replicas.state.declarations import declare, unmatched
-from dp_patch._replicas.state.materialize import settle
+from dp_patch._replicas.state.materialize import materialize
 from dp_patch._replicas.state.rules import AUTO, Split
 from dp_patch._wrapper.report import Report, Row, report_of
 
@@ -45,18 +45,18 @@ def per_device(module: nn.Module, name: str) -> list[Any]:
         if stored and stored.catch_up_with(vars(module).get(name, MISSING)):
             return [None if part is MISSING else part for part in stored.parts]
     value = getattr(module, name)
-    cache = next((cache for cache in pool.caches_around(module) if id(module) in cache.members), None)
-    if cache is None or cache.journal.last_batch is None:
+    pool = next((pool for pool in pools_around(module) if id(module) in pool.members), None)
+    if pool is None or pool.log.last_batch is None:
         return [value]
     cuts = find_cuts(
-        value, AUTO, module_data.batch_axes_of(module, name), cache.journal.last_batch, Site(type(module), "", name)
+        value, AUTO, module_data.batch_axes_of(module, name), pool.log.last_batch, Site(type(module), "", name)
     )
     with _torch.outside_inference_mode(grad=True), contextlib.suppress(TooLarge):
         replicas = [
-            Distributor(cache.devices[0], device, rank, lambda _: False) for rank, device in enumerate(cache.devices)
+            Distributor(pool.devices[0], device, rank, lambda _: False) for rank, device in enumerate(pool.devices)
         ]
         return [replica.copy(value, cuts, private=False) if cuts else replica.move(value) for replica in replicas]
-    return [value] * len(cache.devices)
+    return [value] * len(pool.devices)
 
 
 def explain(model: nn.Module) -> Report:
@@ -71,9 +71,9 @@ def explain(model: nn.Module) -> Report:
     _require_module("explain", model)
     model = model.module if isinstance(model, _torch.DataParallel) else model
     paths = {id(module): path for path, module in model.named_modules()}
-    caches = sorted(pool.caches_around(model), key=lambda cache: paths.get(id(cache.root()), ""))
-    prefixes = [paths.get(id(cache.root()), "") for cache in caches]
-    report = report_of([cache.journal for cache in caches], type(model).__name__, prefixes)
+    pools = sorted(pools_around(model), key=lambda pool: paths.get(id(pool.root()), ""))
+    prefixes = [paths.get(id(pool.root()), "") for pool in pools]
+    report = report_of([pool.log for pool in pools], type(model).__name__, prefixes)
     written = {row.attribute for row in report.rows}
     idle = [
         Row(path, name, rule.label, "declared, but has matched nothing so far")
@@ -91,9 +91,9 @@ def release(model: nn.Module) -> None:
     """
     _require_module("release", model)
     with warnings.Postponed(), LOCK:
-        for cache in pool.caches_around(model):
-            cache.release()
-        settle(model.modules())
+        for pool in pools_around(model):
+            pool.release()
+        materialize(model.modules())
 
 
 def _require_module(function: str, value: object) -> None:

@@ -201,7 +201,7 @@ def is_compiled(function: Any) -> bool:
 
 
 def thread_local_reader() -> tuple[object, str] | None:
-    """Where a compiled backward gets the caller's ``contextvars.Context`` from, in releases that pass one."""
+    """Where a compiled backward gets the caller's ``contextvars.ReplicaSet`` from, in releases that pass one."""
     return (torch._C, "_get_obj_in_tls") if hasattr(torch._C, "_get_obj_in_tls") else None
 
 

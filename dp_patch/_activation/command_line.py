@@ -79,30 +79,30 @@ def _split(words: list[str]) -> tuple[list[str], list[str]]:
 
 
 def _explain_at_exit() -> None:
-    journals: list[Any] = []
+    logs: list[Any] = []
     process = os.getpid()
 
     def collect(torch: ModuleType) -> None:
-        nonlocal journals
+        nonlocal logs
         try:
-            from dp_patch._integrations.core import keep_journals
+            from dp_patch._integrations.core import keep_logs
         except (ImportError, AttributeError):  # this torch cannot be patched, as enable() has said
             return
-        journals = keep_journals()
+        logs = keep_logs()
 
     def report() -> None:
         if os.getpid() == process:  # a fork would repeat its parent's report
-            print(_describe([journal for journal in journals if journal.calls]), file=sys.stderr)
+            print(_describe([log for log in logs if log.calls]), file=sys.stderr)
 
     # Importing torch now would freeze variables, such as OMP_NUM_THREADS, that the program has yet to set.
     wrapt.register_post_import_hook(collect, "torch")
     atexit.register(report)
 
 
-def _describe(journals: list[Any]) -> str:
-    if not journals:
+def _describe(logs: list[Any]) -> str:
+    if not logs:
         return "dp_patch: nothing to report. This process called no DataParallel over two or more devices."
     from dp_patch._integrations.core import report_of
 
-    reports = Counter(str(report_of([journal])) for journal in journals)
+    reports = Counter(str(report_of([log])) for log in logs)
     return "\n\n".join(text if count == 1 else f"{text}\n({count} such models)" for text, count in reports.items())

@@ -8,7 +8,7 @@ if TYPE_CHECKING:
 
 
 @dataclass
-class Journal:
+class CallLog:
     title: str
     calls: int = 0
     cache_hits: int = 0

@@ -216,14 +216,14 @@ class _Transform:
         self._budget = Budget()
         self._open: set[int] = set()
         self._leaves = 0
-        self._barren: dict[int, Any] = {}  # results for containers without leaves, which may occur many times over
+        self._leafless: dict[int, Any] = {}  # results for containers without leaves, which may occur many times over
 
     def visit(self, value: Any, path: Path) -> Any:
         if not is_container(value) or (self._tuples_only and is_mutable(value)):
             self._leaves += 1
             return self._leaf(path, value)
-        if id(value) in self._open or id(value) in self._barren:
-            return self._barren.get(id(value), value)
+        if id(value) in self._open or id(value) in self._leafless:
+            return self._leafless.get(id(value), value)
         leaves = self._leaves
         self._open.add(id(value))
         items = items_of(value)
@@ -238,7 +238,7 @@ class _Transform:
         self._open.remove(id(value))
         result = rebuild(value, items) if changed else value
         if self._leaves == leaves:
-            self._barren[id(value)] = result
+            self._leafless[id(value)] = result
         return result
 
 

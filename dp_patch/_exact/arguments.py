@@ -66,13 +66,13 @@ def tensors_among(value: Any) -> list[Tensor]:
     return found
 
 
-def brought_home(arguments: Any, tensors: Sequence[Tensor], home: torch.device) -> Any:
+def brought_to_device_0(arguments: Any, tensors: Sequence[Tensor], device_0: torch.device) -> Any:
     """A CPU tensor beside one on a GPU is likely to be meant for the CPU, as lengths are. It moves when it has to."""
     devices = {tensor.device for tensor in tensors}
-    stay = {home, torch.device("cpu")} if any(device.type == home.type for device in devices) else {home}
+    stay = {device_0, torch.device("cpu")} if any(device.type == device_0.type for device in devices) else {device_0}
     if devices <= stay:
         return arguments
-    return map_tensors(lambda tensor: tensor if tensor.device in stay else tensor.to(home), arguments)
+    return map_tensors(lambda tensor: tensor if tensor.device in stay else tensor.to(device_0), arguments)
 
 
 def host_operands_moved(

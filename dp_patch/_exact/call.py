@@ -10,11 +10,11 @@ from torch import Tensor, nn
 from dp_patch import _torch
 from dp_patch._common.warnings import add_note
 from dp_patch._exact import arguments, backward, entries, functions
-from dp_patch._exact.log import CallLog
+from dp_patch._exact.log import WorkLog
 from dp_patch._exact.model import Model
 from dp_patch._exact.scope import CallScope
 from dp_patch._exact.splitting import Splitter
-from dp_patch._exact.weights import Habits, Weights
+from dp_patch._exact.weights import UsedWeights, Weights
 from dp_patch._sharded.partition import Devices
 from dp_patch._sharded.tensor import NO_MEMORY, plain_tensors_of, whole_of
 from dp_patch._transport.channel import Channel
@@ -30,17 +30,17 @@ class Setting:
     output_device: torch.device
     channel: Channel
     no_sync: bool
-    habits: Habits
+    used_weights: UsedWeights
     moves_arguments: bool  # as stock's forward does. Other methods get them where their caller has put them.
 
 
 def call(module: nn.Module, function: Callable[..., Any], args: Any, kwargs: Any, setting: Setting) -> Any:
-    home, backward.is_needed = setting.devices[0], True
-    if not setting.channel.journal.work:  # its first
+    device_0, backward.is_needed = setting.devices[0], True
+    if not setting.channel.log.work:  # its first
         functions.rebind_early_names(setting.model.modules.values())
     given = arguments.tensors_among((args, kwargs))
     if setting.moves_arguments:
-        args, kwargs = arguments.brought_home((args, kwargs), given, home)
+        args, kwargs = arguments.brought_to_device_0((args, kwargs), given, device_0)
     scope = _scope_for(module, given, setting)
     try:
         output = _run(function, args, kwargs, scope, setting.model)
@@ -51,15 +51,15 @@ def call(module: nn.Module, function: Callable[..., Any], args: Any, kwargs: Any
         scope.log.write()
         setting.model.make_buffers_whole()
     _close_window(scope.weights, results)
-    return output if setting.output_device == home else arguments.delivered(output, setting.output_device)
+    return output if setting.output_device == device_0 else arguments.delivered(output, setting.output_device)
 
 
 def _scope_for(module: nn.Module, given: list[Tensor], setting: Setting) -> CallScope:
     model, devices = setting.model, setting.devices
     return CallScope(
         Splitter(devices, setting.dim, given),
-        Weights(model.parameters, model.buffers, devices, setting.channel, setting.no_sync, setting.habits),
-        CallLog(module, setting.channel.journal, devices),
+        Weights(model.parameters, model.buffers, devices, setting.channel, setting.no_sync, setting.used_weights),
+        WorkLog(module, setting.channel.log, devices),
         moves_host_tensors=any(tensor.is_cpu for tensor in given),
     )
 

@@ -36,10 +36,10 @@ class _Saved:
 
     def follow_hidden_edit(self) -> None:
         """On one device, backward computes with what was written past the version counter. So it does here."""
-        home, *others = (reference() for reference in self._copies)
-        if home is None or _torch.version(home) != self._version:
+        device_0, *others = (reference() for reference in self._copies)
+        if device_0 is None or _torch.version(device_0) != self._version:
             return
-        whole = home.detach().as_strided(*self._geometry)
+        whole = device_0.detach().as_strided(*self._geometry)
         rows = [whole] * len(self._copies) if self._axis is None else whole.split_with_sizes(self._sizes, self._axis)
         for copy, own in zip(others, rows[1:], strict=True):
             if copy is not None and copy.device != own.device:

@@ -195,7 +195,7 @@ class _Application:
     @staticmethod
     def _result(output: Any, form: _Form, flat: Iterator[Any]) -> Any:
         result, inner = form.value_from(flat), parts_of(output)
-        if inner is not None and (inner.family or inner.tensors[0] is not result._parts.tensors[0]):
+        if inner is not None and (inner.aliases or inner.tensors[0] is not result._parts.tensors[0]):
             inner.add_view(result._parts, Tensor.detach, detached=True)  # it shares memory with something else
         return result
 

@@ -6,7 +6,7 @@ from collections import Counter
 from torch import nn
 
 from dp_patch import _torch
-from dp_patch._common.call_log import Journal
+from dp_patch._common.call_log import CallLog
 from dp_patch._common.lock import LOCK
 from dp_patch._common.warnings import Site, warn_once
 from dp_patch._sharded.partition import Devices, Partition
@@ -16,10 +16,10 @@ _HEAVY = 2
 _FLOOR_BYTES = 1 << 14
 
 
-class CallLog:
-    def __init__(self, root: nn.Module, journal: Journal, devices: Devices) -> None:
+class WorkLog:
+    def __init__(self, root: nn.Module, call_log: CallLog, devices: Devices) -> None:
         self._root, self._kind = weakref.ref(root), type(root)
-        self._journal, self._devices = journal, devices
+        self._call_log, self._devices = call_log, devices
         self._paths: dict[int, str] | None = None
         self._work: Counter[Partition | None] = Counter()
         self._gathered: Counter[tuple[str, str]] = Counter()
@@ -51,11 +51,11 @@ class CallLog:
         warn_once(Site(self._kind, "", "forward"), problem, remedy, topic=topic)
 
     def write(self) -> None:
-        """Move what has been counted so far to the journal."""
+        """Move what has been counted so far to the log."""
         work, self._work = self._work, Counter()
         gathered, times, self._gathered, self._times = self._gathered, self._times, Counter(), Counter()
         with LOCK:
-            shares = self._journal.work
+            shares = self._call_log.work
             for rank, device in enumerate(self._devices):
                 shares.setdefault((rank, str(device)), 0.0)
             for partition, amount in work.items():
@@ -64,8 +64,8 @@ class CallLog:
                     share = amount * size / (partition.total if partition else 1)
                     shares[rank, str(device)] = shares.get((rank, str(device)), 0.0) + share
             for place, nbytes in gathered.items():
-                earlier_times, earlier_bytes = self._journal.gathers.get(place, (0, 0))
-                self._journal.gathers[place] = earlier_times + times[place], earlier_bytes + nbytes
+                earlier_times, earlier_bytes = self._call_log.gathers.get(place, (0, 0))
+                self._call_log.gathers[place] = earlier_times + times[place], earlier_bytes + nbytes
 
     def _running_path(self) -> str:
         if self._paths is None:

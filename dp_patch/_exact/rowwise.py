@@ -69,8 +69,8 @@ class _Rowwise(functools.partial[Any]):
 
     def __reduce__(self) -> Any:
         name = getattr(self, "__qualname__", "")
-        home: Any = sys.modules.get(self.__module__)
-        if name and functools.reduce(lambda owner, part: getattr(owner, part, None), name.split("."), home) is self:
+        device_0: Any = sys.modules.get(self.__module__)
+        if name and functools.reduce(lambda owner, part: getattr(owner, part, None), name.split("."), device_0) is self:
             return name  # as a decorator, it has taken the function's name
         return operator.getitem, (self.args, 0)
 
@@ -91,13 +91,13 @@ def run(function: Callable[..., Any], name: str, args: Any, kwargs: Any) -> Any:
     scope = current_scope()
     with paused():
         tensors = arguments.tensors_among((args, kwargs))
-        lane = None if _torch.is_transforming() else _lane_of(tensors, scope)
-        if lane is not None:
-            return _on_parts(function, name, (args, kwargs), tensors, scope, *lane)
+        sharing = None if _torch.is_transforming() else _sharing_of(tensors, scope)
+        if sharing is not None:
+            return _on_parts(function, name, (args, kwargs), tensors, scope, *sharing)
     return entries.run_whole(name, function, args, kwargs)
 
 
-def _lane_of(tensors: Sequence[Tensor], scope: Scope) -> tuple[int, Partition] | None:
+def _sharing_of(tensors: Sequence[Tensor], scope: Scope) -> tuple[int, Partition] | None:
     """The axis of the rows, and their partition. Where a tensor happens to be split must not decide what a row is."""
     splitter = scope.splitter if isinstance(scope, CallScope) else None
     dim = splitter.dim if splitter else 0
@@ -197,7 +197,7 @@ def _joined(results: Sequence[Any], name: str, axis: int, partition: Partition, 
 def _rows_joined(results: Sequence[Tensor], axis: int, partition: Partition, pieces: Sequence[_Pieces]) -> Tensor:
     sizes = tuple(own.shape[axis] for own in results)
     if 0 in sizes or tuple(own.device for own in results) != partition.places:
-        return torch.cat([own.to("cpu" if results[0].is_cpu else partition.home) for own in results], axis)
+        return torch.cat([own.to("cpu" if results[0].is_cpu else partition.device_0) for own in results], axis)
     own_partition = partition if sizes == partition.sizes else partition_of(partition.devices, partition.ranks, sizes)
     result = from_parts(results, axis, own_partition)
     for own in pieces:
@@ -214,7 +214,7 @@ class _OnDevice(TorchFunctionMode):
         self._scope, self._partition, self._rank = scope, partition, partition.ranks[index]
 
     def local(self, tensor: Tensor) -> Tensor:
-        if self._rank and self._scope.is_weight(tensor) and tensor.device == self._partition.home:
+        if self._rank and self._scope.is_weight(tensor) and tensor.device == self._partition.device_0:
             return self._scope.copies(tensor, self._partition)[self._rank]
         return tensor
 

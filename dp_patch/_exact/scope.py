@@ -12,7 +12,7 @@ from torch.overrides import TorchFunctionMode
 from dp_patch import _torch
 from dp_patch._exact import arguments
 from dp_patch._exact.copies import Copies
-from dp_patch._exact.log import CallLog
+from dp_patch._exact.log import WorkLog
 from dp_patch._exact.splitting import Splitter
 from dp_patch._exact.weights import Weights
 from dp_patch._sharded import dispatch
@@ -26,7 +26,7 @@ class CallScope(Scope):
 
     splitter: Splitter
     weights: Weights
-    log: CallLog
+    log: WorkLog
     moves_host_tensors: bool = False
     _copies: Copies = field(default_factory=Copies)
     _entries: list[None] = field(default_factory=list)  # one for each thread that is inside
@@ -34,10 +34,10 @@ class CallScope(Scope):
     @contextlib.contextmanager
     def active(self) -> Iterator[None]:
         """Run this thread's operators in the call, with device 0 as the current one."""
-        home, mode = self.splitter.devices[0], ExactMode(self)
+        device_0, mode = self.splitter.devices[0], ExactMode(self)
         self._entries.append(None)
         try:
-            with getattr(torch, home.type).device(home.index):
+            with getattr(torch, device_0.type).device(device_0.index):
                 try:
                     _torch.push_function_mode(mode)
                     yield

@@ -15,9 +15,9 @@ from dp_patch._transport.fingerprint import can_fingerprint
 from dp_patch._transport.link import link
 
 # By the id of the first weight that a call needed: the ids of all that it did. One that is out of date costs bytes.
-Habits = dict[int, list[int]]
+UsedWeights = dict[int, list[int]]
 
-_MOST_HABITS = 16
+_MOST_ENTRY_POINTS = 16
 _SMALLEST_BUCKET = 1 << 16
 
 
@@ -40,7 +40,7 @@ class Weights:
     devices: Devices
     channel: Channel
     no_sync: bool
-    habits: Habits
+    used_weights: UsedWeights
     transport: Transport | None = None  # from when a weight is first needed
     _with_grad: bool = field(default_factory=torch.is_grad_enabled)
     _sent: dict[int, _Sent] = field(default_factory=dict)
@@ -96,9 +96,9 @@ class Weights:
 
     def remember(self) -> None:
         if self._needed:
-            if len(self.habits) >= _MOST_HABITS:
-                self.habits.clear()
-            self.habits[next(iter(self._needed))] = list(self._needed)
+            if len(self.used_weights) >= _MOST_ENTRY_POINTS:
+                self.used_weights.clear()
+            self.used_weights[next(iter(self._needed))] = list(self._needed)
 
     def clear(self) -> None:
         self._sent.clear()
@@ -117,9 +117,9 @@ class Weights:
 
     def _bucket_for(self, source: Tensor) -> list[Tensor]:
         """All that the last such call needed. Without one, as much of what follows as has been needed so far."""
-        habit = self.habits.get(next(iter(self._needed)), ())
-        if id(source) in habit:
-            return list(self._unsent(habit, source))
+        used = self.used_weights.get(next(iter(self._needed)), ())
+        if id(source) in used:
+            return list(self._unsent(used, source))
         order = list(self.parameters if id(source) in self.parameters else self.buffers)
         bucket, room = [], max(_SMALLEST_BUCKET, self.bytes_needed) + source.nbytes
         for weight in self._unsent(order[order.index(id(source)) :], source):
@@ -146,7 +146,7 @@ class Weights:
         transport = self._opened()
         for sources, send in ((parameters, transport.send_parameters), (buffers, transport.send_buffers)):
             keys = list(map(id, sources))
-            # Home shares the source's memory and version counter, but is a tensor object of its own.
+            # Device 0 shares the source's memory and version counter, but is a tensor object of its own.
             columns = zip(map(Tensor.detach, sources), *send(sources, devices), strict=True)
             for key, source, copies in zip(keys, sources, columns, strict=True):
                 self._sent[key] = _Sent(source, _torch.version(source), copies, keys)
@@ -177,8 +177,8 @@ def _can_share_node(source: Tensor) -> bool:
 
 def _follow_hidden_edit(sent: _Sent) -> None:
     """On one device, backward computes with what was written past the version counter. So it does here."""
-    source, home = sent.source.detach(), sent.copies[0]
-    was_replaced = _torch.storage_key(source) != _torch.storage_key(home)
+    source, device_0 = sent.source.detach(), sent.copies[0]
+    was_replaced = _torch.storage_key(source) != _torch.storage_key(device_0)
     for copy in sent.copies if was_replaced else sent.copies[1:]:
         if was_replaced:
             _torch.set_data(copy, source.to(copy.device))

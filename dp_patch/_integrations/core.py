@@ -3,7 +3,7 @@
 from dp_patch._common.options import value_of as option
 from dp_patch._common.values import weighted_mean
 from dp_patch._common.warnings import Site, warn_once
-from dp_patch._replicas.pool import keep_journals
+from dp_patch._replicas.pool import keep_logs
 from dp_patch._replicas.running import RunningReplica, current_replica
 from dp_patch._replicas.state.batch import Batch
 from dp_patch._replicas.state.declarations import provide_rules
@@ -29,7 +29,7 @@ __all__ = [
     "drivers",
     "is_inside_no_sync",
     "is_written_for_replicas",
-    "keep_journals",
+    "keep_logs",
     "no_sync",
     "option",
     "provide_rules",

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from dp_patch._replicas import parameter
-from dp_patch._replicas.replica_set import Context
+from dp_patch._replicas.replica_set import ReplicaSet
 from dp_patch._transport.channel import Transport
 from dp_patch._transport.copies import with_own_storage
 from dp_patch._transport.link import Route, link
@@ -17,14 +17,14 @@ from dp_patch._transport.link import Route, link
 _requires_grad, _is_leaf = attrgetter("requires_grad"), attrgetter("is_leaf")
 
 
-def bind(context: Context, transport: Transport) -> None:
-    rows = zip(context.trees, _parameters(context, transport), _buffers(context, transport), strict=True)
-    for tree, parameters, buffers in rows:
-        tree.bind(context.snapshot, parameters, buffers)
+def bind(replica_set: ReplicaSet, transport: Transport) -> None:
+    rows = zip(replica_set.replicas, _parameters(replica_set, transport), _buffers(replica_set, transport), strict=True)
+    for replica, parameters, buffers in rows:
+        replica.bind(replica_set.snapshot, parameters, buffers)
 
 
-def _parameters(context: Context, transport: Transport) -> list[list[Tensor]]:
-    sources, devices = context.snapshot.parameters, context.devices
+def _parameters(replica_set: ReplicaSet, transport: Transport) -> list[list[Tensor]]:
+    sources, devices = replica_set.snapshot.parameters, replica_set.devices
     others = transport.send_parameters(sources, devices)
 
     # Device 0 shares the source's storage and version counter, but is a tensor object of its own.
@@ -37,26 +37,26 @@ def _parameters(context: Context, transport: Transport) -> list[list[Tensor]]:
         with torch.inference_mode(any(map(Tensor.is_inference, sources))):
             deque(map(Tensor.requires_grad_, compress(rows[0], trainable)), maxlen=0)
     classes = list(map(parameter.replica_class, map(type, sources)))
-    context.frozen = list(compress(count(), map(not_, trainable)))
+    replica_set.frozen = list(compress(count(), map(not_, trainable)))
     for row in rows:
-        parameter.disguise(row, classes)
-        if transport.differentiable and (frozen := context.frozen):
+        parameter.make_replica_parameters(row, classes)
+        if transport.differentiable and (frozen := replica_set.frozen):
             parameter.mark(map(row.__getitem__, frozen), parameter.GRADIENT_TARGET, map(sources.__getitem__, frozen))
         elif not transport.differentiable and row is not rows[0]:
             parameter.mark(compress(row, trainable), parameter.WANTS_GRAD, repeat(True))
     return rows
 
 
-def _buffers(context: Context, transport: Transport) -> list[list[Tensor]]:
-    """Buffers that have a rule or a batch axis are left as the source's, and handed out with the attributes."""
-    snapshot, layout = context.snapshot, context.snapshot.buffer_layout
+def _buffers(replica_set: ReplicaSet, transport: Transport) -> list[list[Tensor]]:
+    """Buffers that have a rule or a batch axis are left as the source's, and sent with the attributes."""
+    snapshot, layout = replica_set.snapshot, replica_set.snapshot.buffer_layout
     if not snapshot.buffers:
-        return [[] for _ in context.trees]
-    handed_out = {layout.places[entry] for entry in snapshot.survey.ruled_buffers if not _is_stock(context, entry)}
+        return [[] for _ in replica_set.replicas]
+    handed_out = {layout.places[entry] for entry in snapshot.tracker.ruled_buffers if not _is_stock(replica_set, entry)}
     places = [place for place in range(len(snapshot.buffers)) if place not in handed_out]
     sources = list(map(snapshot.buffers.__getitem__, places))
-    rows = [list(map(Tensor.detach, sources)), *transport.send_buffers(sources, context.devices)]
-    for column in compress(count(), map(snapshot.survey.resizable_buffers.__contains__, places)):
+    rows = [list(map(Tensor.detach, sources)), *transport.send_buffers(sources, replica_set.devices)]
+    for column in compress(count(), map(snapshot.tracker.resizable_buffers.__contains__, places)):
         for row in rows[1:]:
             row[column] = with_own_storage(row[column])
     if transport.differentiable:
@@ -69,9 +69,9 @@ def _buffers(context: Context, transport: Transport) -> list[list[Tensor]]:
     return full
 
 
-def _is_stock(context: Context, entry: int) -> bool:
-    layout = context.snapshot.buffer_layout
-    return context.rule((layout.owners[entry], layout.names[entry])).shared
+def _is_stock(replica_set: ReplicaSet, entry: int) -> bool:
+    layout = replica_set.snapshot.buffer_layout
+    return replica_set.rule((layout.owners[entry], layout.names[entry])).shared
 
 
 def _connect(sources: Sequence[Tensor], rows: list[list[Tensor]], route: Route | None = None) -> None:
@@ -89,9 +89,9 @@ def _connect(sources: Sequence[Tensor], rows: list[list[Tensor]], route: Route |
                 deque(map(row.__setitem__, places, linked), maxlen=0)
 
 
-def refreeze(context: Context) -> None:
+def refreeze(replica_set: ReplicaSet) -> None:
     """Unfreezing a replica's parameter has unfrozen the source's at once. Take that back, for the commit to decide."""
-    sources = context.snapshot.parameters
-    for place in compress(context.frozen, map(_requires_grad, map(sources.__getitem__, context.frozen))):
-        if any(parameter.WANTS_GRAD in vars(tree.parameters[place]) for tree in context.trees):
+    sources = replica_set.snapshot.parameters
+    for place in compress(replica_set.frozen, map(_requires_grad, map(sources.__getitem__, replica_set.frozen))):
+        if any(parameter.WANTS_GRAD in vars(replica.parameters[place]) for replica in replica_set.replicas):
             sources[place].requires_grad_(False)

@@ -14,9 +14,9 @@ from dp_patch._common.lock import LOCK
 from dp_patch._common.values import tensors_in
 from dp_patch._patching import without_our_wrapper
 from dp_patch._replicas import lease as _lease
-from dp_patch._replicas import pool, running, scatter
+from dp_patch._replicas import running, scatter
 from dp_patch._replicas.lease import Lease
-from dp_patch._replicas.pool import Cache, Request
+from dp_patch._replicas.pool import Pool, Request, pool_of, release_all
 from dp_patch._replicas.replica import is_replica
 from dp_patch._replicas.run import faults
 from dp_patch._replicas.run import threads as _run
@@ -32,7 +32,7 @@ def forward(wrapper: Wrapper, inputs: Any, kwargs: Any) -> Any:
     try:
         outputs = _apply(wrapper, replicas, inputs, module_kwargs, lent and lent[1])
     finally:
-        if lent and not lent[1].exposed:
+        if lent and not lent[1].held_by_user:
             replicas.clear()  # the frames of a traceback may hold the list
         del replicas, inputs, module_kwargs
         if lent:
@@ -50,7 +50,7 @@ def _scatter_and_replicate(wrapper: Wrapper, inputs: Any, kwargs: Any) -> tuple[
         if not inputs and not kwargs:
             inputs, kwargs = ((),), ({},)
         batch = Batch.of(list(zip(inputs, kwargs, strict=False)), wrapper.dim)
-        request = Request(batch, wrapper.dim, no_sync.is_inside(wrapper), exposed=not _has_stock_steps(wrapper))
+        request = Request(batch, wrapper.dim, no_sync.is_inside(wrapper), held_by_user=not _has_stock_steps(wrapper))
         replicas = _with_request(request, wrapper.replicate, module, wrapper.device_ids[: len(inputs)])
         return replicas, inputs, kwargs
     finally:
@@ -61,10 +61,10 @@ def _scatter_and_replicate(wrapper: Wrapper, inputs: Any, kwargs: Any) -> tuple[
 
 
 def _apply(wrapper: Wrapper, replicas: Sequence[nn.Module], inputs: Any, kwargs: Any, lease: Lease | None) -> Any:
-    if lease is None or not lease.exposed or lease.context.batch is None:
+    if lease is None or not lease.held_by_user or lease.replica_set.batch is None:
         return wrapper.parallel_apply(replicas, inputs, kwargs)
     # A subclass may run the replicas by its own means. Then we write back for it.
-    runs, started = lease.runs, lease.begin(lease.context.batch)
+    runs, started = lease.runs, lease.begin(lease.replica_set.batch)
     outputs = wrapper.parallel_apply(replicas, inputs, kwargs)
     if lease.runs == runs:
         _commit(lease, started, outputs, threads=set())
@@ -74,7 +74,7 @@ def _apply(wrapper: Wrapper, replicas: Sequence[nn.Module], inputs: Any, kwargs:
 class Replicas(list[nn.Module]):
     """The list that ``replicate`` returns. Dropping it frees the replicas' memory at once, as in stock."""
 
-    lent: tuple[Cache, Lease] | None = None
+    lent: tuple[Pool, Lease] | None = None
 
     def __del__(self) -> None:
         lent, self.lent = self.lent, None
@@ -82,7 +82,7 @@ class Replicas(list[nn.Module]):
         if lent:
             lent[1].list_dropped = True
         # A finalizer can run anywhere, so it must not wait. What it misses, the next call takes back.
-        if lent and lent[1].exposed and LOCK.acquire(blocking=False):
+        if lent and lent[1].held_by_user and LOCK.acquire(blocking=False):
             try:
                 lent[0].reclaim()
             finally:
@@ -97,12 +97,12 @@ def replicate(
     wrapped: Callable[..., Any], /, network: nn.Module, devices: Sequence[Any], detach: bool = False
 ) -> list[nn.Module]:
     if devices and not is_replica(network):
-        cache = pool.cache_of(network)
-        lease = cache.lend(network, _torch.devices_of(devices), detach, _pending.request or Request())
+        pool = pool_of(network)
+        lease = pool.lend(network, _torch.devices_of(devices), detach, _pending.request or Request())
         if lease:
-            replicas = Replicas(tree.modules[0] for tree in lease.context.trees)
-            replicas.lent = cache, lease
-            cache.await_return(lease)
+            replicas = Replicas(replica.modules[0] for replica in lease.replica_set.replicas)
+            replicas.lent = pool, lease
+            pool.await_return(lease)
             return replicas
     return wrapped(network, devices, detach)  # type: ignore[no-any-return]
 
@@ -123,7 +123,7 @@ def parallel_apply(
     devices: Sequence[Any] | None = None,
 ) -> list[Any]:
     count = len(modules)
-    if not count or any(given is not None and len(given) != count for given in (inputs, kwargs_tup, devices)):
+    if not count or any(sent is not None and len(sent) != count for sent in (inputs, kwargs_tup, devices)):
         return wrapped(modules, inputs, kwargs_tup, devices)  # type: ignore[no-any-return]
     kwargs = kwargs_tup or [{}] * count
     leases = _leases_of(modules)
@@ -133,7 +133,7 @@ def parallel_apply(
         for position, replica in zip(positions, lease.begin(batch), strict=True):
             started[position] = replica
     places = _devices_for(devices or [None] * count, started)
-    site = leases[0][0].context.outline.site(0, "forward") if leases and count > 1 else None
+    site = leases[0][0].replica_set.module_layout.site(0, "forward") if leases and count > 1 else None
     generators = site and faults.Generators(site, places)
     try:
         outcomes = _run.run(modules, inputs, kwargs, places, started)
@@ -150,7 +150,7 @@ def parallel_apply(
             )
         if site and generators:
             generators.check()
-            is_divided = started[leases[0][1][0]].batch.splits or any(leases[0][0].context.presets)
+            is_divided = started[leases[0][1][0]].batch.splits or any(leases[0][0].replica_set.presets)
             if not is_divided and outputs[0] is not None:
                 faults.check_split(site, list(zip(inputs, kwargs, strict=True)))
         return outputs
@@ -159,24 +159,24 @@ def parallel_apply(
 
 
 def _leases_of(modules: Sequence[nn.Module]) -> list[tuple[Lease, list[int]]]:
-    if isinstance(modules, Replicas) and modules.lent and not modules.lent[1].exposed:
+    if isinstance(modules, Replicas) and modules.lent and not modules.lent[1].held_by_user:
         return [(modules.lent[1], list(range(len(modules))))]
     return _lease.find(modules)
 
 
-def _devices_for(given: Sequence[Any], replicas: Sequence[running.RunningReplica | None]) -> list[torch.device]:
+def _devices_for(sent: Sequence[Any], replicas: Sequence[running.RunningReplica | None]) -> list[torch.device]:
     """Where none is given, a replica runs on its own device. Stock takes the current one for all."""
     own = [
         replica.device
-        for device, replica in zip(given, replicas, strict=True)
+        for device, replica in zip(sent, replicas, strict=True)
         if replica and device in (None, replica.device.index)
     ]
-    return own if len(own) == len(given) else _torch.devices_of(given)
+    return own if len(own) == len(sent) else _torch.devices_of(sent)
 
 
 def _batch_for(lease: Lease, arguments: list[Any]) -> Batch:
-    if not lease.exposed and lease.context.batch:
-        return lease.context.batch
+    if not lease.held_by_user and lease.replica_set.batch:
+        return lease.replica_set.batch
     return Batch.of(arguments, scatter.dim_of(arguments[0]) if lease.dim is None else lease.dim)
 
 
@@ -198,7 +198,7 @@ def _commit(lease: Lease, replicas: list[running.RunningReplica], outputs: Any, 
     running.replay(replicas)
     if options.current is None:  # another thread has called `disable()` meanwhile
         with warnings.Postponed():
-            pool.release_all()
+            release_all()
 
 
 class _Pending(threading.local):
@@ -224,11 +224,11 @@ def _has_stock_steps(wrapper: Wrapper) -> bool:
     return all(map(_torch.is_stock, map(without_our_wrapper, (*methods, module.replicate, module.parallel_apply))))
 
 
-def check_devices(weights: Iterable[torch.Tensor], home: torch.device) -> None:
+def check_devices(weights: Iterable[torch.Tensor], device_0: torch.device) -> None:
     for tensor in weights:
-        if tensor.device != home:
+        if tensor.device != device_0:
             raise RuntimeError(
-                f"module must have its parameters and buffers on device {home} (device_ids[0]) "
+                f"module must have its parameters and buffers on device {device_0} (device_ids[0]) "
                 f"but found one of them on device: {tensor.device}"
             ) from None
 

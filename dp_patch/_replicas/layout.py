@@ -26,7 +26,7 @@ def attributes_of(module: nn.Module) -> Table:
     return _torch.script_attributes(module) if _torch.is_scripted(type(module)) else vars(module)
 
 
-class Layout:
+class TableLayout:
     """Where the children, the parameters or the buffers of a tree are registered. It holds none of them.
 
     Attributes:
@@ -75,11 +75,11 @@ class Layout:
         start = bisect.bisect_left(self.owners, owner)
         return self.names[start : start + self._lengths[owner]]
 
-    def has_names_of(self, other: "Layout") -> bool:
+    def has_names_of(self, other: "TableLayout") -> bool:
         return self.names == other.names and self.owners == other.owners
 
 
-class Outline:
+class ModuleLayout:
     """The modules of a tree, each once, in the order of ``modules()``. It refers to them weakly.
 
     Attributes:
@@ -107,7 +107,7 @@ class Outline:
         overriding = set(filter(_torch.overrides_replication, set(self.kinds)))
         self.rebuilt = [position for position, kind in enumerate(self.kinds) if kind in overriding]
         self.scripted = {position for position in self.rebuilt if _torch.is_scripted(self.kinds[position])}
-        self.children = Layout([table_of(module, _torch.CHILDREN) for module in modules])
+        self.children = TableLayout([table_of(module, _torch.CHILDREN) for module in modules])
         self.child_positions = list(map(self.index.__getitem__, self.children.place_of))
 
     @property

@@ -14,9 +14,9 @@ from dp_patch._common import warnings
 from dp_patch._common.lock import LOCK
 from dp_patch._common.values import MISSING
 from dp_patch._replicas import bind_weights
-from dp_patch._replicas.copy_attributes.sender import Handout
-from dp_patch._replicas.replica import Changes, Namespace
-from dp_patch._replicas.replica_set import Context, Restorer, Step
+from dp_patch._replicas.copy_attributes.sender import AttributeSender
+from dp_patch._replicas.replica import Changes, ReplicaDict
+from dp_patch._replicas.replica_set import BackTranslator, ReplicaSet, Step
 from dp_patch._replicas.run import diagnosis
 from dp_patch._replicas.running import RunningReplica
 from dp_patch._replicas.state.batch import Batch
@@ -27,125 +27,128 @@ from dp_patch._transport.channel import Transport
 
 
 class Lease:
-    """The steps of a call, in order: ``dress``, ``begin``, then ``commit`` or ``roll_back``, and at last ``strip``.
+    """The steps of a call, in order: ``dress``, ``begin``, then ``commit`` or ``roll_back``, and at last ``clear``.
 
     Attributes:
-        exposed: other code can get at the replicas outside their forward, so they must be checked for its writes.
+        held_by_user: other code can get at the replicas outside their forward, so they must be checked for its writes.
         runs: how many forwards were committed. Hand-written loops may run the same replicas again and again.
     """
 
-    def __init__(self, context: Context, transport: Transport, dim: int | None, exposed: bool) -> None:
-        self.context, self.transport, self.dim, self.exposed = context, transport, dim, exposed
+    def __init__(self, replica_set: ReplicaSet, transport: Transport, dim: int | None, held_by_user: bool) -> None:
+        self.replica_set, self.transport, self.dim, self.held_by_user = replica_set, transport, dim, held_by_user
         self.runs = 0
-        self.awaited_backward, self.is_stripped = -1, False
+        self.awaited_backward, self.is_cleared = -1, False
         self._last_batch: Batch | None = None
         self.list_dropped = False  # the caller has let go of the list that `replicate` returned
         self._shared_before: dict[Any, Any] = {}
-        context.presets = [{} for _ in context.trees]
+        replica_set.presets = [{} for _ in replica_set.replicas]
 
     def dress(self) -> None:
         """Refresh the trees from the source, bind the weights, and hand out what cannot be shared."""
-        context = self.context
+        replica_set = self.replica_set
         with warnings.Postponed(), _torch.outside_inference_mode(grad=self.transport.differentiable):
-            with LOCK, context:
-                for tree in context.trees:
-                    tree.refresh(context.snapshot, context.sources)
-                bind_weights.bind(context, self.transport)
-                Handout(context).give_all()
-            for tree in context.trees:
-                tree.seal()
+            with LOCK, replica_set:
+                for replica in replica_set.replicas:
+                    replica.refresh(replica_set.snapshot, replica_set.sources)
+                bind_weights.bind(replica_set, self.transport)
+                AttributeSender(replica_set).send_all()
+            for replica in replica_set.replicas:
+                replica.record_baseline()
             self._record()
 
     def live_with_replicas(self) -> None:
         """Whoever holds the replicas may run them at any time, so they keep us alive."""
-        for tree in self.context.trees:
-            if type(tree.spaces[0]) is Namespace:
-                tree.spaces[0].lease = self
+        for replica in self.replica_set.replicas:
+            if type(replica.dicts[0]) is ReplicaDict:
+                replica.dicts[0].lease = self
 
     def begin(self, batch: Batch) -> list[RunningReplica]:
-        context = self.context
-        if self.exposed:
+        replica_set = self.replica_set
+        if self.held_by_user:
             self._set_aside_presets()
-            again, other_batch = self.runs > 0, self.runs == 0 and batch != context.batch
-            context.batch = batch
+            again, other_batch = self.runs > 0, self.runs == 0 and batch != replica_set.batch
+            replica_set.batch = batch
             if again or other_batch:
                 self._give_again(reductions=again)
-        self._shared_before = shared.before_first_call(context)
-        sources, tables = context.outline.modules(), context.snapshot.survey.hook_tables()
-        pairs = zip(context.trees[: batch.replicas], context.devices, strict=False)
-        return [RunningReplica(rank, device, batch, tree, sources, tables) for rank, (tree, device) in enumerate(pairs)]
+        self._shared_before = shared.before_first_call(replica_set)
+        sources, tables = replica_set.module_layout.modules(), replica_set.snapshot.tracker.hook_tables()
+        pairs = zip(replica_set.replicas[: batch.replicas], replica_set.devices, strict=False)
+        return [
+            RunningReplica(rank, device, batch, replica, sources, tables)
+            for rank, (replica, device) in enumerate(pairs)
+        ]
 
     def commit(self, replicas: Sequence[RunningReplica], threads: set[int]) -> None:
         """Write back what the replicas did. If that cannot be done, nothing is."""
-        context, batch = self.context, replicas[0].batch
-        changes = [replica.tree.changes() for replica in replicas]
-        with warnings.Postponed(), LOCK, context:
-            bind_weights.refreeze(context)
-            restorers = [Restorer(context, replica.tree) for replica in replicas]
+        replica_set, batch = self.replica_set, replicas[0].batch
+        changes = [replica.replica.changes() for replica in replicas]
+        with warnings.Postponed(), LOCK, replica_set:
+            bind_weights.refreeze(replica_set)
+            translators = [BackTranslator(replica_set, replica.replica) for replica in replicas]
             try:
-                structure = adoption.Adoption(context, restorers[0], changes)
-                buffer_writes = buffers.BufferWrites(context, batch, restorers, changes)
+                structure = adoption.StructureWrites(replica_set, translators[0], changes)
+                buffer_writes = buffers.BufferWrites(replica_set, batch, translators, changes)
                 steps = [*structure.plan(), *buffer_writes.plan()]
-                steps += AttributeWrites(context, batch, restorers, structure, buffer_writes).plan(changes)
+                steps += AttributeWrites(replica_set, batch, translators, structure, buffer_writes).plan(changes)
             except BaseException:
                 self._undo(changes)
                 raise
             _take_all(steps)
             handles.watch_tensor_hooks(replicas, functools.partial(_after_this_backward, weakref.ref(self)))
             handles.redirect_to_source(replicas, structure.rehooked)
-            shared.after_first_call(context, batch, self._shared_before, threads)
-            context.journal.last_batch = self._last_batch = batch
+            shared.after_first_call(replica_set, batch, self._shared_before, threads)
+            replica_set.log.last_batch = self._last_batch = batch
             self._finish(changes)
 
     def commit_after_backward(self) -> None:
         """Write back the attributes that were set during a backward, as Grad-CAM's tensor hooks do."""
         with warnings.Postponed(), LOCK:
             self.awaited_backward = -1
-            if (batch := self._last_batch) is None or self.is_stripped:
+            if (batch := self._last_batch) is None or self.is_cleared:
                 return
             # The rules have been applied to the forward's writes already.
-            context = dataclasses.replace(self.context, attributes={}, buffers={})
-            trees = context.trees[: batch.replicas]
-            changes = [tree.changes() for tree in trees]
-            with context:
-                restorers = [Restorer(context, tree) for tree in trees]
-                structure = adoption.Adoption(context, restorers[0], changes)
-                buffer_writes = buffers.BufferWrites(context, batch, restorers, changes)
-                attribute_writes = AttributeWrites(context, batch, restorers, structure, buffer_writes)
+            replica_set = dataclasses.replace(self.replica_set, attributes={}, buffers={})
+            replicas = replica_set.replicas[: batch.replicas]
+            changes = [replica.changes() for replica in replicas]
+            with replica_set:
+                translators = [BackTranslator(replica_set, replica) for replica in replicas]
+                structure = adoption.StructureWrites(replica_set, translators[0], changes)
+                buffer_writes = buffers.BufferWrites(replica_set, batch, translators, changes)
+                attribute_writes = AttributeWrites(replica_set, batch, translators, structure, buffer_writes)
                 _take_all([*buffer_writes.plan(), *attribute_writes.plan(changes)])
-            for tree, own in zip(trees, changes, strict=True):
-                tree.accept(own)
+            for replica, own in zip(replicas, changes, strict=True):
+                replica.accept(own)
 
     def roll_back(self, error: BaseException, names_in_code: frozenset[str]) -> None:
         """Drop what the replicas wrote, and tell the user if an attribute is the likely cause."""
-        context = self.context
-        with LOCK, context:
-            bind_weights.refreeze(context)
-            diagnosis.annotate(error, context, names_in_code)
-            context.snapshot.survey.look_at_everything_again()
-        self._undo([tree.changes() for tree in context.trees])
+        replica_set = self.replica_set
+        with LOCK, replica_set:
+            bind_weights.refreeze(replica_set)
+            diagnosis.annotate(error, replica_set, names_in_code)
+            replica_set.snapshot.tracker.look_at_everything_again()
+        self._undo([replica.changes() for replica in replica_set.replicas])
 
     def abandon(self) -> None:
         """The replicas are in an unknown state, and may still be running. They are never used again."""
-        for tree in self.context.trees:
-            tree.tangled = True
+        for replica in self.replica_set.replicas:
+            replica.is_reusable = False
 
     @property
-    def is_tangled(self) -> bool:
-        return any(tree.tangled for tree in self.context.trees)
+    def is_spoilt(self) -> bool:
+        return not all(replica.is_reusable for replica in self.replica_set.replicas)
 
     def is_held(self) -> bool:
-        return any(tree.is_held() for tree in self.context.trees)
+        return any(replica.is_held() for replica in self.replica_set.replicas)
 
-    def strip(self, waited: bool) -> list[bool]:
+    def clear(self, waited: bool) -> list[bool]:
         """Empty the trees, which nobody holds. Returns for each whether it can be used again."""
-        if waited or self.exposed:
-            for tree in self.context.trees:
-                tree.changes()  # made by their holder, or during backward
+        if waited or self.held_by_user:
+            for replica in self.replica_set.replicas:
+                replica.changes()  # made by their holder, or during backward
         self.leave_replicas()
-        self.is_stripped = True
-        self.context.attributes.clear()  # they refer to the replicas, and would be counted in the next call
-        return [not self.is_tangled and tree.strip() for tree in self.context.trees]
+        self.is_cleared = True
+        self.replica_set.attributes.clear()  # they refer to the replicas, and would be counted in the next call
+        return [not self.is_spoilt and replica.clear() for replica in self.replica_set.replicas]
 
     def give_up(self) -> None:
         """We stop waiting for these replicas.
@@ -154,60 +157,62 @@ class Lease:
         collector cannot see through autograd. Once backward has run, the replica can do without the history.
         """
         if self.runs and self.list_dropped and self.transport.route.was_taken:
-            for tree in self.context.trees:
-                tree.drop_histories()
+            for replica in self.replica_set.replicas:
+                replica.drop_histories()
             self.leave_replicas()
 
     def leave_replicas(self) -> None:
-        for tree in self.context.trees:
-            if type(tree.spaces[0]) is Namespace:
-                tree.spaces[0].lease = None
+        for replica in self.replica_set.replicas:
+            if type(replica.dicts[0]) is ReplicaDict:
+                replica.dicts[0].lease = None
 
     def rank_of(self, module: object) -> int | None:
-        return next((rank for rank, tree in enumerate(self.context.trees) if id(module) in tree.index), None)
+        return next(
+            (rank for rank, replica in enumerate(self.replica_set.replicas) if id(module) in replica.index), None
+        )
 
     def _record(self) -> None:
-        buffers.record(self.context)
-        adoption.record(self.context)
+        buffers.record(self.replica_set)
+        adoption.record(self.replica_set)
 
     def _set_aside_presets(self) -> None:
         """What was set on the replicas since they were made or last ran is not the forward's doing."""
-        for tree, presets in zip(self.context.trees, self.context.presets, strict=True):
-            changes = tree.changes()
+        for replica, presets in zip(self.replica_set.replicas, self.replica_set.presets, strict=True):
+            changes = replica.changes()
             for position, names in changes.attributes.items():
                 for name in names:
-                    presets.setdefault((position, name), tree.baseline[position].get(name, MISSING))
-            tree.accept(changes)
+                    presets.setdefault((position, name), replica.baseline[position].get(name, MISSING))
+            replica.accept(changes)
         self._record()
 
     def _give_again(self, reductions: bool) -> None:
-        context = self.context
+        replica_set = self.replica_set
         if any(
-            given.rule.reduce or given.depends_on_batch
-            for given in (*context.attributes.values(), *context.buffers.values())
+            sent.rule.reduce or sent.depends_on_batch
+            for sent in (*replica_set.attributes.values(), *replica_set.buffers.values())
         ):
-            with LOCK, context, _torch.outside_inference_mode(grad=torch.is_grad_enabled()):
-                Handout(context).give_again(
-                    lambda given: bool(given.rule.reduce) if reductions else given.depends_on_batch
+            with LOCK, replica_set, _torch.outside_inference_mode(grad=torch.is_grad_enabled()):
+                AttributeSender(replica_set).send_again(
+                    lambda sent: bool(sent.rule.reduce) if reductions else sent.depends_on_batch
                 )
-            for tree in context.trees:
-                tree.accept(tree.changes())
+            for replica in replica_set.replicas:
+                replica.accept(replica.changes())
             self._record()
 
     def _finish(self, changes: Sequence[Changes]) -> None:
         """Let go of the values from before the call. Through their graphs they could hold every earlier call's."""
-        context = self.context
+        replica_set = self.replica_set
         self.runs += 1
         self._shared_before = {}
-        for tree, own in zip(context.trees, changes, strict=False):
-            tree.accept(own)
-        for table in (context.attributes, context.buffers):
-            for given in table.values():
-                given.forget_call()
+        for replica, own in zip(replica_set.replicas, changes, strict=False):
+            replica.accept(own)
+        for table in (replica_set.attributes, replica_set.buffers):
+            for sent in table.values():
+                sent.forget_call()
 
     def _undo(self, changes: Sequence[Changes]) -> None:
-        for tree, own in zip(self.context.trees, changes, strict=False):
-            tree.undo(own)
+        for replica, own in zip(self.replica_set.replicas, changes, strict=False):
+            replica.undo(own)
 
 
 def _after_this_backward(reference: Callable[[], Lease | None]) -> None:
@@ -245,7 +250,7 @@ def find(modules: Sequence[nn.Module]) -> list[tuple[Lease, list[int]]]:
         if sorted(ranks.values()) == list(range(len(ranks))) and ranks:
             found.append((lease, sorted(ranks, key=ranks.__getitem__)))
         elif ranks:
-            site = lease.context.outline.site(0, "forward")
+            site = lease.replica_set.module_layout.site(0, "forward")
             problem = f"runs on replicas {list(ranks.values())} of one set, so what it writes is dropped, as in stock"
             warnings.warn_once(site, problem, "Pass parallel_apply the first replicas of a set, each once.")
     return found

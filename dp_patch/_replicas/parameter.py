@@ -76,7 +76,7 @@ def replica_class(kind: type) -> type:
     return type(kind.__name__, (ReplicaParameter, kind), {"source_class": kind})
 
 
-def disguise(copies: Sequence[Tensor], classes: Sequence[type]) -> None:
+def make_replica_parameters(copies: Sequence[Tensor], classes: Sequence[type]) -> None:
     """Turn plain tensors into replica parameters. Tensor subclasses keep their class."""
     if set(map(type, copies)) == {Tensor}:
         deque(map(object.__setattr__, copies, repeat("__class__"), classes), maxlen=0)

@@ -173,7 +173,7 @@ def _referent(value: Any) -> Any:
     return value
 
 
-class Growing:
+class SearchedContainers:
     """How far long lists and dicts have been searched in vain, so that a later search starts there.
 
     A hook for one step often closes over the results of all steps so far. They are not kept alive.
@@ -204,7 +204,7 @@ class Tracer:
         is_member: recognises the ends of the ways.
         helpers: the ids of the ordinary objects to look into.
         known: containers that lead nowhere, by id. They are skipped.
-        growing: for skipping the earlier items of long containers.
+        searched: for skipping the earlier items of long containers.
 
     Attributes:
         route: the objects that lead to the tree, by id.
@@ -216,9 +216,9 @@ class Tracer:
         is_member: Callable[[object], bool],
         helpers: Collection[int] = (),
         known: dict[int, Any] | None = None,
-        growing: Growing | None = None,
+        searched: SearchedContainers | None = None,
     ) -> None:
-        self._is_member, self._helpers, self._known, self._growing = is_member, set(helpers), known or {}, growing
+        self._is_member, self._helpers, self._known, self._searched = is_member, set(helpers), known or {}, searched
         self.route: dict[int, Any] = {}
         self.kinds: dict[int, _Kind] = {}
         self._seen: dict[int, Any] = {}
@@ -244,9 +244,9 @@ class Tracer:
                 if (key := reached.pop()) not in self.route:
                     self.route[key] = self._seen[key]
                     reached += self._holders.get(key, ())
-            for key, node in found.items() if self._growing else ():
+            for key, node in found.items() if self._searched else ():
                 if _is_long(node) and key not in self.route:
-                    self._growing.note(node)  # type: ignore[union-attr]
+                    self._searched.note(node)  # type: ignore[union-attr]
         return id(value) in self.route
 
     def dead_ends(self) -> dict[int, Any]:
@@ -265,7 +265,7 @@ class Tracer:
                 if self._is_member(node) or id(node) in self._known or not (kind := _kind_of(node, self._helpers)):
                     continue
                 self.kinds[id(node)] = kind
-                news = self._growing.news_of(node) if self._growing and _is_long(node) else None
+                news = self._searched.news_of(node) if self._searched and _is_long(node) else None
                 parts = kind.parts(node) if news is None else news
                 parts = list(compress(parts, compound_mask(parts)))
                 budget.spend(len(parts), depth)

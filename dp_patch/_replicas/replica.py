@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from dp_patch import _torch
 from dp_patch._common.values import MISSING, TooLarge, compound_mask, identical, map_tensors
-from dp_patch._replicas.layout import Layout, Outline, table_of
+from dp_patch._replicas.layout import ModuleLayout, TableLayout, table_of
 from dp_patch._replicas.references import Translator
 from dp_patch._replicas.state.merge import equal_constants
 from dp_patch._replicas.tables import Table, TableWatch, changed_values, differing_names
@@ -25,7 +25,7 @@ _TABLES = frozenset(TABLES)
 _NO_TABLES = TableWatch(())
 
 
-class Namespace(dict[str, Any]):
+class ReplicaDict(dict[str, Any]):
     """A replica's ``__dict__``.
 
     ``Module.__setattr__`` alone asks for the parameters with ``get``, in order to refuse a tensor under a
@@ -42,21 +42,21 @@ class Namespace(dict[str, Any]):
 class Parameters(dict[str, Any]):
     """A replica's ``_parameters``. As in stock, its weights are in its ``vars()`` too, so edits must reach both."""
 
-    __slots__ = ("space",)
-    space: Callable[[], Any]
+    __slots__ = ("own_dict",)
+    own_dict: Callable[[], Any]
 
     def __setitem__(self, name: str, value: Any) -> None:
         super().__setitem__(name, value)
-        if (space := self.space()) is not None:
-            space[name] = value
+        if (own_dict := self.own_dict()) is not None:
+            own_dict[name] = value
 
     def __delitem__(self, name: str) -> None:
         super().__delitem__(name)
-        dict.pop(self.space() or {}, name, None)
+        dict.pop(self.own_dict() or {}, name, None)
 
     def pop(self, name: str, /, *default: Any) -> Any:
         if name in self:
-            dict.pop(self.space() or {}, name, None)
+            dict.pop(self.own_dict() or {}, name, None)
         return super().pop(name, *default)
 
     def update(self, *args: Any, **kwargs: Any) -> None:  # type: ignore[override]
@@ -72,30 +72,30 @@ class Parameters(dict[str, Any]):
 
 
 def is_replica(module: nn.Module) -> bool:
-    return type(vars(module)) is Namespace
+    return type(vars(module)) is ReplicaDict
 
 
 class Changes(NamedTuple):
-    """What was written to a tree since its baseline."""
+    """What was written to a replica since its baseline."""
 
     attributes: dict[int, list[str]]  # the names, by module
     tables: list[tuple[str, int, Table]]  # the kind, the module, and the earlier contents
 
 
-class Tree:
-    """The replica modules, in the outline's order.
+class Replica:
+    """The replica modules, in the layout's order.
 
     Attributes:
-        spaces: their ``__dict__``.
+        dicts: their ``__dict__``.
         tables: their own tables, by kind.
-        baseline: copies of ``spaces``, against which writes are found.
+        baseline: copies of ``dicts``, against which writes are found.
         overridden: the attributes that a module's own replication has set, which we leave alone.
-        tangled: references to its modules were added or removed, so we cannot tell who else holds it.
+        is_reusable: false once references to its modules were added or removed, since we cannot tell who holds it.
     """
 
-    def __init__(self, outline: Outline) -> None:
-        size = len(outline.kinds)
-        self._outline = outline
+    def __init__(self, module_layout: ModuleLayout) -> None:
+        size = len(module_layout.kinds)
+        self._module_layout = module_layout
         self.tables: dict[str, list[Any]] = {
             kind: _several(dict, size) for kind in (*REGISTRIES, _torch.FORMER_PARAMETERS)
         }
@@ -106,20 +106,20 @@ class Tree:
         self._watched: list[Table] = list(chain.from_iterable(self.tables[kind] for kind in TABLES))
         self._all_tables = [*self._watched, *self.tables[_torch.NON_PERSISTENT]]
         self._own = [self.tables.get(kind) or [True] * size for kind in _OWN]
-        self.spaces: list[Table] = _several(Namespace, size)
-        for table, space in zip(self.tables[_torch.PARAMETERS], self.spaces, strict=True):
-            table.space = weakref.ref(space)
-        self.modules: list[Any] = list(map(object.__new__, outline.kinds))
-        deque(map(object.__setattr__, self.modules, repeat("__dict__"), self.spaces), maxlen=0)
+        self.dicts: list[Table] = _several(ReplicaDict, size)
+        for table, own_dict in zip(self.tables[_torch.PARAMETERS], self.dicts, strict=True):
+            table.own_dict = weakref.ref(own_dict)
+        self.modules: list[Any] = list(map(object.__new__, module_layout.kinds))
+        deque(map(object.__setattr__, self.modules, repeat("__dict__"), self.dicts), maxlen=0)
         self.index = dict(zip(map(id, self.modules), count()))
         self.baseline: list[Table] = _several(dict, size)
         self.parameters: Sequence[Tensor] = ()
         self.buffers: list[Tensor] = []
         self.overridden: set[tuple[int, str]] = set()
         self.translator: Translator | None = None
-        self.tangled = False
-        self._mirrored: list[Table | None] = [None] * size  # the version of the source that each space shows
-        self._dirty: set[int] = set()  # spaces that hold more than that
+        self.is_reusable = True
+        self._mirrored: list[Table | None] = [None] * size  # the version of the source that each dict shows
+        self._dirty: set[int] = set()  # dicts that hold more than that
         self._unbased: set[int] = set()
         self._not_copied: set[int] = set()  # modules that chose to be their own replica
         self._table_watch = _NO_TABLES
@@ -127,7 +127,7 @@ class Tree:
         self._filled: list[Table] = []  # the tables that had anything in them when the call began
         self._watched_too = 0  # how many of those a later watch refers to
         self._with_none: set[int] = set()
-        self._layout = Layout([])  # of the parameters that the spaces have names for
+        self._layout = TableLayout([])  # of the parameters that the dicts have names for
 
     @functools.cached_property
     def places_of_hooks(self) -> dict[int, int]:
@@ -144,10 +144,10 @@ class Tree:
             self.hook_tables[position].update(hooks)
         for position, names in snapshot.non_persistent:
             self.tables[_torch.NON_PERSISTENT][position].update(names)
-        for position in self._outline.rebuilt:
+        for position in self._module_layout.rebuilt:
             self._rebuild(position, sources[position])
-        children = list(map(self.modules.__getitem__, self._outline.child_positions))
-        self._outline.children.fill(self.tables[_torch.CHILDREN], children)
+        children = list(map(self.modules.__getitem__, self._module_layout.child_positions))
+        self._module_layout.children.fill(self.tables[_torch.CHILDREN], children)
 
     def bind(self, snapshot: Snapshot, parameters: Sequence[Tensor], buffers: list[Tensor]) -> None:
         self.parameters, self.buffers = parameters, buffers
@@ -161,26 +161,26 @@ class Tree:
     def assign(self, position: int, name: str, value: Any) -> None:
         if (position, name) not in self.overridden:
             if value is MISSING:
-                self.spaces[position].pop(name, None)
+                self.dicts[position].pop(name, None)
             else:
-                self.spaces[position][name] = value
+                self.dicts[position][name] = value
             self._dirty.add(position)
             self._unbased.add(position)
 
-    def seal(self) -> None:
+    def record_baseline(self) -> None:
         """It is ready to run. Anything that differs from now on is somebody else's doing."""
-        for position in self._outline.rebuilt:
+        for position in self._module_layout.rebuilt:
             self._announce_members(position)
         self._take_baseline(tables=True)
         self._filled, self._watched_too = self._table_watch.filled, 0
         self._holders = self._count_holders()
 
     def changes(self) -> Changes:
-        for position in self._outline.scripted:
+        for position in self._module_layout.scripted:
             self._read_script(position)
         written = {
-            position: differing_names(self.spaces[position], self.baseline[position])
-            for position in changed_values(self.spaces, self.baseline)
+            position: differing_names(self.dicts[position], self.baseline[position])
+            for position in changed_values(self.dicts, self.baseline)
         }
         self._dirty.update(written)
         replaced = []
@@ -196,7 +196,7 @@ class Tree:
             replaced += [before.get(name) for name in differing_names(self._watched[place], before)]
         if any(compound_mask(replaced)):
             ids = set(map(id, replaced))
-            self.tangled |= not (self.index.keys().isdisjoint(ids) and ids.isdisjoint(map(id, self._copies())))
+            self.is_reusable &= self.index.keys().isdisjoint(ids) and ids.isdisjoint(map(id, self._copies()))
         return Changes(written, tables)
 
     def accept(self, changes: Changes) -> None:
@@ -204,7 +204,7 @@ class Tree:
         self._take_baseline(tables=bool(changes.tables))
 
     def undo(self, changes: Changes) -> None:
-        restored = [(self.spaces[position], self.baseline[position]) for position in changes.attributes]
+        restored = [(self.dicts[position], self.baseline[position]) for position in changes.attributes]
         for table, before in [(self.tables[kind][position], old) for kind, position, old in changes.tables] + restored:
             table.clear()
             table.update(before)
@@ -215,30 +215,32 @@ class Tree:
 
     def drop_histories(self) -> None:
         """Detach the tensors in its attributes. It cannot be used again after that."""
-        self.tangled = True
+        self.is_reusable = False
         for position in self._dirty:
-            space = self.spaces[position]
+            own_dict = self.dicts[position]
             self.baseline[position] = {}
-            for name in space.keys() - _OWN - self.tables[_torch.PARAMETERS][position].keys():
+            for name in own_dict.keys() - _OWN - self.tables[_torch.PARAMETERS][position].keys():
                 with contextlib.suppress(TooLarge):
-                    space[name] = map_tensors(space[name], lambda t: t.detach().requires_grad_() if t.grad_fn else t)
+                    own_dict[name] = map_tensors(
+                        own_dict[name], lambda t: t.detach().requires_grad_() if t.grad_fn else t
+                    )
 
-    def strip(self) -> bool:
+    def clear(self) -> bool:
         """Let go of everything that belongs to one call. Returns whether it can serve another."""
-        rebuilt = self._outline.rebuilt
+        rebuilt = self._module_layout.rebuilt
         for position in rebuilt:
             self.index.pop(id(self.modules[position]), None)
-            self.modules[position] = object.__new__(self._outline.kinds[position])
-            self.spaces[position] = Namespace()
-            self.tables[_torch.PARAMETERS][position].space = weakref.ref(self.spaces[position])
-            object.__setattr__(self.modules[position], "__dict__", self.spaces[position])
+            self.modules[position] = object.__new__(self._module_layout.kinds[position])
+            self.dicts[position] = ReplicaDict()
+            self.tables[_torch.PARAMETERS][position].own_dict = weakref.ref(self.dicts[position])
+            object.__setattr__(self.modules[position], "__dict__", self.dicts[position])
         self._show_parameters([None] * len(self._layout.names))
         for table in filter(None, self.tables[_torch.PARAMETERS]):
             dict.clear(table)
         for position in self._with_none:
             self.tables[_torch.FORMER_PARAMETERS][position].clear()
         for position in self._dirty.union(rebuilt):
-            self.spaces[position].clear()
+            self.dicts[position].clear()
             self.baseline[position], self._mirrored[position] = {}, None
         for table in filter(None, self._all_tables):
             table.clear()
@@ -247,12 +249,12 @@ class Tree:
         self.parameters, self.buffers, self.translator, self._table_watch = (), [], None, _NO_TABLES
         self.overridden, self._dirty, self._not_copied = set(), set(), set()
         self._filled, self._watched_too = [], 0
-        same_classes = list(map(type, self.modules)) == self._outline.kinds
-        return same_classes and identical(list(map(vars, self.modules)), self.spaces)
+        same_classes = list(map(type, self.modules)) == self._module_layout.kinds
+        return same_classes and identical(list(map(vars, self.modules)), self.dicts)
 
-    def _take_layout(self, layout: Layout) -> None:
+    def _take_layout(self, layout: TableLayout) -> None:
         """``_former_parameters`` lacks the empty entries of ``_parameters``. Without any, one table serves as both."""
-        self._layout, self._mirrored = layout, [None] * len(self.spaces)
+        self._layout, self._mirrored = layout, [None] * len(self.dicts)
         self._with_none = {layout.owners[entry] for entry in layout.empty_entries}
         self.tables[_torch.FORMER_PARAMETERS][:] = [
             {} if position in self._with_none else table
@@ -261,17 +263,17 @@ class Tree:
 
     def _show_parameters(self, entries: Sequence[Any]) -> None:
         """As in stock, they are attributes too."""
-        spaces, baseline = self.spaces, self.baseline
+        dicts, baseline = self.dicts, self.baseline
         for owner, name, entry in zip(self._layout.owners, self._layout.names, entries, strict=True):
-            spaces[owner][name] = baseline[owner][name] = entry
+            dicts[owner][name] = baseline[owner][name] = entry
 
     def _mirror(self, position: int, attributes: Table) -> None:
-        space = self.spaces[position]
-        space.clear()
-        space.update(attributes)
-        space.update(dict.fromkeys(self._layout.names_of(position)))
+        own_dict = self.dicts[position]
+        own_dict.clear()
+        own_dict.update(attributes)
+        own_dict.update(dict.fromkeys(self._layout.names_of(position)))
         # These come last, so that any name added later shows in the sequence of values alone.
-        space.update(zip(_OWN, map(itemgetter(position), self._own), strict=True))
+        own_dict.update(zip(_OWN, map(itemgetter(position), self._own), strict=True))
         self._mirrored[position] = attributes
         self._unbased.add(position)
 
@@ -284,7 +286,7 @@ class Tree:
             return
         self.index[id(replica)] = position
         made, original = vars(replica), vars(source)
-        if position in self._outline.scripted:
+        if position in self._module_layout.scripted:
             for kind in _torch.FORWARD_HOOKS:
                 made[kind].update(original[kind])
             return
@@ -296,7 +298,7 @@ class Tree:
         for kind in REGISTRIES:
             self.tables[kind][position].update(item for item in made[kind].items() if item[0] not in original[kind])
         self._mirror(position, made)
-        object.__setattr__(replica, "__dict__", self.spaces[position])
+        object.__setattr__(replica, "__dict__", self.dicts[position])
 
     def _announce_members(self, position: int) -> None:
         """Assign a rebuilt module's members one by one, as stock does: RNNs and TorchScript take note of that."""
@@ -304,10 +306,10 @@ class Tree:
         if position in self._not_copied or not _overrides_setattr(type(replica)):
             return
         members = {name: member for kind in REGISTRIES for name, member in self.tables[kind][position].items()}
-        if position in self._outline.scripted:
+        if position in self._module_layout.scripted:
             for name, child in self.tables[_torch.CHILDREN][position].items():
                 getattr(replica, _torch.CHILDREN)[name] = child
-            members |= {name: value for name, value in self.spaces[position].items() if name not in _OWN}
+            members |= {name: value for name, value in self.dicts[position].items() if name not in _OWN}
             members[_torch.FORMER_PARAMETERS] = self.tables[_torch.FORMER_PARAMETERS][position]
         for name, member in members.items():
             if member is not None:
@@ -315,22 +317,22 @@ class Tree:
         self._unbased.add(position)
 
     def _read_script(self, position: int) -> None:
-        replica, space = self.modules[position], self.spaces[position]
+        replica, own_dict = self.modules[position], self.dicts[position]
         self.tables[_torch.BUFFERS][position].update(table_of(replica, _torch.BUFFERS))
         for name, value in _torch.script_attributes(replica).items():
-            if not equal_constants([value, space.get(name)]):
-                space[name] = value
+            if not equal_constants([value, own_dict.get(name)]):
+                own_dict[name] = value
 
     def _take_back_table(self, position: int, kind: str) -> None:
         """A forward has replaced a whole table, as ``del layers[0]`` does. Treat that as edits of ours."""
-        own, contents = self.tables[kind][position], dict(dict.get(self.spaces[position], kind, {}))
+        own, contents = self.tables[kind][position], dict(dict.get(self.dicts[position], kind, {}))
         own.clear()
         own.update(contents)
-        self.spaces[position][kind] = own
+        self.dicts[position][kind] = own
 
     def _take_baseline(self, tables: bool) -> None:
         for position in self._unbased:
-            self.baseline[position] = self.spaces[position].copy()
+            self.baseline[position] = self.dicts[position].copy()
         self._unbased.clear()
         if tables:
             self._table_watch = TableWatch(self._watched)
@@ -345,7 +347,7 @@ class Tree:
         for position in self._not_copied:
             counts[position] = 0
         # A view of a table, or a shallow copy of a module, holds tables alone.
-        in_tables = sum(map(sys.getrefcount, chain(self._filled, self.spaces))) - self._watched_too
+        in_tables = sum(map(sys.getrefcount, chain(self._filled, self.dicts))) - self._watched_too
         return [*counts, in_tables]
 
 

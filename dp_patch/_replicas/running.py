@@ -10,7 +10,7 @@ import torch
 from torch import nn
 from torch.utils.hooks import RemovableHandle
 
-from dp_patch._replicas.replica import Tree
+from dp_patch._replicas.replica import Replica
 from dp_patch._replicas.state.batch import Batch
 from dp_patch._replicas.tables import Table
 
@@ -29,7 +29,7 @@ class RunningReplica:
     rank: int
     device: torch.device
     batch: Batch
-    tree: Tree
+    replica: Replica
     sources: Sequence[nn.Module]
     source_hook_tables: Sequence[Table]
     deferred: dict[Handler, list[Any]] = field(default_factory=dict)
@@ -41,7 +41,7 @@ class RunningReplica:
 
     def source_of(self, module: nn.Module) -> nn.Module:
         """The source's module for one of this replica's. Any other module is returned as it is."""
-        return self.sources[self.tree.index[id(module)]] if id(module) in self.tree.index else module
+        return self.sources[self.replica.index[id(module)]] if id(module) in self.replica.index else module
 
     def defer(self, handler: Handler, payload: Any) -> None:
         """Have ``handler`` called once, on the calling thread, after all replicas' writes have reached the source."""

@@ -22,28 +22,28 @@ from dp_patch._common.values import (
     warn_too_large,
 )
 from dp_patch._replicas import references
-from dp_patch._replicas.layout import Layout, Outline, attributes_of, table_of
+from dp_patch._replicas.layout import ModuleLayout, TableLayout, attributes_of, table_of
 from dp_patch._replicas.state import module_data
 from dp_patch._replicas.state.declarations import rules_for
 from dp_patch._replicas.state.rules import AUTO, Rule
-from dp_patch._replicas.state.stored_value import Stored
+from dp_patch._replicas.state.stored_value import StoredValue
 from dp_patch._replicas.tables import Table, all_values, changed_keys, changed_values, differing_names
 from dp_patch._sharded.tensor import Sharded, whole_of
 
 REGISTRIES = (_torch.CHILDREN, _torch.PARAMETERS, _torch.BUFFERS)
 TABLES = (*REGISTRIES, *_torch.HOOKS)
-# Every replica has its own of these. They are never handed out or copied back as attributes.
+# Every replica has its own of these. They are never sent or copied back as attributes.
 BOOKKEEPING = frozenset(
     {*TABLES, _torch.NON_PERSISTENT, _torch.FORMER_PARAMETERS, _torch.IS_REPLICA, *_torch.FLAT_WEIGHTS}
 )
 
-Key = tuple[int, str]  # a module's position in the outline, and a name
+Key = tuple[int, str]  # a module's position in the layout, and a name
 
 _FORGOTTEN: Any = object()
 
 
 @dataclass
-class Slot:
+class Needs:
     """An attribute that each replica needs its own version of."""
 
     data: bool  # it holds tensors, devices or per-device values, or has a rule
@@ -54,23 +54,23 @@ class Slot:
 class Snapshot:
     """The source at the start of one call."""
 
-    survey: "Survey"
+    tracker: "SourceTracker"
     attributes: list[Table]
-    slots: list[tuple[int, str, Slot]]
-    stored: dict[Key, Stored]
+    needs: list[tuple[int, str, Needs]]
+    stored: dict[Key, StoredValue]
     parameters: list[Tensor]
     buffers: list[Tensor]
-    parameter_layout: Layout
-    buffer_layout: Layout
-    hooks: list[tuple[int, Table]]  # the filled tables, by their position in a tree's `hook_tables`
+    parameter_layout: TableLayout
+    buffer_layout: TableLayout
+    hooks: list[tuple[int, Table]]  # the filled tables, by their position in a replica's `hook_tables`
     non_persistent: list[tuple[int, set[str]]]
-    anchors: frozenset[int]
+    private_containers: frozenset[int]
     helpers: frozenset[int]
 
     def is_member(self, value: object) -> bool:
         key = id(value)
         return (
-            key in self.survey.outline.index
+            key in self.tracker.module_layout.index
             or key in self.parameter_layout.place_of
             or key in self.buffer_layout.place_of
         )
@@ -81,55 +81,55 @@ class Snapshot:
         return self.attributes[key[0]].get(key[1], MISSING) if origin is MISSING else origin
 
     def tracer(
-        self, known: dict[int, Any] | None = None, growing: references.Growing | None = None
+        self, known: dict[int, Any] | None = None, searched: references.SearchedContainers | None = None
     ) -> references.Tracer:
         """For the ways from values to the tree."""
 
         def is_end(node: object) -> bool:
-            return self.is_member(node) or id(node) in self.anchors
+            return self.is_member(node) or id(node) in self.private_containers
 
-        return references.Tracer(is_end if self.anchors else self.is_member, self.helpers, known, growing)
+        return references.Tracer(is_end if self.private_containers else self.is_member, self.helpers, known, searched)
 
 
-class Survey:
+class SourceTracker:
     """Looks at an attribute when it is assigned, and after that only checks that it is the same object.
 
     Attributes:
         rules: each module's declared rules.
         shared: the objects that all replicas share, by module and name.
-        unproven: the containers among them that have not been through a call yet.
+        unchecked: the containers among them that have not been through a call yet.
         dead_ends: the containers that lead nowhere, inside the values that lead to the tree, by id.
     """
 
     def __init__(self, root: nn.Module, on_death: Callable[[Any], None]) -> None:
-        self.outline = Outline(root, on_death)
-        count = len(self.outline.paths)
+        self.module_layout = ModuleLayout(root, on_death)
+        count = len(self.module_layout.paths)
         self.rules: list[Mapping[str, Rule]] = []
         self.shared: dict[Key, Any] = {}
-        self.unproven: set[Key] = set()
+        self.unchecked: set[Key] = set()
         self.dead_ends: dict[int, Any] = {}
-        self.own_growing = references.Growing()  # of the replicas' values
-        self._growing = references.Growing()
+        self.own_searched = references.SearchedContainers()  # of the replicas' values
+        self._searched = references.SearchedContainers()
         self.ruled_buffers: list[int] = []  # entries of the buffer layout
         self.resizable_buffers: set[int] = set()  # places in the buffer layout
         self._copies: list[Table] = [{} for _ in range(count)]
         self._keys: list[tuple[str, ...]] = [()] * count
         self._tables: dict[str, list[Any]] = {}
         self._hook_tables: list[Table] = []
-        self._slots: dict[Key, Slot] = {}
+        self._needs: dict[Key, Needs] = {}
         self._helpers: dict[Key, int] = {}
         self._followed: frozenset[int] = frozenset()
         self._hooks: dict[int, tuple[Any, bool]] = {}
-        self._parameters = self._buffers = Layout([])
+        self._parameters = self._buffers = TableLayout([])
         self._revision = -1
 
     def snapshot(self) -> Snapshot | None:
         """None if the tree has another shape by now."""
-        modules = self.outline.modules()
-        if list(map(type, modules)) != self.outline.kinds:
+        modules = self.module_layout.modules()
+        if list(map(type, modules)) != self.module_layout.kinds:
             return None
         changes = self._copy_changed_attributes(modules)
-        if self.outline.children.read(self._registry(modules, _torch.CHILDREN)) is None:
+        if self.module_layout.children.read(self._registry(modules, _torch.CHILDREN)) is None:
             return None
         earlier = self._parameters, self._buffers
         if Sharded in map(type, all_values(filter(None, self._tables[_torch.BUFFERS]))):  # native code will send them
@@ -138,9 +138,9 @@ class Survey:
         self._parameters, parameters = _read(self._parameters, self._registry(modules, _torch.PARAMETERS))
         self._buffers, buffers = _read(self._buffers, self._registry(modules, _torch.BUFFERS))
         snapshot = Snapshot(
-            survey=self,
+            tracker=self,
             attributes=list(self._copies),
-            slots=[],
+            needs=[],
             stored=self._find_stored(),
             parameters=parameters,
             buffers=buffers,
@@ -148,12 +148,12 @@ class Survey:
             buffer_layout=self._buffers,
             hooks=_filled_copies(self._hook_tables),
             non_persistent=_filled_copies(self._tables[_torch.NON_PERSISTENT]),
-            anchors=frozenset(),
+            private_containers=frozenset(),
             helpers=frozenset(),
         )
         same_members = self._parameters is earlier[0] and self._buffers.has_names_of(earlier[1])
         if self._buffers is not earlier[1]:
-            kinds, entries = self.outline.kinds, zip(self._buffers.owners, self._buffers.places, strict=True)
+            kinds, entries = self.module_layout.kinds, zip(self._buffers.owners, self._buffers.places, strict=True)
             fixed = set(filter(_torch.never_resizes_buffers, set(kinds)))
             self.resizable_buffers = {place for owner, place in entries if kinds[owner] not in fixed}
         if not same_members or self._revision != module_data.revision:
@@ -164,7 +164,7 @@ class Survey:
 
     def referring_hooks(self, snapshot: Snapshot) -> list[tuple[int, int, Any]]:
         """The forward hooks that lead to the tree, each with the place of its table and its key in that."""
-        found, tracer, known = [], snapshot.tracer(growing=self._growing), {}
+        found, tracer, known = [], snapshot.tracer(searched=self._searched), {}
         for place, hooks in snapshot.hooks:
             kind, position = divmod(place, len(self._copies))
             for key, hook in hooks.items() if _torch.HOOKS[kind] in _torch.FORWARD_HOOKS else ():
@@ -176,7 +176,7 @@ class Survey:
         return found
 
     def hook_tables(self) -> list[Table]:
-        """The source's hook tables, in the order of a tree's."""
+        """The source's hook tables, in the order of a replica's."""
         return self._hook_tables
 
     def look_at_everything_again(self) -> None:
@@ -186,14 +186,14 @@ class Survey:
         if name in self._copies[position]:
             self._copies[position] = {**self._copies[position], name: _FORGOTTEN}
 
-    def _find_stored(self) -> dict[Key, Stored]:
-        index = self.outline.index
+    def _find_stored(self) -> dict[Key, StoredValue]:
+        index = self.module_layout.index
         modules = [(index[key], module) for key, module in module_data.with_stored.items() if key in index]
         return {(place, name): own for place, module in modules for name, own in module_data.stored_of(module).items()}
 
     def _copy_changed_attributes(self, modules: list[nn.Module]) -> list[Key]:
         live = list(map(vars, modules))
-        for position in self.outline.scripted:
+        for position in self.module_layout.scripted:
             live[position] = attributes_of(modules[position])
         changes: list[Key] = []
         for position in changed_values(live, self._copies).union(changed_keys(live, self._keys)):
@@ -208,7 +208,7 @@ class Survey:
 
     def _registry(self, modules: list[nn.Module], kind: str) -> list[Table]:
         tables = self._tables[kind]
-        for position in self.outline.scripted:
+        for position in self.module_layout.scripted:
             tables = list(tables) if tables is self._tables[kind] else tables
             tables[position] = table_of(modules[position], kind)
         return tables
@@ -217,7 +217,7 @@ class Survey:
         """Rules or members have changed, and with them any verdict. Returns all attributes worth a look."""
         self._revision = module_data.revision
         self.rules, passed_on = [], list[Mapping[str, Rule]]()
-        for module, parent in zip(modules, self.outline.parents, strict=True):
+        for module, parent in zip(modules, self.module_layout.parents, strict=True):
             own, inheritance = rules_for(module, passed_on[parent] if parent >= 0 else {})
             self.rules.append(own)
             passed_on.append(inheritance)
@@ -227,7 +227,7 @@ class Survey:
             for entry, (owner, name) in entries
             if name in self.rules[owner] or module_data.batch_axes_of(modules[owner], name)
         ]
-        self._hooks, self._growing = {}, references.Growing()
+        self._hooks, self._searched = {}, references.SearchedContainers()
         return [
             (position, name)
             for position, copy in enumerate(self._copies)
@@ -237,7 +237,7 @@ class Survey:
 
     def _inspect(self, snapshot: Snapshot, modules: list[nn.Module], changes: list[Key]) -> None:
         pending = dict.fromkeys(key for key in changes if key[1] not in BOOKKEEPING and key not in snapshot.stored)
-        for table in (self._helpers, self._slots, self.shared) if snapshot.stored else ():
+        for table in (self._helpers, self._needs, self.shared) if snapshot.stored else ():
             for key in snapshot.stored.keys() & table.keys():
                 del table[key]
         for position, name in pending:
@@ -247,19 +247,21 @@ class Survey:
             if not (is_atomic(value) or is_shared) and references.is_helper(value, snapshot.is_member):
                 self._helpers[position, name] = id(value)
         snapshot.helpers = frozenset(self._helpers.values())
-        snapshot.anchors = frozenset(self._anchors(snapshot, [*pending, *self._slots, *snapshot.stored]))
-        if not self._followed >= snapshot.helpers | snapshot.anchors:
+        snapshot.private_containers = frozenset(
+            self._private_containers(snapshot, [*pending, *self._needs, *snapshot.stored])
+        )
+        if not self._followed >= snapshot.helpers | snapshot.private_containers:
             # Callables that were shared so far may lead to what is followed from now on.
-            self._hooks, self.dead_ends, self._growing = {}, {}, references.Growing()
+            self._hooks, self.dead_ends, self._searched = {}, {}, references.SearchedContainers()
             pending.update((key, None) for key, value in self.shared.items() if callable(value))
-        self._followed = snapshot.helpers | snapshot.anchors
+        self._followed = snapshot.helpers | snapshot.private_containers
         tracer, naming = snapshot.tracer(), dict[int, bool]()
         for position, name in pending:
             self._classify(snapshot, tracer, naming, modules[position], (position, name))
         self._note_dead_ends(tracer)
-        snapshot.slots = [(position, name, slot) for (position, name), slot in self._slots.items()]
+        snapshot.needs = [(position, name, needs) for (position, name), needs in self._needs.items()]
 
-    def _anchors(self, snapshot: Snapshot, keys: list[Key]) -> list[int]:
+    def _private_containers(self, snapshot: Snapshot, keys: list[Key]) -> list[int]:
         """The containers of which each replica gets its own, so that references to them must follow."""
         values = [snapshot.origin_of(key) for key in keys if self.rules[key[0]].get(key[1], AUTO).private]
         return [id(value) for value in values if not (value is MISSING or is_atomic(value) or is_tensor(value))]
@@ -268,33 +270,33 @@ class Survey:
         self, snapshot: Snapshot, tracer: references.Tracer, naming: dict[int, bool], module: nn.Module, key: Key
     ) -> None:
         """``naming`` has, by id, whether the values so far name a device. Many layers may share one."""
-        self._slots.pop(key, None)
+        self._needs.pop(key, None)
         earlier, (position, name) = self.shared.pop(key, None), key
         value, rule = self._copies[position].get(name, MISSING), self.rules[position].get(name, AUTO)
         if value is MISSING or (is_atomic(value) and not rule.reduce):
             return
-        slot = Slot(data=False, refers=False)
+        needs = Needs(data=False, refers=False)
         if not rule.shared:
             if id(value) not in naming:
                 naming[id(value)] = _names_a_device(value)
-            slot.data = rule.private or rule.dim is not None or naming[id(value)]
-            slot.data |= is_container(value) and module_data.batch_axes_of(module, name) is not None
-            is_anchor = rule.private and id(value) in snapshot.anchors  # it is no end of a way from itself
-            slot.refers = self._refers(
-                references.Tracer(snapshot.is_member, snapshot.helpers) if is_anchor else tracer, value, key
+            needs.data = rule.private or rule.dim is not None or naming[id(value)]
+            needs.data |= is_container(value) and module_data.batch_axes_of(module, name) is not None
+            is_private = rule.private and id(value) in snapshot.private_containers  # it is no end of a way from itself
+            needs.refers = self._refers(
+                references.Tracer(snapshot.is_member, snapshot.helpers) if is_private else tracer, value, key
             )
-        if slot.data or slot.refers:
-            self._slots[key] = slot
+        if needs.data or needs.refers:
+            self._needs[key] = needs
         else:
             self.shared[key] = value
             if is_mutable(value) and not rule.declared and value is not earlier:
-                self.unproven.add(key)
+                self.unchecked.add(key)
 
     def _refers(self, tracer: references.Tracer, value: Any, key: Key) -> bool:
         try:
             return tracer.trace(value)
         except TooLarge:
-            warn_too_large(self.outline.site(*key), "all replicas share it as it is")
+            warn_too_large(self.module_layout.site(*key), "all replicas share it as it is")
             return False
 
     def _note_dead_ends(self, tracer: references.Tracer) -> None:
@@ -304,13 +306,13 @@ class Survey:
 
     def _forget_data(self, snapshot: Snapshot) -> None:
         """Hold no tensors between calls: the source may drop them to free memory."""
-        for position, name in (*snapshot.stored, *(key for key, slot in self._slots.items() if slot.data)):
+        for position, name in (*snapshot.stored, *(key for key, needs in self._needs.items() if needs.data)):
             self._copies[position] = self._copies[position] | {name: _FORGOTTEN}
 
 
-def _read(layout: Layout, tables: list[Table]) -> tuple[Layout, list[Tensor]]:
+def _read(layout: TableLayout, tables: list[Table]) -> tuple[TableLayout, list[Tensor]]:
     members = layout.read(tables)
-    return (layout, members) if members is not None else _read(Layout(tables), tables)
+    return (layout, members) if members is not None else _read(TableLayout(tables), tables)
 
 
 def _filled_copies(tables: list[Any]) -> list[tuple[int, Any]]:

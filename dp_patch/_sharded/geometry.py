@@ -42,10 +42,10 @@ def dense_strides_like(shape: Sequence[int], part: Tensor) -> Strides:
 @functools.lru_cache(maxsize=4096)
 def without_gaps(shape: Sequence[int], strides: Strides) -> Strides:
     """The strides of a copy."""
-    return tuple(torch.empty_like(outline(shape, strides)).stride())
+    return tuple(torch.empty_like(meta_tensor(shape, strides)).stride())
 
 
-def outline(shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype = torch.float32) -> Tensor:
+def meta_tensor(shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype = torch.float32) -> Tensor:
     """A tensor without memory, on which torch itself works out what a view would look like."""
     return torch.empty_strided(shape, strides, dtype=dtype, device="meta")
 

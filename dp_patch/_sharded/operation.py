@@ -55,7 +55,7 @@ class PerPart(list[Any]):
     """An argument that has a value of its own for each part."""
 
 
-class Lane(NamedTuple):
+class Sharing(NamedTuple):
     """How one call is shared out: along which axis of the result, and into which parts."""
 
     axis: int
@@ -115,10 +115,10 @@ class Operation:
 
     def share(self, axes: Mapping[Key, Axes], *, broadcasts: bool = False) -> Any:
         """Run on the parts, and put the results together. ``axes`` must list every tensor among the arguments."""
-        lane = self._follow_first(axes) or self.align(axes, broadcasts=broadcasts)
-        return self.assemble(self.each(lane.partition), lane)
+        sharing = self._follow_first(axes) or self.align(axes, broadcasts=broadcasts)
+        return self.assemble(self.each(sharing.partition), sharing)
 
-    def _follow_first(self, axes: Mapping[Key, Axes]) -> Lane | None:
+    def _follow_first(self, axes: Mapping[Key, Axes]) -> Sharing | None:
         """:meth:`align` for a layer, in fewer steps: the input is spread already, and all else goes everywhere."""
         parts, own = parts_of(self.args[0]) if self.args else None, axes.get(0)
         if parts is None or not own or own[parts.axis] is None or sum(map(bool, axes.values())) > 1:
@@ -130,17 +130,17 @@ class Operation:
             if not others and isinstance(value := self.get(key), Tensor):
                 self.set(key, self.copies(value, partition))
         self.args[0] = PerPart(parts.use())
-        return Lane(own[parts.axis], partition)  # type: ignore[arg-type]
+        return Sharing(own[parts.axis], partition)  # type: ignore[arg-type]
 
-    def align(self, axes: Mapping[Key, Axes], *, broadcasts: bool = False, optional: bool = False) -> Lane:
+    def align(self, axes: Mapping[Key, Axes], *, broadcasts: bool = False, optional: bool = False) -> Sharing:
         """Choose how to share out the call, and replace each operand by what the parts need of it."""
         operands = {key: (value, own) for key, own in axes.items() if isinstance(value := self.get(key), Tensor)}
-        lane = self.choose(list(operands.values()), optional=optional)
+        sharing = self.choose(list(operands.values()), optional=optional)
         for key, (tensor, own) in operands.items():
-            self.set(key, self.distribute(tensor, own, lane, broadcasts=broadcasts))
-        return lane
+            self.set(key, self.distribute(tensor, own, sharing, broadcasts=broadcasts))
+        return sharing
 
-    def choose(self, operands: Sequence[tuple[Tensor, Axes]], *, optional: bool = False) -> Lane:
+    def choose(self, operands: Sequence[tuple[Tensor, Axes]], *, optional: bool = False) -> Sharing:
         """Follow the largest spread operand, so that the least has to move. A heavy operator may split a plain one."""
         lead: Parts | None = None
         axis: int | None = None
@@ -150,7 +150,7 @@ class Operation:
             if axes and (parts := parts_of(tensor)) and (lead is None or _outweighs(parts, lead)):
                 lead, axis = parts, axes[parts.axis]
         if lead is not None and axis is not None:
-            return Lane(axis, self.scope.balanced(lead.partition) if self.rule.is_heavy else lead.partition)
+            return Sharing(axis, self.scope.balanced(lead.partition) if self.rule.is_heavy else lead.partition)
         if not self.rule.is_heavy:
             raise NoRule
         options = [
@@ -162,21 +162,21 @@ class Operation:
         choice = self.scope.choose_split([candidate for candidate, _ in options], optional)
         if choice is None:
             raise NoRule
-        return Lane(options[choice[0]][1], choice[1])
+        return Sharing(options[choice[0]][1], choice[1])
 
-    def distribute(self, tensor: Tensor, axes: Axes, lane: Lane, *, broadcasts: bool = False) -> PerPart:
-        if lane.axis in axes:
-            axis = axes.index(lane.axis)
-            if tensor.shape[axis] == lane.partition.total:
-                return self.rows(tensor, axis, lane.partition)
+    def distribute(self, tensor: Tensor, axes: Axes, sharing: Sharing, *, broadcasts: bool = False) -> PerPart:
+        if sharing.axis in axes:
+            axis = axes.index(sharing.axis)
+            if tensor.shape[axis] == sharing.partition.total:
+                return self.rows(tensor, axis, sharing.partition)
             if not (broadcasts and tensor.shape[axis] == 1):
                 raise NoRule
-        return self.copies(tensor, lane.partition)
+        return self.copies(tensor, sharing.partition)
 
     def rows(self, tensor: Tensor, axis: int, partition: Partition) -> PerPart:
         """Each part's rows of an operand."""
         parts = parts_of(tensor)
-        if parts is None or parts.axis != axis or parts.partition.home != partition.home:
+        if parts is None or parts.axis != axis or parts.partition.device_0 != partition.device_0:
             return PerPart(self.scope.cut(self._plain(tensor, partition), axis, partition))
         if parts.partition is partition:
             return PerPart(parts.use())
@@ -200,11 +200,11 @@ class Operation:
     def _plain(self, tensor: Tensor, partition: Partition) -> Tensor:
         if tensor.layout is not torch.strided or tensor.is_quantized or tensor.is_nested:
             raise NoRule
-        if tensor.device == partition.home:
+        if tensor.device == partition.device_0:
             return self.gathered(tensor)
         if not (tensor.is_cpu and self.scope.moves_host_tensors):
             raise NoRule  # and torch has its own error for the devices
-        return tensor.to(partition.home)
+        return tensor.to(partition.device_0)
 
     def each(self, partition: Partition) -> list[Any]:
         """The operator's result for each part."""
@@ -229,20 +229,20 @@ class Operation:
             raise NoRule
         self.has_started = True
 
-    def assemble(self, results: Sequence[Any], lane: Lane) -> Any:
+    def assemble(self, results: Sequence[Any], sharing: Sharing) -> Any:
         """One result from the parts'."""
         first = results[0]
         if isinstance(first, tuple):
-            return type(first)([self.assemble(column, lane) for column in zip(*results, strict=True)])
+            return type(first)([self.assemble(column, sharing) for column in zip(*results, strict=True)])
         if first is None:
             return None
-        if lane.axis == SUMMED:
-            return movement.stacked(results, lane.partition.home).sum(0, dtype=first.dtype)
+        if sharing.axis == SUMMED:
+            return movement.stacked(results, sharing.partition.device_0).sum(0, dtype=first.dtype)
         if self.target is not None:
             return self.target
-        if first.shape[lane.axis] != lane.partition.sizes[0]:
+        if first.shape[sharing.axis] != sharing.partition.sizes[0]:
             raise NoRule
-        return from_parts(results, lane.axis, lane.partition)
+        return from_parts(results, sharing.axis, sharing.partition)
 
     def call(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """Run another operator in the same surroundings, for rules that build on others."""

@@ -17,7 +17,7 @@ class Partition:
     """Consecutive runs of rows, each on one device. Get one from :func:`partition_of`, so that equal ones are one.
 
     Attributes:
-        devices: all that the call may use. The first is home, where the tensor is said to be.
+        devices: all that the call may use. The first is device 0, where the tensor is said to be.
         ranks: for each part, the place of its device among ``devices``. A device may hold several parts, or none.
         group: how many rows make up one sample, where that is known. They are kept on one device.
         places: for each part, its device.
@@ -27,9 +27,9 @@ class Partition:
     """
 
     __slots__ = (
+        "device_0",
         "devices",
         "group",
-        "home",
         "is_balanced",
         "longest",
         "places",
@@ -42,7 +42,7 @@ class Partition:
 
     def __init__(self, devices: Devices, ranks: tuple[int, ...], sizes: tuple[int, ...], group: int) -> None:
         self.devices, self.ranks, self.sizes, self.group = devices, ranks, sizes, group
-        self.home, self.reach, self.longest = devices[0], max(ranks) + 1, sizes.index(max(sizes))
+        self.device_0, self.reach, self.longest = devices[0], max(ranks) + 1, sizes.index(max(sizes))
         self.places = tuple(devices[rank] for rank in ranks)
         *self.starts, self.total = accumulate(sizes, initial=0)
         loads = [0] * len(devices)

@@ -25,7 +25,7 @@ class Parts:
 
     Attributes:
         tensors: the parts. They are plain, and carry the autograd graph.
-        family: all that shares their memory, once there is a view.
+        aliases: all that shares their memory, once there is a view.
         base: what this is a view of, as autograd sees it. A detached tensor has none.
         steps: the views that lead here from the tensor that owns the memory.
         whole: the plain tensor that has taken the parts' place for good.
@@ -40,9 +40,9 @@ class Parts:
 
     __slots__ = (
         "__weakref__",
+        "aliases",
         "axis",
         "base",
-        "family",
         "grad",
         "history",
         "is_in_graph",
@@ -66,7 +66,7 @@ class Parts:
     ) -> None:
         self.tensors, self.axis, self.partition, self.shape, self.strides = tensors, axis, partition, shape, strides
         self.made_at, self.version, self.is_stored = next(_clock), 0, False
-        self.family: Family | None = None
+        self.aliases: Aliases | None = None
         self.base: Parts | None = None
         self.steps: tuple[Step, ...] = ()
         self.whole: Tensor | None = None
@@ -117,27 +117,27 @@ class Parts:
     def gather(self, device: torch.device | None = None) -> Tensor:
         """A plain copy, for reading."""
         strides = geometry.without_gaps(self.shape, self.strides)
-        values = movement.joined_values(self.tensors, self.axis, strides, device or self.partition.home)
+        values = movement.joined_values(self.tensors, self.axis, strides, device or self.partition.device_0)
         return movement.with_history_of(values, self.use(), self.axis, self.partition)
 
     def add_view(self, view: "Parts", step: Step, *, detached: bool = False) -> "Parts":
-        family = self.family = self.family or Family(self)
-        view.family, view.steps, view.made_with_grad = family, (*self.steps, step), torch.is_grad_enabled()
+        aliases = self.aliases = self.aliases or Aliases(self)
+        view.aliases, view.steps, view.made_with_grad = aliases, (*self.steps, step), torch.is_grad_enabled()
         view.is_some_rows |= self.is_some_rows
         if detached:
-            family.outlive_owner()
+            aliases.outlive_owner()
         else:
             view.base = self
-        family.add(view)
+        aliases.add(view)
         return view
 
     def make_whole(self) -> int:
-        """Replace the parts by a plain tensor at home, and so for every view. Returns the bytes that this gathered."""
+        """Replace the parts by a plain tensor on device 0, and so for every view. Returns the bytes gathered."""
         with _joining:
             if self.whole is not None:
                 return 0
-            family = self.family = self.family or Family(self)
-            return family.make_whole()
+            aliases = self.aliases = self.aliases or Aliases(self)
+            return aliases.make_whole()
 
     def take_whole(self, memory: Tensor) -> None:
         if self.base is None:
@@ -158,7 +158,7 @@ class Parts:
         self.whole, self.history, self.version = whole, whole.grad_fn, _torch.version(whole)
 
 
-class Family:
+class Aliases:
     """A spread tensor and its views. They become whole together, so that an edit of one goes on showing in all.
 
     Attributes:
@@ -195,9 +195,9 @@ class Family:
     def make_whole(self) -> int:
         members, values = self.members(), self._values or self._owner()
         assert values is not None
-        nbytes, home = values.nbytes, values.partition.home if values.partition.ranks[0] else None
+        nbytes, device_0 = values.nbytes, values.partition.device_0 if values.partition.ranks[0] else None
         with _torch.outside_transforms(), torch.inference_mode(values.tensors[0].is_inference()), torch.enable_grad():
-            memory = movement.joined_values(values.tensors, values.axis, values.strides, home)
+            memory = movement.joined_values(values.tensors, values.axis, values.strides, device_0)
             try:
                 for member in members:
                     member.take_whole(memory)
@@ -226,16 +226,16 @@ class Family:
                 part.copy_(rows)
 
 
-_joined_after_use: "weakref.WeakSet[Family]" = weakref.WeakSet()
+_joined_after_use: "weakref.WeakSet[Aliases]" = weakref.WeakSet()
 # Those that have become whole, and whose parts a graph may have saved.
-_by_memory: "weakref.WeakValueDictionary[int | None, Family]" = weakref.WeakValueDictionary()
+_by_memory: "weakref.WeakValueDictionary[int | None, Aliases]" = weakref.WeakValueDictionary()
 
 
 def note_edits(tensors: Sequence[Tensor]) -> None:
     """These plain tensors were edited in place."""
     for tensor in tensors if _by_memory else ():
-        if family := _by_memory.get(_torch.storage_key(tensor)):
-            family.follow_hidden_edit()
+        if aliases := _by_memory.get(_torch.storage_key(tensor)):
+            aliases.follow_hidden_edit()
 
 
 def now() -> int:
@@ -246,8 +246,8 @@ def now() -> int:
 def spread_as_at(moment: int) -> Iterator[None]:
     """Let what has become whole since then be spread again, so that a recomputation takes the first run's steps."""
     with _joining:
-        families = [(family, family.joined_at) for family in _joined_after_use if family.joined_at > moment]
-        members = [(member, member.whole, member.history) for family, _ in families for member in family.members()]
+        groups = [(aliases, aliases.joined_at) for aliases in _joined_after_use if aliases.joined_at > moment]
+        members = [(member, member.whole, member.history) for aliases, _ in groups for member in aliases.members()]
     try:
         for member, _, _ in members:
             member.whole = None
@@ -255,5 +255,5 @@ def spread_as_at(moment: int) -> Iterator[None]:
     finally:
         for member, whole, history in members:
             member.whole, member.history = whole, history
-        for family, joined_at in families:
-            family.joined_at = joined_at
+        for aliases, joined_at in groups:
+            aliases.joined_at = joined_at

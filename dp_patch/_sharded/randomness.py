@@ -1,4 +1,4 @@
-"""Random draws on several devices. One seed gives all devices the same numbers, so theirs are derived from home's."""
+"""Random draws. One seed gives all devices the same numbers, so the others' are derived from device 0's."""
 
 import contextlib
 import hashlib
@@ -37,17 +37,17 @@ def recorded(*, anew: bool) -> Iterator[list[object]]:
 
 @contextlib.contextmanager
 def independent_draws(partition: Partition, shape: object = None) -> Iterator[None]:
-    """Inside, each device draws a stream of its own that depends only on the state of home's generator.
+    """Inside, each device draws a stream of its own that depends only on the state of device 0's generator.
 
     So a seed repeats a run, and a checkpoint, which restores only that generator, repeats its draws.
     The state lives on the host: reading it waits for no device.
     """
     for record in _records.open:
         record.append((partition.ranks, partition.sizes, shape))
-    home = _torch.generator_of(partition.home)
-    others = {device: _torch.generator_of(device) for device in partition.places if device != partition.home}
+    device_0 = _torch.generator_of(partition.device_0)
+    others = {device: _torch.generator_of(device) for device in partition.places if device != partition.device_0}
     with _generators_in_use:
-        start = _torch.state_bytes(home)
+        start = _torch.state_bytes(device_0)
         digest = hashlib.blake2b(start, digest_size=7).digest()
         saved = [(generator, generator.get_state()) for generator in others.values()]
         try:
@@ -57,5 +57,5 @@ def independent_draws(partition: Partition, shape: object = None) -> Iterator[No
         finally:
             for generator, state in saved:
                 generator.set_state(state)
-        if _torch.state_bytes(home) == start:  # or the next operator would get the same streams
-            torch.rand((), device=partition.home)
+        if _torch.state_bytes(device_0) == start:  # or the next operator would get the same streams
+            torch.rand((), device=partition.device_0)

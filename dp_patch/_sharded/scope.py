@@ -45,7 +45,7 @@ class Scope:
         pass
 
     def note_work(self, amount: int, partition: Partition | None) -> None:
-        """Multiply-adds that were shared out by this partition, or done at home."""
+        """Multiply-adds that were shared out by this partition, or done on device 0."""
 
     def note_gather(self, operator: object, nbytes: int) -> None:
         pass

@@ -29,8 +29,8 @@ _HOMES: dict[str, Any] = {
 
 def functions_named(name: str) -> Iterator[Any]:
     """The functions and methods of this name that this torch has. ``"F.pad"`` looks in one place only."""
-    home, _, name = name.rpartition(".")
-    for owner in [_HOMES[home]] if home else (torch, Tensor, torch.nn.functional):
+    device_0, _, name = name.rpartition(".")
+    for owner in [_HOMES[device_0]] if device_0 else (torch, Tensor, torch.nn.functional):
         found = getattr(owner, name, None)
         if inspect.isdatadescriptor(found):
             yield found.__get__  # type: ignore[union-attr]

@@ -67,13 +67,13 @@ class Sharded(Tensor):
     @property
     def device(self) -> torch.device:  # type: ignore[override]
         parts = self._parts
-        return parts.partition.home if parts.whole is None else parts.whole.device
+        return parts.partition.device_0 if parts.whole is None else parts.whole.device
 
     def size(self, dim: Any = None) -> Any:  # type: ignore[override]
         shape = self.shape
         if dim is None:
             return shape
-        return shape[dim] if type(dim) is int and -len(shape) <= dim < len(shape) else outline_of(self).size(dim)
+        return shape[dim] if type(dim) is int and -len(shape) <= dim < len(shape) else meta_like(self).size(dim)
 
     def dim(self) -> int:
         return len(self.shape)
@@ -151,10 +151,10 @@ def example_of(tensor: Sharded) -> Tensor:
     return parts.tensors[0] if parts.whole is None else parts.whole
 
 
-def outline_of(tensor: Sharded) -> Tensor:
+def meta_like(tensor: Sharded) -> Tensor:
     """A plain tensor of the same shape, strides and dtype, perhaps without memory."""
     parts = tensor._parts
-    return geometry.outline(parts.shape, parts.strides, tensor.dtype) if parts.whole is None else parts.whole
+    return geometry.meta_tensor(parts.shape, parts.strides, tensor.dtype) if parts.whole is None else parts.whole
 
 
 def map_operands(function: Callable[[Tensor], Any], value: Any) -> Any:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from dp_patch._common import options
-from dp_patch._common.call_log import Journal
+from dp_patch._common.call_log import CallLog
 from dp_patch._transport.copies import bytes_in, send
 from dp_patch._transport.held import HeldGradients
 from dp_patch._transport.kept import KeptCopies
@@ -23,7 +23,7 @@ class Transport:
     route: Route
     closes: bool  # its backward delivers those that are waiting
     kept: KeptCopies | None  # only weights that changed are sent
-    journal: Journal
+    log: CallLog
 
     def send_parameters(self, sources: Sequence[Tensor], devices: Sequence[torch.device]) -> list[list[Tensor]]:
         """Copies without a graph, for each device after the first."""
@@ -33,13 +33,13 @@ class Transport:
             sent_bytes = bytes_in(sent)
         else:
             rows, sent_bytes = send(sources, devices), everything
-        self.journal.bytes_sent += sent_bytes
-        self.journal.bytes_skipped += everything - sent_bytes
+        self.log.bytes_sent += sent_bytes
+        self.log.bytes_skipped += everything - sent_bytes
         return rows
 
     def send_buffers(self, sources: Sequence[Tensor], devices: Sequence[torch.device]) -> list[list[Tensor]]:
         """As for parameters, but never skipped."""
-        self.journal.bytes_sent += bytes_in(sources) * (len(devices) - 1)
+        self.log.bytes_sent += bytes_in(sources) * (len(devices) - 1)
         return send(sources, devices)
 
     def close_after(self, outputs: Iterable[Tensor]) -> None:
@@ -51,9 +51,9 @@ class Transport:
 class Channel:
     """What the devices keep of one module between its calls: gradients that wait, and copies of weights."""
 
-    def __init__(self, journal: Journal) -> None:
+    def __init__(self, log: CallLog) -> None:
         self.held = HeldGradients()
-        self.journal = journal
+        self.log = log
         self._kept: KeptCopies | None = None
         self._in_window = False
 
@@ -67,7 +67,7 @@ class Channel:
             kept.keep_only(parameters)
         self._kept = kept if always_kept or self._in_window else None
         route = Route(weakref.ref(self.held), hold=no_sync)
-        return Transport(differentiable, route, in_window and not no_sync, kept, self.journal)
+        return Transport(differentiable, route, in_window and not no_sync, kept, self.log)
 
     def free_copies(self) -> None:
         self._kept, self._in_window = None, False

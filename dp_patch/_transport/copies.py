@@ -50,19 +50,19 @@ def without_repeats(tensor: Tensor) -> Tensor:
     return tensor[tuple(slice(None) if stride else slice(1) for stride in tensor.stride())]
 
 
-def add_up(rows: Sequence[Sequence[Tensor]], home: torch.device) -> Sequence[Tensor]:
-    """Sum each column of gradients on ``home``, with torch's coalesced reduction."""
+def add_up(rows: Sequence[Sequence[Tensor]], device_0: torch.device) -> Sequence[Tensor]:
+    """Sum each column of gradients on ``device_0``, with torch's coalesced reduction."""
     if len(rows) == 1:
         return rows[0]
     if all(map(Tensor.numel, rows[0])) and not any(map(Tensor.is_complex, rows[0])):
-        return _torch.reduce_add(rows, home.index)
+        return _torch.reduce_add(rows, device_0.index)
     # Empty ones would lose their shape. Complex ones go as pairs of reals, in buckets of their own,
     # so that each starts at an even offset.
     sums = list(rows[0])
     for as_pairs in (False, True):
         columns = [column for column, first in enumerate(rows[0]) if first.numel() and first.is_complex() is as_pairs]
         real = [[torch.view_as_real(row[c].resolve_conj()) if as_pairs else row[c] for c in columns] for row in rows]
-        for column, total in zip(columns, add_up(real, home) if columns else (), strict=True):
+        for column, total in zip(columns, add_up(real, device_0) if columns else (), strict=True):
             sums[column] = torch.view_as_complex(total) if as_pairs else total
     return sums
 

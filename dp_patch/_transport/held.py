@@ -33,16 +33,16 @@ class HeldGradients:
     def __bool__(self) -> bool:
         return bool(self._entries)
 
-    def hold(self, nodes: Sequence[Any], rows: Sequence[Sequence[Tensor]], home: torch.device) -> list[Tensor]:
+    def hold(self, nodes: Sequence[Any], rows: Sequence[Sequence[Tensor]], device_0: torch.device) -> list[Tensor]:
         """In the backward of a forward inside ``no_sync``: keep what can wait, and return the rest."""
         shares = _columns(rows)
         with _lock:
             waiting = [(node.variable, own) for node, own in zip(nodes, shares, strict=True) if _can_wait(node)]
             for place in list(shares[0])[1:]:
                 self._add_to_held(place, [(self._shares_of(parameter), own.pop(place)) for parameter, own in waiting])
-        return _add_up_shares(shares, home)
+        return _add_up_shares(shares, device_0)
 
-    def close(self, nodes: Sequence[Any], rows: Sequence[Sequence[Tensor]], home: torch.device) -> list[Tensor]:
+    def close(self, nodes: Sequence[Any], rows: Sequence[Sequence[Tensor]], device_0: torch.device) -> list[Tensor]:
         """In the backward of a forward outside: send the held gradients along with its own, in one reduction."""
         shares = _columns(rows)
         with _lock:
@@ -57,7 +57,7 @@ class HeldGradients:
             own.update(taken | own)
         if accumulating:
             _torch.after_backward(self.deliver)
-        return _add_up_shares(shares, home)
+        return _add_up_shares(shares, device_0)
 
     def close_after(self, outputs: Iterable[Tensor]) -> None:
         """Deliver once a backward has passed through these, even if it reaches none of the parameters."""
@@ -70,11 +70,11 @@ class HeldGradients:
         with _lock, _torch.outside_inference_mode(grad=False):
             entries = [(reference(), shares) for reference, shares in list(self._entries.values())]
             held = [(parameter, shares) for parameter, shares in entries if parameter is not None and shares]
-            for home in {parameter.device for parameter, _ in held}:
-                local = [(parameter, shares) for parameter, shares in held if parameter.device == home]
+            for device_0 in {parameter.device for parameter, _ in held}:
+                local = [(parameter, shares) for parameter, shares in held if parameter.device == device_0]
                 parameters = [parameter for parameter, _ in local]
-                rows = [{(0, home): _gradient_or_zeros(parameter, shares), **shares} for parameter, shares in local]
-                for parameter, total in zip(parameters, _add_up_shares(rows, home), strict=True):
+                rows = [{(0, device_0): _gradient_or_zeros(parameter, shares), **shares} for parameter, shares in local]
+                for parameter, total in zip(parameters, _add_up_shares(rows, device_0), strict=True):
                     _store_gradient(parameter, total)
                     self._take(id(parameter))
 
@@ -178,7 +178,7 @@ def _columns(rows: Sequence[Sequence[Tensor]]) -> list[Shares]:
     return [dict(zip(places, column, strict=True)) for column in zip(*rows, strict=True)]
 
 
-def _add_up_shares(shares: Sequence[Shares], home: torch.device) -> list[Tensor]:
+def _add_up_shares(shares: Sequence[Shares], device_0: torch.device) -> list[Tensor]:
     alike: dict[tuple[Place, ...], list[int]] = {}
     for position, own in enumerate(shares):
         if len({share.layout for share in own.values()}) > 1:
@@ -187,7 +187,7 @@ def _add_up_shares(shares: Sequence[Shares], home: torch.device) -> list[Tensor]
     totals: dict[int, Tensor] = {}
     for places, positions in alike.items():
         rows = [[shares[position][place] for position in positions] for place in places]
-        totals.update(zip(positions, add_up(rows, home), strict=True))
+        totals.update(zip(positions, add_up(rows, device_0), strict=True))
     return [totals[position] for position in range(len(shares))]
 
 

@@ -67,9 +67,9 @@ class KeptCopies:
         if not comparable:
             return
         plan = self._plan_for(comparable)
-        home = plan.fingerprints(comparable)
-        others = [plan.fingerprints([row[id(source)] for source in comparable]).to(home.device) for row in rows]
-        differs = (torch.stack(others) != home).any(0).tolist()  # the host sync
+        device_0 = plan.fingerprints(comparable)
+        others = [plan.fingerprints([row[id(source)] for source in comparable]).to(device_0.device) for row in rows]
+        differs = (torch.stack(others) != device_0).any(0).tolist()  # the host sync
         for position in compress(plan.order, differs):
             for row in rows:
                 del row[id(comparable[position])]

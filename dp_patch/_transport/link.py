@@ -41,16 +41,16 @@ class _Link(_torch.OwnFunction):
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
         used, rows = _used_columns(gradients, ctx.count, ctx.devices)
-        held, home = None, ctx.devices[0]
+        held, device_0 = None, ctx.devices[0]
         if route := ctx.route:
             route.was_taken, held = True, route.held()
         if not used:
             totals: Sequence[Tensor] = ()
         elif held is None or not (route.hold or held):
-            totals = add_up(rows, home)
+            totals = add_up(rows, device_0)
         else:
             edges = ctx.next_functions
-            totals = (held.hold if route.hold else held.close)([edges[column][0] for column in used], rows, home)
+            totals = (held.hold if route.hold else held.close)([edges[column][0] for column in used], rows, device_0)
         return None, None, None, *map(dict(zip(used, totals, strict=True)).get, range(ctx.count))
 
 

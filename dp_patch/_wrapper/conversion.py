@@ -7,7 +7,8 @@ from torch import nn
 
 from dp_patch import _torch
 from dp_patch._common import warnings
-from dp_patch._replicas import parameter, pool
+from dp_patch._replicas import parameter
+from dp_patch._replicas.pool import all_pools, live
 from dp_patch._replicas.replica import is_replica
 from dp_patch._transport import held
 
@@ -23,12 +24,12 @@ def apply(wrapped: Callable[..., Any], module: nn.Module, /, fn: Callable[..., A
         finally:
             attributes[_torch.PARAMETERS] = own
 
-    caches = [cache for cache in pool.all_caches() if id(module) in cache.members] if pool.live else ()
+    pools = [pool for pool in all_pools() if id(module) in pool.members] if live else ()
     held.deliver_for(module.parameters(recurse=False))  # while they still have the device and dtype of the shares
     result = wrapped(module, fn, *args, **kwargs)
-    for cache in caches:
+    for pool in pools:
         tensors = (*module.parameters(recurse=False), *module.buffers(recurse=False))
-        if id(module) in cache.members and any(tensor.device not in cache.devices[:1] for tensor in tensors):
+        if id(module) in pool.members and any(tensor.device not in pool.devices[:1] for tensor in tensors):
             with warnings.Postponed():
-                cache.release(left_device=True)
+                pool.release(left_device=True)
     return result

@@ -12,7 +12,8 @@ from dp_patch._common import options
 from dp_patch._exact import call as exact
 from dp_patch._exact.model import Model
 from dp_patch._exact.scope import current_mode
-from dp_patch._replicas import call, pool
+from dp_patch._replicas import call
+from dp_patch._replicas.pool import pool_of
 from dp_patch._replicas.replica import is_replica
 from dp_patch._replicas.running import current_replica
 from dp_patch._sharded.partition import Devices
@@ -122,6 +123,8 @@ def _call_exactly(
 
 
 def _setting(module: nn.Module, model: Model, devices: Devices, dim: int, no_sync: bool) -> exact.Setting:
-    cache = pool.cache_of(module)
-    cache.note_exact_call(model, devices)
-    return exact.Setting(model, devices, dim, devices[0], cache.channel, no_sync, cache.habits, moves_arguments=False)
+    pool = pool_of(module)
+    pool.note_exact_call(model, devices)
+    return exact.Setting(
+        model, devices, dim, devices[0], pool.channel, no_sync, pool.used_weights, moves_arguments=False
+    )

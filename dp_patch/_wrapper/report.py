@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from dp_patch._common.call_log import Journal
+from dp_patch._common.call_log import CallLog
 
 
 class Row(NamedTuple):
@@ -78,30 +78,30 @@ class Report:
         return "\n".join(lines)
 
 
-def report_of(journals: Iterable[Journal], title: str | None = None, prefixes: Iterable[str] | None = None) -> Report:
+def report_of(logs: Iterable[CallLog], title: str | None = None, prefixes: Iterable[str] | None = None) -> Report:
     """One report for several sources, whose paths start with ``prefixes``."""
-    journals = list(journals)
-    named = list(zip(journals, prefixes or [""] * len(journals), strict=True))
+    logs = list(logs)
+    named = list(zip(logs, prefixes or [""] * len(logs), strict=True))
     rows = [
         Row(_joined(prefix, path), name, rule, reason)
-        for journal, prefix in named
-        for (path, name), (rule, reason) in list(journal.rows.items())
+        for log, prefix in named
+        for (path, name), (rule, reason) in list(log.rows.items())
     ]
     gathers = [
         Gather(_joined(prefix, path), operator, *amounts)
-        for journal, prefix in named
-        for (path, operator), amounts in list(journal.gathers.items())
+        for log, prefix in named
+        for (path, operator), amounts in list(log.gathers.items())
     ]
     work: Counter[tuple[int, str]] = Counter()
-    for journal in journals:
-        work.update(dict(journal.work))
+    for log in logs:
+        work.update(dict(log.work))
     places = sorted(work)
     calls, cache_hits, bytes_sent, bytes_skipped, exact_calls = (
-        sum(getattr(journal, name) for journal in journals)
+        sum(getattr(log, name) for log in logs)
         for name in ("calls", "cache_hits", "bytes_sent", "bytes_skipped", "exact_calls")
     )
     return Report(
-        title or ", ".join(journal.title for journal in journals),
+        title or ", ".join(log.title for log in logs),
         tuple(rows),
         calls,
         cache_hits,

@@ -99,19 +99,19 @@ def _metrics_in(module: Any) -> list[Any]:
 def _join(shards: list[Arguments], metric: Any, sizes: Sizes, dim: int) -> Arguments:
     if len(shards) == 1:
         return shards[0]
-    home = device_of(metric)
+    device_0 = device_of(metric)
     leaves = [[*shard.args, *shard.kwargs.values()] for shard in shards]
     if all(isinstance(leaf, numbers.Number) or getattr(leaf, "ndim", None) == 0 for leaf in chain(*leaves)):
-        return _aggregate(nested.moved(shards, home), metric, sizes)
+        return _aggregate(nested.moved(shards, device_0), metric, sizes)
     lengths: set[Sizes] = set()
-    joined: Arguments = _concatenate(shards, sizes, dim, home, lengths)
+    joined: Arguments = _concatenate(shards, sizes, dim, device_0, lengths)
     # Flattened or masked rows will do, unless each may be a single sample without its batch axis.
     if len(lengths) != 1 or (max(sizes) == 1 and lengths != {sizes}):
         raise _Unjoinable
     return joined
 
 
-def _concatenate(parts: list[Any], sizes: Sizes, dim: int, home: torch.device, lengths: set[Sizes]) -> Any:
+def _concatenate(parts: list[Any], sizes: Sizes, dim: int, device_0: torch.device, lengths: set[Sizes]) -> Any:
     """``lengths`` gains those of everything that is concatenated."""
     first = parts[0]
     if any(type(part) is not type(first) for part in parts):
@@ -121,14 +121,14 @@ def _concatenate(parts: list[Any], sizes: Sizes, dim: int, home: torch.device, l
         if not nested.can_concatenate(parts, axis):
             raise _Unjoinable
         lengths.add(tuple(part.shape[axis] for part in parts))
-        return torch.cat(nested.moved(parts, home), axis)
+        return torch.cat(nested.moved(parts, device_0), axis)
     if type(first) is list and tuple(map(len, parts)) == sizes:
         lengths.add(sizes)
         return list(chain(*parts))
     if type(first) in (dict, tuple, Arguments):
         items = [nested.parts_of(part) or {} for part in parts]
         if all(own.keys() == items[0].keys() for own in items):
-            joined = {key: _concatenate([own[key] for own in items], sizes, dim, home, lengths) for key in items[0]}
+            joined = {key: _concatenate([own[key] for own in items], sizes, dim, device_0, lengths) for key in items[0]}
             return nested.with_parts(first, joined)
     elif isinstance(first, bool | str | None) and len(set(parts)) == 1:
         return first

@@ -21,168 +21,178 @@ from dp_patch._common.values import (
 )
 from dp_patch._replicas.copy_attributes.distribute import Cut, Distributor, find_cuts
 from dp_patch._replicas.copy_attributes.translation import Translation
-from dp_patch._replicas.replica_set import Context, Given
+from dp_patch._replicas.replica_set import ReplicaSet, SentValue
 from dp_patch._replicas.state import module_data, rules
 from dp_patch._replicas.state.batch import Batch
-from dp_patch._replicas.state.edits import Stamp
+from dp_patch._replicas.state.edits import EditDetector
 from dp_patch._replicas.state.hidden import is_bound_to_a_device
-from dp_patch._replicas.state.stored_tensor import Column
-from dp_patch._replicas.state.stored_value import NEVER_UNSET, Stored
-from dp_patch._replicas.tracker import Key, Slot
+from dp_patch._replicas.state.stored_tensor import StoredTensor
+from dp_patch._replicas.state.stored_value import NEVER_UNSET, StoredValue
+from dp_patch._replicas.tracker import Key, Needs
 from dp_patch._transport.copies import bytes_in
 
-_OWN = Slot(data=True, refers=False)
+_OWN = Needs(data=True, refers=False)
 
 
-class Handout:
-    """Gives each replica its version of everything that the survey has marked."""
+class AttributeSender:
+    """Gives each replica its version of everything that the tracker has marked."""
 
-    def __init__(self, context: Context) -> None:
-        self._context = context
+    def __init__(self, replica_set: ReplicaSet) -> None:
+        self._replica_set = replica_set
         self._moved: dict[int, list[Any]] = {}
-        self._watched: dict[int, tuple[Stamp | None, int]] = {}  # a value that many layers share is looked at once
-        self._hooks = context.snapshot.survey.referring_hooks(context.snapshot)
-        self._buffers: dict[int, Given] = {}  # a buffer that is registered twice is given once
-        self._translation = Translation(context)
+        self._watched: dict[
+            int, tuple[EditDetector | None, int]
+        ] = {}  # a value that many layers share is looked at once
+        self._hooks = replica_set.snapshot.tracker.referring_hooks(replica_set.snapshot)
+        self._buffers: dict[int, SentValue] = {}  # a buffer that is registered twice is given once
+        self._translation = Translation(replica_set)
 
     @functools.cached_property
     def _distributors(self) -> list[Distributor]:
-        devices, is_member = self._context.devices, self._context.snapshot.is_member
+        devices, is_member = self._replica_set.devices, self._replica_set.snapshot.is_member
         return [Distributor(devices[0], device, rank, is_member, tuple(devices)) for rank, device in enumerate(devices)]
 
-    def give_all(self) -> None:
-        context, snapshot = self._context, self._context.snapshot
-        for entry in snapshot.survey.ruled_buffers:
-            self._give_buffer((snapshot.buffer_layout.owners[entry], snapshot.buffer_layout.names[entry]))
-        for position, name, slot in snapshot.slots:
-            context.attributes[position, name] = self._give((position, name), snapshot.attributes[position][name], slot)
+    def send_all(self) -> None:
+        replica_set, snapshot = self._replica_set, self._replica_set.snapshot
+        for entry in snapshot.tracker.ruled_buffers:
+            self._send_buffer((snapshot.buffer_layout.owners[entry], snapshot.buffer_layout.names[entry]))
+        for position, name, needs in snapshot.needs:
+            replica_set.attributes[position, name] = self._send(
+                (position, name), snapshot.attributes[position][name], needs
+            )
         for (position, name), stored in snapshot.stored.items():
             shown = snapshot.attributes[position].get(name, MISSING)
-            context.attributes[position, name] = self._give((position, name), shown, _OWN, stored)
+            replica_set.attributes[position, name] = self._send((position, name), shown, _OWN, stored)
         # Private containers go first, because hooks and closures that hold them must find the replica's.
-        for key, given in sorted(context.attributes.items(), key=lambda item: not item[1].rule.private):
-            self._deliver(key, given)
-            if given.rule.private:
-                self._translation.anchor(snapshot.origin_of(key), key)
+        for key, sent in sorted(replica_set.attributes.items(), key=lambda item: not item[1].rule.private):
+            self._deliver(key, sent)
+            if sent.rule.private:
+                self._translation.add_private_container(snapshot.origin_of(key), key)
         self._translation.translate_hooks(self._hooks)
-        self._translation.copy_tensor_attributes(snapshot.parameters, [t.parameters for t in context.trees], self._move)
-        self._translation.copy_tensor_attributes(snapshot.buffers, [t.buffers for t in context.trees], self._move)
-        snapshot.survey.dead_ends = self._translation.tracer.dead_ends()
+        self._translation.copy_tensor_attributes(
+            snapshot.parameters, [t.parameters for t in replica_set.replicas], self._move
+        )
+        self._translation.copy_tensor_attributes(
+            snapshot.buffers, [t.buffers for t in replica_set.replicas], self._move
+        )
+        snapshot.tracker.dead_ends = self._translation.tracer.dead_ends()
 
-    def give_again(self, wanted: Callable[[Given], bool]) -> None:
+    def send_again(self, wanted: Callable[[SentValue], bool]) -> None:
         """For replicas that were made before their batch was known, or that run more than once."""
-        context = self._context
-        for key in [key for key, given in context.buffers.items() if wanted(given)]:
-            self._give_buffer(key)
-        for key, earlier in list(context.attributes.items()):
-            if wanted(earlier) and earlier.slot and not any(key in presets for presets in context.presets):
-                value = context.snapshot.attributes[key[0]].get(key[1], MISSING)
-                context.attributes[key] = given = self._give(key, value, earlier.slot, context.snapshot.stored.get(key))
-                self._deliver(key, given)
+        replica_set = self._replica_set
+        for key in [key for key, sent in replica_set.buffers.items() if wanted(sent)]:
+            self._send_buffer(key)
+        for key, earlier in list(replica_set.attributes.items()):
+            if wanted(earlier) and earlier.needs and not any(key in presets for presets in replica_set.presets):
+                value = replica_set.snapshot.attributes[key[0]].get(key[1], MISSING)
+                replica_set.attributes[key] = sent = self._send(
+                    key, value, earlier.needs, replica_set.snapshot.stored.get(key)
+                )
+                self._deliver(key, sent)
 
-    def _give_buffer(self, key: Key) -> None:
-        context = self._context
-        buffer = context.source_buffers.get(key)
-        if buffer is None or context.rule(key).shared:
+    def _send_buffer(self, key: Key) -> None:
+        replica_set = self._replica_set
+        buffer = replica_set.source_buffers.get(key)
+        if buffer is None or replica_set.rule(key).shared:
             return
         twin = self._buffers.get(id(buffer))
         if twin is None:
             alias = buffer.view_as(buffer) if torch.is_grad_enabled() and buffer.requires_grad else buffer.detach()
-            twin = self._buffers[id(buffer)] = self._give_fresh(key, alias)
+            twin = self._buffers[id(buffer)] = self._send_fresh(key, alias)
             twin.source, twin.moved = buffer, None
-            twin.own_stamps = [Stamp(value) for value in twin.values]
-        context.buffers[key] = twin
-        place = context.snapshot.buffer_layout.place_of.get(id(buffer))
-        for tree, value in zip(context.trees, twin.values, strict=True):
-            tree.tables[_torch.BUFFERS][key[0]][key[1]] = value
+            twin.own_detectors = [EditDetector(value) for value in twin.values]
+        replica_set.buffers[key] = twin
+        place = replica_set.snapshot.buffer_layout.place_of.get(id(buffer))
+        for replica, value in zip(replica_set.replicas, twin.values, strict=True):
+            replica.tables[_torch.BUFFERS][key[0]][key[1]] = value
             if place is not None:
-                tree.buffers[place] = value
+                replica.buffers[place] = value
 
-    def _give(self, key: Key, value: Any, slot: Slot, stored: Stored | None = None) -> Given:
+    def _send(self, key: Key, value: Any, needs: Needs, stored: StoredValue | None = None) -> SentValue:
         try:
             if stored:
-                given = self._give_stored(key, value, stored)
-            elif slot.data:
-                given = self._give_fresh(key, value)
+                sent = self._send_stored(key, value, stored)
+            elif needs.data:
+                sent = self._send_fresh(key, value)
             else:
-                given = Given(self._context.rule(key), value, [value] * len(self._distributors))
+                sent = SentValue(self._replica_set.rule(key), value, [value] * len(self._distributors))
         except TooLarge:
-            warn_too_large(self._context.site(key), "all replicas share it as it is")
-            return Given(rules.RULES["stock"], value, [value] * len(self._distributors))
-        given.slot, given.refers = slot, (given.refers or slot.refers) and not given.rule.shared
-        return given
+            warn_too_large(self._replica_set.site(key), "all replicas share it as it is")
+            return SentValue(rules.RULES["stock"], value, [value] * len(self._distributors))
+        sent.needs, sent.refers = needs, (sent.refers or needs.refers) and not sent.rule.shared
+        return sent
 
-    def _give_stored(self, key: Key, shown: Any, stored: Stored) -> Given:
+    def _send_stored(self, key: Key, shown: Any, stored: StoredValue) -> SentValue:
         """The replicas' own values, unless something calls for starting from the merged one."""
-        context, rule = self._context, self._context.rule(key)
+        replica_set, rule = self._replica_set, self._replica_set.rule(key)
         if rule.reduce or rule.shared or not stored.catch_up_with(shown) or self._is_split_differently(stored):
-            given = self._give_fresh(key, shown, stored)
-            given.refers = True
-            return given
-        given = Given(rule, shown, [], refers=stored.refers, stored=stored, columns=stored.columns)
-        given.depends_on_batch = any(column.axis is not None for column in stored.recent)
+            sent = self._send_fresh(key, shown, stored)
+            sent.refers = True
+            return sent
+        sent = SentValue(rule, shown, [], refers=stored.refers, stored=stored, tensors=stored.tensors)
+        sent.depends_on_batch = any(entry.axis is not None for entry in stored.recent)
         own = len(stored.parts)
-        for rank, device in enumerate(context.devices):
+        for rank, device in enumerate(replica_set.devices):
             in_place = rank < own and stored.devices[rank] == device
-            given.values.append(stored.parts[rank] if in_place else self._catch_up(given, stored, rank))
-            given.becomes_own |= not in_place
-        if stored.refers and any(map(is_mutable, given.values)):
-            given.becomes_own = True  # translation copies them, so edits would be lost otherwise
-        elif len(context.devices) < own:
-            given.own_stamps = [Stamp(value) for value in given.values]  # those who sit out must catch up
-        return given
+            sent.values.append(stored.parts[rank] if in_place else self._catch_up(sent, stored, rank))
+            sent.becomes_own |= not in_place
+        if stored.refers and any(map(is_mutable, sent.values)):
+            sent.becomes_own = True  # translation copies them, so edits would be lost otherwise
+        elif len(replica_set.devices) < own:
+            sent.own_detectors = [EditDetector(value) for value in sent.values]  # those who sit out must catch up
+        return sent
 
-    def _catch_up(self, given: Given, stored: Stored, rank: int) -> Any:
+    def _catch_up(self, sent: SentValue, stored: StoredValue, rank: int) -> Any:
         """A copy of the value that this replica or else device 0 had, with the shards that it had before it sat out."""
         model = rank if rank < len(stored.parts) else 0
         if rank != model and stored.unset_as is not NEVER_UNSET and is_bound_to_a_device(stored.parts[model]):
             return stored.unset_as  # it cannot be moved, so let the replica build its own
-        earlier = {key: own.parts[rank] for key, own in stored.columns.items() if model < rank < len(own.parts)}
-        device = self._context.devices[rank]
-        distributor = Distributor(stored.devices[model], device, rank, self._context.snapshot.is_member)
+        earlier = {key: own.parts[rank] for key, own in stored.tensors.items() if model < rank < len(own.parts)}
+        device = self._replica_set.devices[rank]
+        distributor = Distributor(stored.devices[model], device, rank, self._replica_set.snapshot.is_member)
         value = distributor.copy(stored.parts[model], {}, rank > 0, earlier, stored.objects if model < rank else ())
-        if rank == 0:  # columns go by device 0's tensors, which are new ones here
+        if rank == 0:  # tensors go by device 0's tensors, which are new ones here
             pairs = zip(tensors_in(stored.parts[0]).values(), tensors_in(value).values(), strict=True)
-            given.columns = {id(new): stored.columns[id(old)] for old, new in pairs if id(old) in stored.columns}
+            sent.tensors = {id(new): stored.tensors[id(old)] for old, new in pairs if id(old) in stored.tensors}
         return value
 
-    def _is_split_differently(self, stored: Stored) -> bool:
+    def _is_split_differently(self, stored: StoredValue) -> bool:
         """Whether these are the rows of a batch of the same size, divided another way."""
-        batch = self._context.batch
-        earlier = {column.batch.weights for column in stored.recent if column.axis is not None}
+        batch = self._replica_set.batch
+        earlier = {entry.batch.weights for entry in stored.recent if entry.axis is not None}
         return batch is not None and any(batch.split_of(sum(sizes)) not in (None, sizes) for sizes in earlier)
 
-    def _give_fresh(self, key: Key, value: Any, outdated: Stored | None = None) -> Given:
+    def _send_fresh(self, key: Key, value: Any, outdated: StoredValue | None = None) -> SentValue:
         """Versions of a value that the source holds whole. If the replicas had their own, they get their own again."""
-        context, rule = self._context, self._context.rule(key)
-        given = Given(rule, value, [value] * len(self._distributors))
+        replica_set, rule = self._replica_set, self._replica_set.rule(key)
+        sent = SentValue(rule, value, [value] * len(self._distributors))
         if rule.shared or value is MISSING:
-            return given
+            return sent
         if rule.reduce:
-            rules.check_reducible(rule, context.site(key), value)
-        axes = None if rule.reduce else module_data.batch_axes_of(context.sources[key[0]], key[1])
-        given.depends_on_batch = rule.dim is not None or axes is not None
-        batch = context.batch if given.depends_on_batch else None
-        cuts = find_cuts(value, rule, axes, batch, context.site(key)) if batch else {}
+            rules.check_reducible(rule, replica_set.site(key), value)
+        axes = None if rule.reduce else module_data.batch_axes_of(replica_set.sources[key[0]], key[1])
+        sent.depends_on_batch = rule.dim is not None or axes is not None
+        batch = replica_set.batch if sent.depends_on_batch else None
+        cuts = find_cuts(value, rule, axes, batch, replica_set.site(key)) if batch else {}
         if cuts or rule.private or outdated:
             objects = outdated.objects if outdated and not rule.private else ()
-            given.values = [own.copy(value, cuts, rule.private, objects=objects) for own in self._distributors]
+            sent.values = [own.copy(value, cuts, rule.private, objects=objects) for own in self._distributors]
             if rule.private and not rule.reduce and not is_container(value):
-                given.values = [d.copy_object(item) for d, item in zip(self._distributors, given.values, strict=True)]
-            given.becomes_own = not rule.reduce
+                sent.values = [d.copy_object(item) for d, item in zip(self._distributors, sent.values, strict=True)]
+            sent.becomes_own = not rule.reduce
         else:
-            given.values = self._move(value)
+            sent.values = self._move(value)
             if id(value) not in self._watched:
-                leaves = chain.from_iterable(leaves_of(own, tuples_only=True).values() for own in given.values)
+                leaves = chain.from_iterable(leaves_of(own, tuples_only=True).values() for own in sent.values)
                 moved = list(filter(self._was_moved, leaves))
                 # Writes through `.data` show only in the bits. Those are worth a host sync in the first call alone.
-                is_new = not context.is_noted(key) and not rule.declared
-                stamp = Stamp(moved, bits=is_new) if moved else None
-                self._watched[id(value)] = stamp, bytes_in(moved) // len(given.values)
-            given.moved, given.moved_bytes = self._watched[id(value)]
+                is_new = not replica_set.is_noted(key) and not rule.declared
+                detector = EditDetector(moved, bits=is_new) if moved else None
+                self._watched[id(value)] = detector, bytes_in(moved) // len(sent.values)
+            sent.moved, sent.moved_bytes = self._watched[id(value)]
         if batch:
-            given.columns = _columns_of(value, given.values, cuts, batch)
-        return given
+            sent.tensors = _stored_tensors_of(value, sent.values, cuts, batch)
+        return sent
 
     def _move(self, value: Any) -> list[Any]:
         if id(value) not in self._moved:  # a table that many layers share is sent once, and stays shared
@@ -190,27 +200,27 @@ class Handout:
         return list(self._moved[id(value)])
 
     def _was_moved(self, item: Any) -> bool:
-        context = self._context
-        return is_tensor(item) and item.device in context.devices and not context.snapshot.is_member(item)
+        replica_set = self._replica_set
+        return is_tensor(item) and item.device in replica_set.devices and not replica_set.snapshot.is_member(item)
 
-    def _deliver(self, key: Key, given: Given) -> None:
-        if given.refers:
-            is_own = given.rule.private or given.becomes_own or given.slot is _OWN
-            given.values, copies = self._translation.translate(given.values, None if is_own else given.slot, key)
+    def _deliver(self, key: Key, sent: SentValue) -> None:
+        if sent.refers:
+            is_own = sent.rule.private or sent.becomes_own or sent.needs is _OWN
+            sent.values, copies = self._translation.translate(sent.values, None if is_own else sent.needs, key)
             if not is_own:
-                given.copies = [Stamp(copy, deep=False) for copy in copies]
-        for tree, value in zip(self._context.trees, given.values, strict=True):
-            tree.assign(*key, value)
-        given.is_moved = any(value is not given.source for value in given.values)
-        given.values = []  # every reference counts in telling who holds the replicas
+                sent.copies = [EditDetector(copy, deep=False) for copy in copies]
+        for replica, value in zip(self._replica_set.replicas, sent.values, strict=True):
+            replica.assign(*key, value)
+        sent.is_moved = any(value is not sent.source for value in sent.values)
+        sent.values = []  # every reference counts in telling who holds the replicas
 
 
-def _columns_of(value: Any, values: list[Any], cuts: dict[Path, Cut], batch: Batch) -> dict[int, Column]:
+def _stored_tensors_of(value: Any, values: list[Any], cuts: dict[Path, Cut], batch: Batch) -> dict[int, StoredTensor]:
     """A tensor that was cut stands behind its parts. One that was not has no batch axis, however long it is."""
-    columns, rows = {}, [tensors_in(own) for own in values]
+    tensors, rows = {}, [tensors_in(own) for own in values]
     for path, tensor in tensors_in(value).items():
-        column = Column([row[path] for row in rows], cuts[path].axis if path in cuts else None, batch)
+        entry = StoredTensor([row[path] for row in rows], cuts[path].axis if path in cuts else None, batch)
         if path in cuts:
-            column.show(tensor)
-        columns[id(column.parts[0])] = column
-    return columns
+            entry.show(tensor)
+        tensors[id(entry.parts[0])] = entry
+    return tensors

@@ -9,61 +9,65 @@ from torch import Tensor
 
 from dp_patch._common.values import TooLarge, compound_mask, is_atomic, is_mutable, warn_too_large
 from dp_patch._replicas import references
-from dp_patch._replicas.replica import Tree
-from dp_patch._replicas.replica_set import Context, Given
-from dp_patch._replicas.state.edits import Stamp
+from dp_patch._replicas.replica import Replica
+from dp_patch._replicas.replica_set import ReplicaSet, SentValue
+from dp_patch._replicas.state.edits import EditDetector
 from dp_patch._replicas.state.rules import AUTO
 from dp_patch._replicas.tables import all_values
-from dp_patch._replicas.tracker import Key, Slot
+from dp_patch._replicas.tracker import Key, Needs
 
 
 class Translation:
     """Makes values point at each replica's own modules and tensors."""
 
-    def __init__(self, context: Context) -> None:
-        self._context = context
-        self._anchors: list[dict[int, Any]] = [{} for _ in context.trees]
-        self.tracer = context.snapshot.tracer(context.snapshot.survey.dead_ends)
+    def __init__(self, replica_set: ReplicaSet) -> None:
+        self._replica_set = replica_set
+        self._private_containers: list[dict[int, Any]] = [{} for _ in replica_set.replicas]
+        self.tracer = replica_set.snapshot.tracer(replica_set.snapshot.tracker.dead_ends)
 
-    def anchor(self, container: object, key: Key) -> None:
+    def add_private_container(self, container: object, key: Key) -> None:
         """Let references to the source's ``container`` lead to the copy that each replica has under ``key``."""
-        for anchors, tree in zip(self._anchors, self._context.trees, strict=True):
-            anchors[id(container)] = dict.get(tree.spaces[key[0]], key[1])
+        for private_containers, replica in zip(self._private_containers, self._replica_set.replicas, strict=True):
+            private_containers[id(container)] = dict.get(replica.dicts[key[0]], key[1])
 
-    def translate(self, values: Sequence[Any], slot: Slot | None, key: Key) -> tuple[list[Any], list[Any]]:
+    def translate(self, values: Sequence[Any], needs: Needs | None, key: Key) -> tuple[list[Any], list[Any]]:
         """Each replica's value with its references translated, and the mutable objects that were newly copied.
 
         Args:
             values: one for each replica.
-            slot: what the survey knows about them. None if they are the replicas' own.
+            needs: what the tracker knows about them. None if they are the replicas' own.
             key: where they belong.
         """
-        context = self._context
+        replica_set = self._replica_set
         translated, copies = [], []
-        tracer = self.tracer if slot else context.snapshot.tracer()
-        for tree, anchors, value in zip(context.trees, self._anchors, values, strict=True):
-            tree.translator = tree.translator or references.Translator(_counterparts(context, tree, anchors))
+        tracer = self.tracer if needs else replica_set.snapshot.tracer()
+        for replica, private_containers, value in zip(
+            replica_set.replicas, self._private_containers, values, strict=True
+        ):
+            replica.translator = replica.translator or references.Translator(
+                _counterparts(replica_set, replica, private_containers)
+            )
             try:
-                tracer.trace(value, may_be_helper=slot is None)
+                tracer.trace(value, may_be_helper=needs is None)
             except TooLarge:
-                warn_too_large(context.site(key), "references in it are not translated")
+                warn_too_large(replica_set.site(key), "references in it are not translated")
                 return list(values), []
-            earlier = len(tree.translator.writable)
-            translated.append(tree.translator.translate(value, tracer))
-            copies += tree.translator.writable[earlier:]
+            earlier = len(replica.translator.writable)
+            translated.append(replica.translator.translate(value, tracer))
+            copies += replica.translator.writable[earlier:]
         return translated, copies
 
     def translate_hooks(self, hooks: Sequence[tuple[int, int, Any]]) -> None:
-        context, slot = self._context, Slot(data=False, refers=True)
+        replica_set, needs = self._replica_set, Needs(data=False, refers=True)
         for place, hook_id, hook in hooks:
-            key = place % len(context.sources), "forward hook"
-            translated, copies = self.translate([hook] * len(context.trees), slot, key)
-            for tree, own in zip(context.trees, translated, strict=True):
-                if hook_id in tree.hook_tables[place]:
-                    tree.hook_tables[place][hook_id] = own
-            if copies or not context.is_noted(key):
-                given = context.attributes.setdefault(key, Given(AUTO, hook, [], refers=True))
-                given.copies += [Stamp(copy, deep=False) for copy in copies]
+            key = place % len(replica_set.sources), "forward hook"
+            translated, copies = self.translate([hook] * len(replica_set.replicas), needs, key)
+            for replica, own in zip(replica_set.replicas, translated, strict=True):
+                if hook_id in replica.hook_tables[place]:
+                    replica.hook_tables[place][hook_id] = own
+            if copies or not replica_set.is_noted(key):
+                sent = replica_set.attributes.setdefault(key, SentValue(AUTO, hook, [], refers=True))
+                sent.copies += [EditDetector(copy, deep=False) for copy in copies]
 
     def copy_tensor_attributes(
         self, sources: Sequence[Tensor], rows: Sequence[Sequence[Tensor]], move: Callable[[Any], list[Any]]
@@ -84,18 +88,20 @@ class Translation:
 
     def _carry(self, value: Any, name: str, move: Callable[[Any], list[Any]]) -> list[Any]:
         try:
-            return self.translate(move(value), Slot(data=True, refers=True), (0, name))[0]
+            return self.translate(move(value), Needs(data=True, refers=True), (0, name))[0]
         except TooLarge:
-            return [value] * len(self._context.trees)
+            return [value] * len(self._replica_set.replicas)
 
 
-def _counterparts(context: Context, tree: Tree, anchors: dict[int, Any]) -> Callable[[object], Any]:
+def _counterparts(
+    replica_set: ReplicaSet, replica: Replica, private_containers: dict[int, Any]
+) -> Callable[[object], Any]:
     """Finds a replica's stand-in for a member of the source. It must not refer to the tree, which will own it."""
-    snapshot, aliased = context.snapshot, context.aliased
+    snapshot, aliased = replica_set.snapshot, replica_set.aliased
     lookups = (
-        (snapshot.survey.outline.index, tree.modules),
-        (snapshot.parameter_layout.place_of, tree.parameters),
-        (snapshot.buffer_layout.place_of, tree.buffers),
+        (snapshot.tracker.module_layout.index, replica.modules),
+        (snapshot.parameter_layout.place_of, replica.parameters),
+        (snapshot.buffer_layout.place_of, replica.buffers),
     )
 
     def counterpart(member: object) -> Any:
@@ -103,6 +109,6 @@ def _counterparts(context: Context, tree: Tree, anchors: dict[int, Any]) -> Call
             if id(member) in places:
                 aliased.add(id(member))
                 return members[places[id(member)]]
-        return anchors.get(id(member), member)
+        return private_containers.get(id(member), member)
 
     return counterpart

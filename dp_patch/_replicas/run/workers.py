@@ -30,7 +30,7 @@ class CallerState:
         self._grad, self._inference = torch.is_grad_enabled(), torch.is_inference_mode_enabled()
         self._autocast = {kind: _torch.autocast_state(kind) for kind in (devices[0].type, "cpu")}
         self._autocast_cache = torch.is_autocast_cache_enabled()
-        self._home, self._default_device = devices[0], _torch.default_device()
+        self._device_0, self._default_device = devices[0], _torch.default_device()
 
     def run(self, device: torch.device, function: Callable[[], Result]) -> Result:
         """Call ``function`` on ``device``. Everything is set anew, whatever an earlier forward left on this thread."""
@@ -46,7 +46,7 @@ class CallerState:
                 stack.enter_context(torch.inference_mode(self._inference))
                 stack.enter_context(torch.set_grad_enabled(self._grad))
                 if (default := self._default_device) is not None:
-                    stack.enter_context(_torch.with_default_device(device if default == self._home else default))
+                    stack.enter_context(_torch.with_default_device(device if default == self._device_0 else default))
                 for kind in autocast:
                     enabled, dtype = self._autocast[kind]
                     stack.enter_context(torch.autocast(kind, dtype, enabled, self._autocast_cache))

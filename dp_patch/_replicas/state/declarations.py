@@ -31,16 +31,16 @@ def declare(module_or_class: nn.Module | type[nn.Module], /, **rules: str | Spli
     """
     target = module_or_class.module if isinstance(module_or_class, _torch.DataParallel) else module_or_class
     if not issubclass(target if isinstance(target, type) else type(target), nn.Module):
-        given = f"the class {target.__name__}" if isinstance(target, type) else f"a {type(target).__name__}"
+        sent = f"the class {target.__name__}" if isinstance(target, type) else f"a {type(target).__name__}"
         names = ", ".join(f"`{name}`" for name in rules) or "rules"
-        raise TypeError(f"Cannot declare {names} on {given}. Pass the torch.nn.Module that owns it, or its class.")
+        raise TypeError(f"Cannot declare {names} on {sent}. Pass the torch.nn.Module that owns it, or its class.")
     parsed = {name: parse(name, rule) for name, rule in rules.items()}
     with LOCK:
         if isinstance(target, type):
             _by_class.setdefault(target, {}).update(parsed)
         else:
             for module in target.modules():
-                own = module_data.carrier_of(module).notes
+                own = module_data.holder_of(module).data
                 (own.declared if module is target else own.inherited).update(parsed)
         module_data.announce_change()
 
@@ -49,7 +49,7 @@ def unmatched(model: nn.Module) -> Iterator[tuple[str, str, Rule]]:
     """The module's path, the name and the rule of each declaration in a model that covers no attribute."""
     modules = dict(model.named_modules())
     for path, module in modules.items():
-        own = module_data.find_notes(module)
+        own = module_data.find_data(module)
         for name, rule in own.declared.items() if own else ():
             if not any(_has(member, name) for member in module.modules()):
                 yield path, name, rule
@@ -80,7 +80,7 @@ def provide_rules(kind: type, provider: Provider) -> Callable[[], None]:
 
 def rules_for(module: nn.Module, from_ancestors: Mapping[str, Rule]) -> tuple[Mapping[str, Rule], Mapping[str, Rule]]:
     """A module's rules, and those that it passes on to its descendants. The nearest declaration wins."""
-    own = module_data.find_notes(module)
+    own = module_data.find_data(module)
     passed_on = {**own.inherited, **from_ancestors, **own.declared} if own else from_ancestors
     defaults: dict[str, Rule] = {}
     for kind, provider in _providers:

@@ -15,12 +15,12 @@ from dp_patch._common.values import MISSING, compound_mask, fields_of, is_array,
 from dp_patch._sharded.tensor import Sharded
 from dp_patch._transport.fingerprint import bits_of
 
-# A stamp is checked on every call. Of a longer container, it looks inside only this many items, from the end.
+# It is checked on every call. Of a longer container, it looks inside only this many items, from the end.
 NEWEST = 64
 _MOST_OBJECTS = 10_000
 
 
-class Stamp:
+class EditDetector:
     """The contents of a value at one moment.
 
     Args:

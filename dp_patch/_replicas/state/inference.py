@@ -12,7 +12,7 @@ from dp_patch._common.values import Budget, TooLarge, compound_mask, fields_of, 
 _OBJECT_DEPTH = 2  # an object further in is more likely a framework's than a cache
 
 
-def thaw(value: Any, newest: int | None = None) -> Any:
+def clone_inference_tensors(value: Any, newest: int | None = None) -> Any:
     """``value`` with ordinary tensors for its inference tensors. What is mutable is edited in place.
 
     Args:
@@ -20,12 +20,12 @@ def thaw(value: Any, newest: int | None = None) -> Any:
         newest: look at only this many items, from the end, of each mutable container.
     """
     try:
-        return _Thaw(newest).visit(value, depth=0)
+        return _Cloner(newest).visit(value, depth=0)
     except TooLarge:
         return value
 
 
-class _Thaw:
+class _Cloner:
     def __init__(self, newest: int | None) -> None:
         self._newest, self._budget = newest, Budget()
         self._done: dict[int, tuple[Any, Any]] = {}
@@ -33,10 +33,10 @@ class _Thaw:
     def visit(self, value: Any, depth: int) -> Any:
         if id(value) not in self._done:
             self._done[id(value)] = value, value
-            self._done[id(value)] = value, self._thawed(value, depth)
+            self._done[id(value)] = value, self._cloned(value, depth)
         return self._done[id(value)][1]
 
-    def _thawed(self, value: Any, depth: int) -> Any:
+    def _cloned(self, value: Any, depth: int) -> Any:
         if is_tensor(value):
             return _ordinary(value) if _torch.is_from_inference(value) else value
         if issubclass(type(value), tuple):
@@ -57,8 +57,8 @@ class _Thaw:
     def _replacements(self, items: dict[Any, Any], depth: int) -> dict[Any, Any]:
         keys = list(compress(items, compound_mask(items.values())))
         self._budget.spend(len(keys), depth)
-        thawed = {key: self.visit(items[key], depth + 1) for key in keys}
-        return {key: item for key, item in thawed.items() if item is not items[key]}
+        cloned = {key: self.visit(items[key], depth + 1) for key in keys}
+        return {key: item for key, item in cloned.items() if item is not items[key]}
 
 
 def _ordinary(tensor: Tensor) -> Tensor:

@@ -12,7 +12,7 @@ from dp_patch._replicas.state import module_data
 from dp_patch._sharded.tensor import Sharded, whole_of
 
 
-def settle(modules: Iterable[nn.Module], *, detach: bool = False) -> None:
+def materialize(modules: Iterable[nn.Module], *, detach: bool = False) -> None:
     """With ``detach``, the graphs go too, since they hold memory on the other devices."""
     for module in modules:
         stored = module_data.stored_of(module)
@@ -26,7 +26,7 @@ def join_stored_shards() -> None:
     """For code that takes only plain tensors. No result changes, since the next call splits them as they were."""
     for module in list(module_data.with_stored.values()):
         for name, stored in list(module_data.stored_of(module).items()):
-            shown = [column.shown() for column in stored.recent]
+            shown = [entry.shown() for entry in stored.recent]
             if shown and all(type(tensor) is Sharded for tensor in shown) and not stored.objects:
                 _make_plain(module, name, detach=False)
                 stored.outdate()
@@ -41,21 +41,21 @@ def _make_plain(module: nn.Module, name: str, detach: bool) -> None:
             attributes[name] = value
 
 
-def is_settled_form(value: Any, shown: Any) -> bool:
-    """Whether :func:`settle` has put ``value`` in the place of ``shown``."""
+def is_materialized_form(value: Any, shown: Any) -> bool:
+    """Whether :func:`materialize` has put ``value`` in the place of ``shown``."""
     if type(shown) is Sharded:
         return value is shown._parts.whole
     if type(value) is not type(shown) or not is_container(shown) or len(value) != len(shown):
         return False
     pairs = list(zip(items_of(value), items_of(shown), strict=True))
     changed = [(new, old) for new, old in pairs if new is not old]
-    return bool(changed) and all(is_settled_form(new, old) for new, old in changed)
+    return bool(changed) and all(is_materialized_form(new, old) for new, old in changed)
 
 
 def _plain(tensor: Any, site: Site, detach: bool) -> Tensor:
     try:
         whole: Tensor = whole_of(tensor)
-    except Exception as error:  # such as out of memory. The other attributes must still be settled.
+    except Exception as error:  # such as out of memory. The other attributes must still be made plain.
         warn(f"{site} could not be merged ({error!r}), and keeps only device 0's value.")
         whole = tensor._parts.tensors[0]
     return whole.detach() if detach and not whole.is_leaf else whole

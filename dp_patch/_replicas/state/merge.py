@@ -30,8 +30,8 @@ from dp_patch._common.values import (
 )
 from dp_patch._replicas.state.batch import Batch
 from dp_patch._replicas.state.edits import NEWEST
-from dp_patch._replicas.state.stored_tensor import Column
-from dp_patch._replicas.state.stored_value import Merged, Stored
+from dp_patch._replicas.state.stored_tensor import StoredTensor
+from dp_patch._replicas.state.stored_value import MergedContainer, StoredValue
 from dp_patch._transport.fingerprint import same_bits
 
 _PEEK_DEPTH = 4  # into objects that are not merged, only to tell whether they differ
@@ -59,9 +59,9 @@ class Merger:
 
     def __init__(
         self,
-        stored: Stored,
-        known: Mapping[int, Column],
-        earlier: Mapping[int, Merged],
+        stored: StoredValue,
+        known: Mapping[int, StoredTensor],
+        earlier: Mapping[int, MergedContainer],
         call: Call,
         judge: Callable[[Path, Sequence[Tensor]], int | None],
     ) -> None:
@@ -98,8 +98,8 @@ class Merger:
         olds = dict(zip(keys_of(old), items_of(old), strict=True)) if is_same else {}
         # Of a long container that has only grown, the earlier items are merged already.
         done = earlier.length if earlier and earlier.is_start_of(rows) and len(old) == earlier.length else 0
-        outer, met = stored.columns, len(stored.recent)
-        stored.columns = dict(earlier.columns) if earlier and done else {}
+        outer, met = stored.tensors, len(stored.recent)
+        stored.tensors = dict(earlier.tensors) if earlier and done else {}
         items = items_of(old) if done else []
         if any(any(compound_mask(row[done:])) for row in rows):
             self._budget.spend(len(first) - done, len(path), on=first)
@@ -110,9 +110,9 @@ class Merger:
         else:
             self.firsts.append([row[done:] for row in rows])
             items += rows[0][done:]
-        stored.containers[id(first)] = Merged(first, rows if len(first) > NEWEST else [], stored.columns)
-        stored.columns = outer
-        outer.update(stored.containers[id(first)].columns)
+        stored.containers[id(first)] = MergedContainer(first, rows if len(first) > NEWEST else [], stored.tensors)
+        stored.tensors = outer
+        outer.update(stored.containers[id(first)].tensors)
         result = rebuild(first, items)
         if is_same and is_mutable(old):
             self.steps.append(functools.partial(refill, old, result))
@@ -126,24 +126,24 @@ class Merger:
     def _merge_tensors(self, parts: Sequence[Tensor], path: Path) -> Tensor:
         call, known = self._call, self._known.get(id(parts[0]))
         if known is None:
-            column = Column(parts, self._judge(path, parts), call.batch)
+            entry = StoredTensor(parts, self._judge(path, parts), call.batch)
         else:
             if known.axis is not None or not parts[0].ndim:
                 # Replicas that sat out keep their share. Those that joined later have only a copy of device 0's.
                 parts = [*parts[: len(known.parts)], *known.parts[len(parts) :]]
-            column = known if identical(parts, known.parts) else Column(parts, known.axis, known.batch)
-        shown = column.still_shown()
+            entry = known if identical(parts, known.parts) else StoredTensor(parts, known.axis, known.batch)
+        shown = entry.still_shown()
         if shown is not None:
-            self.steps.append(column.receive_edits)
+            self.steps.append(entry.receive_edits)
         else:
-            column = Column(parts, column.axis, column.batch) if column is known else column
-            if id(parts[0]) not in call.shown or column.axis is None:
-                call.shown[id(parts[0])] = column.merged(call.devices)
+            entry = StoredTensor(parts, entry.axis, entry.batch) if entry is known else entry
+            if id(parts[0]) not in call.shown or entry.axis is None:
+                call.shown[id(parts[0])] = entry.merged(call.devices)
             shown = call.shown[id(parts[0])]
-        column.show(shown, self._stored.on_death)
-        self._stored.columns[id(parts[0])] = column
-        self._stored.recent.append(column)
-        if column.is_mean:
+        entry.show(shown, self._stored.on_death)
+        self._stored.tensors[id(parts[0])] = entry
+        self._stored.recent.append(entry)
+        if entry.is_mean:
             self.means.append(parts)
         elif shown is parts[0] and len(parts) > 1:
             self.firsts.append(parts)

@@ -12,9 +12,9 @@ from dp_patch._common.values import MISSING, is_tensor, tensors_in
 from dp_patch._replicas.state.axes import Axes
 from dp_patch._replicas.state.hidden import hidden_in
 from dp_patch._replicas.state.rules import Rule
-from dp_patch._replicas.state.stored_value import Stored
+from dp_patch._replicas.state.stored_value import StoredValue
 
-# Raised whenever a rule may have changed for some attribute, so that caches look again.
+# Raised whenever a rule may have changed for some attribute, so that trackers look again.
 revision = 0
 
 
@@ -24,7 +24,7 @@ def announce_change() -> None:
 
 
 @dataclass(eq=False)
-class Notes:
+class ModuleData:
     """What is known about one module's attributes.
 
     Attributes:
@@ -36,18 +36,18 @@ class Notes:
     declared: dict[str, Rule] = field(default_factory=dict)
     inherited: dict[str, Rule] = field(default_factory=dict)
     axes: dict[str, Axes] = field(default_factory=dict)
-    stored: dict[str, Stored] = field(default_factory=dict)
+    stored: dict[str, StoredValue] = field(default_factory=dict)
     written: set[str] = field(default_factory=set)
 
-    def __deepcopy__(self, memo: object) -> "Notes":
-        return Notes(dict(self.declared), dict(self.inherited), copy.deepcopy(self.axes))
+    def __deepcopy__(self, memo: object) -> "ModuleData":
+        return ModuleData(dict(self.declared), dict(self.inherited), copy.deepcopy(self.axes))
 
 
 # The modules for which replicas have stored values, by id.
 with_stored: "weakref.WeakValueDictionary[int, nn.Module]" = weakref.WeakValueDictionary()
 
 
-class _Carrier(set[str]):
+class _DataHolder(set[str]):
     """Stands in for a module's set of non-persistent buffers, and pickles as that plain set.
 
     An attribute of our own would show in ``vars()`` and pickles. A global table would keep alive any model
@@ -55,78 +55,78 @@ class _Carrier(set[str]):
     handle points at, so it can be exchanged.
     """
 
-    __slots__ = ("cache", "notes", "owner")
+    __slots__ = ("data", "owner", "pool")
 
     def __init__(self, names: Any = ()) -> None:
         super().__init__(names)
-        self.notes = Notes()
-        self.cache: Any = None
+        self.data = ModuleData()
+        self.pool: Any = None
         self.owner: weakref.ref[nn.Module] | None = None
 
     def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[Any, ...]:
         return set, (list(self),)
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> "_Carrier":
+    def __deepcopy__(self, memo: dict[int, Any]) -> "_DataHolder":
         """It is copied before the module's own attributes, so here we can see to it that they lose their graphs."""
         owner = self.owner and self.owner()
-        for value in map(vars(owner).get, self.notes.written) if owner is not None else ():
+        for value in map(vars(owner).get, self.data.written) if owner is not None else ():
             for tensor in (*tensors_in(value).values(), *hidden_in(value)):
                 if is_tensor(tensor) and not tensor.is_leaf and id(tensor) not in memo:
                     memo[id(tensor)] = copy.deepcopy(tensor.detach(), memo)
-        twin = _Carrier(self)
-        twin.notes = copy.deepcopy(self.notes)
+        twin = _DataHolder(self)
+        twin.data = copy.deepcopy(self.data)
         return twin
 
     def __repr__(self) -> str:
         return repr(set(self))
 
 
-def find_notes(module: nn.Module) -> Notes | None:
-    carrier = vars(module).get(_torch.NON_PERSISTENT)
-    return carrier.notes if type(carrier) is _Carrier else None
+def find_data(module: nn.Module) -> ModuleData | None:
+    holder = vars(module).get(_torch.NON_PERSISTENT)
+    return holder.data if type(holder) is _DataHolder else None
 
 
-def carrier_of(module: nn.Module) -> _Carrier:
-    carrier = vars(module).get(_torch.NON_PERSISTENT, ())
-    if type(carrier) is _Carrier and carrier.owner is not None and carrier.owner() is module:
-        return carrier
-    if type(carrier) is not _Carrier:
-        carrier = _Carrier(carrier)
-    elif carrier.owner is not None and carrier.owner() is not module:  # `copy.copy` shares it
-        shared, carrier = carrier, _Carrier(carrier)
-        carrier.notes = copy.deepcopy(shared.notes)
-    carrier.owner = weakref.ref(module)
-    vars(module)[_torch.NON_PERSISTENT] = carrier
-    return carrier
+def holder_of(module: nn.Module) -> _DataHolder:
+    holder = vars(module).get(_torch.NON_PERSISTENT, ())
+    if type(holder) is _DataHolder and holder.owner is not None and holder.owner() is module:
+        return holder
+    if type(holder) is not _DataHolder:
+        holder = _DataHolder(holder)
+    elif holder.owner is not None and holder.owner() is not module:  # `copy.copy` shares it
+        shared, holder = holder, _DataHolder(holder)
+        holder.data = copy.deepcopy(shared.data)
+    holder.owner = weakref.ref(module)
+    vars(module)[_torch.NON_PERSISTENT] = holder
+    return holder
 
 
-def stored_of(module: nn.Module) -> dict[str, Stored]:
+def stored_of(module: nn.Module) -> dict[str, StoredValue]:
     """The replicas' values behind what the module shows. Those that the user has replaced are dropped."""
     if with_stored.get(id(module)) is not module:
         return {}
-    stored, attributes = carrier_of(module).notes.stored, vars(module)
+    stored, attributes = holder_of(module).data.stored, vars(module)
     for name in [name for name, own in stored.items() if not own.is_behind(attributes.get(name, MISSING))]:
         del stored[name]
     return stored
 
 
-def note_write(module: nn.Module, name: str, stored: Stored | None) -> None:
-    notes = carrier_of(module).notes
-    notes.written.add(name)
+def note_write(module: nn.Module, name: str, stored: StoredValue | None) -> None:
+    data = holder_of(module).data
+    data.written.add(name)
     if stored is None:
-        notes.stored.pop(name, None)
+        data.stored.pop(name, None)
     else:
-        notes.stored[name] = stored
+        data.stored[name] = stored
         if with_stored.get(id(module)) is not module:
             with_stored[id(module)] = module
 
 
 def axes_of(module: nn.Module, name: str) -> Axes:
-    return carrier_of(module).notes.axes.setdefault(name, Axes())
+    return holder_of(module).data.axes.setdefault(name, Axes())
 
 
 def batch_axes_of(module: nn.Module, name: str) -> Axes | None:
     """What was learned about an attribute, if it is known to have a batch axis."""
-    notes = find_notes(module)
-    axes = notes.axes.get(name) if notes else None
+    data = find_data(module)
+    axes = data.axes.get(name) if data else None
     return axes if axes and axes.known else None

@@ -123,19 +123,21 @@ def check_reducible(rule: Rule, site: Site, value: Any) -> None:
         reduce(rule, site, MISSING, [value], [1], torch.device("cpu"))
 
 
-def reduce(rule: Rule, site: Site, old: Any, parts: Sequence[Any], weights: Sequence[int], home: torch.device) -> Any:
-    """Combine the replicas' values on device ``home``, item by item through tuples, lists and dicts."""
+def reduce(
+    rule: Rule, site: Site, old: Any, parts: Sequence[Any], weights: Sequence[int], device_0: torch.device
+) -> Any:
+    """Combine the replicas' values on device ``device_0``, item by item through tuples, lists and dicts."""
     if rule.reduce is _first:
         return parts[0]
     try:
-        return _Reducer(rule, site, home).combine(old, parts, weights, depth=0)
+        return _Reducer(rule, site, device_0).combine(old, parts, weights, depth=0)
     except TooLarge:
         raise ValueError(f'{site} is declared "{rule.label}", but is cyclic or too large to be reduced.') from None
 
 
 class _Reducer:
-    def __init__(self, rule: Rule, site: Site, home: torch.device) -> None:
-        self._rule, self._site, self._home = rule, site, home
+    def __init__(self, rule: Rule, site: Site, device_0: torch.device) -> None:
+        self._rule, self._site, self._device_0 = rule, site, device_0
         self._budget = Budget()
 
     def combine(self, old: Any, parts: Sequence[Any], weights: Sequence[int], depth: int) -> Any:
@@ -157,7 +159,7 @@ class _Reducer:
             return result
         lengths = {len(part) for part in parts}
         if self._rule.reduce is _sum and before is not None and min(lengths) >= len(before) < max(lengths):
-            appended = [self._to_home(item) for part in parts[1:] for item in part[len(before) :]]
+            appended = [self._to_device_0(item) for part in parts[1:] for item in part[len(before) :]]
             return type(parts[0])([*parts[0], *appended])
         if len(lengths) > 1:
             raise self._error(f"the replicas left sequences of lengths {sorted(lengths)}")
@@ -173,10 +175,10 @@ class _Reducer:
         if len(shapes) > 1:
             raise self._error(f"the replicas left shapes {sorted(shapes)}")
         assert self._rule.reduce is not None
-        return self._rule.reduce(old, [self._to_home(part) for part in parts], weights)
+        return self._rule.reduce(old, [self._to_device_0(part) for part in parts], weights)
 
-    def _to_home(self, value: Any) -> Any:
-        return map_tensors(value, lambda tensor: moved_to(tensor, self._home))
+    def _to_device_0(self, value: Any) -> Any:
+        return map_tensors(value, lambda tensor: moved_to(tensor, self._device_0))
 
     def _error(self, problem: str) -> ValueError:
         remedy = 'Choose another rule, or use mode="exact".'

@@ -19,7 +19,7 @@ from dp_patch._sharded.partition import partition_of
 from dp_patch._sharded.tensor import Sharded, from_parts, parts_of, whole_of
 
 
-class Column:
+class StoredTensor:
     """The tensors, in device order, and the axis along which they are joined, if any.
 
     Attributes:
@@ -88,14 +88,14 @@ class Column:
         spread = parts_of(shown)
         return shown is self.parts[0] or (spread is not None and spread.tensors[0] is self.parts[0])
 
-    def _joined(self, home: torch.device) -> Tensor:
+    def _joined(self, device_0: torch.device) -> Tensor:
         parts = self.parts
         if self.axis is not None and len(parts) > 1 and can_concatenate(parts, self.axis):
-            return torch.cat([moved_to(part, home) for part in parts], self.axis)
+            return torch.cat([moved_to(part, device_0) for part in parts], self.axis)
         if not self.is_mean:
             return parts[0]
         weights = self.batch.weights if self.batch.replicas == len(parts) else (1,) * len(parts)
-        return weighted_mean([moved_to(part, home) for part in parts], weights)  # type: ignore[no-any-return]
+        return weighted_mean([moved_to(part, device_0) for part in parts], weights)  # type: ignore[no-any-return]
 
 
 def _nothing() -> None:

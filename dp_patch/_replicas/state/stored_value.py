@@ -8,19 +8,19 @@ from typing import Any, NamedTuple
 import torch
 
 from dp_patch._common.values import MISSING, identical
-from dp_patch._replicas.state.edits import Stamp
-from dp_patch._replicas.state.stored_tensor import Column
+from dp_patch._replicas.state.edits import EditDetector
+from dp_patch._replicas.state.stored_tensor import StoredTensor
 from dp_patch._sharded.tensor import Sharded
 
 NEVER_UNSET: Any = object()
 
 
-class Merged(NamedTuple):
+class MergedContainer(NamedTuple):
     """One of device 0's containers, as it was merged. Only a long one has its ``rows``: each replica's items."""
 
     container: Any
     rows: Sequence[Sequence[Any]]
-    columns: dict[int, Column]
+    tensors: dict[int, StoredTensor]
 
     @property
     def length(self) -> int:
@@ -31,12 +31,12 @@ class Merged(NamedTuple):
         return len(self.rows) == len(rows) and all(identical(old, new[: len(old)]) for old, new in pairs)
 
 
-class Stored:
+class StoredValue:
     """It does not keep the shown value alive. If a spread tensor in that dies, it lets go of everything.
 
     Attributes:
         parts: each replica's value, in which references to the model point at the source. Empty once they are outdated.
-        columns: the tensors in them, by the id of device 0's.
+        tensors: the tensors in them, by the id of device 0's.
         recent: those that the last merge has met. It skips the earlier items of a long list.
         containers: the containers in them, by the id of device 0's.
         objects: the ids of the other objects of device 0 that the source shows.
@@ -48,20 +48,22 @@ class Stored:
 
     def __init__(self, parts: list[Any], devices: Sequence[torch.device], refers: bool) -> None:
         self.parts, self.devices, self.refers = parts, devices, refers
-        self.columns: dict[int, Column] = {}
-        self.recent: list[Column] = []
-        self.containers: dict[int, Merged] = {}
+        self.tensors: dict[int, StoredTensor] = {}
+        self.recent: list[StoredTensor] = []
+        self.containers: dict[int, MergedContainer] = {}
         self.objects: set[int] = set()
         self.origin: Any = MISSING
         self.unset_as: Any = NEVER_UNSET
         self.merges = 1
         self.on_death = functools.partial(_outdate, weakref.ref(self))
         self._shown_id = 0
-        self._stamp: Stamp | None = None
+        self._detector: EditDetector | None = None
 
     def note_shown(self, shown: Any) -> None:
         self._shown_id = id(shown)
-        self._stamp = None if type(shown) is Sharded else Stamp(shown, bits=True, objects=self.objects, weak=True)
+        self._detector = (
+            None if type(shown) is Sharded else EditDetector(shown, bits=True, objects=self.objects, weak=True)
+        )
 
     def is_behind(self, value: Any) -> bool:
         """Whether the source still has the object that was shown, edited or not."""
@@ -69,15 +71,15 @@ class Stored:
 
     def catch_up_with(self, shown: Any) -> bool:
         """Whether the parts can still stand for what the source shows. If the user has edited that, they cannot."""
-        is_current = self.parts and not (self._stamp and self._stamp.changed(shown))
-        if not (is_current and all(column.send_edits() for column in self.recent)):
+        is_current = self.parts and not (self._detector and self._detector.changed(shown))
+        if not (is_current and all(entry.send_edits() for entry in self.recent)):
             self.outdate()
         return bool(self.parts)
 
     def outdate(self) -> None:
-        self.parts, self.columns, self.recent, self.containers, self._stamp = [], {}, [], {}, None
+        self.parts, self.tensors, self.recent, self.containers, self._detector = [], {}, [], {}, None
 
 
-def _outdate(reference: "weakref.ref[Stored]", dead: object) -> None:
+def _outdate(reference: "weakref.ref[StoredValue]", dead: object) -> None:
     if (stored := reference()) is not None:
         stored.outdate()

@@ -12,19 +12,19 @@ from dp_patch._common.values import MISSING, Path, TooLarge, is_atomic, is_tenso
 from dp_patch._replicas import references
 from dp_patch._replicas.layout import attributes_of
 from dp_patch._replicas.replica import Changes
-from dp_patch._replicas.replica_set import Context, Given, Restorer, Step
+from dp_patch._replicas.replica_set import BackTranslator, ReplicaSet, SentValue, Step
 from dp_patch._replicas.state import advice, module_data, rules
 from dp_patch._replicas.state.batch import Batch
 from dp_patch._replicas.state.edits import NEWEST
 from dp_patch._replicas.state.hidden import is_bound_to_a_device
-from dp_patch._replicas.state.inference import thaw
-from dp_patch._replicas.state.materialize import is_settled_form
+from dp_patch._replicas.state.inference import clone_inference_tensors
+from dp_patch._replicas.state.materialize import is_materialized_form
 from dp_patch._replicas.state.merge import Call, Merger, equal_constants
-from dp_patch._replicas.state.stored_value import Stored
-from dp_patch._replicas.tracker import BOOKKEEPING, REGISTRIES, Key, Slot
+from dp_patch._replicas.state.stored_value import StoredValue
+from dp_patch._replicas.tracker import BOOKKEEPING, REGISTRIES, Key, Needs
 from dp_patch._replicas.write_back import lost_writes
 from dp_patch._replicas.write_back.buffers import BufferWrites
-from dp_patch._replicas.write_back.structure import Adoption
+from dp_patch._replicas.write_back.structure import StructureWrites
 from dp_patch._replicas.write_back.views import WeightViews
 from dp_patch._sharded.tensor import whole_of
 
@@ -37,21 +37,21 @@ class AttributeWrites:
 
     def __init__(
         self,
-        context: Context,
+        replica_set: ReplicaSet,
         batch: Batch,
-        restorers: Sequence[Restorer],
-        structure: Adoption,
+        translators: Sequence[BackTranslator],
+        structure: StructureWrites,
         buffers: BufferWrites,
     ) -> None:
-        self._context, self._batch, self._restorers = context, batch, restorers
+        self._replica_set, self._batch, self._translators = replica_set, batch, translators
         self._structure, self._buffers = structure, buffers
-        self._trees = context.trees[: batch.replicas]
-        self._views = WeightViews(context.snapshot, batch)
-        self._call = Call(batch, context.devices, {})
+        self._replicas = replica_set.replicas[: batch.replicas]
+        self._views = WeightViews(replica_set.snapshot, batch)
+        self._call = Call(batch, replica_set.devices, {})
         self._inference = torch.is_inference_mode_enabled()
 
     def plan(self, changes: Sequence[Changes]) -> list[Step]:
-        context = self._context
+        replica_set = self._replica_set
         writers: dict[Key, set[int]] = {}
         for rank, own in enumerate(changes):
             for position, names in own.attributes.items():
@@ -60,83 +60,89 @@ class AttributeWrites:
         steps = []
         # With gradients whatever the call's mode: what an earlier call has stored may be merged anew.
         with _torch.outside_inference_mode(grad=True):
-            for key in {**context.attributes, **writers}:
-                if key[1] not in BOOKKEEPING and context.sources[key[0]] is not None:
-                    steps += self._plan_one(key, context.attributes.get(key), writers.get(key, set()))
+            for key in {**replica_set.attributes, **writers}:
+                if key[1] not in BOOKKEEPING and replica_set.sources[key[0]] is not None:
+                    steps += self._plan_one(key, replica_set.attributes.get(key), writers.get(key, set()))
         return steps
 
-    def _plan_one(self, key: Key, given: Given | None, writers: set[int]) -> list[Step]:
-        context, (position, name) = self._context, key
-        rule = given.rule if given else context.rule(key)
+    def _plan_one(self, key: Key, sent: SentValue | None, writers: set[int]) -> list[Step]:
+        replica_set, (position, name) = self._replica_set, key
+        rule = sent.rule if sent else replica_set.rule(key)
         if rule.shared:
             if writers:
-                context.note(key, rule.label, "writes are dropped")
+                replica_set.note(key, rule.label, "writes are dropped")
             return []
-        if given and not (writers or rule.reduce or given.becomes_own or given.stored):
-            lost_writes.review(context, key, given, len(self._trees))
+        if sent and not (writers or rule.reduce or sent.becomes_own or sent.stored):
+            lost_writes.review(replica_set, key, sent, len(self._replicas))
             return []
 
-        source, before = context.sources[position], context.snapshot.attributes[position].get(name, MISSING)
+        source, before = replica_set.sources[position], replica_set.snapshot.attributes[position].get(name, MISSING)
         current = attributes_of(source).get(name, MISSING)
-        values = [self._value_after(rank, key, rank in writers) for rank in range(len(self._trees))]
-        if any(name in self._trees[0].tables[kind][position] for kind in REGISTRIES):
+        values = [self._value_after(rank, key, rank in writers) for rank in range(len(self._replicas))]
+        if any(name in self._replicas[0].tables[kind][position] for kind in REGISTRIES):
             return self._plan_registered(key, values[0])
-        parts = [restorer.restore(value, key) for restorer, value in zip(self._restorers, values, strict=True)]
-        old = given.source if given else before
+        parts = [translator.restore(value, key) for translator, value in zip(self._translators, values, strict=True)]
+        old = sent.source if sent else before
         changed_meanwhile = not self._is_same(position, current, before)
         if rule.reduce:
             return self._plan_reduced(
                 key, rule, old, parts, current if changed_meanwhile else old, in_place=0 not in writers
             )
         if changed_meanwhile:
-            context.note(key, rule.label, "changed on the source during the call, which wins")
+            replica_set.note(key, rule.label, "changed on the source during the call, which wins")
             return []
         refers = any(part is not value for part, value in zip(parts, values, strict=True))
-        if given and given.stored and not (writers or given.becomes_own or any(s.changed() for s in given.own_stamps)):
-            parts += given.stored.parts[len(parts) :]  # those who sat out have missed nothing
+        if sent and sent.stored and not (writers or sent.becomes_own or any(s.changed() for s in sent.own_detectors)):
+            parts += sent.stored.parts[len(parts) :]  # those who sat out have missed nothing
         if self._inference:  # what is cached now must be fit for training
-            parts = thaw(parts, 16 * NEWEST)
+            parts = clone_inference_tensors(parts, 16 * NEWEST)
         if equal_constants(parts) or (
-            (writers or not (given and given.stored)) and self._only_device_0_will_do(parts[0])
+            (writers or not (sent and sent.stored)) and self._only_device_0_will_do(parts[0])
         ):
-            context.note(key, rule.label, "deleted" if parts[0] is MISSING else "one value for all devices")
+            replica_set.note(key, rule.label, "deleted" if parts[0] is MISSING else "one value for all devices")
             return [functools.partial(self._store, key, parts[0])]
-        return self._plan_merged(key, rule, given, before, Stored(parts, context.devices, refers), bool(writers))
+        return self._plan_merged(
+            key, rule, sent, before, StoredValue(parts, replica_set.devices, refers), bool(writers)
+        )
 
     def _is_same(self, position: int, current: Any, before: Any) -> bool:
-        if current is before or is_settled_form(current, before):  # by another thread's `release`
+        if current is before or is_materialized_form(current, before):  # by another thread's `release`
             return True
-        return position in self._context.outline.scripted and equal_constants([current, before])  # boxed anew each time
+        return position in self._replica_set.module_layout.scripted and equal_constants(
+            [current, before]
+        )  # boxed anew each time
 
     def _value_after(self, rank: int, key: Key, written: bool) -> Any:
-        presets = self._context.presets[rank]
+        presets = self._replica_set.presets[rank]
         if key in presets and not written:
             return presets[key]
-        return dict.get(self._trees[rank].spaces[key[0]], key[1], MISSING)
+        return dict.get(self._replicas[rank].dicts[key[0]], key[1], MISSING)
 
     def _plan_registered(self, key: Key, value: Any) -> list[Step]:
         """The name is that of a child, a parameter or a buffer on device 0."""
-        context, (position, name) = self._context, key
-        if value is MISSING or value is self._trees[0].tables[_torch.PARAMETERS][position].get(name, MISSING):
+        replica_set, (position, name) = self._replica_set, key
+        if value is MISSING or value is self._replicas[0].tables[_torch.PARAMETERS][position].get(name, MISSING):
             return [functools.partial(self._store, key, MISSING)]
         if value is None:
-            return [functools.partial(setattr, context.sources[position], name, None)]
-        context.note(key, "stock", "a tensor assigned over a parameter lasts for that call only")
+            return [functools.partial(setattr, replica_set.sources[position], name, None)]
+        replica_set.note(key, "stock", "a tensor assigned over a parameter lasts for that call only")
         return []
 
     def _plan_reduced(
         self, key: Key, rule: rules.Rule, old: Any, parts: list[Any], current: Any, in_place: bool
     ) -> list[Step]:
-        context, weights = self._context, self._batch.weights
+        replica_set, weights = self._replica_set, self._batch.weights
         if current is not old:
             if rule is not rules.RULES["sum"]:
                 return []
             # A sum loses nothing by taking in what another thread has added meanwhile.
             parts, weights, in_place = [current, *parts], (0, *weights), False
-        value = thaw(rules.reduce(rule, context.site(key), old, parts, weights, context.devices[0]))
-        context.note(key, rule.label, "declared")
+        value = clone_inference_tensors(
+            rules.reduce(rule, replica_set.site(key), old, parts, weights, replica_set.devices[0])
+        )
+        replica_set.note(key, rule.label, "declared")
         # Replicas that run again are handed the result.
-        context.attributes.setdefault(key, Given(rule, old, [], Slot(data=True, refers=False)))
+        replica_set.attributes.setdefault(key, SentValue(rule, old, [], Needs(data=True, refers=False)))
         return [functools.partial(self._store_reduced, key, old if in_place else MISSING, value)]
 
     def _store_reduced(self, key: Key, old: Any, value: Any) -> None:
@@ -160,13 +166,13 @@ class AttributeWrites:
         return self._views.occur_in(value)
 
     def _plan_merged(
-        self, key: Key, rule: rules.Rule, given: Given | None, before: Any, stored: Stored, rebound: bool
+        self, key: Key, rule: rules.Rule, sent: SentValue | None, before: Any, stored: StoredValue, rebound: bool
     ) -> list[Step]:
-        context, site, parts = self._context, self._context.site(key), stored.parts
-        source, earlier = context.sources[key[0]], context.snapshot.stored.get(key)
+        replica_set, site, parts = self._replica_set, self._replica_set.site(key), stored.parts
+        source, earlier = replica_set.sources[key[0]], replica_set.snapshot.stored.get(key)
         if earlier:
             stored.merges, stored.unset_as = earlier.merges + 1, earlier.unset_as
-            stored.devices = [*stored.devices[: len(self._trees)], *earlier.devices[len(self._trees) :]]
+            stored.devices = [*stored.devices[: len(self._replicas)], *earlier.devices[len(self._replicas) :]]
         elif before is None or before is MISSING:
             stored.unset_as = before
 
@@ -177,43 +183,43 @@ class AttributeWrites:
             return axes.judge(path, tensors[: self._batch.replicas], self._batch, rule, site)
 
         # Replicas that run again have the values of their last run.
-        went_on = given.stored if given and given.source is not None else earlier
-        known = went_on.columns if went_on and not (given and given.columns) else given.columns if given else {}
+        went_on = sent.stored if sent and sent.source is not None else earlier
+        known = went_on.tensors if went_on and not (sent and sent.tensors) else sent.tensors if sent else {}
         merger = Merger(stored, known, went_on.containers if went_on else {}, self._call, judge)
         try:
             shown = merger.merge(parts, MISSING if rebound else before)
         except TooLarge:
             warn_too_large(site, "it shows device 0's value")
-            shown, merger.steps, stored.columns, stored.recent, stored.containers = parts[0], [], {}, [], {}
+            shown, merger.steps, stored.tensors, stored.recent, stored.containers = parts[0], [], {}, [], {}
         if rebound and not rule.declared and self._must_follow_first(key, stored):
-            context.note(key, "first", "its module's buffers or members changed in the same call")
+            replica_set.note(key, "first", "its module's buffers or members changed in the same call")
             # A length that goes with device 0's table is as it should be.
             is_length = type(parts[0]) is int and not advice.is_added_to(site)
             merger.firsts, merger.means = [] if is_length else [*merger.firsts, *merger.means], []
-            stored = Stored(parts[:1], stored.devices, stored.refers)
+            stored = StoredValue(parts[:1], stored.devices, stored.refers)
             stored.merges = earlier.merges + 1 if earlier else 1
             shown = Merger(stored, {}, {}, self._call, lambda path, tensors: None).merge(stored.parts)
         else:
-            context.note(key, rule.label, _describe_merge(stored))
+            replica_set.note(key, rule.label, _describe_merge(stored))
         if not rule.declared:
             advice.announce(site, merger.means, merger.firsts, stored.merges)
-        if rule.private and not rebound and (origin := context.snapshot.origin_of(key)) is not shown:
+        if rule.private and not rebound and (origin := replica_set.snapshot.origin_of(key)) is not shown:
             stored.origin = origin
         return [*merger.steps, functools.partial(self._store, key, shown, stored)]
 
-    def _must_follow_first(self, key: Key, stored: Stored) -> bool:
+    def _must_follow_first(self, key: Key, stored: StoredValue) -> bool:
         """Whether this is bookkeeping that moves with its module's buffers, which are device 0's."""
-        if any(column.axis is not None or not column.parts[0].is_leaf for column in stored.recent):
+        if any(entry.axis is not None or not entry.parts[0].is_leaf for entry in stored.recent):
             return False
         # Hooks come and go without bearing on the tensors that their module stores.
-        thorough = not stored.columns
+        thorough = not stored.tensors
         changed = (thorough and key[0] in self._structure.restructured) or self._buffers.were_edited(key[0], thorough)
         return changed and not is_bound_to_a_device(stored.parts[0])
 
-    def _store(self, key: Key, value: Any, stored: Stored | None = None) -> None:
-        (position, name), snapshot = key, self._context.snapshot
-        source: nn.Module = self._context.sources[position]
-        if position in self._context.outline.scripted:
+    def _store(self, key: Key, value: Any, stored: StoredValue | None = None) -> None:
+        (position, name), snapshot = key, self._replica_set.snapshot
+        source: nn.Module = self._replica_set.sources[position]
+        if position in self._replica_set.module_layout.scripted:
             setattr(source, name, value := map_tensors(value, whole_of))
         else:
             if value is MISSING:
@@ -231,10 +237,10 @@ class AttributeWrites:
         snapshot.attributes[position] = snapshot.attributes[position] | {name: value}
 
 
-def _describe_merge(stored: Stored) -> str:
-    if axes := sorted({column.axis for column in stored.recent if column.axis is not None}):
+def _describe_merge(stored: StoredValue) -> str:
+    if axes := sorted({entry.axis for entry in stored.recent if entry.axis is not None}):
         return f"concatenated along batch axis {', '.join(map(str, axes))} when read"
-    if any(column.is_mean for column in stored.recent):
+    if any(entry.is_mean for entry in stored.recent):
         return "a scalar on each device; their mean, weighted by shard size"
     return "each device keeps its own; no batch axis, so the source shows device 0's"
 

@@ -22,7 +22,7 @@ def create(wrapped: Callable[..., None], handle: RemovableHandle, /, *args: Any,
 def remove(wrapped: Callable[..., None], handle: RemovableHandle, /) -> None:
     """A replica removes its own copy of a hook. The source follows device 0 afterwards."""
     replica = current_replica()
-    wrapped((replica and _redirected(handle, replica.places_of_source_hooks, replica.tree.hook_tables)) or handle)
+    wrapped((replica and _redirected(handle, replica.places_of_source_hooks, replica.replica.hook_tables)) or handle)
 
 
 def redirect_to_source(replicas: Sequence[RunningReplica], rehooked: Mapping[int, RemovableHandle]) -> None:
@@ -34,7 +34,7 @@ def redirect_to_source(replicas: Sequence[RunningReplica], rehooked: Mapping[int
     """
     first = replicas[0]
     for number, handle in enumerate(first.handles):
-        twin = rehooked.get(handle.id) or _redirected(handle, first.tree.places_of_hooks, first.source_hook_tables)
+        twin = rehooked.get(handle.id) or _redirected(handle, first.replica.places_of_hooks, first.source_hook_tables)
         for replica in replicas if twin else ():
             if replica is first or len(replica.handles) == len(first.handles):
                 vars(replica.handles[number]).update(vars(twin))
@@ -45,7 +45,7 @@ def watch_tensor_hooks(replicas: Sequence[RunningReplica], on_run: Callable[[], 
     for replica in replicas:
         for handle in replica.handles:
             table = handle.hooks_dict_ref()
-            is_modules = id(table) in replica.tree.places_of_hooks or id(table) in replica.places_of_source_hooks
+            is_modules = id(table) in replica.replica.places_of_hooks or id(table) in replica.places_of_source_hooks
             if table and handle.id in table and not (is_modules or _torch.serves_module_hook(table[handle.id])):
                 table[handle.id] = functools.partial(_run_hook, on_run, table[handle.id])
 

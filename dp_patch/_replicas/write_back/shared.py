@@ -6,9 +6,9 @@ from typing import Any
 
 from dp_patch._common.values import Path, is_tensor
 from dp_patch._common.warnings import warn_guess
-from dp_patch._replicas.replica_set import Context
+from dp_patch._replicas.replica_set import ReplicaSet
 from dp_patch._replicas.state.batch import Batch
-from dp_patch._replicas.state.inference import thaw
+from dp_patch._replicas.state.inference import clone_inference_tensors
 from dp_patch._replicas.tracker import Key
 
 _NEWEST_ENTRIES = 1000
@@ -17,44 +17,46 @@ _DEPTH = 3
 Entries = dict[Path, Any]
 
 
-def before_first_call(context: Context) -> dict[Key, Entries]:
+def before_first_call(replica_set: ReplicaSet) -> dict[Key, Entries]:
     """The tensors in the shared containers that have not been through a call yet."""
-    survey = context.snapshot.survey
-    values = {id(value): value for value in map(survey.shared.get, survey.unproven)}  # many layers may share one
+    tracker = replica_set.snapshot.tracker
+    values = {id(value): value for value in map(tracker.shared.get, tracker.unchecked)}  # many layers may share one
     entries = {key: dict(_overwritable(value, ())) for key, value in values.items()}
-    return {key: entries[id(survey.shared.get(key))] for key in survey.unproven}
+    return {key: entries[id(tracker.shared.get(key))] for key in tracker.unchecked}
 
 
-def after_first_call(context: Context, batch: Batch, earlier: dict[Key, Entries], threads: set[int]) -> None:
+def after_first_call(replica_set: ReplicaSet, batch: Batch, earlier: dict[Key, Entries], threads: set[int]) -> None:
     """Warn about dicts in which the replicas have overwritten each other's shards."""
-    survey, examined = context.snapshot.survey, set[int]()
+    tracker, examined = replica_set.snapshot.tracker, set[int]()
     for key, before in earlier.items() if batch.replicas > 1 else ():
-        survey.unproven.discard(key)
-        if key not in survey.shared:
+        tracker.unchecked.discard(key)
+        if key not in tracker.shared:
             continue
-        survey.look_again(*key)
-        context.note(key, "shared", "one mutable object for all replicas, as in stock", keep_earlier=True)
-        if id(survey.shared[key]) in examined:
+        tracker.look_again(*key)
+        replica_set.note(key, "shared", "one mutable object for all replicas, as in stock", keep_earlier=True)
+        if id(tracker.shared[key]) in examined:
             continue
-        examined.add(id(survey.shared[key]))
+        examined.add(id(tracker.shared[key]))
         per_replica = {*threads, *range(batch.replicas)}
-        per_replica.update(name for device in context.devices for name in (device, device.index, str(device)))
-        for path, tensor in _overwritable(survey.shared[key], ()):
+        per_replica.update(name for device in replica_set.devices for name in (device, device.index, str(device)))
+        for path, tensor in _overwritable(tracker.shared[key], ()):
             is_shard = tensor.ndim == 0 or any(size in tensor.shape for sizes in batch.splits for size in sizes)
             if tensor is not before.get(path) and is_shard and not _names_its_replica(path, tensor, per_replica):
-                context.note(key, "shared", f"replicas overwrite each other's entry {path[0]!r}")
+                replica_set.note(key, "shared", f"replicas overwrite each other's entry {path[0]!r}")
                 problem = (
                     f"is one dict for all replicas, which overwrite each other's entry {path[0]!r}: it keeps one shard"
                 )
-                warn_guess(context.site(key), problem, context.site(key).advice("holds results by name", '"local"'))
+                warn_guess(
+                    replica_set.site(key), problem, replica_set.site(key).advice("holds results by name", '"local"')
+                )
                 break
 
 
-def thaw_all(context: Context) -> None:
+def clone_inference_tensors_in_shared(replica_set: ReplicaSet) -> None:
     """After calls under inference mode, in which replicas may have cached tensors in shared objects."""
-    for value in {id(value): value for value in context.snapshot.survey.shared.values()}.values():
+    for value in {id(value): value for value in replica_set.snapshot.tracker.shared.values()}.values():
         if not callable(value) and not is_tensor(value):
-            thaw(value, _NEWEST_ENTRIES)
+            clone_inference_tensors(value, _NEWEST_ENTRIES)
 
 
 def _overwritable(value: Any, path: Path) -> Iterator[tuple[Path, Any]]:

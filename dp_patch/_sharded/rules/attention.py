@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from dp_patch._sharded.operation import EVERYWHERE, Axes, Key, Lane, NoRule, Operation
+from dp_patch._sharded.operation import EVERYWHERE, Axes, Key, NoRule, Operation, Sharing
 from dp_patch._sharded.table import ndim_of, rule
 
 
@@ -34,13 +34,13 @@ def _multi_head(operation: Operation) -> Any:
     if query.ndim != 3:
         raise NoRule
     axes: dict[Key, Axes] = dict.fromkeys(("query", "key", "value"), (None, 1, None))
-    lane = operation.align(axes | {"key_padding_mask": (1, None)} | dict.fromkeys(_WEIGHTS.split(), EVERYWHERE))
-    partition = lane.partition
+    sharing = operation.align(axes | {"key_padding_mask": (1, None)} | dict.fromkeys(_WEIGHTS.split(), EVERYWHERE))
+    partition = sharing.partition
     if ndim_of(mask) == 3:
         by_head = partition.resized(partition.total * operation.get("num_heads"))
         assert by_head is not None
-        operation.set("attn_mask", operation.distribute(mask, (0, None, None), Lane(0, by_head)))
+        operation.set("attn_mask", operation.distribute(mask, (0, None, None), Sharing(0, by_head)))
     elif mask is not None:
         operation.set("attn_mask", operation.copies(mask, partition))
     outputs, weights = zip(*operation.each(partition), strict=True)
-    return operation.assemble(outputs, lane), operation.assemble(weights, Lane(0, partition))
+    return operation.assemble(outputs, sharing), operation.assemble(weights, Sharing(0, partition))

@@ -9,7 +9,7 @@ from dp_patch import _torch
 from dp_patch._sharded.operation import NoRule, Operation
 from dp_patch._sharded.rules.pointwise import pointwise
 from dp_patch._sharded.table import define, rule
-from dp_patch._sharded.tensor import example_of, from_parts, map_operands, outline_of, parts_of, whole_of
+from dp_patch._sharded.tensor import example_of, from_parts, map_operands, meta_like, parts_of, whole_of
 
 _OPTIONS = "dtype device layout requires_grad pin_memory memory_format"
 
@@ -36,8 +36,8 @@ def _converted(operation: Operation, device: Any, dtype: Any, memory_format: Any
         return parts.gather(_resolved(device)).to(dtype=dtype, memory_format=memory_format or torch.preserve_format)
     if memory_format in (None, torch.preserve_format):
         return tensor if dtype in (None, tensor.dtype) and not copy else _copied(operation, dtype, None)
-    outline = outline_of(tensor)
-    is_same = outline.to(dtype=dtype, memory_format=memory_format, copy=copy) is outline
+    meta_tensor = meta_like(tensor)
+    is_same = meta_tensor.to(dtype=dtype, memory_format=memory_format, copy=copy) is meta_tensor
     return tensor if is_same else _copied(operation, dtype, memory_format)
 
 
@@ -90,7 +90,7 @@ def _type(operation: Operation) -> Any:
 @rule("Tensor.contiguous", "input * memory_format")
 def _contiguous(operation: Operation) -> Any:
     tensor, memory_format = operation.get(0), operation.get("memory_format", torch.contiguous_format)
-    if outline_of(tensor).is_contiguous(memory_format=memory_format):
+    if meta_like(tensor).is_contiguous(memory_format=memory_format):
         return tensor
     parts = operation.spread()
     return from_parts([part.clone(memory_format=memory_format) for part in parts.use()], parts.axis, parts.partition)
@@ -99,7 +99,7 @@ def _contiguous(operation: Operation) -> Any:
 @rule("empty_like zeros_like ones_like full_like", f"input fill_value * {_OPTIONS}")
 def like(operation: Operation) -> Any:
     device = operation.kwargs.pop("device", None)
-    if device is not None and _resolved(device) != operation.spread().partition.home:
+    if device is not None and _resolved(device) != operation.spread().partition.device_0:
         raise NoRule
     if operation.kwargs.get("layout") not in (None, torch.strided):
         raise NoRule

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dp_patch._sharded.operation import Axes, Lane, NoRule, Operation, PerPart
+from dp_patch._sharded.operation import Axes, NoRule, Operation, PerPart, Sharing
 from dp_patch._sharded.partition import MOST_PARTS_PER_DEVICE, Partition, partition_of
 from dp_patch._sharded.rules.views import Call, rearranged
 from dp_patch._sharded.table import all_but, broadcast, dims_of, rule
@@ -120,21 +120,26 @@ class _Lookup:
 
 def _at_home(index: Tensor, partition: Partition) -> Tensor:
     """Indices may be on the host."""
-    return index.to(partition.home) if index.is_cpu else index
+    return index.to(partition.device_0) if index.is_cpu else index
 
 
-def _distribute_indices(operation: Operation, lookup: _Lookup, lane: Lane) -> PerPart:
-    indices = [_at_home(index, lane.partition) for index in lookup.indices]
-    if any(index.dtype is torch.bool for index in indices) and lookup.first <= lane.axis < lookup.first + lookup.rank:
+def _distribute_indices(operation: Operation, lookup: _Lookup, sharing: Sharing) -> PerPart:
+    indices = [_at_home(index, sharing.partition) for index in lookup.indices]
+    if (
+        any(index.dtype is torch.bool for index in indices)
+        and lookup.first <= sharing.axis < lookup.first + lookup.rank
+    ):
         raise NoRule
-    return lookup.per_part([operation.distribute(own, lookup.axes_of(own), lane, broadcasts=True) for own in indices])
+    return lookup.per_part(
+        [operation.distribute(own, lookup.axes_of(own), sharing, broadcasts=True) for own in indices]
+    )
 
 
 def _of_any_lengths(results: Sequence[Tensor], axis: int, partition: Partition) -> Tensor:
     """For parts whose lengths depend on the data. An empty part must not drop out of the graph, so then all join."""
     sizes = tuple(result.shape[axis] for result in results)
     if 0 in sizes or sum(sizes) < 2:
-        return torch.cat([result.to(partition.home) for result in results], axis)
+        return torch.cat([result.to(partition.device_0) for result in results], axis)
     return from_parts(results, axis, partition_of(partition.devices, partition.ranks, sizes))
 
 
@@ -153,18 +158,20 @@ def _rows_by_number(operation: Operation, tensor: Tensor, lookup: _Lookup) -> Te
     runs, counts = (own.tolist() for own in (owners - 1).unique_consecutive(return_counts=True))
     if len(runs) > MOST_PARTS_PER_DEVICE * len(old.devices) or not 0 <= min(runs) <= max(runs) < len(old.sizes):
         raise NoRule
-    lane = Lane(lookup.first, partition_of(old.devices, tuple(old.ranks[run] for run in runs), tuple(counts)))
+    sharing = Sharing(lookup.first, partition_of(old.devices, tuple(old.ranks[run] for run in runs), tuple(counts)))
     own_numbers = [
-        own - old.starts[run] for own, run in zip(operation.rows(numbers, 0, lane.partition), runs, strict=True)
+        own - old.starts[run] for own, run in zip(operation.rows(numbers, 0, sharing.partition), runs, strict=True)
     ]
     indices = [
         own_numbers
         if position == parts.axis
-        else operation.distribute(_at_home(index, old), lookup.axes_of(index), lane, broadcasts=True)
+        else operation.distribute(_at_home(index, old), lookup.axes_of(index), sharing, broadcasts=True)
         for position, index in zip(lookup.positions, lookup.indices, strict=True)
     ]
     tensors = parts.use()
-    return from_parts([tensors[run][index] for run, index in zip(runs, lookup.per_part(indices), strict=True)], *lane)
+    return from_parts(
+        [tensors[run][index] for run, index in zip(runs, lookup.per_part(indices), strict=True)], *sharing
+    )
 
 
 def _look_up(operation: Operation, tensor: Tensor, lookup: _Lookup) -> Tensor:
@@ -176,9 +183,9 @@ def _look_up(operation: Operation, tensor: Tensor, lookup: _Lookup) -> Tensor:
     parts = parts_of(tensor)
     if parts and lookup.axes[parts.axis] is None:
         return _rows_by_number(operation, tensor, lookup)
-    lane = operation.choose([(tensor, lookup.axes), *((index, lookup.axes_of(index)) for index in lookup.indices)])
-    rows, indices = operation.distribute(tensor, lookup.axes, lane), _distribute_indices(operation, lookup, lane)
-    return operation.assemble(list(map(operator.getitem, rows, indices)), lane)  # type: ignore[no-any-return]
+    sharing = operation.choose([(tensor, lookup.axes), *((index, lookup.axes_of(index)) for index in lookup.indices)])
+    rows, indices = operation.distribute(tensor, lookup.axes, sharing), _distribute_indices(operation, lookup, sharing)
+    return operation.assemble(list(map(operator.getitem, rows, indices)), sharing)  # type: ignore[no-any-return]
 
 
 @rule("Tensor.__getitem__", "input index", is_view=True)
@@ -204,28 +211,28 @@ def _set_item(operation: Operation) -> None:
     parts = parts_of(view)
     assert parts is not None
     index: Any = Ellipsis
-    lane, ndim = Lane(parts.axis, parts.partition), view.ndim
+    sharing, ndim = Sharing(parts.axis, parts.partition), view.ndim
     if any(isinstance(entry, Tensor) for entry in entries):
         lookup = _Lookup(entries)
         ndim = lookup.ndim
         if found := lookup.lone_mask(view):
             if isinstance(value, Tensor) and value.ndim >= ndim - lookup.first:
                 raise NoRule  # it has a row for each place where the mask is true
-            lane = Lane(lookup.first, parts.partition)
-            index = lookup.per_part([operation.rows(_at_home(found[0], lane.partition), 0, lane.partition)])
+            sharing = Sharing(lookup.first, parts.partition)
+            index = lookup.per_part([operation.rows(_at_home(found[0], sharing.partition), 0, sharing.partition)])
         elif (axis := lookup.axes[parts.axis]) is None:
             raise NoRule
         else:
-            lane = Lane(axis, parts.partition)
-            index = _distribute_indices(operation, lookup, lane)
+            sharing = Sharing(axis, parts.partition)
+            index = _distribute_indices(operation, lookup, sharing)
     if isinstance(value, Tensor):
         if value.ndim > ndim:
             raise NoRule
         value = operation.distribute(
-            _at_home(value, lane.partition), broadcast(value.ndim, ndim), lane, broadcasts=True
+            _at_home(value, sharing.partition), broadcast(value.ndim, ndim), sharing, broadcasts=True
         )
     operation.args, operation.target = [PerPart(parts.use()), index, value], view
-    operation.each(lane.partition)
+    operation.each(sharing.partition)
     operation.target = edited
 
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from dp_patch._sharded import geometry, movement
-from dp_patch._sharded.operation import Axes, Lane, NoRule, Operation, PerPart
+from dp_patch._sharded.operation import Axes, NoRule, Operation, PerPart, Sharing
 from dp_patch._sharded.partition import MOST_PARTS_PER_DEVICE, Partition, even_partition, partition_of
 from dp_patch._sharded.table import all_but, broadcast, dims_of, rule
 from dp_patch._sharded.tensor import from_parts, parts_of, plain_tensors_of
@@ -15,16 +15,16 @@ from dp_patch._sharded.tensor import from_parts, parts_of, plain_tensors_of
 
 def _side_by_side(operation: Operation, tensors: Sequence[Tensor], axes: Axes) -> Any:
     operands = [(tensor, axes if tensor.ndim == len(axes) else ()) for tensor in tensors]
-    lane = operation.choose(operands)
-    columns = [operation.distribute(tensor, own, lane) for tensor, own in operands]
+    sharing = operation.choose(operands)
+    columns = [operation.distribute(tensor, own, sharing) for tensor, own in operands]
     operation.set(0, PerPart(map(list, zip(*columns, strict=True))))
-    return operation.assemble(operation.each(lane.partition), lane)
+    return operation.assemble(operation.each(sharing.partition), sharing)
 
 
 def _one_after_another(operation: Operation, tensors: Sequence[Tensor], axis: int, lead: Partition) -> Tensor:
     """Along the split axis. The rows stay where they are, so each device holds a part of each operand."""
     # Joining each part to none of the others' rows gives it their common dtype, and their need of a gradient.
-    nothing = torch.cat([plain_tensors_of(own)[0].narrow(axis, 0, 0).to(lead.home) for own in tensors], axis)
+    nothing = torch.cat([plain_tensors_of(own)[0].narrow(axis, 0, 0).to(lead.device_0) for own in tensors], axis)
     pieces, ranks, sizes = [], list[int](), list[int]()
     for tensor in (tensor for tensor in tensors if tensor.shape[axis]):
         parts = parts_of(tensor)
@@ -103,7 +103,7 @@ def _one_for_each_sample(operation: Operation, tensor: Tensor, counts: list[int]
     partition = samples.resized(samples.total * results[0].shape[axis] // samples.sizes[0])
     if partition is None:
         raise NoRule
-    return operation.assemble(results, Lane(axis, partition))
+    return operation.assemble(results, Sharing(axis, partition))
 
 
 @rule("repeat_interleave", "input repeats dim * output_size")
@@ -116,7 +116,7 @@ def _repeat_interleave(operation: Operation) -> Any:
     if partition is None or operation.kwargs.pop("output_size", None) not in (None, partition.total):
         raise NoRule
     operation.set(0, PerPart(parts.use()))
-    return operation.assemble(operation.each(partition), Lane(dim, partition))
+    return operation.assemble(operation.each(partition), Sharing(dim, partition))
 
 
 @rule("hstack vstack", "tensors")

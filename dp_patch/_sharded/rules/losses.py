@@ -152,8 +152,8 @@ def _ctc(operation: Operation) -> Any:
     scores, targets = operation.get(0), operation.gathered(operation.get("targets"))
     if scores.ndim != 3:
         raise NoRule
-    lane = operation.choose([(scores, (None, 0, None))])
-    partition = lane.partition
+    sharing = operation.choose([(scores, (None, 0, None))])
+    partition = sharing.partition
     lengths = {
         name: torch.as_tensor(operation.gathered(operation.get(name))) for name in ("input_lengths", "target_lengths")
     }
@@ -168,7 +168,7 @@ def _ctc(operation: Operation) -> Any:
     is_mean = operation.get("reduction") == "mean"
 
     def losses() -> Tensor:
-        own: Tensor = operation.assemble(operation.each(partition), lane)
-        return own / lengths["target_lengths"].clamp(min=1).to(partition.home) if is_mean else own
+        own: Tensor = operation.assemble(operation.each(partition), sharing)
+        return own / lengths["target_lengths"].clamp(min=1).to(partition.device_0) if is_mean else own
 
     return _reduced(operation, losses)

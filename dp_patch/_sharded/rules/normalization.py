@@ -46,15 +46,15 @@ def _instance_norm(operation: Operation) -> Any:
     running = _running_statistics(operation)
     if running[0] is None or not operation.get("use_input_stats"):
         return operation.share(axes | dict.fromkeys(_RUNNING, EVERYWHERE))
-    lane = operation.align(axes)
-    partition = lane.partition
+    sharing = operation.align(axes)
+    partition = sharing.partition
     updated = [PerPart(own.to(device, copy=True) for device in partition.places) for own in running]
     for name, copies in zip(_RUNNING, updated, strict=True):
         operation.set(name, copies)
-    result = operation.assemble(operation.each(partition), lane)
+    result = operation.assemble(operation.each(partition), sharing)
     for own, copies in zip(running, updated, strict=True):
         shares = [copy * (size / partition.total) for copy, size in zip(copies, partition.sizes, strict=True)]
-        own.data.copy_(movement.stacked(shares, partition.home).sum(0))
+        own.data.copy_(movement.stacked(shares, partition.device_0).sum(0))
     return result
 
 
@@ -67,7 +67,7 @@ def _batch_norm(operation: Operation) -> Any:
     running = _running_statistics(operation)
     weight, bias = (own if own is None else operation.gathered(own) for own in map(operation.get, _AFFINE))
     per_channel = [own for own in (weight, bias, *running) if own is not None]
-    if parts.axis == 1 or any(own.shape != parts.shape[1:2] or own.device != partition.home for own in per_channel):
+    if parts.axis == 1 or any(own.shape != parts.shape[1:2] or own.device != partition.device_0 for own in per_channel):
         raise NoRule
     dtype = parts.tensors[0].dtype
     if not dtype.is_floating_point or any(own.dtype not in (dtype, _widened(dtype)) for own in per_channel):

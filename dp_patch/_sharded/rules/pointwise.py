@@ -5,7 +5,7 @@ from typing import Any
 from torch import Tensor
 
 from dp_patch._sharded import geometry
-from dp_patch._sharded.operation import Key, Lane, NoRule, Operation, PerPart
+from dp_patch._sharded.operation import Key, NoRule, Operation, PerPart, Sharing
 from dp_patch._sharded.parts import Parts
 from dp_patch._sharded.table import broadcast, define, rule
 from dp_patch._sharded.tensor import Sharded, from_parts, parts_of, wrap
@@ -40,30 +40,30 @@ _PARAMETERS = (
 
 def pointwise(operation: Operation) -> Any:
     leader = next((value for value in (*operation.args, *operation.kwargs.values()) if isinstance(value, Tensor)), None)
-    lane = _keep_split(operation) or _align(operation)
-    results = operation.each(lane.partition)
+    sharing = _keep_split(operation) or _align(operation)
+    results = operation.each(sharing.partition)
     first = parts_of(leader)
     if first is None or operation.target is not None or not isinstance(results[0], Tensor):
-        return operation.assemble(results, lane)
+        return operation.assemble(results, sharing)
     if results[0] is first.tensors[0]:  # as from a conversion to the dtype that it has
         return leader
-    if len(results) < lane.partition.total or "memory_format" in operation.kwargs:
-        return from_parts(results, *lane)
+    if len(results) < sharing.partition.total or "memory_format" in operation.kwargs:
+        return from_parts(results, *sharing)
     # Parts of one row do not show where their axis lies in memory. torch follows the first operand.
-    parts = Parts.of(results, *lane)
+    parts = Parts.of(results, *sharing)
     if parts.shape == first.shape and 0 not in first.strides:
         parts.strides = geometry.without_gaps(first.shape, first.strides)
     return wrap(parts)
 
 
-def _align(operation: Operation) -> Lane:
+def _align(operation: Operation) -> Sharing:
     arguments: list[tuple[Key, object]] = [*enumerate(operation.args), *operation.kwargs.items()]
     ranks: dict[Key, int] = {key: value.ndim for key, value in arguments if isinstance(value, Tensor)}
     ndim = max(ranks.values())
     return operation.align({key: broadcast(rank, ndim) for key, rank in ranks.items()}, broadcasts=True)
 
 
-def _keep_split(operation: Operation) -> Lane | None:
+def _keep_split(operation: Operation) -> Sharing | None:
     """:func:`_align` in fewer steps, where the spread operands are split alike and the plain ones have no rows."""
     args, lead, plain = operation.args, None, []
     for position, value in enumerate(args):
@@ -88,7 +88,7 @@ def _keep_split(operation: Operation) -> Lane | None:
     for position in plain:
         args[position] = operation.copies(args[position], lead.partition)
     operation.args = [PerPart(value._parts.use()) if type(value) is Sharded else value for value in args]
-    return Lane(lead.axis, lead.partition)
+    return Sharing(lead.axis, lead.partition)
 
 
 define(f"{_UNARY} {_ACTIVATIONS} {_ARITHMETIC} {_LOGIC}", _PARAMETERS, pointwise, in_place=True)

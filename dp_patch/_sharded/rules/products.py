@@ -53,8 +53,8 @@ def _product(operation: Operation, left: Key, right: Key, added: Key | None = No
         axes[added] = broadcast(operation.get(added).ndim, ndim)
     elif operation.function.__name__ == "bmm" and len(first) != len(second):
         raise NoRule
-    lane = operation.align(axes, broadcasts=True, optional=operation.terms == 1)
-    return operation.assemble(operation.each(lane.partition), lane)
+    sharing = operation.align(axes, broadcasts=True, optional=operation.terms == 1)
+    return operation.assemble(operation.each(sharing.partition), sharing)
 
 
 @rule("matmul Tensor.__matmul__", "input other", is_heavy=True)
@@ -106,8 +106,8 @@ def _einsum(operation: Operation) -> Any:
         for operand, own in zip(operands, axes, strict=True)
     )
     operation.args = [equation, *operands]
-    lane = operation.align(dict(enumerate(axes, 1)), broadcasts=True, optional=operation.terms == 1)
-    return operation.assemble(operation.each(lane.partition), lane)
+    sharing = operation.align(dict(enumerate(axes, 1)), broadcasts=True, optional=operation.terms == 1)
+    return operation.assemble(operation.each(sharing.partition), sharing)
 
 
 @rule("outer", "input vec2")
@@ -155,8 +155,8 @@ def _refuse_batch_wide_options(operation: Operation) -> None:
 @rule("F.embedding", is_heavy=True, writes=("weight",), writes_if="max_norm")
 def _embedding(operation: Operation) -> Any:
     _refuse_batch_wide_options(operation)
-    lane = operation.align({0: all_but(operation.get(0).ndim), "weight": EVERYWHERE}, optional=True)
-    return operation.assemble(operation.each(lane.partition), lane)
+    sharing = operation.align({0: all_but(operation.get(0).ndim), "weight": EVERYWHERE}, optional=True)
+    return operation.assemble(operation.each(sharing.partition), sharing)
 
 
 @rule("F.embedding_bag", is_heavy=True, writes=("weight",), writes_if="max_norm")
@@ -174,8 +174,8 @@ def _embedding_bag(operation: Operation) -> Any:
         bounds.append(len(words))
     if words.ndim != 1 or bounds[0] != 0 or bounds[-1] != len(words):
         raise NoRule
-    lane = operation.choose([(offsets, (0,))])
-    partition = lane.partition
+    sharing = operation.choose([(offsets, (0,))])
+    partition = sharing.partition
     spans = [
         (bounds[start], bounds[start + size]) for start, size in zip(partition.starts, partition.sizes, strict=True)
     ]
@@ -190,7 +190,7 @@ def _embedding_bag(operation: Operation) -> Any:
     )
     operation.set("include_last_offset", False)
     operation.set("weight", operation.copies(operation.get("weight"), partition))
-    return operation.assemble(operation.each(partition), lane)
+    return operation.assemble(operation.each(partition), sharing)
 
 
 @rule("F.one_hot", "input num_classes")

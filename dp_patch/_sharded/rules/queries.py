@@ -4,7 +4,7 @@ from typing import Any
 
 from dp_patch._sharded.operation import Operation
 from dp_patch._sharded.table import define, no_rule, rule
-from dp_patch._sharded.tensor import example_of, outline_of
+from dp_patch._sharded.tensor import example_of, meta_like
 
 
 @rule(
@@ -23,7 +23,7 @@ def _like_any_part(operation: Operation) -> Any:
     "input dim * memory_format",
 )
 def _geometry(operation: Operation) -> Any:
-    return operation.function(outline_of(operation.get(0)), *operation.args[1:], **operation.kwargs)
+    return operation.function(meta_like(operation.get(0)), *operation.args[1:], **operation.kwargs)
 
 
 @rule("get_device")

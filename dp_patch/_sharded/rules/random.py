@@ -9,7 +9,7 @@ from dp_patch._sharded.rules.along_dim import along
 from dp_patch._sharded.rules.conversions import like
 from dp_patch._sharded.rules.pointwise import pointwise
 from dp_patch._sharded.table import all_but, leading, rule
-from dp_patch._sharded.tensor import outline_of
+from dp_patch._sharded.tensor import meta_like
 
 
 def _draws(operation: Operation, condition: Any = True) -> Operation:
@@ -34,7 +34,7 @@ def _dropout(operation: Operation) -> Any:
 def _channel_dropout(operation: Operation) -> Any:
     if _drops(operation).draws:
         return operation.share({0: leading(operation.get(0).ndim, 1)})
-    operation.function(outline_of(operation.get(0)), **operation.kwargs)  # for its errors
+    operation.function(meta_like(operation.get(0)), **operation.kwargs)  # for its errors
     return operation.get(0)
 
 

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dp_patch._sharded.operation import EVERYWHERE, Lane, NoRule, Operation, PerPart
+from dp_patch._sharded.operation import EVERYWHERE, NoRule, Operation, PerPart, Sharing
 from dp_patch._sharded.partition import Partition
 from dp_patch._sharded.table import rule
 
@@ -26,13 +26,13 @@ def _per_part(value: Any, distribute: Callable[[Tensor], Sequence[Tensor]]) -> P
 def _cell(operation: Operation) -> Any:
     state = operation.get("hx")
     operation.terms = sum(operation.get(name).numel() for name in ("w_ih", "w_hh")) // _states(state)[0].shape[-1]
-    lane = operation.choose([(tensor, (0, None)) for tensor in (operation.get(0), *_states(state))])
+    sharing = operation.choose([(tensor, (0, None)) for tensor in (operation.get(0), *_states(state))])
     for key in ("input", "hx"):
-        operation.set(key, _per_part(operation.get(key), lambda own: operation.distribute(own, (0, None), lane)))
+        operation.set(key, _per_part(operation.get(key), lambda own: operation.distribute(own, (0, None), sharing)))
     for name in ("w_ih", "w_hh", "b_ih", "b_hh"):
         if (weight := operation.get(name)) is not None:
-            operation.set(name, operation.distribute(weight, EVERYWHERE, lane))
-    return operation.assemble(operation.each(lane.partition), lane)
+            operation.set(name, operation.distribute(weight, EVERYWHERE, sharing))
+    return operation.assemble(operation.each(sharing.partition), sharing)
 
 
 @rule("lstm gru rnn_tanh rnn_relu", "input", is_heavy=True)
@@ -44,15 +44,15 @@ def _layers(operation: Operation) -> Any:
     steps, state, weights, _, _, dropout, train, bidirectional, batch_first = operation.args
     _describe(operation, state, weights, dropout and train, bidirectional)
     axis = int(not batch_first)
-    lane = operation.choose([(steps, [axis if own == axis else None for own in range(3)])])
-    by_sample = Lane(1, lane.partition)
+    sharing = operation.choose([(steps, [axis if own == axis else None for own in range(3)])])
+    by_sample = Sharing(1, sharing.partition)
     operation.args[:3] = (
-        operation.rows(steps, axis, lane.partition),
+        operation.rows(steps, axis, sharing.partition),
         _per_part(state, lambda own: operation.distribute(own, (None, 1, None), by_sample)),
-        _per_part(weights, lambda own: operation.copies(own, lane.partition)),
+        _per_part(weights, lambda own: operation.copies(own, sharing.partition)),
     )
-    outputs, *states = zip(*operation.each(lane.partition), strict=True)
-    return operation.assemble(outputs, lane), *(operation.assemble(own, by_sample) for own in states)
+    outputs, *states = zip(*operation.each(sharing.partition), strict=True)
+    return operation.assemble(outputs, sharing), *(operation.assemble(own, by_sample) for own in states)
 
 
 def _describe(operation: Operation, state: Any, weights: Sequence[Tensor], draws: Any, bidirectional: bool) -> None:
@@ -85,6 +85,6 @@ def _packed(operation: Operation) -> Any:
     outputs, *finals = zip(*operation.each(partition), strict=True)
     samples = torch.cat([torch.arange(way, partition.total, ways, device="cpu") for way in range(ways)])
     return (
-        torch.cat([own.to(partition.home) for own in outputs])[torch.cat(rows).argsort()],
-        *(torch.cat([own.to(partition.home) for own in final], 1)[:, samples.argsort()] for final in finals),
+        torch.cat([own.to(partition.device_0) for own in outputs])[torch.cat(rows).argsort()],
+        *(torch.cat([own.to(partition.device_0) for own in final], 1)[:, samples.argsort()] for final in finals),
     )

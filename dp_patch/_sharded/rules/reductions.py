@@ -35,7 +35,7 @@ def _reduce(operation: Operation, across: Across | None = None, default: int | N
 def _partials(operation: Operation) -> Tensor:
     parts = operation.spread()
     operation.set(0, PerPart(parts.use()))
-    return movement.stacked(operation.each(parts.partition), parts.partition.home)
+    return movement.stacked(operation.each(parts.partition), parts.partition.device_0)
 
 
 def _again(combine: Callable[[Tensor], Tensor]) -> Across:
@@ -66,9 +66,9 @@ def _mean(operation: Operation, dims: tuple[int, ...]) -> Tensor:
 
 
 def moments(tensors: Sequence[Tensor], partition: Partition, dims: Sequence[int]) -> tuple[Tensor, Tensor]:
-    """The biased variance and the mean over axes that include the split one, at home, with those axes kept."""
+    """The biased variance and the mean over axes that include the split one, on device 0, with those axes kept."""
     pairs = [torch.stack(torch.var_mean(widened(part), list(dims), correction=0, keepdim=True)) for part in tensors]
-    variances, means = movement.stacked(pairs, partition.home).unbind(1)
+    variances, means = movement.stacked(pairs, partition.device_0).unbind(1)
     mean = _weighted(means, partition)
     return _weighted(variances + (means - mean).square(), partition), mean
 
@@ -114,7 +114,7 @@ def _norm(operation: Operation, dims: tuple[int, ...]) -> Tensor:
     powers = [
         (own if order == 2 and not own.is_complex() else own.abs()).pow(order).sum(dims, keepdim) for own in terms
     ]
-    total = movement.stacked(powers, parts.partition.home).sum(0)
+    total = movement.stacked(powers, parts.partition.device_0).sum(0)
     return total.masked_fill(total == 0, 1).pow(1 / order).masked_fill(total == 0, 0).to(dtype)
 
 

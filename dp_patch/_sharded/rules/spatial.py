@@ -4,7 +4,7 @@ import functools
 import math
 from typing import Any
 
-from dp_patch._sharded.operation import EVERYWHERE, Key, Lane, NoRule, Operation, PerPart
+from dp_patch._sharded.operation import EVERYWHERE, Key, NoRule, Operation, PerPart, Sharing
 from dp_patch._sharded.partition import Partition
 from dp_patch._sharded.table import define, leading, no_rule, rule
 from dp_patch._sharded.tensor import parts_of
@@ -34,7 +34,7 @@ def _by_groups(operation: Operation, groups: Partition, channels: int) -> Any:
         if (tensor := operation.get(key)) is not None:
             operation.set(key, operation.rows(tensor, axis, in_groups(tensor.shape[axis])))
     operation.set("groups", PerPart(groups.sizes))
-    return operation.assemble(operation.each(groups), Lane(1, in_groups(channels)))
+    return operation.assemble(operation.each(groups), Sharing(1, in_groups(channels)))
 
 
 def _on_last(operation: Operation, count: int, also: str | None = None) -> Any:
@@ -100,11 +100,11 @@ def _grid_sample(operation: Operation) -> Any:
 @rule("F.affine_grid")
 def _affine_grid(operation: Operation) -> Any:
     size = list(operation.get("size"))
-    lane = operation.align({0: leading(operation.get(0).ndim, 1)})
-    if size[0] != lane.partition.total:
+    sharing = operation.align({0: leading(operation.get(0).ndim, 1)})
+    if size[0] != sharing.partition.total:
         raise NoRule
-    operation.set("size", PerPart([rows, *size[1:]] for rows in lane.partition.sizes))
-    return operation.assemble(operation.each(lane.partition), lane)
+    operation.set("size", PerPart([rows, *size[1:]] for rows in sharing.partition.sizes))
+    return operation.assemble(operation.each(sharing.partition), sharing)
 
 
 @rule("torch.stft Tensor.stft")

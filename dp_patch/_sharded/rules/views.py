@@ -13,7 +13,7 @@ from dp_patch._sharded.operation import NoRule, Operation
 from dp_patch._sharded.partition import Partition, partition_of
 from dp_patch._sharded.parts import Parts, Step
 from dp_patch._sharded.table import rule
-from dp_patch._sharded.tensor import from_parts, outline_of, parts_of, wrap
+from dp_patch._sharded.tensor import from_parts, meta_like, parts_of, wrap
 
 
 class Call(NamedTuple):
@@ -56,8 +56,8 @@ class _Outcome(NamedTuple):
 @functools.lru_cache(maxsize=8192)
 def _outcomes(call: Any, shape: torch.Size, strides: geometry.Strides, axis: int) -> tuple[type, list[_Outcome]] | None:
     """Asks torch. In the probe, a step along the split axis is 1, and one along any other is longer than that axis."""
-    real, length = call(geometry.outline(shape, strides)), shape[axis]
-    probed = call(geometry.outline(shape, [1 if own == axis else 2 * length for own in range(len(shape))]))
+    real, length = call(geometry.meta_tensor(shape, strides)), shape[axis]
+    probed = call(geometry.meta_tensor(shape, [1 if own == axis else 2 * length for own in range(len(shape))]))
     outcomes = []
     for view, probe in [(real, probed)] if isinstance(real, Tensor) else zip(real, probed, strict=True):
         moving = [own for own, step in enumerate(probe.stride()) if step % (2 * length) and probe.shape[own] > 1]
@@ -134,7 +134,7 @@ class _Geometry(NamedTuple):
 @functools.lru_cache(maxsize=8192)
 def _geometry_after(call: Call, shape: torch.Size, strides: geometry.Strides, dtype: torch.dtype) -> _Geometry:
     with torch.inference_mode(False):  # or views would not say that they are
-        before = geometry.outline(shape, strides, dtype)
+        before = geometry.meta_tensor(shape, strides, dtype)
         after = call(before)
         return _Geometry(after.shape, after.stride(), after is before or after._is_view(), after is before)
 
@@ -198,7 +198,7 @@ def _shaped_as(operation: Operation) -> Any:
 
 @rule("broadcast_tensors", "", is_view=True)
 def _broadcast_tensors(operation: Operation) -> Any:
-    shape = operation.function(*(outline_of(own) if parts_of(own) else own.to("meta") for own in operation.args))[
+    shape = operation.function(*(meta_like(own) if parts_of(own) else own.to("meta") for own in operation.args))[
         0
     ].shape
     return tuple(own if own.shape == shape else operation.call(Tensor.expand, own, shape) for own in operation.args)
