@@ -9,7 +9,8 @@ from torch import nn
 from dp_patch import _torch
 from dp_patch._common import warnings
 from dp_patch._common.lock import LOCK
-from dp_patch._common.values import MISSING, TooLarge
+from dp_patch._common.values import MISSING
+from dp_patch._common.walk import TooLarge
 from dp_patch._common.warnings import Site
 from dp_patch._exact.rowwise import rowwise
 from dp_patch._replicas.copy_attributes.distribute import Distributor, find_cuts
@@ -71,8 +72,8 @@ def explain(model: nn.Module) -> Report:
     _require_module("explain", model)
     model = model.module if isinstance(model, _torch.DataParallel) else model
     paths = {id(module): path for path, module in model.named_modules()}
-    pools = sorted(pools_around(model), key=lambda pool: paths.get(id(pool.root()), ""))
-    prefixes = [paths.get(id(pool.root()), "") for pool in pools]
+    pools = sorted(pools_around(model), key=lambda pool: paths.get(id(pool.source()), ""))
+    prefixes = [paths.get(id(pool.source()), "") for pool in pools]
     report = report_of([pool.log for pool in pools], type(model).__name__, prefixes)
     written = {row.attribute for row in report.rows}
     idle = [

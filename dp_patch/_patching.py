@@ -2,12 +2,13 @@
 
 import contextlib
 import functools
-import gc
 from collections.abc import Callable
 from types import FunctionType, ModuleType
 from typing import Any
 
 import wrapt
+
+from dp_patch import _python
 
 
 class Patches:
@@ -31,8 +32,8 @@ class Patches:
 
         They hold the function itself, out of our reach, so it is its code that we exchange.
         """
-        for function in gc.get_referrers(vars(module)):
-            if type(function) is FunctionType and function.__code__.co_name == name and not function.__closure__:
+        for function in _python.functions_of(module):
+            if function.__code__.co_name == name and not function.__closure__:
                 self.divert_function(function, replacement)
 
     def divert_function(self, function: Any, replacement: Callable[..., Any]) -> None:

@@ -1,14 +1,88 @@
-"""Everything that dp_patch asks of CPython beyond the language."""
+"""Everything that dp_patch asks of CPython beyond the language, and the check that it holds."""
 
 import ctypes
 import dis
 import functools
+import gc
+import sys
 import threading
-from types import CodeType
+from collections.abc import Callable, Iterable, Iterator
+from types import CodeType, FrameType, FunctionType, ModuleType
 from typing import Any
 
 _thread_state: Any = ctypes.PYFUNCTYPE(ctypes.c_void_p)(("PyThreadState_GetDict", ctypes.pythonapi))
 _LOCAL_KEYS = ("_thread._local.", "thread.local.")
+
+# A replica is emptied only when its count is what it was before the call. Nothing else shows who holds it.
+count_references = sys.getrefcount
+bytes_at = ctypes.string_at  # `tolist` would take a hundred times as long over a generator's state
+
+
+@functools.cache
+def check() -> None:
+    """Raise unless this interpreter works as we rely on."""
+    if missing := failed([_counts_references, _keeps_a_dict_subclass, _shows_callers]):
+        raise RuntimeError(
+            f"dp_patch relies on {', '.join(missing)}, which Python {sys.version.split()[0]} lacks. "
+            "Nothing was patched. Upgrade dp_patch, or use a Python version that its README lists."
+        )
+
+
+def failed(experiments: Iterable[Callable[[], bool]]) -> list[str]:
+    """The docstrings of those that do not return True."""
+
+    def succeeds(experiment: Callable[[], bool]) -> bool:
+        try:
+            return experiment()
+        except Exception:
+            return False
+
+    return [experiment.__doc__ or experiment.__name__ for experiment in experiments if not succeeds(experiment)]
+
+
+def _counts_references() -> bool:
+    """reference counts that show a view of a dict"""
+    tables: list[dict[str, int]] = [{}]
+    before, view = sum(map(count_references, tables)), tables[0].values()
+    return sum(map(count_references, tables)) == before + 1 and not view
+
+
+def _keeps_a_dict_subclass() -> bool:
+    """an object whose __dict__ is of a subclass of dict"""
+    holder, own = type("Holder", (), {})(), type("Own", (dict,), {})()
+    holder.__dict__ = own
+    holder.name = 1
+    return vars(holder) is own and own == {"name": 1}
+
+
+def _shows_callers(marker: object = ...) -> bool:
+    """access to the frames of callers"""
+    return first_argument(next(callers())) is marker
+
+
+def callers() -> Iterator[FrameType]:
+    """The frames of this thread, from that of the function that calls this."""
+    return _frames_from(sys._getframe(1))
+
+
+def _frames_from(frame: FrameType | None) -> Iterator[FrameType]:
+    while frame is not None:
+        yield frame
+        frame = frame.f_back
+
+
+def first_argument(frame: FrameType) -> Any:
+    """For a method, its ``self``."""
+    return frame.f_locals.get(frame.f_code.co_varnames[0]) if frame.f_code.co_argcount else None
+
+
+def functions_of(module: ModuleType) -> list[FunctionType]:
+    """All that were defined in a module, also those to which only other libraries' wrappers still refer."""
+    return [holder for holder in gc.get_referrers(vars(module)) if type(holder) is FunctionType]
+
+
+def second_word_at(address: int) -> int:
+    return ctypes.c_size_t.from_address(address + ctypes.sizeof(ctypes.c_void_p)).value
 
 
 class ThreadState:

@@ -1,20 +1,21 @@
-"""Every private or version-dependent name of torch that dp_patch uses, and the check that they exist."""
+"""Every private or version-dependent name of torch that dp_patch uses, and the check that they exist and work."""
 
 import contextlib
 import contextvars
-import ctypes
 import functools
 import importlib
 import inspect
 import operator
 import sys
 from collections.abc import Callable, Iterator, Sequence
-from types import FrameType, FunctionType
+from types import FunctionType
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.utils import _device
+
+from dp_patch import _python
 
 PARAMETERS, BUFFERS, CHILDREN = "_parameters", "_buffers", "_modules"
 FORMER_PARAMETERS = "_former_parameters"
@@ -105,11 +106,86 @@ def check() -> None:
     missing = [name.replace(":", ".") for name in _REQUIRED if not _exists(name)]
     tables = (PARAMETERS, BUFFERS, CHILDREN, NON_PERSISTENT, *FORWARD_HOOKS)
     missing += [f"torch.nn.Module.{name}" for name in tables if name not in vars(nn.Module())]
+    missing = missing or _failed_experiments()
     if missing:
         raise RuntimeError(
             f"dp_patch relies on {', '.join(missing)}, which torch {torch.__version__} lacks. "
             "Nothing was patched. Upgrade dp_patch, or install a torch version that its README lists."
         )
+
+
+@functools.cache
+def _failed_experiments() -> list[str]:
+    """A name may stay while its meaning changes. They draw no random number, and need no device."""
+    with natively(), _leave_inference_mode(grad=True):
+        return _python.failed(_EXPERIMENTS)
+
+
+def _shadows_a_parameter() -> bool:
+    """a module that asks its __dict__ for the parameters with get() when an attribute is set"""
+
+    class Hiding(dict[str, Any]):
+        def get(self, name: str, default: Any = None, /) -> Any:  # type: ignore[override]
+            return {} if name == PARAMETERS else super().get(name, default)
+
+    module = nn.Module()
+    module.register_parameter("weight", None)
+    module.__dict__ = Hiding(vars(module))
+    module.weight = torch.zeros(1)
+    return "weight" in vars(module)
+
+
+def _changes_class() -> bool:
+    """an inner node of a graph that can pass for a parameter"""
+    leaf = torch.zeros(1, requires_grad=True)
+    inner = leaf * 2
+    inner.__class__ = type("Inner", (nn.Parameter,), {})
+    return isinstance(inner, nn.Parameter) and inner.grad_fn is not None
+
+
+def _counts_saved_tensors() -> bool:
+    """a count of the graphs that have saved a tensor"""
+    saved = torch.zeros(1)
+    before, product = _owners(saved), torch.zeros(1, requires_grad=True) * saved
+    return _owners(saved) > before and product.requires_grad
+
+
+def _sees_shared_gradients() -> bool:
+    """a count of the references to a gradient"""
+    parameter = torch.zeros(1)
+    set_gradient(parameter, torch.zeros(1))
+    is_alone, gradient = not is_gradient_shared(parameter), gradient_of(parameter)
+    return is_alone and is_gradient_shared(parameter) and gradient is not None
+
+
+def _marks_function_forwards() -> bool:
+    """forward-mode derivatives being off inside an autograd.Function"""
+    seen = []
+
+    class Probe(OwnFunction):
+        @staticmethod
+        def forward(ctx: Any) -> None:
+            seen.append(is_in_unseen_function())
+
+    with seen_function():
+        Probe.apply()
+        return seen == [True] and not is_in_unseen_function()
+
+
+def _copies_its_tables_first() -> bool:
+    """a module's own tables coming before the attributes that its class adds"""
+    names = list(vars(nn.Flatten()))
+    return names.index(NON_PERSISTENT) < names.index("start_dim")
+
+
+_EXPERIMENTS = (
+    _shadows_a_parameter,
+    _changes_class,
+    _counts_saved_tensors,
+    _sees_shared_gradients,
+    _marks_function_forwards,
+    _copies_its_tables_first,
+)
 
 
 def _exists(name: str) -> bool:
@@ -142,9 +218,9 @@ def all_device_ids() -> Sequence[int] | None:
     return parallel_module("data_parallel")._get_all_device_indices()  # type: ignore[no-any-return]
 
 
-def output_device_of(entry: Any) -> torch.device:
+def output_device_of(entry: Any, device_0: torch.device) -> torch.device:
     """As in stock, -1 is the CPU."""
-    return torch.device("cpu") if entry == -1 else devices_of([entry])[0]
+    return device_0 if entry is None else torch.device("cpu") if entry == -1 else devices_of([entry])[0]
 
 
 def autocast_state(device_type: str) -> tuple[bool, torch.dtype]:
@@ -308,11 +384,7 @@ def is_tracing() -> bool:
 
 def running_modules() -> Iterator[nn.Module]:
     """The modules whose calls this thread is in, from the innermost."""
-    frame: FrameType | None = sys._getframe(1)
-    while frame is not None:
-        if frame.f_code is _MODULE_CALL:
-            yield frame.f_locals["self"]
-        frame = frame.f_back
+    return (_python.first_argument(frame) for frame in _python.callers() if frame.f_code is _MODULE_CALL)
 
 
 # Tensors
@@ -364,7 +436,7 @@ def _owners(tensor: Tensor) -> int:
     if hasattr(tensor, "_use_count"):
         return int(tensor._use_count())
     # torch 2.1 does not tell. In those releases the count is the first field after the vtable pointer.
-    return ctypes.c_size_t.from_address(tensor._cdata + ctypes.sizeof(ctypes.c_void_p)).value
+    return _python.second_word_at(tensor._cdata)
 
 
 def is_uninitialized(kind: type) -> bool:
@@ -426,7 +498,7 @@ def generator_of(device: torch.device) -> torch.Generator:
 
 def state_bytes(generator: torch.Generator) -> bytes:
     state = generator.get_state()
-    return ctypes.string_at(state.data_ptr(), state.numel())
+    return _python.bytes_at(state.data_ptr(), state.numel())
 
 
 # Tensor subclasses and modes
@@ -618,7 +690,7 @@ def is_gradient_shared(parameter: Tensor) -> bool:
 
 def _holders_of_gradient(parameter: Tensor) -> tuple[int, int, bool]:
     gradient: Any = gradient_of(parameter)
-    return sys.getrefcount(gradient), _owners(gradient), gradient._base is None
+    return _python.count_references(gradient), _owners(gradient), gradient._base is None
 
 
 @functools.cache

@@ -85,7 +85,7 @@ def _explain_at_exit() -> None:
     def collect(torch: ModuleType) -> None:
         nonlocal logs
         try:
-            from dp_patch._integrations.core import keep_logs
+            from dp_patch._replicas.pool import keep_logs
         except (ImportError, AttributeError):  # this torch cannot be patched, as enable() has said
             return
         logs = keep_logs()
@@ -102,7 +102,7 @@ def _explain_at_exit() -> None:
 def _describe(logs: list[Any]) -> str:
     if not logs:
         return "dp_patch: nothing to report. This process called no DataParallel over two or more devices."
-    from dp_patch._integrations.core import report_of
+    from dp_patch._wrapper.report import report_of
 
     reports = Counter(str(report_of([log])) for log in logs)
     return "\n\n".join(text if count == 1 else f"{text}\n({count} such models)" for text, count in reports.items())

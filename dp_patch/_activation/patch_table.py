@@ -16,7 +16,7 @@ from dp_patch._common import warnings
 from dp_patch._exact import backward, checkpoints, encoders, entries, functions
 from dp_patch._exact.scope import current_mode
 from dp_patch._patching import Patches, without_our_wrapper
-from dp_patch._replicas import call, gather, parameter, pool, scatter
+from dp_patch._replicas import by_steps, gather, parameter, pool
 from dp_patch._replicas.run import workers
 from dp_patch._replicas.running import current_replica
 from dp_patch._replicas.state.materialize import join_stored_shards
@@ -27,7 +27,7 @@ from dp_patch._wrapper.checkpoints import load_state_dict
 
 # Class, attribute, replacement.
 METHODS: tuple[tuple[object, str, Callable[..., Any]], ...] = (
-    (_torch.DataParallel, "replicate", call.replicate_method),
+    (_torch.DataParallel, "replicate", forward.replicate),
     (nn.Module, _torch.APPLY, conversion.apply),
     (nn.Module, "load_state_dict", load_state_dict),
     (nn.Module, "register_parameter", parameter.register_parameter),
@@ -44,11 +44,11 @@ METHODS: tuple[tuple[object, str, Callable[..., Any]], ...] = (
 # Submodule of torch.nn.parallel, function, replacement. Every module that has imported the function is patched too.
 FUNCTIONS: tuple[tuple[str, str, Callable[..., Any]], ...] = (
     ("data_parallel", "data_parallel", forward.data_parallel),
-    ("replicate", "replicate", call.replicate),
-    ("parallel_apply", "parallel_apply", call.parallel_apply),
-    ("scatter_gather", "scatter", scatter.scatter),
-    ("scatter_gather", "scatter_kwargs", scatter.scatter_kwargs),
-    ("scatter_gather", "gather", gather.gather),
+    ("replicate", "replicate", by_steps.replicate),
+    ("parallel_apply", "parallel_apply", by_steps.parallel_apply),
+    ("scatter_gather", "scatter", by_steps.scatter),
+    ("scatter_gather", "scatter_kwargs", by_steps.scatter_kwargs),
+    ("scatter_gather", "gather", gather.join),
 )
 
 _patches = Patches()

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from types import ModuleType
 from typing import Any, TypeVar, cast
 
-from dp_patch import _integrations
+from dp_patch import _integrations, _python
 from dp_patch._common import options as _options
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -131,6 +131,7 @@ def _switch_to(options: Mapping[str, str] | None) -> None:
             _integrations.deactivate()
             _unpatch_torch()
             return
+        _python.check()
         _check_wrapt()
         if "torch" in sys.modules:
             _patch_torch()

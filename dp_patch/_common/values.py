@@ -1,4 +1,4 @@
-"""Walking through nested attribute values without running their code.
+"""Looking at and rebuilding single values and containers, without running their code.
 
 Values include tensors, dead weak proxies and objects whose operators raise. So everything here
 asks ``type(value)`` and compares by identity, never with ``isinstance``, ``==`` or ``bool``.
@@ -7,20 +7,13 @@ asks ``type(value)`` and compares by identity, never with ``isinstance``, ``==``
 import contextlib
 import copy
 from collections import OrderedDict, deque
-from collections.abc import Callable, Iterable, Sequence
-from itertools import compress
+from collections.abc import Iterable, Sequence
 from operator import is_, not_
 from types import MemberDescriptorType
 from typing import Any, TypeGuard
 
 import torch
 from torch import Tensor
-
-from dp_patch._common.warnings import Site, warn_guess
-
-MAX_DEPTH = 64
-MAX_ITEMS = 100_000  # numbers and strings do not count
-_REPEAT_COST = 200
 
 Path = tuple[Any, ...]
 
@@ -38,32 +31,6 @@ class _Missing:
 
 
 MISSING: Any = _Missing()
-
-
-class TooLarge(Exception):
-    """A value goes beyond what we are willing to look through."""
-
-
-class Budget:
-    def __init__(self) -> None:
-        self._left = MAX_ITEMS
-        self._met: set[int] = set()
-
-    def spend(self, items: int, depth: int, on: object = None) -> None:
-        """Meeting the container ``on`` again costs extra: nested repeats multiply, and would stall the walk."""
-        self._left -= items + (_REPEAT_COST if on is not None and id(on) in self._met else 0)
-        self._met.add(id(on))
-        if self._left < 0 or depth > MAX_DEPTH:
-            raise TooLarge
-
-
-def warn_too_large(site: Site, consequence: str) -> None:
-    limit = f"is nested deeper than {MAX_DEPTH} levels or holds more than {MAX_ITEMS:,} objects"
-    warn_guess(
-        site,
-        f"{limit}, which is the limit for looking inside it, so {consequence}",
-        site.advice("is only read", '"stock"'),
-    )
 
 
 def is_atomic(value: object) -> bool:
@@ -193,93 +160,6 @@ def refill(container: Any, contents: Any) -> bool:
         empty(container)
         fill(container, contents.items() if issubclass(type(contents), dict) else contents)
     return True
-
-
-def transform(
-    value: Any, leaf: Callable[[Path, Any], Any], *, copy_mutable: bool = False, tuples_only: bool = False
-) -> Any:
-    """Apply ``leaf`` to all but numbers and strings, through tuples, lists and dicts.
-
-    Containers in which nothing changes are kept, unless they are mutable and ``copy_mutable`` is set.
-
-    Raises:
-        TooLarge: beyond the limits.
-    """
-    if not is_container(value):
-        return value if is_atomic(value) else leaf((), value)
-    return _Transform(leaf, copy_mutable, tuples_only).visit(value, ())
-
-
-class _Transform:
-    def __init__(self, leaf: Callable[[Path, Any], Any], copy_mutable: bool, tuples_only: bool) -> None:
-        self._leaf, self._copy_mutable, self._tuples_only = leaf, copy_mutable, tuples_only
-        self._budget = Budget()
-        self._open: set[int] = set()
-        self._leaves = 0
-        self._leafless: dict[int, Any] = {}  # results for containers without leaves, which may occur many times over
-
-    def visit(self, value: Any, path: Path) -> Any:
-        if not is_container(value) or (self._tuples_only and is_mutable(value)):
-            self._leaves += 1
-            return self._leaf(path, value)
-        if id(value) in self._open or id(value) in self._leafless:
-            return self._leafless.get(id(value), value)
-        leaves = self._leaves
-        self._open.add(id(value))
-        items = items_of(value)
-        positions = list(compress(range(len(items)), compound_mask(items)))
-        self._budget.spend(len(positions), len(path), on=value)
-        changed = self._copy_mutable and is_mutable(value)
-        keys = keys_of(value) if positions else ()
-        for position in positions:
-            item = self.visit(items[position], (*path, keys[position]))
-            changed |= item is not items[position]
-            items[position] = item
-        self._open.remove(id(value))
-        result = rebuild(value, items) if changed else value
-        if self._leaves == leaves:
-            self._leafless[id(value)] = result
-        return result
-
-
-def leaves_of(value: Any, *, tuples_only: bool = False) -> dict[Path, Any]:
-    found: dict[Path, Any] = {}
-    transform(value, found.setdefault, tuples_only=tuples_only)
-    return found
-
-
-def tensors_in(value: Any) -> dict[Path, Tensor]:
-    """The tensors in a value, by path. Empty if it is beyond the limits."""
-    found: dict[Path, Tensor] = {}
-    try:
-        return found if _find_few_tensors(value, (), found) else _find_tensors(value)
-    except TooLarge:
-        return {}
-
-
-def _find_few_tensors(value: Any, path: Path, found: dict[Path, Tensor]) -> bool:
-    """The quick way, for a call's arguments. False for all but small, shallow, plain containers."""
-    kind = type(value)
-    if kind is tuple or kind is dict:
-        if len(value) > 16 or len(path) > 2:
-            return False
-        for key, item in value.items() if kind is dict else enumerate(value):
-            if not _find_few_tensors(item, (*path, key), found):
-                return False
-    elif issubclass(kind, Tensor):
-        found[path] = value
-    elif issubclass(kind, _CONTAINERS):
-        return False
-    return True
-
-
-def _find_tensors(value: Any) -> dict[Path, Tensor]:
-    return {path: item for path, item in leaves_of(value).items() if is_tensor(item)}
-
-
-def map_tensors(value: Any, function: Callable[[Tensor], Any]) -> Any:
-    """``value`` with ``function`` applied to its tensors, through tuples, lists and dicts."""
-    return transform(value, lambda path, item: function(item) if is_tensor(item) else item)
 
 
 def moved_to(tensor: Tensor, device: torch.device) -> Tensor:

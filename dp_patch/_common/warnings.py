@@ -5,9 +5,11 @@ import warnings
 import weakref
 from collections.abc import Callable
 from contextvars import ContextVar
-from types import FrameType
 from typing import NamedTuple
 
+from dp_patch import _python
+
+_NOT_THE_USERS = ("dp_patch", "torch", "contextlib", "copy")
 EXACT_REMEDY = 'dp_patch.enable(mode="exact") gives one device\'s result.'
 
 
@@ -109,13 +111,5 @@ def add_note(error: BaseException, note: str) -> None:
 
 def _depth_of_caller() -> int:
     """The stack level of the first frame outside dp_patch, torch and the standard helpers between them."""
-    frame: FrameType | None = sys._getframe(1)
-    depth = 1
-    while frame and frame.f_globals.get("__name__", "").partition(".")[0] in (
-        "dp_patch",
-        "torch",
-        "contextlib",
-        "copy",
-    ):
-        frame, depth = frame.f_back, depth + 1
-    return depth
+    packages = (frame.f_globals.get("__name__", "").partition(".")[0] for frame in _python.callers())
+    return next((depth for depth, name in enumerate(packages) if name not in _NOT_THE_USERS), 1)

@@ -8,7 +8,7 @@ from typing import Any
 from torch import Tensor
 
 from dp_patch import _torch
-from dp_patch._exact import arguments
+from dp_patch._common.arguments import map_arguments, tensors_among
 from dp_patch._exact.scope import current_mode, current_scope, paused
 from dp_patch._sharded.dispatch import make_whole
 from dp_patch._sharded.tensor import live, parts_of, whole_of
@@ -18,11 +18,11 @@ def run_whole(operator: object, function: Callable[..., Any], args: Any, kwargs:
     """Run code that cannot take spread tensors, and whose edits we do not see."""
     scope = current_scope()
     with paused():
-        args, kwargs = arguments.map_tensors(lambda tensor: make_whole(tensor, operator, scope), (args, kwargs))
+        args, kwargs = map_arguments(lambda tensor: make_whole(tensor, operator, scope), (args, kwargs))
         try:
             return function(*args, **kwargs)
         finally:
-            scope.note_write(arguments.tensors_among((args, kwargs)))
+            scope.note_write(tensors_among((args, kwargs)))
 
 
 def enter_script(wrapped: Callable[..., Any], script: Any, /, *args: Any, **kwargs: Any) -> Any:

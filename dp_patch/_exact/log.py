@@ -2,10 +2,12 @@
 
 import weakref
 from collections import Counter
+from typing import Any
 
 from torch import nn
 
 from dp_patch import _torch
+from dp_patch._common.arguments import tensors_among
 from dp_patch._common.call_log import CallLog
 from dp_patch._common.lock import LOCK
 from dp_patch._common.warnings import Site, warn_once
@@ -17,12 +19,12 @@ _FLOOR_BYTES = 1 << 14
 
 
 class WorkLog:
-    def __init__(self, root: nn.Module, call_log: CallLog, devices: Devices) -> None:
-        self._root, self._kind = weakref.ref(root), type(root)
-        self._call_log, self._devices = call_log, devices
+    def __init__(self, source: nn.Module, call_log: CallLog, devices: Devices) -> None:
+        self._source, self.kind = weakref.ref(source), type(source)
+        self._call_log, self.devices = call_log, devices
         self._paths: dict[int, str] | None = None
         self._work: Counter[Partition | None] = Counter()
-        self._gathered: Counter[tuple[str, str]] = Counter()
+        self.gathered: Counter[tuple[str, str]] = Counter()
         self._times: Counter[tuple[str, str]] = Counter()
 
     def add_work(self, amount: int, partition: Partition | None) -> None:
@@ -30,37 +32,23 @@ class WorkLog:
 
     def add_gather(self, operator: object, nbytes: int) -> None:
         place = self._running_path(), _name_of(operator)
-        self._gathered[place] += nbytes
+        self.gathered[place] += nbytes
         self._times[place] += 1
 
-    def warn_if_heavy(self, replica_bytes: int) -> None:
-        """``replica_bytes`` is what replicas would have had to move: weights, arguments and outputs."""
-        total = self._gathered.total()
-        if total > max(_FLOOR_BYTES, _HEAVY * replica_bytes):
-            (path, operator), most = self._gathered.most_common(1)[0]
-            warn_once(
-                Site(self._kind, "", "forward"),
-                f"gathered {total:,} bytes on one device in an exact call, so replicas would be faster. The most, "
-                f"{most:,} bytes, was for `{operator}` in `{path or self._kind.__name__}`",
-                "If that code treats rows independently, wrap it in dp_patch.rowwise(). Otherwise use "
-                'mode="replicas". dp_patch.explain(model) lists every place.',
-                topic="gathering",
-            )
-
     def warn_unshared(self, topic: str, problem: str, remedy: str) -> None:
-        warn_once(Site(self._kind, "", "forward"), problem, remedy, topic=topic)
+        warn_once(Site(self.kind, "", "forward"), problem, remedy, topic=topic)
 
     def write(self) -> None:
         """Move what has been counted so far to the log."""
         work, self._work = self._work, Counter()
-        gathered, times, self._gathered, self._times = self._gathered, self._times, Counter(), Counter()
+        gathered, times, self.gathered, self._times = self.gathered, self._times, Counter(), Counter()
         with LOCK:
             shares = self._call_log.work
-            for rank, device in enumerate(self._devices):
+            for rank, device in enumerate(self.devices):
                 shares.setdefault((rank, str(device)), 0.0)
             for partition, amount in work.items():
                 rows = zip(partition.ranks, partition.places, partition.sizes, strict=True) if partition else ()
-                for rank, device, size in rows or [(0, self._devices[0], 1)]:
+                for rank, device, size in rows or [(0, self.devices[0], 1)]:
                     share = amount * size / (partition.total if partition else 1)
                     shares[rank, str(device)] = shares.get((rank, str(device)), 0.0) + share
             for place, nbytes in gathered.items():
@@ -69,9 +57,26 @@ class WorkLog:
 
     def _running_path(self) -> str:
         if self._paths is None:
-            root = self._root()
-            self._paths = {id(module): path for path, module in root.named_modules()} if root is not None else {}
+            source = self._source()
+            self._paths = {id(module): path for path, module in source.named_modules()} if source is not None else {}
         return next((self._paths[id(own)] for own in _torch.running_modules() if id(own) in self._paths), "")
+
+
+def warn_if_heavy(log: WorkLog, weight_bytes: int, arguments_and_output: Any) -> None:
+    """Compares what was gathered with what replicas would have had to move."""
+    total = log.gathered.total()
+    if total <= _FLOOR_BYTES:
+        return
+    rows = sum(tensor.numel() * tensor.dtype.itemsize for tensor in tensors_among(arguments_and_output))
+    if total > _HEAVY * (weight_bytes * (len(log.devices) - 1) + rows):
+        (path, operator), most = log.gathered.most_common(1)[0]
+        log.warn_unshared(
+            "gathering",
+            f"gathered {total:,} bytes on one device in an exact call, so replicas would be faster. The most, "
+            f"{most:,} bytes, was for `{operator}` in `{path or log.kind.__name__}`",
+            "If that code treats rows independently, wrap it in dp_patch.rowwise(). Otherwise use "
+            'mode="replicas". dp_patch.explain(model) lists every place.',
+        )
 
 
 def _name_of(operator: object) -> str:

@@ -17,8 +17,8 @@ class Model:
     buffers: dict[int, Tensor] = field(default_factory=dict)
 
     @classmethod
-    def of(cls, root: nn.Module) -> "Model":
-        model, pending = cls(), [root]
+    def of(cls, source: nn.Module) -> "Model":
+        model, pending = cls(), [source]
         while pending:
             module = pending.pop()
             if module is None or id(module) in model.modules:
@@ -30,6 +30,10 @@ class Model:
                         found[id(tensor)] = tensor
             pending += reversed([child for _, child in getattr(module, _torch.CHILDREN).items()])
         return model
+
+    @property
+    def source(self) -> nn.Module:
+        return next(iter(self.modules.values()))
 
     def weights(self) -> list[Tensor]:
         return [*self.parameters.values(), *self.buffers.values()]

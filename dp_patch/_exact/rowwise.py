@@ -14,8 +14,10 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from dp_patch import _torch
-from dp_patch._common.values import is_container, items_of, keys_of, rebuild
-from dp_patch._exact import arguments, entries
+from dp_patch._common.arguments import map_arguments, tensors_among
+from dp_patch._common.values import rebuild
+from dp_patch._common.walk import zip_items
+from dp_patch._exact import entries
 from dp_patch._exact.scope import CallScope, current_scope, paused
 from dp_patch._sharded import randomness
 from dp_patch._sharded.gradients import rows_like
@@ -90,7 +92,7 @@ def _call(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
 def run(function: Callable[..., Any], name: str, args: Any, kwargs: Any) -> Any:
     scope = current_scope()
     with paused():
-        tensors = arguments.tensors_among((args, kwargs))
+        tensors = tensors_among((args, kwargs))
         sharing = None if _torch.is_transforming() else _sharing_of(tensors, scope)
         if sharing is not None:
             return _on_parts(function, name, (args, kwargs), tensors, scope, *sharing)
@@ -126,7 +128,7 @@ def _on_parts(
     results = []
     with randomness.independent_draws(partition):
         for index, device in enumerate(partition.places):
-            args, kwargs = arguments.map_tensors(lambda own, index=index: pieces[id(own)].tensors[index], given)  # type: ignore[misc]
+            args, kwargs = map_arguments(lambda own, index=index: pieces[id(own)].tensors[index], given)  # type: ignore[misc]
             with getattr(torch, device.type).device(device.index), _OnDevice(scope, partition, index):
                 results.append(function(*args, **kwargs))
     for own in pieces.values():
@@ -181,9 +183,8 @@ def _joined(results: Sequence[Any], name: str, axis: int, partition: Partition, 
         if first.ndim > axis and len({(*own.shape[:axis], *own.shape[axis + 1 :]) for own in results}) == 1:
             return _rows_joined(results, axis, partition, pieces)
         problem = f"tensors of shapes {[tuple(own.shape) for own in results]}, which are no rows along axis {axis}"
-    elif is_container(first) and all(list(keys_of(own)) == list(keys_of(first)) for own in results):
-        columns = zip(*map(items_of, results), strict=True)
-        return rebuild(first, [_joined(column, name, axis, partition, pieces) for column in columns])
+    elif (columns := zip_items(results)) is not None:
+        return rebuild(first, [_joined(column, name, axis, partition, pieces) for column in columns.values()])
     elif all(own is first or (own == first) is True for own in results):
         return first
     else:

@@ -3,19 +3,19 @@
 import contextlib
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from dp_patch import _torch
+from dp_patch._common.arguments import tensors_among
 from dp_patch._common.lock import LOCK
 from dp_patch._sharded.partition import Devices
+from dp_patch._sharded.tensor import plain_tensors_of
 from dp_patch._transport.channel import Channel, Transport
 from dp_patch._transport.fingerprint import can_fingerprint
 from dp_patch._transport.link import link
-
-# By the id of the first weight that a call needed: the ids of all that it did. One that is out of date costs bytes.
-UsedWeights = dict[int, list[int]]
 
 _MOST_ENTRY_POINTS = 16
 _SMALLEST_BUCKET = 1 << 16
@@ -40,7 +40,6 @@ class Weights:
     devices: Devices
     channel: Channel
     no_sync: bool
-    used_weights: UsedWeights
     transport: Transport | None = None  # from when a weight is first needed
     _with_grad: bool = field(default_factory=torch.is_grad_enabled)
     _sent: dict[int, _Sent] = field(default_factory=dict)
@@ -96,9 +95,9 @@ class Weights:
 
     def remember(self) -> None:
         if self._needed:
-            if len(self.used_weights) >= _MOST_ENTRY_POINTS:
-                self.used_weights.clear()
-            self.used_weights[next(iter(self._needed))] = list(self._needed)
+            if len(self.channel.used_weights) >= _MOST_ENTRY_POINTS:
+                self.channel.used_weights.clear()
+            self.channel.used_weights[next(iter(self._needed))] = list(self._needed)
 
     def clear(self) -> None:
         self._sent.clear()
@@ -117,7 +116,7 @@ class Weights:
 
     def _bucket_for(self, source: Tensor) -> list[Tensor]:
         """All that the last such call needed. Without one, as much of what follows as has been needed so far."""
-        used = self.used_weights.get(next(iter(self._needed)), ())
+        used = self.channel.used_weights.get(next(iter(self._needed)), ())
         if id(source) in used:
             return list(self._unsent(used, source))
         order = list(self.parameters if id(source) in self.parameters else self.buffers)
@@ -168,6 +167,15 @@ class Weights:
         rows = link([own.source for own in group], list(zip(*columns, strict=True)), route, zeros_if_unused=False)
         for own, copies in zip(group, zip(*rows, strict=True), strict=True):
             own.copies, own.is_linked = copies, True
+
+
+def close_window(weights: Weights, output: Any) -> None:
+    """If this call ends a ``no_sync`` window, see to it that the held gradients arrive."""
+    is_due = weights.transport is None and not weights.no_sync and weights.channel.held
+    if weights.transport is not None and weights.transport.closes:
+        weights.transport.close_after(part for result in tensors_among(output) for part in plain_tensors_of(result))
+    elif is_due and any(result.requires_grad for result in tensors_among(output)):
+        weights.channel.held.deliver()  # it sent no weight, so nothing in its backward would take them along
 
 
 def _can_share_node(source: Tensor) -> bool:

@@ -6,13 +6,30 @@ There is one queue for logging and metrics alike, because a logged metric is rea
 import math
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from dp_patch._integrations.core import Batch, RunningReplica
-from dp_patch._integrations.nested import Arguments, frozen, tensors_of
+from dp_patch._common.arguments import map_arguments, tensors_among
+from dp_patch._common.values import moved_to
+from dp_patch._replicas.running import RunningReplica
+from dp_patch._replicas.state.batch import Batch
+
+
+class Arguments(NamedTuple):
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+
+
+def moved(value: Any, device: torch.device) -> Any:
+    """``value`` with its tensors on ``device``. Those on the host stay there."""
+    return map_arguments(lambda tensor: moved_to(tensor, device), value)
+
+
+def frozen(value: Any) -> Any:
+    """``value`` with copies of its tensors, which hold no graph and miss later in-place edits."""
+    return map_arguments(lambda tensor: tensor.detach().clone(), value)
 
 
 @dataclass(eq=False)
@@ -37,7 +54,7 @@ class Call:
     position: int = 0
 
     def remember(self, value: Any) -> None:
-        self.tensors = tensors_of(value)
+        self.tensors = tensors_among(value)
         self.values = frozen(self.tensors)
 
 
@@ -57,7 +74,7 @@ class Replay:
 
     def offer(self, call: Call, result: Any) -> None:
         """Note the whole batch's ``result`` for a call that returned its shard's."""
-        results = tensors_of(result)
+        results = tensors_among(result)
         if len(results) == len(call.tensors):
             for tensor, value, whole in zip(call.tensors, call.values, results, strict=True):
                 self._whole[id(tensor)] = call, value, whole

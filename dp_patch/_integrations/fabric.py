@@ -8,9 +8,11 @@ from typing import Any
 
 from torch import nn
 
-from dp_patch._integrations import core
-from dp_patch._integrations.steps import call_on_replicas
 from dp_patch._patching import Patches
+from dp_patch._replicas.call import call as call_on_replicas
+from dp_patch._torch import DataParallel
+from dp_patch._wrapper.forward import call_method, drivers, placement_of, run_forward, steps_are_exact
+from dp_patch._wrapper.no_sync import no_sync
 
 Wrapped = Callable[..., Any]
 
@@ -27,18 +29,18 @@ def _wrapper_of(module: Any) -> Any:
     """The ``DataParallel`` inside what ``fabric.setup`` has returned, if it has several devices."""
     inner = getattr(module, "_forward_module", None)
     inner = getattr(inner, "_orig_mod", inner)  # compiled
-    return inner if isinstance(inner, core.DataParallel) and len(inner.device_ids) > 1 else None
+    return inner if isinstance(inner, DataParallel) and len(inner.device_ids) > 1 else None
 
 
 def _forward(wrapped: Wrapped, module: Any, /, *args: Any, **kwargs: Any) -> Any:
     # One that the user has put around the model, under another strategy, is called as the user's.
     if (wrapper := _wrapper_of(module)) is not None and wrapper is not module._original_module:
-        core.drivers.setdefault(wrapper, _drive_forward)
+        drivers.setdefault(wrapper, _drive_forward)
     return wrapped(module, *args, **kwargs)
 
 
 def _drive_forward(wrapper: Any, args: Any, kwargs: Any) -> Any:
-    return core.run_forward(wrapper, args, kwargs, exactly=core.steps_are_exact())
+    return run_forward(wrapper, args, kwargs, exactly=steps_are_exact())
 
 
 def _redirect(wrapped: Wrapped, module: Any, /, method_name: str) -> Any:
@@ -51,18 +53,18 @@ def _redirect(wrapped: Wrapped, module: Any, /, method_name: str) -> Any:
         return getattr(model, method_name)(*args, **kwargs)
 
     def drive(wrapper: Any, args: Any, kwargs: Any) -> Any:
-        core.drivers[wrapper] = _drive_forward  # the method may call the model
-        model, ids, holding = wrapper.module, wrapper.device_ids, core.is_inside_no_sync(wrapper)
-        if core.steps_are_exact():
-            return core.call_method(model, getattr(model, method_name), args, kwargs, ids, no_sync=holding)
-        return call_on_replicas(model, method, args, kwargs, ids, holding)
+        drivers[wrapper] = _drive_forward  # the method may call the model
+        model = wrapper.module
+        if steps_are_exact():
+            return call_method(model, getattr(model, method_name), args, kwargs, placement_of(wrapper))
+        return call_on_replicas(model, method, args, kwargs, placement_of(wrapper))
 
     def call(*args: Any, **kwargs: Any) -> Any:
-        core.drivers[wrapper] = drive
+        drivers[wrapper] = drive
         try:
             return module.forward(*args, **kwargs)  # for its precision and its checks
         finally:
-            core.drivers[wrapper] = _drive_forward
+            drivers[wrapper] = _drive_forward
 
     return call
 
@@ -71,4 +73,4 @@ def _no_backward_sync(wrapped: Wrapped, fabric: Any, /, module: Any, enabled: bo
     wrapper = _wrapper_of(module)
     if wrapper is None:
         return wrapped(fabric, module, enabled)
-    return core.no_sync(wrapper) if enabled else contextlib.nullcontext()
+    return no_sync(wrapper) if enabled else contextlib.nullcontext()

@@ -11,8 +11,18 @@ from typing import Any
 import torch
 import wrapt
 
-from dp_patch._integrations import core
+from dp_patch._common.options import value_of
 from dp_patch._patching import Patches
+from dp_patch._torch import DataParallel
+from dp_patch._wrapper.forward import (
+    call_method,
+    drivers,
+    is_written_for_replicas,
+    placement_of,
+    run_forward,
+    steps_are_exact,
+)
+from dp_patch._wrapper.no_sync import no_sync
 
 Wrapped = Callable[..., Any]
 
@@ -36,17 +46,17 @@ def apply(package: ModuleType, patches: Patches) -> None:
 def _wrap_model(wrapped: Wrapped, trainer: Any, /, *args: Any, **kwargs: Any) -> Any:
     model = wrapped(trainer, *args, **kwargs)
     _exact_trainers.discard(trainer)
-    if not isinstance(model, core.DataParallel) or len(model.device_ids) < 2:
+    if not isinstance(model, DataParallel) or len(model.device_ids) < 2:
         return model
     # A wrapper that the user has passed in may be called by the user too, so it follows the mode as any other does.
     is_users = model is trainer.model
-    exactly = not core.is_written_for_replicas(model) and (
-        core.option("mode") == "exact" or (core.steps_are_exact() and not is_users and not _uses_own_kernels(trainer))
+    exactly = not is_written_for_replicas(model) and (
+        value_of("mode") == "exact" or (steps_are_exact() and not is_users and not _uses_own_kernels(trainer))
     )
     if exactly:
         _exact_trainers.add(trainer)
     if not is_users:
-        core.drivers[model] = functools.partial(_drive, trainer.accelerator, exactly)
+        drivers[model] = functools.partial(_drive, trainer.accelerator, exactly)
         if trainer.accelerator.scaler is not None and trainer.optimizer is not None:
             # Version 4 leaves this out for a wrapped model, and so never unscales its gradients.
             trainer.optimizer = trainer.accelerator.prepare(trainer.optimizer)
@@ -66,12 +76,12 @@ def _uses_own_kernels(trainer: Any) -> bool:
 
 def _drive(accelerator: Any, exactly: bool, wrapper: Any, args: Any, kwargs: Any) -> Any:
     syncs = accelerator.sync_gradients or accelerator.gradient_state.plugin_kwargs.get("sync_each_batch", False)
-    with core.no_sync(wrapper) if torch.is_grad_enabled() and not syncs else contextlib.nullcontext():
+    with no_sync(wrapper) if torch.is_grad_enabled() and not syncs else contextlib.nullcontext():
         if not accelerator.native_amp:
-            return core.run_forward(wrapper, args, kwargs, exactly=exactly)
+            return run_forward(wrapper, args, kwargs, exactly=exactly)
         # The trainer leaves mixed precision to accelerate, to which it never shows a wrapped model.
         with accelerator.autocast():
-            output = core.run_forward(wrapper, args, kwargs, exactly=exactly)
+            output = run_forward(wrapper, args, kwargs, exactly=exactly)
         return importlib.import_module("accelerate.utils").convert_to_fp32(output)
 
 
@@ -95,6 +105,6 @@ class _With(wrapt.ObjectProxy):  # type: ignore[type-arg]
 
 def _generating_step(wrapped: Wrapped, trainer: Any, /, model: Any, *args: Any, **kwargs: Any) -> Any:
     """It calls ``generate`` on the bare model."""
-    if trainer not in _exact_trainers or not isinstance(model, core.DataParallel):
+    if trainer not in _exact_trainers or not isinstance(model, DataParallel):
         return wrapped(trainer, model, *args, **kwargs)
-    return core.call_method(model.module, functools.partial(wrapped, trainer, model), args, kwargs, model.device_ids)
+    return call_method(model.module, functools.partial(wrapped, trainer, model), args, kwargs, placement_of(model))

@@ -1,13 +1,14 @@
 """Binding the source's parameters and buffers to the replicas."""
 
-from collections import deque
 from collections.abc import Sequence
-from itertools import compress, count, repeat
+from itertools import compress, count
 from operator import attrgetter, not_
 
 import torch
 from torch import Tensor
 
+from dp_patch import _torch
+from dp_patch._common.lock import LOCK
 from dp_patch._replicas import parameter
 from dp_patch._replicas.replica_set import ReplicaSet
 from dp_patch._transport.channel import Transport
@@ -17,10 +18,12 @@ from dp_patch._transport.link import Route, link
 _requires_grad, _is_leaf = attrgetter("requires_grad"), attrgetter("is_leaf")
 
 
-def bind(replica_set: ReplicaSet, transport: Transport) -> None:
-    rows = zip(replica_set.replicas, _parameters(replica_set, transport), _buffers(replica_set, transport), strict=True)
-    for replica, parameters, buffers in rows:
-        replica.bind(replica_set.snapshot, parameters, buffers)
+def bind_weights(replica_set: ReplicaSet) -> None:
+    transport = replica_set.transport
+    with LOCK, _torch.outside_inference_mode(grad=transport.differentiable):
+        rows = zip(_parameters(replica_set, transport), _buffers(replica_set, transport), strict=True)
+        for replica, (parameters, buffers) in zip(replica_set.replicas, rows, strict=True):
+            replica.bind(replica_set.snapshot, parameters, buffers)
 
 
 def _parameters(replica_set: ReplicaSet, transport: Transport) -> list[list[Tensor]]:
@@ -35,15 +38,18 @@ def _parameters(replica_set: ReplicaSet, transport: Transport) -> list[list[Tens
     else:
         # Only device 0 gets the real flag, as in stock. Kernels are chosen by it, so the results' bits depend on it.
         with torch.inference_mode(any(map(Tensor.is_inference, sources))):
-            deque(map(Tensor.requires_grad_, compress(rows[0], trainable)), maxlen=0)
+            for copy in compress(rows[0], trainable):
+                copy.requires_grad_()
     classes = list(map(parameter.replica_class, map(type, sources)))
     replica_set.frozen = list(compress(count(), map(not_, trainable)))
     for row in rows:
         parameter.make_replica_parameters(row, classes)
-        if transport.differentiable and (frozen := replica_set.frozen):
-            parameter.mark(map(row.__getitem__, frozen), parameter.GRADIENT_TARGET, map(sources.__getitem__, frozen))
-        elif not transport.differentiable and row is not rows[0]:
-            parameter.mark(compress(row, trainable), parameter.WANTS_GRAD, repeat(True))
+        if transport.differentiable:
+            for place in replica_set.frozen:
+                vars(row[place])[parameter.GRADIENT_TARGET] = sources[place]
+        elif row is not rows[0]:
+            for copy in compress(row, trainable):
+                vars(copy)[parameter.WANTS_GRAD] = True
     return rows
 
 
@@ -52,8 +58,8 @@ def _buffers(replica_set: ReplicaSet, transport: Transport) -> list[list[Tensor]
     snapshot, layout = replica_set.snapshot, replica_set.snapshot.buffer_layout
     if not snapshot.buffers:
         return [[] for _ in replica_set.replicas]
-    handed_out = {layout.places[entry] for entry in snapshot.tracker.ruled_buffers if not _is_stock(replica_set, entry)}
-    places = [place for place in range(len(snapshot.buffers)) if place not in handed_out]
+    by_rule = {layout.places[entry] for entry in snapshot.tracker.ruled_buffers if not _is_stock(replica_set, entry)}
+    places = [place for place in range(len(snapshot.buffers)) if place not in by_rule]
     sources = list(map(snapshot.buffers.__getitem__, places))
     rows = [list(map(Tensor.detach, sources)), *transport.send_buffers(sources, replica_set.devices)]
     for column in compress(count(), map(snapshot.tracker.resizable_buffers.__contains__, places)):
@@ -61,11 +67,12 @@ def _buffers(replica_set: ReplicaSet, transport: Transport) -> list[list[Tensor]
             row[column] = with_own_storage(row[column])
     if transport.differentiable:
         _connect(sources, rows)
-    if not handed_out:
+    if not by_rule:
         return rows
     full = [list(snapshot.buffers) for _ in rows]
     for whole, row in zip(full, rows, strict=True):
-        deque(map(whole.__setitem__, places, row), maxlen=0)
+        for place, copy in zip(places, row, strict=True):
+            whole[place] = copy
     return full
 
 
@@ -86,11 +93,12 @@ def _connect(sources: Sequence[Tensor], rows: list[list[Tensor]], route: Route |
         if places:
             chosen = [list(map(row.__getitem__, places)) for row in (sources, *rows)]
             for row, linked in zip(rows, link(chosen[0], chosen[1:], own_route, zeros_if_unused=True), strict=True):
-                deque(map(row.__setitem__, places, linked), maxlen=0)
+                for place, copy in zip(places, linked, strict=True):
+                    row[place] = copy
 
 
 def refreeze(replica_set: ReplicaSet) -> None:
-    """Unfreezing a replica's parameter has unfrozen the source's at once. Take that back, for the commit to decide."""
+    """Unfreezing a replica's parameter has unfrozen the source's at once. Take that back, for write_back to decide."""
     sources = replica_set.snapshot.parameters
     for place in compress(replica_set.frozen, map(_requires_grad, map(sources.__getitem__, replica_set.frozen))):
         if any(parameter.WANTS_GRAD in vars(replica.parameters[place]) for replica in replica_set.replicas):

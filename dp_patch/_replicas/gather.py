@@ -8,12 +8,23 @@ from typing import Any
 import torch
 from torch.nn.utils.rnn import PackedSequence
 
+from dp_patch import _torch
+from dp_patch._common.placement import Placement
 from dp_patch._common.values import fields_of, is_atomic, is_tensor, rebuild
+from dp_patch._common.walk import zip_items
 from dp_patch._common.warnings import EXACT_REMEDY, add_note
-from dp_patch._replicas.state.merge import equal_constants
+from dp_patch._patching import without_our_wrapper
+from dp_patch._replicas.state.compare import equal_constants
 
 
-def gather(wrapped: Callable[..., Any], /, outputs: Any, target_device: Any, dim: int = 0) -> Any:
+def gather(outputs: Sequence[Any], placement: Placement) -> Any:
+    stock = without_our_wrapper(_torch.parallel_module("scatter_gather").gather)
+    target = placement.devices[0].index if placement.output_device is None else placement.output_device
+    return join(stock, outputs, target, placement.dim)
+
+
+def join(wrapped: Callable[..., Any], /, outputs: Any, target_device: Any, dim: int = 0) -> Any:
+    """What stands for torch's ``gather``."""
     if not isinstance(outputs, list | tuple) or not outputs:
         return wrapped(outputs, target_device, dim)
     return _Gatherer(lambda parts: wrapped(parts, target_device, dim), dim).join(outputs, "the output")
@@ -31,28 +42,22 @@ class _Gatherer:
             return first
         if any(type(part) is not type(first) for part in parts) or type(first) is PackedSequence:
             return self._join_leaves(parts, place)
-        if dataclasses.is_dataclass(first):
-            return self._join_dataclass(parts, place)
-        if isinstance(first, dict) and all(part.keys() == first.keys() for part in parts):
-            items = self._join_items(parts, place)
-            try:
-                return type(first)(pair for pair in items.items())
-            except TypeError:  # such as a defaultdict
-                return rebuild(first, list(items.values()))
-        if isinstance(first, list | tuple) and all(len(part) == len(first) for part in parts):
-            joined = [self.join(column, f"{place}[{index}]") for index, column in enumerate(zip(*parts, strict=True))]
-            return getattr(type(first), "_make", type(first))(joined)
-        return self._join_leaves(parts, place)
+        columns = zip_items(parts)
+        items = {key: self.join(column, f"{place}[{key!r}]") for key, column in (columns or {}).items()}
+        if dataclasses.is_dataclass(first) and (columns is not None or not isinstance(first, dict)):
+            return self._join_dataclass(parts, items, place)
+        if columns is None:
+            return self._join_leaves(parts, place)
+        if not isinstance(first, dict):
+            return getattr(type(first), "_make", type(first))(items.values())
+        try:
+            return type(first)(pair for pair in items.items())
+        except TypeError:  # such as a defaultdict
+            return rebuild(first, list(items.values()))
 
-    def _join_items(self, parts: Sequence[Any], place: str) -> dict[Any, Any]:
-        return {key: self.join([part[key] for part in parts], f"{place}[{key!r}]") for key in parts[0]}
-
-    def _join_dataclass(self, parts: Sequence[Any], place: str) -> Any:
+    def _join_dataclass(self, parts: Sequence[Any], items: dict[Any, Any], place: str) -> Any:
         """One that is also a dict has its values in both places."""
         first = parts[0]
-        if isinstance(first, dict) and any(part.keys() != first.keys() for part in parts):
-            return self._join_leaves(parts, place)
-        items = self._join_items(parts, place) if isinstance(first, dict) else {}
         result = rebuild(first, list(items.values())) if items else copy.copy(first)
         for name, value in fields_of(first).items():
             is_item = name in items and first[name] is value

@@ -5,9 +5,7 @@ much on such a tensor that it allows on a parameter. The class here lets it pass
 """
 
 import functools
-from collections import deque
-from collections.abc import Callable, Iterable, Sequence
-from itertools import repeat
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -78,18 +76,11 @@ def replica_class(kind: type) -> type:
 
 def make_replica_parameters(copies: Sequence[Tensor], classes: Sequence[type]) -> None:
     """Turn plain tensors into replica parameters. Tensor subclasses keep their class."""
-    if set(map(type, copies)) == {Tensor}:
-        deque(map(object.__setattr__, copies, repeat("__class__"), classes), maxlen=0)
-        return
     for copy, kind in zip(copies, classes, strict=True):
         if type(copy) is Tensor:
-            copy.__class__ = kind
+            object.__setattr__(copy, "__class__", kind)  # past ours, which only looks for spread tensors
         else:
             _torch.mark_as_parameter(copy)
-
-
-def mark(parameters: Iterable[Tensor], name: str, values: Iterable[object]) -> None:
-    deque(map(object.__setattr__, parameters, repeat(name), values), maxlen=0)
 
 
 def new_parameter(wrapped: Callable[..., Any], cls: type, /, data: Any = None, *args: Any, **kwargs: Any) -> Any:

@@ -1,76 +1,87 @@
 """Everything that is kept for one source between calls. It hangs on the source, and dies with it."""
 
+import contextlib
 import functools
 import weakref
 from collections import deque
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import chain
 from operator import attrgetter
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import nn
 
 from dp_patch import _torch
-from dp_patch._common import warnings
+from dp_patch._common import options, warnings
 from dp_patch._common.call_log import CallLog
 from dp_patch._common.lock import LOCK
-from dp_patch._exact.model import Model
-from dp_patch._exact.weights import UsedWeights
-from dp_patch._replicas import lease as _lease
-from dp_patch._replicas.lease import Lease
+from dp_patch._common.placement import Placement, check_devices
+from dp_patch._patching import without_our_wrapper
 from dp_patch._replicas.replica import Replica
 from dp_patch._replicas.replica_set import ReplicaSet
 from dp_patch._replicas.state import module_data
 from dp_patch._replicas.state.batch import Batch
 from dp_patch._replicas.state.materialize import materialize
 from dp_patch._replicas.tracker import Snapshot, SourceTracker
-from dp_patch._replicas.write_back import shared
+from dp_patch._replicas.write_back import drop_writes, shared
 from dp_patch._transport import held
 from dp_patch._transport.channel import Channel
-from dp_patch._transport.held import HeldGradients
 
 _IDLE_REPLICAS_PER_DEVICE = 4
 # A training loop holds the last step's graph, and with it perhaps its replicas, until the next forward is done.
-_AWAITED_LEASES = 2
+_AWAITED_SETS = 2
 
 live: "weakref.WeakSet[Pool]" = weakref.WeakSet()
 _kept_logs: list[CallLog] | None = None
 
 
-@dataclass(frozen=True)
-class Request:
-    """What is known about a call when its replicas are made."""
-
-    batch: Batch | None = None
-    dim: int | None = None
-    no_sync: bool = False
-    held_by_user: bool = True
-
-
 class Pool:
-    def __init__(self, root: nn.Module) -> None:
-        self.root = weakref.ref(root, functools.partial(_on_death, weakref.ref(self)))
-        self.log = CallLog(type(root).__name__)
+    """The idle replicas of one source. Exact calls use only its ``log`` and ``channel``."""
+
+    def __init__(self, source: nn.Module) -> None:
+        self.source = weakref.ref(source, functools.partial(_on_death, weakref.ref(self)))
+        self.log = CallLog(type(source).__name__)
         self.channel = Channel(self.log)
         self.members: dict[int, int] = {}  # the ids of the modules, as of the last call
         self.devices: Sequence[torch.device] = ()  # of the last call
-        self.used_weights: UsedWeights = {}
         self._ran_inference = False
         self._tracker: SourceTracker | None = None
         self._idle: dict[int, list[Replica]] = {}
-        self._lent: weakref.WeakSet[Lease] = weakref.WeakSet()
-        self._awaited: deque[Lease] = deque()
+        self._borrowed: weakref.WeakSet[ReplicaSet] = weakref.WeakSet()
+        self._awaited: deque[ReplicaSet] = deque()
         live.add(self)
         if _kept_logs is not None:
             _kept_logs.append(self.log)
 
-    def lend(self, root: nn.Module, devices: list[torch.device], detach: bool, request: Request) -> Lease | None:
-        """Replicas that are ready to run, or None for a module that cannot be replicated as it stands."""
+    @contextlib.contextmanager
+    def borrow(self, source: nn.Module, batch: Batch, placement: Placement) -> Iterator[ReplicaSet]:
+        """An empty replica for each shard. They return after the block, or else when the last holder lets go."""
+        devices = list(placement.devices[: batch.replicas])
+        replica_set = self.take(source, devices, batch, torch.is_grad_enabled(), placement.no_sync)
+        if replica_set is None:
+            _refuse_as_stock(source, devices)
+        try:
+            yield replica_set
+        except BaseException:
+            if not (replica_set.is_ready and replica_set.is_reusable):
+                replica_set.abandon()
+            else:
+                drop_writes(replica_set)
+            raise
+        finally:
+            self.await_return(replica_set)
+            self.give_back(just_used=replica_set)
+        release_if_disabled()
+
+    def take(
+        self, source: nn.Module, devices: list[torch.device], batch: Batch | None, with_grad: bool, no_sync: bool
+    ) -> ReplicaSet | None:
+        """None for a module that cannot be replicated as it stands."""
         with warnings.Postponed(), LOCK:
-            if self._lent:
-                self.reclaim()
-            snapshot = self._snapshot(root)
+            if self._borrowed:
+                self.give_back()
+            snapshot = self._snapshot(source)
             if not _is_replicable(snapshot, devices[0]):
                 return None
             self.devices = devices
@@ -78,102 +89,113 @@ class Pool:
             self.log.calls += 1
             self.log.cache_hits += all(idle)
             replicas = [own.pop() if own else Replica(snapshot.tracker.module_layout) for own in idle]
-            replica_set = ReplicaSet(snapshot, replicas, devices, self.log, request.batch)
             if self._ran_inference and not torch.is_inference_mode_enabled():
-                shared.clone_inference_tensors_in_shared(replica_set)
+                shared.clone_inference_tensors_in(snapshot.tracker.shared.values())
             self._ran_inference = torch.is_inference_mode_enabled()
-            transport = self.channel.open(snapshot.parameters, torch.is_grad_enabled() and not detach, request.no_sync)
-            lease = Lease(replica_set, transport, request.dim, request.held_by_user)
-        lease.dress()
-        return lease
+            transport = self.channel.open(snapshot.parameters, with_grad, no_sync)
+            return ReplicaSet(snapshot, replicas, devices, self.log, transport, batch)
 
-    def note_exact_call(self, model: Model, devices: Sequence[torch.device]) -> None:
+    def note_exact_call(self, modules: Iterable[int], devices: Sequence[torch.device]) -> None:
         with LOCK:
-            self.members, self.devices = dict.fromkeys(model.modules, 0), devices
+            self.members, self.devices = dict.fromkeys(modules, 0), devices
             self.log.calls += 1
             self.log.exact_calls += 1
 
-    def await_return(self, lease: Lease) -> None:
-        """From now on, ``lease`` is taken back as soon as nobody holds its replicas."""
-        if lease.held_by_user:
-            lease.live_with_replicas()
+    def await_return(self, replica_set: ReplicaSet) -> None:
+        """From now on, :meth:`give_back` takes these replicas as soon as nobody holds them."""
         with LOCK:
-            self._lent.add(lease)
-            self._awaited.append(lease)
-            if len(self._awaited) > _AWAITED_LEASES:
-                self._awaited.popleft().give_up()
-            _lease.live.add(lease)
+            self._borrowed.add(replica_set)
+            self._awaited.append(replica_set)
+            if len(self._awaited) > _AWAITED_SETS:
+                _give_up(self._awaited.popleft())
 
-    def reclaim(self, just_used: Lease | None = None) -> None:
+    def give_back(self, just_used: ReplicaSet | None = None) -> None:
+        """Empty the replicas that nobody holds any more, and keep them for later calls."""
         with LOCK:
-            for lease in list(self._lent):
-                if lease not in self._lent:  # a finalizer has got here first
+            for replica_set in list(self._borrowed):
+                if replica_set not in self._borrowed:  # a finalizer has got here first
                     continue
-                if lease.is_spoilt:
-                    self._stop_awaiting(lease)
-                    if not lease.held_by_user:
-                        self._lent.discard(lease)
-                elif not lease.is_held():
-                    self._take_back(lease, waited=lease is not just_used)
+                if not replica_set.is_reusable:
+                    self._stop_awaiting(replica_set)
+                    if not replica_set.held_by_user:
+                        self._borrowed.discard(replica_set)
+                elif not any(replica.is_held() for replica in replica_set.replicas):
+                    self._clear(replica_set, may_have_changed=replica_set is not just_used)
 
     def release(self, *, left_device: bool = False) -> None:
         """Deliver held gradients, leave plain values on the source, and free the replicas."""
         with LOCK:
             self.channel.held.deliver()
-            self.reclaim()
-            for lease in self._lent:
-                if lease.runs:
-                    lease.leave_replicas()
-            self._forget()
+            self.give_back()
+            for replica_set in self._borrowed:
+                if replica_set.runs:
+                    replica_set.tie_to_replicas(False)
+            self.forget()
             self.members = {}
-            root = self.root()
-            materialize(root.modules() if root is not None else (), detach=left_device)
+            source = self.source()
+            materialize(source.modules() if source is not None else (), detach=left_device)
 
-    def dissolve(self) -> None:
-        """The source has died. Break the cycle from here through its attributes and back."""
-        self._forget()
+    def forget(self) -> None:
+        self._forget_structure()
+        while self._awaited:
+            _give_up(self._awaited.pop())
+        self.channel.free_copies()
 
-    def _snapshot(self, root: nn.Module) -> Snapshot:
+    def _snapshot(self, source: nn.Module) -> Snapshot:
         # A tracker that is interrupted has noted changes without having looked at them, so it is not put back.
         tracker, self._tracker = self._tracker, None
         snapshot = tracker.snapshot() if tracker else None
         while snapshot is None:
-            tracker = SourceTracker(root, self._forget_structure)
+            tracker = SourceTracker(source, self._forget_structure)
             self._idle, self.members = {}, tracker.module_layout.index
             snapshot = tracker.snapshot()
         self._tracker = tracker
         return snapshot
 
-    def _take_back(self, lease: Lease, waited: bool) -> None:
-        self._lent.discard(lease)
-        _lease.live.discard(lease)
-        self._stop_awaiting(lease)
-        for rank, (replica, reusable) in enumerate(zip(lease.replica_set.replicas, lease.clear(waited), strict=True)):
+    def _clear(self, replica_set: ReplicaSet, may_have_changed: bool) -> None:
+        self._borrowed.discard(replica_set)
+        self._stop_awaiting(replica_set)
+        for replica in replica_set.replicas if may_have_changed else ():
+            replica.changes()  # made by their holder, or during backward
+        replica_set.tie_to_replicas(False)
+        replica_set.is_cleared = True
+        replica_set.attributes.clear()  # they refer to the replicas, and would be counted in the next call
+        for rank, replica in enumerate(replica_set.replicas if replica_set.is_reusable else ()):
             idle = self._idle.setdefault(rank, [])
-            if (
-                reusable
-                and lease.replica_set.snapshot.tracker is self._tracker
-                and len(idle) < _IDLE_REPLICAS_PER_DEVICE
-            ):
+            is_current = replica_set.snapshot.tracker is self._tracker
+            if replica.clear() and is_current and len(idle) < _IDLE_REPLICAS_PER_DEVICE:
                 idle.append(replica)
 
-    def _stop_awaiting(self, lease: Lease) -> None:
-        if lease in self._awaited:
-            self._awaited.remove(lease)
+    def _stop_awaiting(self, replica_set: ReplicaSet) -> None:
+        if replica_set in self._awaited:
+            self._awaited.remove(replica_set)
 
     def _forget_structure(self, dead: Any = None) -> None:
         self._tracker, self._idle = None, {}
 
-    def _forget(self) -> None:
-        self._forget_structure()
-        while self._awaited:
-            self._awaited.pop().give_up()
-        self.channel.free_copies()
+
+def _give_up(replica_set: ReplicaSet) -> None:
+    """We stop waiting for these replicas.
+
+    If a graph calls into a replica that stores a tensor of that graph, neither is ever freed: the garbage collector
+    cannot see through autograd. Once backward has run, the replica can do without the history.
+    """
+    if replica_set.runs and not replica_set.is_wanted and replica_set.transport.route.was_taken:
+        for replica in replica_set.replicas:
+            replica.drop_histories()
+        replica_set.tie_to_replicas(False)
 
 
-def _on_death(pool: "weakref.ref[Pool]", root: object) -> None:
+def _on_death(pool: "weakref.ref[Pool]", source: object) -> None:
+    """Break the cycle from the pool through the source's attributes and back."""
     if (orphan := pool()) is not None:
-        orphan.dissolve()
+        orphan.forget()
+
+
+def _refuse_as_stock(source: nn.Module, devices: list[torch.device]) -> NoReturn:
+    check_devices(chain(source.parameters(), source.buffers()), devices[0])
+    without_our_wrapper(_torch.parallel_module("replicate").replicate)(source, devices, not torch.is_grad_enabled())
+    raise RuntimeError(f"{type(source).__name__} cannot be replicated. Call it once before you wrap it.")
 
 
 def _is_replicable(snapshot: Snapshot, device_0: torch.device) -> bool:
@@ -185,13 +207,13 @@ def _is_replicable(snapshot: Snapshot, device_0: torch.device) -> bool:
     )
 
 
-def pool_of(root: nn.Module) -> Pool:
+def pool_of(source: nn.Module) -> Pool:
     """For a call that is about to start."""
     warnings.stop_postponing()
     with LOCK:
-        holder = module_data.holder_of(root)
+        holder = module_data.holder_of(source)
         if holder.pool is None:
-            holder.pool = Pool(root)
+            holder.pool = Pool(source)
         return holder.pool  # type: ignore[no-any-return]
 
 
@@ -203,12 +225,12 @@ def all_pools() -> list[Pool]:
 def pools_around(model: nn.Module) -> list[Pool]:
     """The pools of the sources that lie inside ``model``, or that it lies inside of."""
     inside = set(map(id, model.modules()))
-    roots = [(pool, pool.root()) for pool in all_pools()]
+    sources = [(pool, pool.source()) for pool in all_pools()]
     return [
         pool
-        for pool, root in roots
-        if root is not None
-        and (id(root) in inside or (id(model) in pool.members and any(m is model for m in root.modules())))
+        for pool, source in sources
+        if source is not None
+        and (id(source) in inside or (id(model) in pool.members and any(m is model for m in source.modules())))
     ]
 
 
@@ -217,8 +239,15 @@ def release_all() -> None:
         held.deliver_all()
         for pool in list(live):
             pool.release()
-            pool.channel.held = HeldGradients()  # graphs from before must not hold anything any more
+            pool.channel.held = held.HeldGradients()  # graphs from before must not hold anything any more
         materialize(list(module_data.with_stored.values()))  # also those that have left their tree
+
+
+def release_if_disabled() -> None:
+    """After a call, during which another thread may have called ``disable()``."""
+    if options.current is None:
+        with warnings.Postponed():
+            release_all()
 
 
 def keep_logs() -> list[CallLog]:

@@ -18,8 +18,6 @@ import torch
 
 from dp_patch import _torch
 from dp_patch._common.values import (
-    Budget,
-    TooLarge,
     compound_mask,
     empty,
     fields_of,
@@ -31,6 +29,7 @@ from dp_patch._common.values import (
     rebuild,
     shallow_copy,
 )
+from dp_patch._common.walk import Budget, TooLarge
 
 # The compiler traces by patching torch for the whole process, so compiled replicas take turns.
 _compiled_turn = threading.RLock()

@@ -2,77 +2,28 @@
 
 import contextlib
 import functools
-import sys
 import weakref
-from collections import OrderedDict, deque
-from collections.abc import Callable, Sequence
-from itertools import chain, compress, count, repeat, starmap
+from collections import OrderedDict
+from collections.abc import Sequence
+from itertools import chain, compress, count
 from operator import is_not, itemgetter
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
-from dp_patch import _torch
-from dp_patch._common.values import MISSING, TooLarge, compound_mask, identical, map_tensors
+from dp_patch import _python, _torch
+from dp_patch._common.values import MISSING, compound_mask, identical
+from dp_patch._common.walk import TooLarge, map_tensors
 from dp_patch._replicas.layout import ModuleLayout, TableLayout, table_of
 from dp_patch._replicas.references import Translator
-from dp_patch._replicas.state.merge import equal_constants
+from dp_patch._replicas.replica_dicts import Parameters, ReplicaDict
+from dp_patch._replicas.state.compare import equal_constants
 from dp_patch._replicas.tables import Table, TableWatch, changed_values, differing_names
 from dp_patch._replicas.tracker import REGISTRIES, TABLES, Snapshot
 
 _OWN = (*REGISTRIES, *_torch.HOOKS, _torch.NON_PERSISTENT, _torch.IS_REPLICA, _torch.FORMER_PARAMETERS)
 _TABLES = frozenset(TABLES)
 _NO_TABLES = TableWatch(())
-
-
-class ReplicaDict(dict[str, Any]):
-    """A replica's ``__dict__``.
-
-    ``Module.__setattr__`` alone asks for the parameters with ``get``, in order to refuse a tensor under a
-    parameter's name. Stock replicas allow that. Answering with none lets the tensor shadow the parameter.
-    """
-
-    __slots__ = ("__weakref__", "lease")
-    lease: object
-
-    def get(self, name: str, default: Any = None, /) -> Any:  # type: ignore[override]
-        return {} if name == _torch.PARAMETERS else dict.get(self, name, default)
-
-
-class Parameters(dict[str, Any]):
-    """A replica's ``_parameters``. As in stock, its weights are in its ``vars()`` too, so edits must reach both."""
-
-    __slots__ = ("own_dict",)
-    own_dict: Callable[[], Any]
-
-    def __setitem__(self, name: str, value: Any) -> None:
-        super().__setitem__(name, value)
-        if (own_dict := self.own_dict()) is not None:
-            own_dict[name] = value
-
-    def __delitem__(self, name: str) -> None:
-        super().__delitem__(name)
-        dict.pop(self.own_dict() or {}, name, None)
-
-    def pop(self, name: str, /, *default: Any) -> Any:
-        if name in self:
-            dict.pop(self.own_dict() or {}, name, None)
-        return super().pop(name, *default)
-
-    def update(self, *args: Any, **kwargs: Any) -> None:  # type: ignore[override]
-        for name, value in dict(*args, **kwargs).items():
-            self[name] = value
-
-    def clear(self) -> None:
-        for name in list(self):
-            del self[name]
-
-    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
-        return dict, (dict(self),)
-
-
-def is_replica(module: nn.Module) -> bool:
-    return type(vars(module)) is ReplicaDict
 
 
 class Changes(NamedTuple):
@@ -110,7 +61,8 @@ class Replica:
         for table, own_dict in zip(self.tables[_torch.PARAMETERS], self.dicts, strict=True):
             table.own_dict = weakref.ref(own_dict)
         self.modules: list[Any] = list(map(object.__new__, module_layout.kinds))
-        deque(map(object.__setattr__, self.modules, repeat("__dict__"), self.dicts), maxlen=0)
+        for module, own_dict in zip(self.modules, self.dicts, strict=True):
+            object.__setattr__(module, "__dict__", own_dict)
         self.index = dict(zip(map(id, self.modules), count()))
         self.baseline: list[Table] = _several(dict, size)
         self.parameters: Sequence[Tensor] = ()
@@ -134,12 +86,12 @@ class Replica:
         """Of its ``hook_tables``, by id."""
         return {id(table): place for place, table in enumerate(self.hook_tables)}
 
-    def refresh(self, snapshot: Snapshot, sources: Sequence[nn.Module]) -> None:
+    def mirror(self, snapshot: Snapshot, sources: Sequence[nn.Module]) -> None:
         """Mirror the source's attributes, hooks and children. Only modules that changed cost anything."""
         if self._layout is not snapshot.parameter_layout:
             self._take_layout(snapshot.parameter_layout)
         for position in compress(count(), map(is_not, self._mirrored, snapshot.attributes)):
-            self._mirror(position, snapshot.attributes[position])
+            self._mirror_module(position, snapshot.attributes[position])
         for position, hooks in snapshot.hooks:
             self.hook_tables[position].update(hooks)
         for position, names in snapshot.non_persistent:
@@ -267,7 +219,7 @@ class Replica:
         for owner, name, entry in zip(self._layout.owners, self._layout.names, entries, strict=True):
             dicts[owner][name] = baseline[owner][name] = entry
 
-    def _mirror(self, position: int, attributes: Table) -> None:
+    def _mirror_module(self, position: int, attributes: Table) -> None:
         own_dict = self.dicts[position]
         own_dict.clear()
         own_dict.update(attributes)
@@ -297,7 +249,7 @@ class Replica:
                 self.tables[kind][position].update(made.get(kind, {}))
         for kind in REGISTRIES:
             self.tables[kind][position].update(item for item in made[kind].items() if item[0] not in original[kind])
-        self._mirror(position, made)
+        self._mirror_module(position, made)
         object.__setattr__(replica, "__dict__", self.dicts[position])
 
     def _announce_members(self, position: int) -> None:
@@ -343,16 +295,16 @@ class Replica:
         return [copy for _, copy in self.translator.made.values()] if self.translator else []
 
     def _count_holders(self) -> list[int]:
-        counts = list(map(sys.getrefcount, chain(self.modules, self._copies())))
+        counts = list(map(_python.count_references, chain(self.modules, self._copies())))
         for position in self._not_copied:
             counts[position] = 0
         # A view of a table, or a shallow copy of a module, holds tables alone.
-        in_tables = sum(map(sys.getrefcount, chain(self._filled, self.dicts))) - self._watched_too
+        in_tables = sum(map(_python.count_references, chain(self._filled, self.dicts))) - self._watched_too
         return [*counts, in_tables]
 
 
 def _several(kind: type, size: int) -> list[Any]:
-    return list(starmap(kind, repeat((), size)))
+    return [kind() for _ in range(size)]
 
 
 def _overrides_setattr(kind: Any) -> bool:

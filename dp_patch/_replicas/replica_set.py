@@ -1,7 +1,8 @@
-"""What the steps of one call have in common."""
+"""The replicas of one call, with what its verbs have in common."""
 
+import contextlib
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -9,11 +10,11 @@ import torch
 from torch import Tensor
 
 from dp_patch._common.call_log import CallLog
-from dp_patch._common.values import TooLarge, is_atomic, warn_too_large
-from dp_patch._common.warnings import Site
-from dp_patch._replicas import references
+from dp_patch._common.lock import LOCK
+from dp_patch._common.warnings import Postponed, Site
 from dp_patch._replicas.layout import ModuleLayout
 from dp_patch._replicas.replica import Replica
+from dp_patch._replicas.replica_dicts import ReplicaDict
 from dp_patch._replicas.state.batch import Batch
 from dp_patch._replicas.state.edits import EditDetector
 from dp_patch._replicas.state.rules import AUTO, Rule
@@ -21,6 +22,7 @@ from dp_patch._replicas.state.stored_tensor import StoredTensor
 from dp_patch._replicas.state.stored_value import StoredValue
 from dp_patch._replicas.tables import TableWatch
 from dp_patch._replicas.tracker import Key, Needs, Snapshot
+from dp_patch._transport.channel import Transport
 
 # A write to the source. All are planned before any is made, so that an error leaves the source as it was.
 Step = Callable[[], object]
@@ -59,12 +61,15 @@ class SentValue:
         self.stored = None
 
 
-@dataclass
+@dataclass(eq=False)
 class ReplicaSet:
     """One call: the source as it was, the replicas, and what they were given.
 
     Attributes:
-        sources: the source's modules, inside ``with`` only, so that held replicas do not keep them alive.
+        held_by_user: other code can get at the replicas outside their forward, so they must be checked for its writes.
+        sources: the source's modules, inside :meth:`locked` only, so that held replicas do not keep them alive.
+        runs: how many forwards were written back. Hand-written loops may run the same replicas again and again.
+        is_wanted: the caller may run them again.
         aliased: the ids of source tensors that an attribute refers to.
     """
 
@@ -72,7 +77,15 @@ class ReplicaSet:
     replicas: list[Replica]
     devices: list[torch.device]
     log: CallLog
+    transport: Transport
     batch: Batch | None
+    held_by_user: bool = False
+    is_ready: bool = False
+    is_wanted: bool = False
+    is_cleared: bool = False
+    runs: int = 0
+    awaited_backward: int = -1
+    shared_before: dict[Key, Any] = field(default_factory=dict)  # the tensors in shared containers
     sources: list[Any] = field(default_factory=list)
     attributes: dict[Key, SentValue] = field(default_factory=dict)
     buffers: dict[Key, SentValue] = field(default_factory=dict)
@@ -85,11 +98,33 @@ class ReplicaSet:
     # What a subclass has set on each replica before the forward, with the value it replaced.
     presets: list[dict[Key, Any]] = field(default_factory=list)
 
-    def __enter__(self) -> None:
-        self.sources = self.module_layout.modules()
+    def __post_init__(self) -> None:
+        self.presets = self.presets or [{} for _ in self.replicas]
 
-    def __exit__(self, *exception: object) -> None:
-        self.sources = []
+    @contextlib.contextmanager
+    def locked(self) -> Iterator[None]:
+        """For work on the source. Warnings wait until it is done."""
+        with Postponed(), LOCK:
+            try:
+                self.sources = self.module_layout.modules()
+                yield
+            finally:
+                self.sources = []
+
+    @property
+    def is_reusable(self) -> bool:
+        return all(replica.is_reusable for replica in self.replicas)
+
+    def abandon(self) -> None:
+        """The replicas are in an unknown state, and may still be running. They are never used again."""
+        for replica in self.replicas:
+            replica.is_reusable = False
+
+    def tie_to_replicas(self, is_tied: bool) -> None:
+        """Whoever holds the replicas may run them at any time, so they keep us alive."""
+        for replica in self.replicas:
+            if type(replica.dicts[0]) is ReplicaDict:
+                replica.dicts[0].replica_set = self if is_tied else None
 
     @property
     def module_layout(self) -> ModuleLayout:
@@ -114,48 +149,3 @@ class ReplicaSet:
         row = self.module_layout.paths[key[0]], key[1]
         if not (keep_earlier and row in self.log.rows):
             self.log.rows[row] = rule, reason
-
-
-class BackTranslator:
-    """Makes what one replica wrote point at the source."""
-
-    def __init__(self, replica_set: ReplicaSet, replica: Replica) -> None:
-        self._replica_set, self._replica = replica_set, replica
-
-    @functools.cached_property
-    def _tensors(self) -> dict[int, Tensor]:
-        snapshot, replica = self._replica_set.snapshot, self._replica
-        return dict(
-            zip(map(id, (*replica.parameters, *replica.buffers)), snapshot.parameters + snapshot.buffers, strict=True)
-        )
-
-    def is_member(self, value: object) -> bool:
-        return id(value) in self._replica.index or id(value) in self._tensors
-
-    def counterpart(self, member: object) -> Any:
-        if id(member) in self._replica.index:
-            return self._replica_set.sources[self._replica.index[id(member)]]
-        return self._tensors[id(member)]
-
-    def original(self, value: Any) -> Any:
-        """The source's object for which the replica was given ``value``."""
-        if self.is_member(value):
-            return self.counterpart(value)
-        made = self._replica.translator.made.values() if self._replica.translator else ()
-        return next((original for original, copy in made if copy is value), value)
-
-    def restore(self, value: Any, key: Key) -> Any:
-        if (type(value) is Tensor and id(value) not in self._tensors) or is_atomic(value):
-            return value
-        tracer = references.Tracer(self.is_member, searched=self._replica_set.snapshot.tracker.own_searched)
-        try:
-            if not tracer.trace(value, may_be_helper=True):
-                return value
-        except TooLarge:
-            warn_too_large(self._replica_set.site(key), "references in it are not translated")
-            return value
-        self._replica.is_reusable &= self._replica.index.keys().isdisjoint(tracer.route)
-        self._replica_set.aliased.update(
-            id(self._tensors[member]) for member in tracer.route if member in self._tensors
-        )
-        return references.Translator(self.counterpart).translate(value, tracer)

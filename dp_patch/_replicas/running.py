@@ -32,6 +32,7 @@ class RunningReplica:
     replica: Replica
     sources: Sequence[nn.Module]
     source_hook_tables: Sequence[Table]
+    thread: int = 0
     deferred: dict[Handler, list[Any]] = field(default_factory=dict)
     handles: list[RemovableHandle] = field(default_factory=list)  # of the hooks that it registered
 
@@ -60,6 +61,6 @@ def current_replica() -> RunningReplica | None:
     return current.replica
 
 
-def replay(replicas: Sequence[RunningReplica]) -> None:
+def run_deferred(replicas: Sequence[RunningReplica]) -> None:
     for handler in dict.fromkeys(handler for replica in replicas for handler in replica.deferred):
         handler([replica.deferred.get(handler, []) for replica in replicas], replicas[0].batch)

@@ -1,60 +1,35 @@
 """Splitting arguments without losing a row. torch still does the copying."""
 
 import contextlib
+import functools
 import inspect
-import threading
 from collections.abc import Callable, Sequence
+from itertools import chain
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from dp_patch import _torch
-from dp_patch._common.values import Path, tensors_in, transform
+from dp_patch._common.placement import Placement, check_devices
+from dp_patch._common.values import Path
+from dp_patch._common.walk import map_leaves, tensors_in
 from dp_patch._common.warnings import EXACT_REMEDY, add_note
+from dp_patch._patching import without_our_wrapper
+from dp_patch._replicas.state.batch import Batch, Shard
 
 
-class _Recent(threading.local):
-    dim = 0
-    shapes: frozenset[torch.Size] = frozenset()  # of the first shards
-    prepared = False  # `scatter_kwargs` is calling `scatter`
-    forward: Callable[..., Any] | None = None  # that the arguments are meant for
-
-
-recent = _Recent()
-
-
-def scatter(wrapped: Callable[..., Any], /, inputs: Any, target_gpus: Sequence[Any], dim: int = 0) -> Any:
-    if recent.prepared:
-        return wrapped(inputs, target_gpus, dim)
-    scattered = _scatter(lambda value, targets: wrapped(value, targets, dim), inputs, target_gpus, dim, _describe_item)
-    if dim or recent.dim:
-        recent.dim, recent.shapes = dim, _shapes(scattered[:1])
-    return scattered
-
-
-def scatter_kwargs(
-    wrapped: Callable[..., Any], /, inputs: Any, kwargs: Any, target_gpus: Sequence[Any], dim: int = 0
-) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
+def scatter(source: nn.Module, args: Any, kwargs: Any, placement: Placement) -> tuple[list[Shard], Batch]:
+    """Each replica's arguments, and how they were divided."""
+    devices, dim = placement.devices, placement.dim
+    stock = without_our_wrapper(_torch.parallel_module("scatter_gather").scatter)
     try:
-        recent.prepared = True
-        inputs, kwargs = _scatter(
-            lambda value, targets: wrapped(*value, targets, dim), (inputs, kwargs), target_gpus, dim, _describe_argument
-        )
-    finally:
-        recent.prepared = False
-    if dim or recent.dim:
-        recent.dim, recent.shapes = dim, _shapes((inputs[:1], kwargs[:1]))
-    return inputs, kwargs
-
-
-def dim_of(first_arguments: Any) -> int:
-    """The axis along which a hand-written loop has split these, as far as we can tell."""
-    return recent.dim if recent.dim and not recent.shapes.isdisjoint(_shapes(first_arguments)) else 0
-
-
-def _shapes(value: Any) -> frozenset[torch.Size]:
-    return frozenset(tensor.shape for tensor in tensors_in(value).values())
+        describe = functools.partial(describe_argument, source)
+        shards = split(stock, (args, kwargs), devices, dim, describe) if args or kwargs else [((), {})]
+    except Exception:
+        check_devices(chain(source.parameters(), source.buffers()), devices[0])  # which stock does first
+        raise
+    return shards, Batch.of(shards, dim)
 
 
 class _Scalar:
@@ -64,22 +39,18 @@ class _Scalar:
         self.tensor = tensor
 
 
-def _scatter(
-    split: Callable[[Any, Sequence[Any]], Any],
-    value: Any,
-    targets: Sequence[Any],
-    dim: int,
-    describe: Callable[[Path], str],
-) -> Any:
-    """``split(value, targets)``, with what torch would refuse or cut wrongly put right first."""
+def split(
+    stock: Callable[..., Any], value: Any, targets: Sequence[Any], dim: int, describe: Callable[[Path], str]
+) -> list[Any]:
+    """``stock(value, targets, dim)``, with what torch would refuse or cut wrongly put right first."""
     tensors = {path: tensor for path, tensor in tensors_in(value).items() if not tensor.is_nested}
     rows = {path: tensor.shape[dim] for path, tensor in tensors.items() if -tensor.ndim <= dim < tensor.ndim}
     shards, replaced = _plan({path: tensors[path] for path in rows if rows[path]}, len(targets), dim, describe)
     scalars = {path: _Scalar(tensor) for path, tensor in tensors.items() if not tensor.ndim}
     if replaced or scalars:
-        value = transform(value, (replaced | scalars).get)
+        value = map_leaves(value, (replaced | scalars).get)
     try:
-        result = split(value, targets[:shards] if shards < len(targets) else targets)
+        result: list[Any] = stock(value, targets[:shards] if shards < len(targets) else targets, dim)
     except Exception as error:
         odd = [describe(path) for path in tensors_in(value) if path not in rows]
         problem = f"{', '.join(odd)} cannot be split along dim {dim}" if odd else "the arguments cannot be split"
@@ -87,10 +58,9 @@ def _scatter(
         raise
     if not scalars:
         return result
-    # `scatter_kwargs` gives the shards of the positional arguments, and those of the keywords.
-    rank_at, devices = int(describe is _describe_argument), _torch.devices_of(targets)
-    return transform(
-        result, lambda path, item: item.tensor.to(devices[path[rank_at]]) if type(item) is _Scalar else item
+    devices = _torch.devices_of(targets)
+    return list(
+        map_leaves(result, lambda path, item: item.tensor.to(devices[path[0]]) if type(item) is _Scalar else item)
     )
 
 
@@ -135,17 +105,17 @@ def _count_shards(rows: int, devices: int) -> int:
     return -(-rows // shard)
 
 
-def _describe_item(path: Path) -> str:
+def describe_item(path: Path) -> str:
     return "inputs" + "".join(f"[{key!r}]" for key in path)
 
 
-def _describe_argument(path: Path) -> str:
+def describe_argument(source: nn.Module | None, path: Path) -> str:
     is_keyword, first, *rest = path
     inner = "".join(f"[{key!r}]" for key in rest)
     if is_keyword:
         return f"`{first}{inner}`"
-    with contextlib.suppress(TypeError, ValueError, IndexError):
-        parameter = list(inspect.signature(recent.forward).parameters.values())[first]  # type: ignore[arg-type]
+    with contextlib.suppress(AttributeError, TypeError, ValueError, IndexError):
+        parameter = list(inspect.signature(source.forward).parameters.values())[first]  # type: ignore[union-attr]
         if parameter.kind in (parameter.POSITIONAL_ONLY, parameter.POSITIONAL_OR_KEYWORD):
             return f"`{parameter.name}{inner}` (args[{first}])"
     return f"args[{first}]{inner}"

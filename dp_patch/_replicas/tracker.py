@@ -10,17 +10,8 @@ import torch
 from torch import Tensor, nn
 
 from dp_patch import _torch
-from dp_patch._common.values import (
-    MISSING,
-    TooLarge,
-    compound_mask,
-    is_atomic,
-    is_container,
-    is_mutable,
-    is_tensor,
-    leaves_of,
-    warn_too_large,
-)
+from dp_patch._common.values import MISSING, compound_mask, is_atomic, is_container, is_mutable, is_tensor
+from dp_patch._common.walk import TooLarge, visit, warn_too_large
 from dp_patch._replicas import references
 from dp_patch._replicas.layout import ModuleLayout, TableLayout, attributes_of, table_of
 from dp_patch._replicas.state import module_data
@@ -321,7 +312,7 @@ def _filled_copies(tables: list[Any]) -> list[tuple[int, Any]]:
 
 def _names_a_device(value: Any) -> bool:
     try:
-        leaves = leaves_of(value, tuples_only=True).values()
+        leaves = visit(value, tuples_only=True).values()
     except TooLarge:
         return False
     return any(is_tensor(leaf) or type(leaf) is torch.device for leaf in leaves)

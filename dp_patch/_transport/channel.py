@@ -54,6 +54,8 @@ class Channel:
     def __init__(self, log: CallLog) -> None:
         self.held = HeldGradients()
         self.log = log
+        # By the id of the first weight that an exact call needed: the ids of all that it did. A stale one costs bytes.
+        self.used_weights: dict[int, list[int]] = {}
         self._kept: KeptCopies | None = None
         self._in_window = False
 

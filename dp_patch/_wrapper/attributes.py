@@ -2,16 +2,14 @@
 
 import functools
 import inspect
-import sys
-from types import FrameType, MethodType
+from types import MethodType
 from typing import Any
 
 from torch import nn
 
-from dp_patch import _torch
+from dp_patch import _python, _torch
 from dp_patch._common.values import MISSING
 from dp_patch._wrapper import forward
-from dp_patch._wrapper import no_sync as _no_sync
 
 
 def get_attribute(wrapper: Any, name: str) -> Any:
@@ -67,13 +65,11 @@ def _owner_of(wrapper: Any, name: str) -> Any:
 
 def _is_written_by_itself(wrapper: Any) -> bool:
     """Whether one of its own methods assigns, as ``__init__`` does. That is how a subclass comes by its names."""
-    frame: FrameType | None = sys._getframe(1)
-    while frame and (frame.f_globals is globals() or frame.f_code.co_name in ("__setattr__", "__delattr__")):
-        frame = frame.f_back
-    if frame is None or not frame.f_code.co_argcount:
-        return False
-    code = frame.f_code
-    return hasattr(type(wrapper), code.co_name) and frame.f_locals.get(code.co_varnames[0]) is wrapper
+    frames = (frame for frame in _python.callers() if frame.f_globals is not globals())
+    frame = next((frame for frame in frames if frame.f_code.co_name not in ("__setattr__", "__delattr__")), None)
+    return (
+        frame is not None and hasattr(type(wrapper), frame.f_code.co_name) and _python.first_argument(frame) is wrapper
+    )
 
 
 def _is_its_method_already(model: nn.Module, name: str, value: Any) -> bool:
@@ -93,9 +89,9 @@ def _on_every_device(wrapper: Any, method: MethodType) -> Any:
 
     @functools.wraps(method.__func__)
     def call(wrapper: Any, /, *args: Any, **kwargs: Any) -> Any:
-        device_ids = wrapper.device_ids if forward.steps_are_exact() else ()
-        no_sync = _no_sync.is_inside(wrapper)
-        return forward.call_method(wrapper.module, method, args, kwargs, device_ids, dim=wrapper.dim, no_sync=no_sync)
+        if not forward.steps_are_exact():  # any more
+            return method(*args, **kwargs)
+        return forward.call_method(wrapper.module, method, args, kwargs, forward.placement_of(wrapper))
 
     return MethodType(call, wrapper)
 

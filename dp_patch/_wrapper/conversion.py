@@ -9,7 +9,7 @@ from dp_patch import _torch
 from dp_patch._common import warnings
 from dp_patch._replicas import parameter
 from dp_patch._replicas.pool import all_pools, live
-from dp_patch._replicas.replica import is_replica
+from dp_patch._replicas.replica_dicts import is_replica
 from dp_patch._transport import held
 
 

@@ -2,27 +2,30 @@
 
 import weakref
 from collections.abc import Callable, Sequence
-from dataclasses import replace
+from itertools import takewhile
 from typing import Any, TypeAlias
 
 from torch import nn
 
 from dp_patch import _torch
 from dp_patch._common import options
-from dp_patch._exact import call as exact
+from dp_patch._common.placement import Placement, check_devices
+from dp_patch._exact.arguments import bring_to_device_0
+from dp_patch._exact.call import call as exact_call
 from dp_patch._exact.model import Model
 from dp_patch._exact.scope import current_mode
-from dp_patch._replicas import call
+from dp_patch._patching import without_our_wrapper
+from dp_patch._replicas import by_steps
+from dp_patch._replicas.call import call as call_on_replicas
 from dp_patch._replicas.pool import pool_of
-from dp_patch._replicas.replica import is_replica
+from dp_patch._replicas.replica_dicts import is_replica
 from dp_patch._replicas.running import current_replica
-from dp_patch._sharded.partition import Devices
-from dp_patch._wrapper import no_sync as _no_sync
+from dp_patch._wrapper.no_sync import is_inside_no_sync
 
 Wrapper: TypeAlias = "nn.DataParallel[Any]"
 
 _STEPS = ("scatter", "replicate", "parallel_apply", "gather")
-
+_FUNCTIONS = ("scatter_kwargs", "replicate", "parallel_apply", "gather")
 
 # For the wrappers that a framework calls: what does so in place of the forward. None may refer to its wrapper.
 Driver = Callable[[Wrapper, tuple[Any, ...], dict[str, Any]], Any]
@@ -30,47 +33,23 @@ drivers: weakref.WeakKeyDictionary[nn.Module, Driver] = weakref.WeakKeyDictionar
 
 
 @_torch.hidden_from_compiler
-def forward(wrapped: Callable[..., Any], wrapper: Wrapper, /, *inputs: Any, **kwargs: Any) -> Any:
+def forward(wrapped: Callable[..., Any], wrapper: Wrapper, /, *args: Any, **kwargs: Any) -> Any:
     if wrapper.device_ids and is_replica(wrapper):
-        return wrapper.module(*inputs, **kwargs)  # nested: the outer wrapper has split the batch already
+        return wrapper.module(*args, **kwargs)  # nested: the outer wrapper has split the batch already
     if len(wrapper.device_ids) < 2:
-        return wrapped(wrapper, *inputs, **kwargs)
+        return wrapped(wrapper, *args, **kwargs)
     with _torch.profiled("DataParallel.forward"):
         if drivers and wrapper in drivers:
-            return drivers[wrapper](wrapper, inputs, kwargs)
-        return run_forward(wrapper, inputs, kwargs, exactly=_wants_exact())
+            return drivers[wrapper](wrapper, args, kwargs)
+        return run_forward(wrapper, args, kwargs, exactly=_wants_exact())
 
 
-def run_forward(wrapper: Wrapper, inputs: tuple[Any, ...], kwargs: dict[str, Any], *, exactly: bool) -> Any:
-    if not exactly or is_written_for_replicas(wrapper):
-        return call.forward(wrapper, inputs, kwargs)
-    module, no_sync = wrapper.module, _no_sync.is_inside(wrapper)
-    return _call_exactly(module, inputs, kwargs, wrapper.device_ids, wrapper.output_device, wrapper.dim, no_sync)
-
-
-@_torch.hidden_from_compiler
-def call_method(
-    module: nn.Module,
-    method: Callable[..., Any],
-    args: Sequence[Any],
-    kwargs: dict[str, Any],
-    device_ids: Sequence[Any],
-    *,
-    dim: int = 0,
-    no_sync: bool = False,
-) -> Any:
-    """Any function that uses ``module``, as an exact call. Where that cannot be, it runs as it is."""
-    if len(device_ids) < 2 or current_replica() is not None or current_mode() is not None:
-        return method(*args, **kwargs)
-    devices, model = tuple(_torch.devices_of(device_ids)), Model.of(module)
-    if not any(weight.device == devices[0] for weight in model.weights()):
-        return method(*args, **kwargs)
-    return exact.call(module, method, args, kwargs, _setting(module, model, devices, dim, no_sync))
-
-
-def steps_are_exact() -> bool:
-    """For frameworks' steps, and the wrapper's other methods."""
-    return options.current is not None and options.value_of("mode") != "replicas"
+def run_forward(wrapper: Wrapper, args: tuple[Any, ...], kwargs: dict[str, Any], *, exactly: bool) -> Any:
+    if exactly and not is_written_for_replicas(wrapper):
+        return _forward_exactly(wrapper.module, args, kwargs, placement_of(wrapper))
+    if _has_stock_steps(wrapper):
+        return call_on_replicas(wrapper.module, None, args, kwargs, placement_of(wrapper))
+    return by_steps.forward(wrapper, args, kwargs, is_inside_no_sync(wrapper))
 
 
 @_torch.hidden_from_compiler
@@ -88,43 +67,73 @@ def data_parallel(
     if not ids or len(ids) < 2 or is_replica(module):
         return wrapped(module, inputs, device_ids, output_device, dim, module_kwargs)
     args = inputs if isinstance(inputs, tuple) else () if inputs is None else (inputs,)
-    return _call_exactly(module, args, module_kwargs or {}, ids, output_device, dim, no_sync=False)
+    placement = Placement(tuple(_torch.devices_of(ids)), dim, output_device)
+    return _forward_exactly(module, args, module_kwargs or {}, placement)
+
+
+def replicate(wrapped: Callable[..., Any], wrapper: Wrapper, /, *args: Any, **kwargs: Any) -> Any:
+    """The wrapper's method, for subclasses with a forward of their own."""
+    request = by_steps.Request(None, getattr(wrapper, "dim", 0), is_inside_no_sync(wrapper))
+    return by_steps.with_request(request, wrapped, wrapper, *args, **kwargs)
+
+
+@_torch.hidden_from_compiler
+def call_method(module: nn.Module, method: Callable[..., Any], args: Any, kwargs: Any, placement: Placement) -> Any:
+    """Any function that uses ``module``, as an exact call. Where that cannot be, it runs as it is.
+
+    It gets its arguments where its caller has put them, and returns on device 0.
+    """
+    if current_replica() is not None or current_mode() is not None:
+        return method(*args, **kwargs)
+    model = Model.of(module)
+    if not any(weight.device == placement.devices[0] for weight in model.weights()):
+        return method(*args, **kwargs)
+    return _call_exactly(model, method, args, kwargs, placement._replace(output_device=None))
+
+
+def placement_of(wrapper: Wrapper) -> Placement:
+    devices = tuple(_torch.devices_of(wrapper.device_ids))
+    return Placement(devices, wrapper.dim, wrapper.output_device, is_inside_no_sync(wrapper))
+
+
+def steps_are_exact() -> bool:
+    """For frameworks' steps, and the wrapper's other methods."""
+    return options.current is not None and options.value_of("mode") != "replicas"
 
 
 def is_written_for_replicas(wrapper: Wrapper) -> bool:
     """Whether a subclass or the instance has a step of its own."""
+    subclasses = takewhile(lambda kind: kind is not _torch.DataParallel, type(wrapper).__mro__)
+    stock = vars(_torch.DataParallel)
     return any(
-        getattr(getattr(wrapper, name), "__func__", None) is not getattr(_torch.DataParallel, name) for name in _STEPS
+        own.get(name, stock[name]) is not stock[name] for own in map(vars, (wrapper, *subclasses)) for name in _STEPS
     )
+
+
+def _has_stock_steps(wrapper: Wrapper) -> bool:
+    """Whether nobody, other libraries included, expects to see them called."""
+    steps = [vars(_torch.DataParallel)[name] for name in _STEPS]
+    steps += map(vars(_torch.parallel_module("data_parallel")).get, _FUNCTIONS)
+    steps.append(_torch.parallel_module("scatter_gather").scatter)
+    return all(_torch.is_stock(without_our_wrapper(step)) for step in steps) and not is_written_for_replicas(wrapper)
 
 
 def _wants_exact() -> bool:
     return current_replica() is None and (options.value_of("mode") == "exact" or current_mode() is not None)
 
 
-def _call_exactly(
-    module: nn.Module,
-    args: Sequence[Any],
-    kwargs: dict[str, Any],
-    device_ids: Sequence[Any],
-    output_device: Any,
-    dim: int,
-    no_sync: bool,
-) -> Any:
-    devices = tuple(_torch.devices_of(device_ids))
-    output = devices[0] if output_device is None else _torch.output_device_of(output_device)
-    outer = current_mode()
-    if outer is not None and outer.scope.splitter.devices[0] == devices[0] == output:
+def _forward_exactly(module: nn.Module, args: Any, kwargs: Any, placement: Placement) -> Any:
+    device_0, outer = placement.devices[0], current_mode()
+    stays = _torch.output_device_of(placement.output_device, device_0) == device_0
+    if outer is not None and outer.scope.splitter.devices[0] == device_0 and stays:
         return module(*args, **kwargs)  # nested: the outer call shares this out too
     model = Model.of(module)
-    call.check_devices(model.weights(), devices[0])
-    setting = _setting(module, model, devices, dim, no_sync)
-    return exact.call(module, module, args, kwargs, replace(setting, output_device=output, moves_arguments=True))
+    check_devices(model.weights(), device_0)
+    args, kwargs = bring_to_device_0((args, kwargs), device_0)
+    return _call_exactly(model, module, args, kwargs, placement)
 
 
-def _setting(module: nn.Module, model: Model, devices: Devices, dim: int, no_sync: bool) -> exact.Setting:
-    pool = pool_of(module)
-    pool.note_exact_call(model, devices)
-    return exact.Setting(
-        model, devices, dim, devices[0], pool.channel, no_sync, pool.used_weights, moves_arguments=False
-    )
+def _call_exactly(model: Model, function: Callable[..., Any], args: Any, kwargs: Any, placement: Placement) -> Any:
+    pool = pool_of(model.source)
+    pool.note_exact_call(model.modules, placement.devices)
+    return exact_call(model, pool.channel, function, args, kwargs, placement)

@@ -31,5 +31,5 @@ def no_sync(self: object) -> Iterator[None]:
         _inside.remove(id(self))
 
 
-def is_inside(owner: object) -> bool:
+def is_inside_no_sync(owner: object) -> bool:
     return id(owner) in _inside

@@ -1,6 +1,8 @@
 """Switching dp_patch on and off in the middle of a program."""
 
 import pickle
+import subprocess
+import sys
 import threading
 
 import pytest
@@ -170,3 +172,16 @@ def test_with_one_device_the_source_itself_runs(patched):
     net = model_with(lambda self, x: ran.append((self, threading.current_thread())) or x)
     nn.DataParallel(net, [0])(rows())
     assert ran == [(net, threading.current_thread())]
+
+
+def test_torch_that_works_in_another_way_is_named_and_left_untouched():
+    script = """
+import torch, dp_patch
+torch.nn.Module.__setattr__ = lambda self, name, value: object.__setattr__(self, name.replace("weight", "w"), value)
+try:
+    dp_patch.enable()
+except RuntimeError as error:
+    print(error, dp_patch.is_enabled())
+"""
+    output = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout
+    assert "with get()" in output and output.endswith("False\n")

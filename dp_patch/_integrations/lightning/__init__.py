@@ -2,9 +2,10 @@
 
 from types import ModuleType
 
-from dp_patch._integrations.core import RULES, provide_rules
 from dp_patch._integrations.lightning import log, version_1, version_2
 from dp_patch._patching import Patches
+from dp_patch._replicas.state.declarations import provide_rules
+from dp_patch._replicas.state.rules import RULES
 
 # These belong to the run and not to the model, even where they hold its parameters or the ids of its modules.
 _RUN_STATE = (

@@ -10,10 +10,10 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from dp_patch._common.values import weighted_mean
 from dp_patch._integrations import deferred
-from dp_patch._integrations.core import current_replica, weighted_mean
-from dp_patch._integrations.deferred import Action, Call, Replay
-from dp_patch._integrations.nested import Arguments, frozen, moved
+from dp_patch._integrations.deferred import Action, Arguments, Call, Replay, frozen, moved
+from dp_patch._replicas.running import current_replica
 
 _signature = functools.cache(inspect.signature)
 # By module and name: a `batch_size` that has been seen not to depend on the shard.

@@ -5,7 +5,9 @@ from typing import Any
 from torch import Tensor
 
 import dp_patch
-from dp_patch._integrations import core
+from dp_patch._common.placement import Placement
+from dp_patch._wrapper.forward import call_method
+from dp_patch._wrapper.no_sync import is_inside_no_sync
 
 # Each step, with the precision plugin's context for it.
 STEPS = {
@@ -30,10 +32,13 @@ def precision_for(strategy: Any, method: str) -> Any:
 
 
 def exact_step(strategy: Any, method: str, args: Any, kwargs: Any) -> Any:
-    module, holding = strategy.lightning_module, core.is_inside_no_sync(strategy)
+    module = strategy.lightning_module
     with precision_for(strategy, method):
-        step = getattr(module, method)
-        return core.call_method(module, step, args, kwargs, strategy.parallel_devices, no_sync=holding)
+        return call_method(module, getattr(module, method), args, kwargs, placement_for(strategy))
+
+
+def placement_for(strategy: Any) -> Placement:
+    return Placement(tuple(strategy.parallel_devices), no_sync=is_inside_no_sync(strategy))
 
 
 def with_mean_loss(output: Any) -> Any:

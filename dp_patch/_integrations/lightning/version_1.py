@@ -7,9 +7,11 @@ from collections.abc import Callable, Iterator
 from types import ModuleType
 from typing import Any
 
-from dp_patch._integrations import core
 from dp_patch._integrations.lightning import run
 from dp_patch._patching import Patches
+from dp_patch._torch import DataParallel
+from dp_patch._wrapper.forward import drivers, run_forward, steps_are_exact
+from dp_patch._wrapper.no_sync import is_inside_no_sync, no_sync
 
 Wrapped = Callable[..., Any]
 
@@ -38,34 +40,34 @@ def _with_several_gpus(replacement: Wrapped, wrapped: Wrapped, strategy: Any, /,
 
 
 def _wrapper_of(strategy: Any) -> Any:
-    return next((module for module in strategy.model.modules() if isinstance(module, core.DataParallel)), None)
+    return next((module for module in strategy.model.modules() if isinstance(module, DataParallel)), None)
 
 
 def _has_own_wrapper(strategy: Any) -> bool:
     """A subclass of the strategy may have brought its own ``DataParallel``, to scatter its own kind of batch."""
-    return type(wrapper := _wrapper_of(strategy)) is not core.DataParallel or wrapper.dim != 0
+    return type(wrapper := _wrapper_of(strategy)) is not DataParallel or wrapper.dim != 0
 
 
 def _step(is_overridden: Wrapped, method: str, wrapped: Wrapped, strategy: Any, /, *args: Any, **kwargs: Any) -> Any:
     has_step_end = method != "predict_step" and is_overridden(f"{method}_end", strategy.lightning_module)
     if run.is_manual(strategy, method):
         args = strategy.lightning_module.transfer_batch_to_device(args, strategy.root_device, 0)
-    elif has_step_end or _has_own_wrapper(strategy) or not core.steps_are_exact():
+    elif has_step_end or _has_own_wrapper(strategy) or not steps_are_exact():
         if (wrapper := _wrapper_of(strategy)) is not None:
-            core.drivers[wrapper] = _on_replicas
-        with core.no_sync(wrapper) if core.is_inside_no_sync(strategy) else contextlib.nullcontext():
+            drivers[wrapper] = _on_replicas
+        with no_sync(wrapper) if is_inside_no_sync(strategy) else contextlib.nullcontext():
             return wrapped(strategy, *args, **kwargs)
     if to_double := getattr(type(strategy.model), "_move_float_tensors_to_double", None):  # precision=64
         args, kwargs = to_double((args, kwargs))
     return run.exact_step(strategy, method, args, kwargs)
 
 
-_on_replicas = functools.partial(core.run_forward, exactly=False)
+_on_replicas = functools.partial(run_forward, exactly=False)
 
 
 def _batch_to_device(base: Any, wrapped: Wrapped, strategy: Any, /, *args: Any, **kwargs: Any) -> Any:
     """Stock leaves that to the scatter."""
-    is_scattered = _has_own_wrapper(strategy) or not core.steps_are_exact()
+    is_scattered = _has_own_wrapper(strategy) or not steps_are_exact()
     return (wrapped if is_scattered else base.batch_to_device)(strategy, *args, **kwargs)
 
 
@@ -87,7 +89,7 @@ def _with_scalar_loss(strategy: Any, output: Any) -> Any:
 
 @contextlib.contextmanager
 def _block_backward_sync(wrapped: Wrapped, strategy: Any, /) -> Iterator[None]:
-    with wrapped(strategy), core.no_sync(strategy):
+    with wrapped(strategy), no_sync(strategy):
         yield
 
 

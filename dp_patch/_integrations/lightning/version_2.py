@@ -8,13 +8,14 @@ from types import ModuleType
 from typing import Any
 
 import torch
+from lightning_utilities.core.apply_func import apply_to_collection
 
 import dp_patch
-from dp_patch._integrations import core
 from dp_patch._integrations.lightning import run
-from dp_patch._integrations.nested import map_leaves
-from dp_patch._integrations.steps import call_on_replicas
 from dp_patch._patching import Patches
+from dp_patch._replicas.call import call as call_on_replicas
+from dp_patch._wrapper.forward import steps_are_exact
+from dp_patch._wrapper.no_sync import no_sync
 
 
 def apply(package: ModuleType, patches: Patches) -> None:
@@ -68,7 +69,7 @@ def _strategy_class(strategies: Any) -> Any:
                     'strategy="dp" needs dp_patch, which has been disabled since this Trainer was made. '
                     "Call dp_patch.enable(), or make a Trainer with another strategy."
                 )
-            if core.steps_are_exact() or run.is_manual(self, method):
+            if steps_are_exact() or run.is_manual(self, method):
                 return run.exact_step(self, method, args, kwargs)
             return _step_on_replicas(self, method, args, kwargs)
 
@@ -78,7 +79,7 @@ def _strategy_class(strategies: Any) -> Any:
         predict_step = functools.partialmethod(_step, "predict_step")
 
         def block_backward_sync(self) -> Any:
-            return core.no_sync(self)
+            return no_sync(self)
 
         def __reduce__(self) -> tuple[Any, ...]:
             """It loads as the registry's "dp", and without dp_patch as one device, which gives the same results."""
@@ -97,18 +98,18 @@ def _step_on_replicas(strategy: Any, method: str, args: Any, kwargs: Any) -> Any
     """As in Lightning 1.9: each number becomes a vector with an entry per device, and the loss is their mean."""
 
     def step(replica: Any, /, *args: Any, **kwargs: Any) -> Any:
-        return map_leaves(getattr(replica, method)(*args, **kwargs), _as_vector)
+        output = getattr(replica, method)(*args, **kwargs)
+        return apply_to_collection(output, (numbers.Number, torch.Tensor), _as_vector)
 
-    module, holding = strategy.lightning_module, core.is_inside_no_sync(strategy)
     with run.precision_for(strategy, method):
-        output = call_on_replicas(module, step, args, kwargs, strategy.parallel_devices, holding)
+        output = call_on_replicas(strategy.lightning_module, step, args, kwargs, run.placement_for(strategy))
     return run.with_mean_loss(output) if method == "training_step" else output
 
 
 def _as_vector(value: Any) -> Any:
     if isinstance(value, numbers.Number):
         return torch.tensor([value], device="cuda")
-    return value[None] if isinstance(value, torch.Tensor) and value.ndim == 0 else value
+    return value[None] if value.ndim == 0 else value
 
 
 class _ByName:

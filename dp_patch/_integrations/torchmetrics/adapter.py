@@ -12,10 +12,13 @@ import torch
 from torch import Tensor, nn
 
 from dp_patch._integrations import deferred
-from dp_patch._integrations.core import BUFFERS, CHILDREN, REPLICATE, RULES, Rule, current_replica, provide_rules
-from dp_patch._integrations.nested import Arguments, frozen, moved
+from dp_patch._integrations.deferred import Arguments, frozen, moved
 from dp_patch._integrations.torchmetrics import replay as metrics_replay
 from dp_patch._patching import Patches
+from dp_patch._replicas.running import current_replica
+from dp_patch._replicas.state.declarations import provide_rules
+from dp_patch._replicas.state.rules import RULES, Rule
+from dp_patch._torch import BUFFERS, CHILDREN, REPLICATE
 
 _METHODS = ("update", "forward", "compute", "reset")
 _BOOKKEEPING = (

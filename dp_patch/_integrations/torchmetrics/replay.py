@@ -10,10 +10,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dp_patch._integrations import nested
-from dp_patch._integrations.core import Site, warn_once, weighted_mean
-from dp_patch._integrations.deferred import Action, Call, Replay
-from dp_patch._integrations.nested import Arguments, Sizes
+from dp_patch._common.values import rebuild, weighted_mean
+from dp_patch._common.walk import zip_items
+from dp_patch._common.warnings import Site, warn_once
+from dp_patch._integrations.deferred import Action, Arguments, Call, Replay, moved
+from dp_patch._replicas.state.axes import sizes_along
+from dp_patch._replicas.state.batch import Sizes
 
 
 class _Unjoinable(Exception):
@@ -82,7 +84,7 @@ def _update_by_shard(calls: list[Call], sizes: Sizes) -> None:
 
 
 def call_source(metric: Any, method: str, arguments: Arguments) -> Any:
-    args, kwargs = nested.moved(arguments, device_of(metric))
+    args, kwargs = moved(arguments, device_of(metric))
     return getattr(metric, method)(*args, **kwargs)
 
 
@@ -102,7 +104,7 @@ def _join(shards: list[Arguments], metric: Any, sizes: Sizes, dim: int) -> Argum
     device_0 = device_of(metric)
     leaves = [[*shard.args, *shard.kwargs.values()] for shard in shards]
     if all(isinstance(leaf, numbers.Number) or getattr(leaf, "ndim", None) == 0 for leaf in chain(*leaves)):
-        return _aggregate(nested.moved(shards, device_0), metric, sizes)
+        return _aggregate(moved(shards, device_0), metric, sizes)
     lengths: set[Sizes] = set()
     joined: Arguments = _concatenate(shards, sizes, dim, device_0, lengths)
     # Flattened or masked rows will do, unless each may be a single sample without its batch axis.
@@ -117,19 +119,19 @@ def _concatenate(parts: list[Any], sizes: Sizes, dim: int, device_0: torch.devic
     if any(type(part) is not type(first) for part in parts):
         raise _Unjoinable
     if isinstance(first, Tensor):
-        axis = dim if dim in nested.batch_axes(parts, sizes) else 0
-        if not nested.can_concatenate(parts, axis):
+        axis = dim % first.ndim if first.ndim and sizes_along(parts, dim % first.ndim) == sizes else 0
+        if (own_sizes := sizes_along(parts, axis)) is None:
             raise _Unjoinable
-        lengths.add(tuple(part.shape[axis] for part in parts))
-        return torch.cat(nested.moved(parts, device_0), axis)
+        lengths.add(own_sizes)
+        return torch.cat(moved(parts, device_0), axis)
     if type(first) is list and tuple(map(len, parts)) == sizes:
         lengths.add(sizes)
         return list(chain(*parts))
     if type(first) in (dict, tuple, Arguments):
-        items = [nested.parts_of(part) or {} for part in parts]
-        if all(own.keys() == items[0].keys() for own in items):
-            joined = {key: _concatenate([own[key] for own in items], sizes, dim, device_0, lengths) for key in items[0]}
-            return nested.with_parts(first, joined)
+        if columns := zip_items(parts):
+            return rebuild(first, [_concatenate(list(own), sizes, dim, device_0, lengths) for own in columns.values()])
+        if not any(parts):
+            return first
     elif isinstance(first, bool | str | None) and len(set(parts)) == 1:
         return first
     raise _Unjoinable

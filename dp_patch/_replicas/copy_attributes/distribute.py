@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from dp_patch._common.values import Path, fields_of, is_array, is_tensor, moved_to, tensors_in, transform
+from dp_patch._common.values import Path, fields_of, is_array, is_tensor, moved_to
+from dp_patch._common.walk import map_leaves, tensors_in
 from dp_patch._common.warnings import Site
 from dp_patch._replicas.state.axes import Axes, existing_axis, split_error
 from dp_patch._replicas.state.batch import Batch, Sizes
@@ -60,7 +61,7 @@ class Distributor:
 
     def move(self, value: Any) -> Any:
         """Tensors and devices in a plain attribute or in tuples."""
-        return transform(value, lambda path, item: self._moved(item), tuples_only=True)
+        return map_leaves(value, lambda path, item: self._moved(item), tuples_only=True)
 
     def copy(
         self,
@@ -100,7 +101,7 @@ class Distributor:
                 return item.copy()
             return self._moved(item)
 
-        return transform(value, own, copy_mutable=True)
+        return map_leaves(value, own, copy_mutable=True)
 
     def copy_object(self, value: Any) -> Any:
         """A private copy of an ordinary object, and of the containers and tensors that it holds."""

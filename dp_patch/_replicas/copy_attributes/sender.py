@@ -1,4 +1,4 @@
-"""From the source to the replicas: the attributes and buffers that cannot simply be shared."""
+"""Each replica's version of an attribute or buffer: its own value from the last call, or a copy of the source's."""
 
 import functools
 from collections.abc import Callable
@@ -8,17 +8,8 @@ from typing import Any
 import torch
 
 from dp_patch import _torch
-from dp_patch._common.values import (
-    MISSING,
-    Path,
-    TooLarge,
-    is_container,
-    is_mutable,
-    is_tensor,
-    leaves_of,
-    tensors_in,
-    warn_too_large,
-)
+from dp_patch._common.values import MISSING, Path, is_container, is_mutable, is_tensor
+from dp_patch._common.walk import TooLarge, tensors_in, visit, warn_too_large
 from dp_patch._replicas.copy_attributes.distribute import Cut, Distributor, find_cuts
 from dp_patch._replicas.copy_attributes.translation import Translation
 from dp_patch._replicas.replica_set import ReplicaSet, SentValue
@@ -78,7 +69,6 @@ class AttributeSender:
         snapshot.tracker.dead_ends = self._translation.tracer.dead_ends()
 
     def send_again(self, wanted: Callable[[SentValue], bool]) -> None:
-        """For replicas that were made before their batch was known, or that run more than once."""
         replica_set = self._replica_set
         for key in [key for key, sent in replica_set.buffers.items() if wanted(sent)]:
             self._send_buffer(key)
@@ -183,7 +173,7 @@ class AttributeSender:
         else:
             sent.values = self._move(value)
             if id(value) not in self._watched:
-                leaves = chain.from_iterable(leaves_of(own, tuples_only=True).values() for own in sent.values)
+                leaves = chain.from_iterable(visit(own, tuples_only=True).values() for own in sent.values)
                 moved = list(filter(self._was_moved, leaves))
                 # Writes through `.data` show only in the bits. Those are worth a host sync in the first call alone.
                 is_new = not replica_set.is_noted(key) and not rule.declared

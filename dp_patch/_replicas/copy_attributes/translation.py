@@ -1,13 +1,13 @@
 """From the source to the replicas: references to the model, in attributes, hooks and attributes of tensors."""
 
-from collections import deque
 from collections.abc import Callable, Sequence
 from itertools import compress, count
 from typing import Any
 
 from torch import Tensor
 
-from dp_patch._common.values import TooLarge, compound_mask, is_atomic, is_mutable, warn_too_large
+from dp_patch._common.values import compound_mask, is_atomic, is_mutable
+from dp_patch._common.walk import TooLarge, warn_too_large
 from dp_patch._replicas import references
 from dp_patch._replicas.replica import Replica
 from dp_patch._replicas.replica_set import ReplicaSet, SentValue
@@ -79,7 +79,8 @@ class Translation:
             return
         attributes = list(map(attributes.__getitem__, places))
         for row in rows:
-            deque(map(dict.update, map(vars, map(row.__getitem__, places)), attributes), maxlen=0)
+            for place, own in zip(places, attributes, strict=True):
+                vars(row[place]).update(own)
         for place, own in zip(places, attributes, strict=True) if any(compound_mask(all_values(attributes))) else ():
             for name, value in list(own.items()):
                 if not is_atomic(value) and not is_mutable(value):

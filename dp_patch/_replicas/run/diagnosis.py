@@ -6,7 +6,8 @@ from typing import Any
 
 from torch import nn
 
-from dp_patch._common.values import TooLarge, fields_of, is_container, is_tensor, leaves_of, tensors_in
+from dp_patch._common.values import fields_of, is_container, is_tensor
+from dp_patch._common.walk import TooLarge, tensors_in, visit
 from dp_patch._common.warnings import add_note
 from dp_patch._replicas.replica_set import ReplicaSet
 from dp_patch._replicas.state.stored_value import StoredValue
@@ -40,7 +41,7 @@ def _on_one_device(replica_set: ReplicaSet) -> Iterator[tuple[Key, str]]:
     for key, value in replica_set.snapshot.tracker.shared.items():
         site = replica_set.site(key)
         try:
-            items = list(leaves_of(value if is_container(value) else (value, fields_of(value))).values())
+            items = list(visit(value if is_container(value) else (value, fields_of(value))).values())
         except TooLarge:
             continue
         if any(issubclass(type(item), nn.Module) and _has_weights(item) for item in items):

@@ -6,32 +6,35 @@ from typing import Any
 import torch
 
 from dp_patch import _torch
-from dp_patch._common.values import is_container, is_tensor, items_of
-from dp_patch._common.warnings import EXACT_REMEDY, Site, warn_once, was_announced
-from dp_patch._replicas.state.merge import equal_constants
+from dp_patch._common.values import is_tensor
+from dp_patch._common.walk import TooLarge, zip_leaves
+from dp_patch._common.warnings import EXACT_REMEDY, warn_once, was_announced
+from dp_patch._replicas.replica_set import ReplicaSet
+from dp_patch._replicas.state.compare import equal_constants
 
 
-def check_split(site: Site, arguments: Sequence[Any]) -> None:
-    """For a call in which no tensor was split. A subclass may have split something else."""
-    if len(arguments) > 1 and not was_announced(site, "unsplit") and _are_alike(arguments, depth=0):
-        problem = f"ran on {len(arguments)} devices, each with the same arguments, since none of them could be split"
+def warn_if_nothing_was_split(replica_set: ReplicaSet, shards: Sequence[Any], outputs: Sequence[Any]) -> None:
+    """A subclass may have split something other than tensors, or have told the replicas apart by attributes."""
+    if len(shards) < 2 or (replica_set.batch and replica_set.batch.splits) or any(replica_set.presets):
+        return
+    site = replica_set.module_layout.site(0, "forward")
+    if outputs[0] is not None and not was_announced(site, "unsplit") and _are_alike(shards):
+        problem = f"ran on {len(shards)} devices, each with the same arguments, since none of them could be split"
         warn_once(site, problem, f"The outputs are repeated that often. {EXACT_REMEDY}", topic="unsplit")
 
 
-def _are_alike(parts: Sequence[Any], depth: int) -> bool:
-    first = parts[0]
-    if equal_constants(parts) or (is_tensor(first) and not first.ndim):
-        return True
-    if depth > 8 or not all(is_container(part) and len(part) == len(first) for part in parts):
+def _are_alike(shards: Sequence[Any]) -> bool:
+    try:
+        return all(equal_constants(own) or (is_tensor(own[0]) and not own[0].ndim) for own in zip_leaves(shards))
+    except TooLarge:
         return False
-    return all(_are_alike(column, depth + 1) for column in zip(*map(items_of, parts), strict=True))
 
 
 class Generators:
     """The random generators of the first two devices before a call. Their state lives on the host."""
 
-    def __init__(self, site: Site, devices: Sequence[torch.device]) -> None:
-        self._site = site
+    def __init__(self, replica_set: ReplicaSet, devices: Sequence[torch.device]) -> None:
+        self._site = site = replica_set.module_layout.site(0, "forward")
         watched = list(dict.fromkeys(devices))[:2] if not was_announced(site, "seed") else []
         self._generators = list(map(_torch.generator_of, watched))
         self._states = list(map(_torch.state_bytes, self._generators))

@@ -9,7 +9,7 @@ from torch import Tensor
 from dp_patch import _python
 from dp_patch._common.values import compound_mask
 from dp_patch._common.warnings import Site, warn_guess, was_announced
-from dp_patch._replicas.state.merge import differ
+from dp_patch._replicas.state.compare import differ
 
 # Comparing tensors waits for the devices. So after this many calls without a difference, it is done ever more rarely.
 _ALWAYS_COMPARED = 16

@@ -6,7 +6,8 @@ from typing import Any
 
 from torch import Tensor
 
-from dp_patch._common.values import Path, tensors_in
+from dp_patch._common.values import Path
+from dp_patch._common.walk import tensors_in
 from dp_patch._common.warnings import Site, warn_guess
 from dp_patch._replicas.state.batch import Batch, Sizes
 from dp_patch._replicas.state.rules import Rule

@@ -5,9 +5,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from dp_patch._common.values import tensors_in
+from dp_patch._common.walk import tensors_in
 
 Sizes = tuple[int, ...]
+Shard = tuple[Sequence[Any], dict[str, Any]]  # one replica's positional and keyword arguments
 
 
 @dataclass(frozen=True)

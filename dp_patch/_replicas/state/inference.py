@@ -7,7 +7,8 @@ from typing import Any
 from torch import Tensor, nn
 
 from dp_patch import _torch
-from dp_patch._common.values import Budget, TooLarge, compound_mask, fields_of, is_container, is_tensor, put, rebuild
+from dp_patch._common.values import compound_mask, fields_of, is_container, is_tensor, put, rebuild
+from dp_patch._common.walk import Budget, TooLarge
 
 _OBJECT_DEPTH = 2  # an object further in is more likely a framework's than a cache
 

@@ -6,7 +6,8 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from dp_patch._common.values import TooLarge, is_container, items_of, map_tensors, refill
+from dp_patch._common.values import refill
+from dp_patch._common.walk import TooLarge, map_tensors, zip_leaves
 from dp_patch._common.warnings import Site, warn
 from dp_patch._replicas.state import module_data
 from dp_patch._sharded.tensor import Sharded, whole_of
@@ -43,13 +44,11 @@ def _make_plain(module: nn.Module, name: str, detach: bool) -> None:
 
 def is_materialized_form(value: Any, shown: Any) -> bool:
     """Whether :func:`materialize` has put ``value`` in the place of ``shown``."""
-    if type(shown) is Sharded:
-        return value is shown._parts.whole
-    if type(value) is not type(shown) or not is_container(shown) or len(value) != len(shown):
+    try:
+        changed = [(new, old) for new, old in zip_leaves([value, shown]) if new is not old]
+    except TooLarge:
         return False
-    pairs = list(zip(items_of(value), items_of(shown), strict=True))
-    changed = [(new, old) for new, old in pairs if new is not old]
-    return bool(changed) and all(is_materialized_form(new, old) for new, old in changed)
+    return bool(changed) and all(type(old) is Sharded and new is old._parts.whole for new, old in changed)
 
 
 def _plain(tensor: Any, site: Site, detach: bool) -> Tensor:

@@ -1,24 +1,17 @@
 """Joining the replicas' values into the one that a single device would hold."""
 
 import functools
-from collections import deque
 from collections.abc import Callable, Mapping, Sequence
-from enum import Enum
-from numbers import Number
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.utils.hooks import RemovableHandle
 
 from dp_patch._common.values import (
     MISSING,
-    Budget,
     Path,
     compound_mask,
-    fields_of,
     identical,
-    is_array,
     is_atomic,
     is_container,
     is_mutable,
@@ -28,13 +21,11 @@ from dp_patch._common.values import (
     rebuild,
     refill,
 )
+from dp_patch._common.walk import Budget, have_same_keys
 from dp_patch._replicas.state.batch import Batch
 from dp_patch._replicas.state.edits import NEWEST
 from dp_patch._replicas.state.stored_tensor import StoredTensor
 from dp_patch._replicas.state.stored_value import MergedContainer, StoredValue
-from dp_patch._transport.fingerprint import same_bits
-
-_PEEK_DEPTH = 4  # into objects that are not merged, only to tell whether they differ
 
 
 class Call(NamedTuple):
@@ -80,7 +71,7 @@ class Merger:
             return first
         if all(map(is_tensor, parts)):
             return self._merge_tensors(parts, path)
-        if is_container(first) and _same_layout(parts):
+        if is_container(first) and have_same_keys(parts):
             return self._merge_containers(parts, old, path)
         self.firsts.append(parts)
         if not is_atomic(first):
@@ -152,59 +143,3 @@ class Merger:
 
 def _items_for(keys: Sequence[Any], container: Any) -> list[Any]:
     return list(map(container.__getitem__, keys)) if issubclass(type(container), dict) else list(container)
-
-
-def equal_constants(parts: Sequence[Any], depth: int = 0) -> bool:
-    """Whether these are one and the same object, or equal and immutable."""
-    first = parts[0]
-    if len(parts) > 1 and identical(parts[1:], parts[:-1]):
-        return True
-    if any(type(part) is not type(first) for part in parts):
-        return False
-    if type(first) is tuple and depth < _PEEK_DEPTH and _same_layout(parts):
-        return all(equal_constants(column, depth + 1) for column in zip(*parts, strict=True))
-    constant = is_atomic(first) or first is MISSING or issubclass(type(first), Enum)
-    return constant and all(part == first or (part != part and first != first) for part in parts)
-
-
-def differ(parts: Sequence[Any]) -> bool:
-    """Whether the numbers or tensors in these values differ, so that showing the first one loses something."""
-    try:
-        return _differ(parts, Budget(), depth=0)
-    except Exception:  # too large, or a number whose comparison raises
-        return True
-
-
-def _differ(parts: Sequence[Any], budget: Budget, depth: int) -> bool:
-    first = parts[0]
-    # The handles of a hook differ in their numbers, but all lead to the source's.
-    if identical(parts[1:], parts[:-1]) or depth > _PEEK_DEPTH or type(first) is RemovableHandle:
-        return False
-    if all(issubclass(type(part), Number) for part in parts):
-        return any(part != first and (part == part or first == first) for part in parts)
-    if all(map(is_tensor, parts)):
-        return not same_bits(parts)
-    if any(type(part) is not type(first) for part in parts):
-        return True
-    if is_array(first):
-        return any(part.shape != first.shape or part.tobytes() != first.tobytes() for part in parts)
-    if type(first) in (set, frozenset, torch.Size):
-        return any(part != first for part in parts)
-    if is_container(first) or type(first) is deque:
-        if not _same_layout(parts):
-            return True
-        rows = [[part[key] for key in first] if isinstance(first, dict) else list(part) for part in parts]
-        if not any(any(compound_mask(row)) for row in rows) and all(row == rows[0] for row in rows):
-            return False
-    else:
-        fields = [fields_of(part) for part in parts]
-        rows = [[own.get(name) for name in fields[0]] for own in fields]
-    budget.spend(len(rows[0]), depth)
-    return any(_differ(column, budget, depth + 1) for column in zip(*rows, strict=True))
-
-
-def _same_layout(parts: Sequence[Any]) -> bool:
-    first = parts[0]
-    if any(type(part) is not type(first) or len(part) != len(first) for part in parts):
-        return False
-    return not isinstance(first, dict) or all(part.keys() == first.keys() for part in parts)

@@ -8,7 +8,8 @@ from typing import Any, SupportsIndex
 from torch import nn
 
 from dp_patch import _torch
-from dp_patch._common.values import MISSING, is_tensor, tensors_in
+from dp_patch._common.values import MISSING, is_tensor
+from dp_patch._common.walk import tensors_in
 from dp_patch._replicas.state.axes import Axes
 from dp_patch._replicas.state.hidden import hidden_in
 from dp_patch._replicas.state.rules import Rule

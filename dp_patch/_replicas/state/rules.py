@@ -11,17 +11,15 @@ import torch
 
 from dp_patch._common.values import (
     MISSING,
-    Budget,
-    TooLarge,
     is_array,
     is_container,
     is_tensor,
-    map_tensors,
     moved_to,
     rebuild,
     shallow_copy,
     weighted_mean,
 )
+from dp_patch._common.walk import Budget, TooLarge, map_tensors
 from dp_patch._common.warnings import Site
 
 # (the value before the call, the replicas' values, their weights) -> the value after it

@@ -8,23 +8,26 @@ import torch
 from torch import Tensor, nn
 
 from dp_patch import _torch
-from dp_patch._common.values import MISSING, Path, TooLarge, is_atomic, is_tensor, map_tensors, refill, warn_too_large
+from dp_patch._common.values import MISSING, Path, is_atomic, is_tensor, refill
+from dp_patch._common.walk import TooLarge, map_tensors, warn_too_large
 from dp_patch._replicas import references
 from dp_patch._replicas.layout import attributes_of
 from dp_patch._replicas.replica import Changes
-from dp_patch._replicas.replica_set import BackTranslator, ReplicaSet, SentValue, Step
+from dp_patch._replicas.replica_set import ReplicaSet, SentValue, Step
 from dp_patch._replicas.state import advice, module_data, rules
 from dp_patch._replicas.state.batch import Batch
+from dp_patch._replicas.state.compare import equal_constants
 from dp_patch._replicas.state.edits import NEWEST
 from dp_patch._replicas.state.hidden import is_bound_to_a_device
 from dp_patch._replicas.state.inference import clone_inference_tensors
 from dp_patch._replicas.state.materialize import is_materialized_form
-from dp_patch._replicas.state.merge import Call, Merger, equal_constants
+from dp_patch._replicas.state.merge import Call, Merger
 from dp_patch._replicas.state.stored_value import StoredValue
 from dp_patch._replicas.tracker import BOOKKEEPING, REGISTRIES, Key, Needs
 from dp_patch._replicas.write_back import lost_writes
 from dp_patch._replicas.write_back.buffers import BufferWrites
 from dp_patch._replicas.write_back.structure import StructureWrites
+from dp_patch._replicas.write_back.translation import BackTranslator
 from dp_patch._replicas.write_back.views import WeightViews
 from dp_patch._sharded.tensor import whole_of
 

@@ -15,12 +15,13 @@ from dp_patch._common.values import MISSING, is_tensor
 from dp_patch._common.warnings import warn_guess
 from dp_patch._replicas.layout import table_of
 from dp_patch._replicas.replica import Changes
-from dp_patch._replicas.replica_set import BackTranslator, ReplicaSet, SentValue, Step
+from dp_patch._replicas.replica_set import ReplicaSet, SentValue, Step
 from dp_patch._replicas.state import module_data, rules
 from dp_patch._replicas.state.batch import Batch
 from dp_patch._replicas.state.inference import clone_inference_tensors
 from dp_patch._replicas.tables import differing_names
 from dp_patch._replicas.tracker import Key
+from dp_patch._replicas.write_back.translation import BackTranslator
 from dp_patch._transport.fingerprint import same_bits
 
 

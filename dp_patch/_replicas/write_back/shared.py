@@ -1,6 +1,6 @@
 """Mutable objects that all replicas share. They may be huge, so they are examined rarely, and only in part."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from itertools import islice
 from typing import Any
 
@@ -25,10 +25,10 @@ def before_first_call(replica_set: ReplicaSet) -> dict[Key, Entries]:
     return {key: entries[id(tracker.shared.get(key))] for key in tracker.unchecked}
 
 
-def after_first_call(replica_set: ReplicaSet, batch: Batch, earlier: dict[Key, Entries], threads: set[int]) -> None:
+def after_first_call(replica_set: ReplicaSet, batch: Batch, threads: set[int]) -> None:
     """Warn about dicts in which the replicas have overwritten each other's shards."""
     tracker, examined = replica_set.snapshot.tracker, set[int]()
-    for key, before in earlier.items() if batch.replicas > 1 else ():
+    for key, before in replica_set.shared_before.items() if batch.replicas > 1 else ():
         tracker.unchecked.discard(key)
         if key not in tracker.shared:
             continue
@@ -52,9 +52,9 @@ def after_first_call(replica_set: ReplicaSet, batch: Batch, earlier: dict[Key, E
                 break
 
 
-def clone_inference_tensors_in_shared(replica_set: ReplicaSet) -> None:
+def clone_inference_tensors_in(shared: Iterable[Any]) -> None:
     """After calls under inference mode, in which replicas may have cached tensors in shared objects."""
-    for value in {id(value): value for value in replica_set.snapshot.tracker.shared.values()}.values():
+    for value in {id(value): value for value in shared}.values():
         if not callable(value) and not is_tensor(value):
             clone_inference_tensors(value, _NEWEST_ENTRIES)
 

@@ -13,10 +13,11 @@ from dp_patch._common.values import MISSING, is_tensor
 from dp_patch._common.warnings import warn_once
 from dp_patch._replicas import parameter
 from dp_patch._replicas.replica import Changes
-from dp_patch._replicas.replica_set import BackTranslator, ReplicaSet, Step
+from dp_patch._replicas.replica_set import ReplicaSet, Step
 from dp_patch._replicas.state.inference import clone_inference_tensors
 from dp_patch._replicas.tables import Table, TableWatch, differing_names
 from dp_patch._replicas.tracker import BOOKKEEPING, REGISTRIES, TABLES, Key
+from dp_patch._replicas.write_back.translation import BackTranslator
 
 _NOUNS = {_torch.CHILDREN: "child", _torch.PARAMETERS: "parameter"}
 

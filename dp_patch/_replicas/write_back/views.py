@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 from dp_patch import _torch
-from dp_patch._common.values import is_tensor, tensors_in
+from dp_patch._common.values import is_tensor
+from dp_patch._common.walk import tensors_in
 from dp_patch._replicas.state.batch import Batch
 from dp_patch._replicas.tracker import Snapshot
 

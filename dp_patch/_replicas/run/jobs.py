@@ -13,6 +13,7 @@ from dp_patch import _torch
 from dp_patch._replicas import running
 from dp_patch._replicas.run import workers
 from dp_patch._replicas.running import RunningReplica
+from dp_patch._replicas.state.batch import Shard
 
 
 @dataclass
@@ -22,19 +23,17 @@ class Outcome:
     output: Any = None
     error: BaseException | None = None
     names_in_code: frozenset[str] = frozenset()  # that the failing functions mention
-    thread: int = 0
 
 
-def run(
+def run_jobs(
     modules: Sequence[Callable[..., Any]],
-    inputs: Sequence[Any],
-    kwargs: Sequence[dict[str, Any]],
+    shards: Sequence[Shard],
     devices: Sequence[torch.device],
     replicas: Sequence[RunningReplica | None],
 ) -> list[Outcome]:
     state = workers.CallerState(devices)
     outcomes = [Outcome() for _ in modules]
-    rows = zip(outcomes, modules, inputs, kwargs, devices, replicas, strict=True)
+    rows = zip(outcomes, modules, shards, devices, replicas, strict=True)
     jobs: list[workers.Job] = [functools.partial(_run_one, state, number, *row) for number, row in enumerate(rows)]
     if len(jobs) == 1:
         jobs.pop()()
@@ -48,16 +47,15 @@ def _run_one(
     number: int,
     outcome: Outcome,
     module: Callable[..., Any],
-    arguments: Any,
-    kwargs: dict[str, Any],
+    shard: Shard,
     device: torch.device,
     replica: RunningReplica | None,
 ) -> None:
-    outcome.thread = threading.get_ident()
+    if replica:
+        replica.thread = threading.get_ident()
     outer, running.current.replica = running.current.replica, replica
     try:
-        arguments = arguments if isinstance(arguments, (list, tuple)) else (arguments,)
-        outcome.output = state.run(device, functools.partial(module, *arguments, **kwargs))
+        outcome.output = state.run(device, functools.partial(module, *shard[0], **shard[1]))
     except Exception as error:
         frames = (frame for frame, _ in traceback.walk_tb(error.__traceback__))
         outcome.names_in_code = frozenset(name for frame in frames for name in frame.f_code.co_names)
@@ -67,7 +65,7 @@ def _run_one(
         outcome.error = error
     finally:
         running.current.replica = outer
-        del outcome, module, arguments, kwargs, replica  # a traceback may keep this frame
+        del outcome, module, shard, replica  # a traceback may keep this frame
 
 
 def _as_stock_reports(error: Exception, where: str) -> BaseException:

@@ -1,0 +1,173 @@
+"""The one walk through a module's nested state: :func:`map_leaves`, :func:`visit` and :func:`zip_leaves`."""
+
+from collections.abc import Callable, Iterator, Sequence
+from itertools import compress
+from typing import Any
+
+from torch import Tensor
+
+from dp_patch._common.values import (
+    Path,
+    compound_mask,
+    identical,
+    is_atomic,
+    is_container,
+    is_mutable,
+    is_tensor,
+    items_of,
+    keys_of,
+    rebuild,
+)
+from dp_patch._common.warnings import Site, warn_guess
+
+MAX_DEPTH = 64
+MAX_ITEMS = 100_000  # numbers and strings do not count
+_REPEAT_COST = 200
+
+
+class TooLarge(Exception):
+    """A value goes beyond what we are willing to look through."""
+
+
+class Budget:
+    def __init__(self) -> None:
+        self._left = MAX_ITEMS
+        self._met: set[int] = set()
+
+    def spend(self, items: int, depth: int, on: object = None) -> None:
+        """Meeting the container ``on`` again costs extra: nested repeats multiply, and would stall the walk."""
+        self._left -= items + (_REPEAT_COST if on is not None and id(on) in self._met else 0)
+        self._met.add(id(on))
+        if self._left < 0 or depth > MAX_DEPTH:
+            raise TooLarge
+
+
+def warn_too_large(site: Site, consequence: str) -> None:
+    limit = f"is nested deeper than {MAX_DEPTH} levels or holds more than {MAX_ITEMS:,} objects"
+    warn_guess(
+        site,
+        f"{limit}, which is the limit for looking inside it, so {consequence}",
+        site.advice("is only read", '"stock"'),
+    )
+
+
+def map_leaves(
+    value: Any, leaf: Callable[[Path, Any], Any], *, copy_mutable: bool = False, tuples_only: bool = False
+) -> Any:
+    """Apply ``leaf`` to all but numbers and strings, through tuples, lists and dicts.
+
+    Containers in which nothing changes are kept, unless they are mutable and ``copy_mutable`` is set.
+
+    Raises:
+        TooLarge: beyond the limits.
+    """
+    if not is_container(value):
+        return value if is_atomic(value) else leaf((), value)
+    return _Map(leaf, copy_mutable, tuples_only).visit(value, ())
+
+
+class _Map:
+    def __init__(self, leaf: Callable[[Path, Any], Any], copy_mutable: bool, tuples_only: bool) -> None:
+        self._leaf, self._copy_mutable, self._tuples_only = leaf, copy_mutable, tuples_only
+        self._budget = Budget()
+        self._open: set[int] = set()
+        self._leaves = 0
+        self._leafless: dict[int, Any] = {}  # results for containers without leaves, which may occur many times over
+
+    def visit(self, value: Any, path: Path) -> Any:
+        if not is_container(value) or (self._tuples_only and is_mutable(value)):
+            self._leaves += 1
+            return self._leaf(path, value)
+        if id(value) in self._open or id(value) in self._leafless:
+            return self._leafless.get(id(value), value)
+        leaves = self._leaves
+        self._open.add(id(value))
+        items = items_of(value)
+        positions = list(compress(range(len(items)), compound_mask(items)))
+        self._budget.spend(len(positions), len(path), on=value)
+        changed = self._copy_mutable and is_mutable(value)
+        keys = keys_of(value) if positions else ()
+        for position in positions:
+            item = self.visit(items[position], (*path, keys[position]))
+            changed |= item is not items[position]
+            items[position] = item
+        self._open.remove(id(value))
+        result = rebuild(value, items) if changed else value
+        if self._leaves == leaves:
+            self._leafless[id(value)] = result
+        return result
+
+
+def visit(value: Any, *, tuples_only: bool = False) -> dict[Path, Any]:
+    found: dict[Path, Any] = {}
+    map_leaves(value, found.setdefault, tuples_only=tuples_only)
+    return found
+
+
+def tensors_in(value: Any) -> dict[Path, Tensor]:
+    """The tensors in a value, by path. Empty if it is beyond the limits."""
+    found: dict[Path, Tensor] = {}
+    try:
+        return found if _find_few_tensors(value, (), found) else _find_tensors(value)
+    except TooLarge:
+        return {}
+
+
+def _find_few_tensors(value: Any, path: Path, found: dict[Path, Tensor]) -> bool:
+    """The quick way, for a call's arguments. False for all but small, shallow, plain containers."""
+    kind = type(value)
+    if kind is tuple or kind is dict:
+        if len(value) > 16 or len(path) > 2:
+            return False
+        for key, item in value.items() if kind is dict else enumerate(value):
+            if not _find_few_tensors(item, (*path, key), found):
+                return False
+    elif issubclass(kind, Tensor):
+        found[path] = value
+    elif issubclass(kind, (tuple, list, dict)):
+        return False
+    return True
+
+
+def _find_tensors(value: Any) -> dict[Path, Tensor]:
+    return {path: item for path, item in visit(value).items() if is_tensor(item)}
+
+
+def map_tensors(value: Any, function: Callable[[Tensor], Any]) -> Any:
+    """``value`` with ``function`` applied to its tensors, through tuples, lists and dicts."""
+    return map_leaves(value, lambda path, item: function(item) if is_tensor(item) else item)
+
+
+def zip_items(values: Sequence[Any]) -> dict[Any, tuple[Any, ...]] | None:
+    """For containers of one type with the same keys: their items, by key. None for any other values."""
+    if not (is_container(values[0]) and have_same_keys(values)):
+        return None
+    if issubclass(type(values[0]), dict):
+        return {key: tuple(own[key] for own in values) for key in values[0]}
+    return dict(enumerate(zip(*values, strict=True)))
+
+
+def have_same_keys(containers: Sequence[Any]) -> bool:
+    first = containers[0]
+    if any(type(own) is not type(first) or len(own) != len(first) for own in containers):
+        return False
+    return not issubclass(type(first), dict) or all(own.keys() == first.keys() for own in containers)
+
+
+def zip_leaves(values: Sequence[Any], *, tuples_only: bool = False) -> Iterator[Sequence[Any]]:
+    """The items at each place of several values, as far down as their containers are alike and not one object.
+
+    Raises:
+        TooLarge: beyond the limits.
+    """
+    budget, pending = Budget(), [(values, 0)]
+    while pending:
+        column, depth = pending.pop()
+        is_leaf = (len(column) > 1 and identical(column[1:], column[:-1])) or (
+            tuples_only and type(column[0]) is not tuple
+        )
+        if is_leaf or (items := zip_items(column)) is None:
+            yield column
+        else:
+            budget.spend(1, depth, on=column[0])
+            pending += [(own, depth + 1) for own in reversed(items.values())]
