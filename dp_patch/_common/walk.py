@@ -1,6 +1,6 @@
 """The one walk through a module's nested state: :func:`map_leaves`, :func:`visit` and :func:`zip_leaves`."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 from itertools import compress
 from typing import Any
 
@@ -52,23 +52,31 @@ def warn_too_large(site: Site, consequence: str) -> None:
 
 
 def map_leaves(
-    value: Any, leaf: Callable[[Path, Any], Any], *, copy_mutable: bool = False, tuples_only: bool = False
+    value: Any,
+    leaf: Callable[[Path, Any], Any],
+    *,
+    copy_mutable: bool = False,
+    tuples_only: bool = False,
+    skipped: Container[int] = (),
 ) -> Any:
     """Apply ``leaf`` to all but numbers and strings, through tuples, lists and dicts.
 
     Containers in which nothing changes are kept, unless they are mutable and ``copy_mutable`` is set.
+    Those whose ids are ``skipped`` are kept as they are.
 
     Raises:
         TooLarge: beyond the limits.
     """
     if not is_container(value):
         return value if is_atomic(value) else leaf((), value)
-    return _Map(leaf, copy_mutable, tuples_only).visit(value, ())
+    return _Map(leaf, copy_mutable, tuples_only, skipped).visit(value, ())
 
 
 class _Map:
-    def __init__(self, leaf: Callable[[Path, Any], Any], copy_mutable: bool, tuples_only: bool) -> None:
-        self._leaf, self._copy_mutable, self._tuples_only = leaf, copy_mutable, tuples_only
+    def __init__(
+        self, leaf: Callable[[Path, Any], Any], copy_mutable: bool, tuples_only: bool, skipped: Container[int]
+    ) -> None:
+        self._leaf, self._copy_mutable, self._tuples_only, self._skipped = leaf, copy_mutable, tuples_only, skipped
         self._budget = Budget()
         self._open: set[int] = set()
         self._leaves = 0
@@ -78,7 +86,7 @@ class _Map:
         if not is_container(value) or (self._tuples_only and is_mutable(value)):
             self._leaves += 1
             return self._leaf(path, value)
-        if id(value) in self._open or id(value) in self._leafless:
+        if id(value) in self._open or id(value) in self._leafless or id(value) in self._skipped:
             return self._leafless.get(id(value), value)
         leaves = self._leaves
         self._open.add(id(value))

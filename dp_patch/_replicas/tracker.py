@@ -166,6 +166,9 @@ class SourceTracker:
         self._note_dead_ends(tracer)
         return found
 
+    def shared_by_id(self) -> dict[int, Any]:
+        return {id(value): value for value in self.shared.values()}
+
     def hook_tables(self) -> list[Table]:
         """The source's hook tables, in the order of a replica's."""
         return self._hook_tables

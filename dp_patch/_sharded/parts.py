@@ -13,6 +13,7 @@ from torch import Tensor
 from dp_patch import _torch
 from dp_patch._sharded import geometry, movement
 from dp_patch._sharded.partition import Partition
+from dp_patch._transport.fingerprint import bits_of
 
 Step = Callable[[Tensor], Tensor]  # makes the same view of a plain tensor
 
@@ -35,6 +36,7 @@ class Parts:
         is_some_rows: it is a view that leaves out rows of its base.
         is_stored: replicas have left the parts on their modules.
         version: that of ``whole`` when it took their place.
+        bits: the values of a stored one at that time, since writes through ``.data`` leave no other trace.
         grad: what has been read or set as ``.grad``.
     """
 
@@ -43,6 +45,7 @@ class Parts:
         "aliases",
         "axis",
         "base",
+        "bits",
         "grad",
         "history",
         "is_in_graph",
@@ -72,6 +75,7 @@ class Parts:
         self.whole: Tensor | None = None
         self.history: Any = None
         self.grad: Tensor | None = None
+        self.bits: Tensor | None = None
         self.was_used = self.is_in_graph = self.is_some_rows = self.retains_grad = self.made_with_grad = False
 
     @classmethod
@@ -156,6 +160,7 @@ class Parts:
         if self.retains_grad and not whole.is_leaf:
             whole.retain_grad()
         self.whole, self.history, self.version = whole, whole.grad_fn, _torch.version(whole)
+        self.bits = bits_of(whole) if self.is_stored else None
 
 
 class Aliases:

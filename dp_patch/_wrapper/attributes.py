@@ -2,6 +2,9 @@
 
 import functools
 import inspect
+import weakref
+from collections.abc import Callable
+from contextvars import ContextVar
 from types import MethodType
 from typing import Any
 
@@ -10,6 +13,10 @@ from torch import nn
 from dp_patch import _python, _torch
 from dp_patch._common.values import MISSING
 from dp_patch._wrapper import forward
+
+_standing_alone: ContextVar[tuple[int, ...]] = ContextVar("standing_alone", default=())  # ids of wrappers
+# For each wrapper: the functions that run its model's methods as exact calls, by the method's function.
+_exact_functions: weakref.WeakKeyDictionary[nn.Module, dict[Any, Any]] = weakref.WeakKeyDictionary()
 
 
 def get_attribute(wrapper: Any, name: str) -> Any:
@@ -45,9 +52,25 @@ def list_attributes(wrapper: Any) -> list[str]:
     return sorted({*nn.Module.__dir__(wrapper), *lent})
 
 
+def _without_the_models_names(name: str) -> Callable[..., Any]:
+    """For the methods of ``nn.Module`` that would take a name of the model for the wrapper's."""
+
+    @functools.wraps(getattr(nn.Module, name))
+    def method(wrapper: Any, /, *args: Any, **kwargs: Any) -> Any:
+        token = _standing_alone.set((*_standing_alone.get(), id(wrapper)))
+        try:
+            return getattr(super(_torch.DataParallel, wrapper), name)(*args, **kwargs)
+        finally:
+            _standing_alone.reset(token)
+
+    return method
+
+
 def _model_behind(wrapper: Any, name: str) -> Any:
     """The model, unless the name is one that it must not answer for the wrapper."""
     if (name.startswith("__") and name.endswith("__")) or name.startswith(_torch.OWN_MARKS):
+        return None
+    if id(wrapper) in _standing_alone.get():
         return None
     # A property of a subclass gets here if it raises an AttributeError.
     return None if hasattr(type(wrapper), name) else vars(wrapper).get(_torch.CHILDREN, {}).get("module")
@@ -87,13 +110,26 @@ def _on_every_device(wrapper: Any, method: MethodType) -> Any:
     if len(wrapper.device_ids) < 2 or not forward.steps_are_exact() or forward.is_written_for_replicas(wrapper):
         return method
 
-    @functools.wraps(method.__func__)
-    def call(wrapper: Any, /, *args: Any, **kwargs: Any) -> Any:
+    # Bound to the module, so that a copy of it takes that module's copy, and a pickle needs nothing of ours.
+    functions = _exact_functions.setdefault(wrapper, {})
+    if method.__func__ not in functions:
+        functions[method.__func__] = _as_exact_call(method.__func__, wrapper)
+    return MethodType(functions[method.__func__], method.__self__)
+
+
+def _as_exact_call(function: Callable[..., Any], wrapper: Any) -> Callable[..., Any]:
+    reference, placement = weakref.ref(wrapper), forward.placement_of(wrapper)._replace(no_sync=False)
+
+    @functools.wraps(function)
+    def call(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        method, alive = MethodType(function, module), reference()
         if not forward.steps_are_exact():  # any more
             return method(*args, **kwargs)
-        return forward.call_method(wrapper.module, method, args, kwargs, forward.placement_of(wrapper))
+        if alive is not None and (alive.module is module or module in alive.module.modules()):
+            return forward.call_method(alive.module, method, args, kwargs, forward.placement_of(alive))
+        return forward.call_method(module, method, args, kwargs, placement)
 
-    return MethodType(call, wrapper)
+    return call
 
 
 METHODS = {
@@ -101,4 +137,9 @@ METHODS = {
     "__setattr__": set_attribute,
     "__delattr__": delete_attribute,
     "__dir__": list_attributes,
+    # `apply` visits the model itself, and the others refuse a name that seems to be taken.
+    **{
+        name: _without_the_models_names(name)
+        for name in ("apply", "add_module", "register_buffer", "register_parameter")
+    },
 }

@@ -3,11 +3,12 @@
 import copy
 import inspect
 import pickle
+import weakref
 
 import pytest
 import torch
 from exact_kit import Work
-from helpers import FEATURES, WIDTH, assert_equal, assert_like_one_device, rows
+from helpers import FEATURES, WIDTH, assert_equal, assert_like_one_device, assert_like_stock, rows
 from torch import nn
 
 import dp_patch
@@ -166,3 +167,31 @@ def test_disable_takes_it_all_back(devices):
         {**before[0], "no_sync": None},
         before[1],
     )
+
+
+def test_apply_and_registering_treat_wrapper_and_model_as_two_modules(devices):
+    def script(wrap):
+        model, calls = wrap(nn.Linear(3, 2).cuda()), []
+        model.apply(lambda module: module.register_buffer("operations", torch.zeros(1).cuda()))
+        model.apply(lambda module: setattr(module, "handle", module.register_forward_hook(lambda *_: calls.append(1))))
+        model.apply(lambda module: module.handle.remove())
+        model.apply(lambda module: delattr(module, "handle"))
+        model.add_module("bias", nn.Identity())
+        model(rows())
+        return calls, list(model.state_dict()), type(model.bias)
+
+    assert_like_stock(script, devices)
+
+
+class Encoder(nn.Linear):
+    def encode(self, x):
+        return self(x)
+
+
+def test_a_method_is_equal_to_itself_and_its_deep_copy_uses_the_copied_weights(patched):
+    model, x = nn.DataParallel(Encoder(3, 2).cuda(), patched), rows()
+    assert model.encode == model.encode == weakref.WeakMethod(model.encode)()
+    twin, encode = copy.deepcopy((model, model.encode))
+    nn.init.zeros_(twin.weight)
+    assert_equal(encode(x), twin.bias.expand(len(x), 2))
+    assert len(dp_patch.explain(twin).shares) == len(patched)

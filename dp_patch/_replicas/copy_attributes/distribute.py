@@ -2,8 +2,8 @@
 
 import copy
 from collections import deque
-from collections.abc import Callable, Collection, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
@@ -15,7 +15,10 @@ from dp_patch._common.warnings import Site
 from dp_patch._replicas.state.axes import Axes, existing_axis, split_error
 from dp_patch._replicas.state.batch import Batch, Sizes
 from dp_patch._replicas.state.rules import Rule
+from dp_patch._replicas.state.stored_value import Ownership
 from dp_patch._sharded.tensor import parts_of, whole_of
+
+NOTHING_KNOWN = Ownership(set(), {})
 
 
 class Cut(NamedTuple):
@@ -58,6 +61,7 @@ class Distributor:
     rank: int
     is_member: Callable[[object], bool]
     all: tuple[torch.device, ...] = ()
+    _copied_objects: dict[int, Any] = field(default_factory=dict)  # by the id of the original, which may hold itself
 
     def move(self, value: Any) -> Any:
         """Tensors and devices in a plain attribute or in tuples."""
@@ -69,7 +73,7 @@ class Distributor:
         cuts: Mapping[Path, Cut],
         private: bool,
         ready: Mapping[int, Tensor] | None = None,
-        objects: Collection[int] = (),
+        ownership: Ownership = NOTHING_KNOWN,
     ) -> Any:
         """A value that the replica may keep and edit.
 
@@ -78,7 +82,7 @@ class Distributor:
             cuts: the tensors of which it gets only its shard.
             private: not even device 0 edits the original.
             ready: tensors to take in place of copies, by the id of the original.
-            objects: the ids of the ordinary objects of which each replica has its own.
+            ownership: which of its objects are copied too, and which of its containers are not.
         """
 
         def own(path: Path, item: Any) -> Any:
@@ -93,27 +97,29 @@ class Distributor:
                 return self._tensor_copy(item.narrow(axis, sum(sizes[: self.rank]), sizes[self.rank]))
             if is_tensor(item) and (private or self.rank) and not self.is_member(item):
                 return self._tensor_copy(whole_of(item))
-            if id(item) in objects and self.rank:
-                return self.copy_object(item)
-            if private and type(item) is deque:
-                return deque(self.copy(list(item), {}, private), item.maxlen)
-            if private and (type(item) is set or is_array(item)):
-                return item.copy()
-            return self._moved(item)
+            is_own = bool(self.rank) and id(item) in ownership.objects
+            if (private or is_own) and id(item) not in ownership.shared:
+                if type(item) is deque:
+                    return deque(self.copy(list(item), {}, private=True, ownership=ownership), item.maxlen)
+                if type(item) in (set, bytearray) or is_array(item):
+                    return item.copy()
+            return self._moved(self.copy_object(item, ownership) if is_own else item)
 
-        return map_leaves(value, own, copy_mutable=True)
+        return map_leaves(value, own, copy_mutable=True, skipped=ownership.shared)
 
-    def copy_object(self, value: Any) -> Any:
+    def copy_object(self, value: Any, ownership: Ownership = NOTHING_KNOWN) -> Any:
         """A private copy of an ordinary object, and of the containers and tensors that it holds."""
         if issubclass(type(value), nn.Module) or callable(value) or is_tensor(value) or not fields_of(value):
             return value
-        try:
-            twin = copy.copy(value)
-        except Exception:  # its own code may raise anything
-            return value
-        for name, item in fields_of(twin).items() if twin is not value else ():
-            object.__setattr__(twin, name, self.copy(item, {}, private=True))
-        return twin
+        if id(value) not in self._copied_objects:
+            try:
+                twin = copy.copy(value)
+            except Exception:  # its own code may raise anything
+                return value
+            self._copied_objects[id(value)] = twin
+            for name, item in fields_of(twin).items() if twin is not value else ():
+                object.__setattr__(twin, name, self.copy(item, {}, private=True, ownership=ownership))
+        return self._copied_objects[id(value)]
 
     def _moved(self, item: Any) -> Any:
         if is_tensor(item):

@@ -18,7 +18,7 @@ from dp_patch._replicas.state.batch import Batch
 from dp_patch._replicas.state.edits import EditDetector
 from dp_patch._replicas.state.hidden import is_bound_to_a_device
 from dp_patch._replicas.state.stored_tensor import StoredTensor
-from dp_patch._replicas.state.stored_value import NEVER_UNSET, StoredValue
+from dp_patch._replicas.state.stored_value import NEVER_UNSET, Ownership, StoredValue
 from dp_patch._replicas.tracker import Key, Needs
 from dp_patch._transport.copies import bytes_in
 
@@ -31,9 +31,9 @@ class AttributeSender:
     def __init__(self, replica_set: ReplicaSet) -> None:
         self._replica_set = replica_set
         self._moved: dict[int, list[Any]] = {}
-        self._watched: dict[
-            int, tuple[EditDetector | None, int]
-        ] = {}  # a value that many layers share is looked at once
+        self._copied: dict[int, list[Any]] = {}
+        # A value that many layers share is looked at once.
+        self._watched: dict[int, tuple[EditDetector | None, int]] = {}
         self._hooks = replica_set.snapshot.tracker.referring_hooks(replica_set.snapshot)
         self._buffers: dict[int, SentValue] = {}  # a buffer that is registered twice is given once
         self._translation = Translation(replica_set)
@@ -129,7 +129,9 @@ class AttributeSender:
         if stored.refers and any(map(is_mutable, sent.values)):
             sent.becomes_own = True  # translation copies them, so edits would be lost otherwise
         elif len(replica_set.devices) < own:
-            sent.own_detectors = [EditDetector(value) for value in sent.values]  # those who sit out must catch up
+            # Those who sit out must catch up. Short batches are rare, so this may wait for the device.
+            objects = stored.ownership.objects
+            sent.own_detectors = [EditDetector(value, bits=True, objects=objects) for value in sent.values]
         return sent
 
     def _catch_up(self, sent: SentValue, stored: StoredValue, rank: int) -> Any:
@@ -140,7 +142,8 @@ class AttributeSender:
         earlier = {key: own.parts[rank] for key, own in stored.tensors.items() if model < rank < len(own.parts)}
         device = self._replica_set.devices[rank]
         distributor = Distributor(stored.devices[model], device, rank, self._replica_set.snapshot.is_member)
-        value = distributor.copy(stored.parts[model], {}, rank > 0, earlier, stored.objects if model < rank else ())
+        ownership = Ownership(stored.ownership.objects if model < rank else set(), stored.ownership.shared)
+        value = distributor.copy(stored.parts[model], {}, rank > 0, earlier, ownership)
         if rank == 0:  # tensors go by device 0's tensors, which are new ones here
             pairs = zip(tensors_in(stored.parts[0]).values(), tensors_in(value).values(), strict=True)
             sent.tensors = {id(new): stored.tensors[id(old)] for old, new in pairs if id(old) in stored.tensors}
@@ -165,8 +168,10 @@ class AttributeSender:
         batch = replica_set.batch if sent.depends_on_batch else None
         cuts = find_cuts(value, rule, axes, batch, replica_set.site(key)) if batch else {}
         if cuts or rule.private or outdated:
-            objects = outdated.objects if outdated and not rule.private else ()
-            sent.values = [own.copy(value, cuts, rule.private, objects=objects) for own in self._distributors]
+            if outdated and not rule.private:
+                sent.values = self._copy_stored(value, cuts, outdated)
+            else:
+                sent.values = [own.copy(value, cuts, rule.private) for own in self._distributors]
             if rule.private and not rule.reduce and not is_container(value):
                 sent.values = [d.copy_object(item) for d, item in zip(self._distributors, sent.values, strict=True)]
             sent.becomes_own = not rule.reduce
@@ -183,6 +188,22 @@ class AttributeSender:
         if batch:
             sent.tensors = _stored_tensors_of(value, sent.values, cuts, batch)
         return sent
+
+    def _copy_stored(self, shown: Any, cuts: dict[Path, Cut], stored: StoredValue) -> list[Any]:
+        if not (is_mutable(shown) and id(shown) in self._copied):  # a container under two names stays one
+            # The user may have put in another of the source's containers.
+            ownership = Ownership(stored.ownership.objects, self._shared_attributes | stored.ownership.shared)
+            ownership.shared.pop(id(shown), None)
+            self._copied[id(shown)] = [own.copy(shown, cuts, False, ownership=ownership) for own in self._distributors]
+        values = list(self._copied[id(shown)])
+        for rank, device in enumerate(self._replica_set.devices) if stored.unset_as is not NEVER_UNSET else ():
+            if rank and is_bound_to_a_device(values[rank], other_than=device):
+                values[rank] = stored.unset_as  # it cannot be moved, so let the replica build its own
+        return values
+
+    @functools.cached_property
+    def _shared_attributes(self) -> dict[int, Any]:
+        return self._replica_set.snapshot.tracker.shared_by_id()
 
     def _move(self, value: Any) -> list[Any]:
         if id(value) not in self._moved:  # a table that many layers share is sent once, and stays shared

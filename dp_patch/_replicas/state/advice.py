@@ -10,6 +10,7 @@ from dp_patch import _python
 from dp_patch._common.values import compound_mask
 from dp_patch._common.warnings import Site, warn_guess, was_announced
 from dp_patch._replicas.state.compare import differ
+from dp_patch._replicas.state.stored_tensor import StoredTensor
 
 # Comparing tensors waits for the devices. So after this many calls without a difference, it is done ever more rarely.
 _ALWAYS_COMPARED = 16
@@ -25,6 +26,14 @@ def announce(site: Site, means: Sequence[Sequence[Tensor]], firsts: Sequence[Seq
         warn_guess(site, "differs between devices, and shows only device 0's value", _advice(site, first[0]))
     elif is_due and (mean := next(filter(differ, means), None)):
         warn_guess(site, "differs between devices, and shows their mean weighted by shard size", _advice(site, mean[0]))
+
+
+def announce_leaves(site: Site, tensors: Sequence[StoredTensor]) -> None:
+    for entry in tensors:
+        first = entry.parts[0]
+        if entry.axis is None and len(entry.parts) > 1 and first.requires_grad and first.is_leaf:
+            problem = "holds a tensor that requires a gradient and was made on each device, so each has a part of it"
+            warn_guess(site, problem, "Or register it as a parameter before the first call.")
 
 
 def _is_on_the_host(value: Any) -> bool:

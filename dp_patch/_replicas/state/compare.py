@@ -12,7 +12,7 @@ from dp_patch._common.values import MISSING, fields_of, identical, is_array, is_
 from dp_patch._common.walk import TooLarge, zip_leaves
 from dp_patch._transport.fingerprint import same_bits
 
-_OBJECT_DEPTH = 3  # into objects that are not merged, only to tell whether they differ
+OBJECT_DEPTH = 3  # into objects that are not merged
 
 
 def equal_constants(parts: Sequence[Any]) -> bool:
@@ -55,7 +55,7 @@ def _leaves_differ(parts: Sequence[Any], depth: int) -> bool:
     if issubclass(type(first), set | frozenset | tuple):
         return any(part != first for part in parts)
     contents = [list(part) if type(first) is deque else fields_of(part) for part in parts]
-    return depth < _OBJECT_DEPTH and differ(contents, depth + 1)
+    return depth < OBJECT_DEPTH and differ(contents, depth + 1)
 
 
 def _equal(one: Any, other: Any) -> bool:

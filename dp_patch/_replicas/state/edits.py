@@ -2,7 +2,7 @@
 
 import contextlib
 from collections import deque
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from itertools import chain, compress
 from types import CellType
 from typing import Any
@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from dp_patch import _torch
-from dp_patch._common.values import MISSING, compound_mask, fields_of, is_array, is_container, is_tensor
+from dp_patch._common.values import MISSING, compound_mask, fields_of, identical, is_array, is_container, is_tensor
 from dp_patch._sharded.tensor import Sharded
 from dp_patch._transport.fingerprint import bits_of
 
@@ -69,6 +69,37 @@ class EditDetector:
                 newest = items[-2 * NEWEST :] if self._deep else []  # keys count too
                 pending += [(item, keeps) for item in compress(newest, compound_mask(newest))]
         return marks, kept, tensors
+
+
+class ContentWatch:
+    """Any number of lists, dicts and tensors at one moment. It is checked without a Python step for each."""
+
+    def __init__(self) -> None:
+        self._lists: list[list[Any]] = []
+        self._dicts: list[dict[Any, Any]] = []
+        self._tensors: list[Tensor] = []
+        self._marks: list[int] = []
+        self._items: list[Any] = []
+
+    def extended(self, values: Sequence[Any]) -> "ContentWatch":
+        """A watch for these too, which starts now."""
+        watch = ContentWatch()
+        watch._lists = self._lists + [value for value in values if issubclass(type(value), list)]
+        watch._dicts = self._dicts + [value for value in values if issubclass(type(value), dict)]
+        watch._tensors = self._tensors + [value for value in values if is_tensor(value) and not value.is_inference()]
+        watch._marks, watch._items = watch._scan()
+        return watch
+
+    def watched(self) -> list[Any]:
+        return [*self._lists, *self._dicts, *self._tensors]
+
+    def changed(self) -> bool:
+        marks, items = self._scan()
+        return marks != self._marks or not identical(items, self._items)
+
+    def _scan(self) -> tuple[list[int], list[Any]]:
+        marks = [*map(len, self._lists), *map(len, self._dicts), *_torch.versions(self._tensors)]
+        return marks, list(chain(*self._lists, *self._dicts, *map(dict.values, self._dicts)))
 
 
 def _mark_of(tensor: Tensor) -> tuple[Any, ...]:

@@ -2,11 +2,12 @@
 
 import contextlib
 import functools
+import re
 from collections import deque
 from collections.abc import Iterator
 from itertools import compress, islice
 from types import FunctionType, MethodType, ModuleType
-from typing import Any
+from typing import Any, TypeGuard
 
 import torch
 from torch import nn
@@ -14,6 +15,7 @@ from torch import nn
 from dp_patch._common.values import compound_mask, fields_of, is_container, is_tensor
 
 _MOST_OBJECTS = 1000
+_DEVICE_NAME = re.compile(r"(cuda|xpu|npu|mps):\d+")
 
 
 def hidden_in(value: Any) -> Iterator[Any]:
@@ -32,9 +34,16 @@ def hidden_in(value: Any) -> Iterator[Any]:
             pending += [(part, is_hidden or not is_container(item)) for part in compress(parts, compound_mask(parts))]
 
 
-def is_bound_to_a_device(value: Any) -> bool:
+def is_bound_to_a_device(value: Any, other_than: torch.device | None = None) -> bool:
     """Whether another device could not work with this value, even after its plain tensors are moved."""
-    return any(item.device.type != "cpu" and not isinstance(item, nn.Parameter) for item in hidden_in(value))
+    if is_device_name(value):
+        return value != str(other_than)
+    devices = (item.device for item in hidden_in(value) if not isinstance(item, nn.Parameter))
+    return any(device.type != "cpu" and device != other_than for device in devices)
+
+
+def is_device_name(value: Any) -> TypeGuard[str]:
+    return type(value) is str and _DEVICE_NAME.fullmatch(value) is not None
 
 
 def _parts_of(item: Any) -> Iterator[Any]:

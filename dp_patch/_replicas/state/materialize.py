@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from dp_patch._common.values import refill
+from dp_patch._common.values import MISSING, refill
 from dp_patch._common.walk import TooLarge, map_tensors, zip_leaves
 from dp_patch._common.warnings import Site, warn
 from dp_patch._replicas.state import module_data
@@ -20,7 +20,9 @@ def materialize(modules: Iterable[nn.Module], *, detach: bool = False) -> None:
         spread = [name for name, value in vars(module).items() if type(value) is Sharded]  # as exact calls leave them
         for name in vars(module).keys() & {*stored, *spread}:
             _make_plain(module, name, detach)
-        stored.clear()
+        for name, own in stored.items():  # each replica will get its own again, where others' values are shared
+            own.outdate()
+            own.note_shown(vars(module).get(name, MISSING))
 
 
 def join_stored_shards() -> None:
@@ -28,7 +30,7 @@ def join_stored_shards() -> None:
     for module in list(module_data.with_stored.values()):
         for name, stored in list(module_data.stored_of(module).items()):
             shown = [entry.shown() for entry in stored.recent]
-            if shown and all(type(tensor) is Sharded for tensor in shown) and not stored.objects:
+            if shown and all(type(tensor) is Sharded for tensor in shown) and not stored.ownership.objects:
                 _make_plain(module, name, detach=False)
                 stored.outdate()
                 stored.note_shown(vars(module)[name])

@@ -2,6 +2,7 @@
 
 import copy
 import weakref
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any, SupportsIndex
 
@@ -69,17 +70,31 @@ class _DataHolder(set[str]):
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "_DataHolder":
         """It is copied before the module's own attributes, so here we can see to it that they lose their graphs."""
-        owner = self.owner and self.owner()
+        owner = self.owner() if self.owner else None
         for value in map(vars(owner).get, self.data.written) if owner is not None else ():
             for tensor in (*tensors_in(value).values(), *hidden_in(value)):
                 if is_tensor(tensor) and not tensor.is_leaf and id(tensor) not in memo:
                     memo[id(tensor)] = copy.deepcopy(tensor.detach(), memo)
         twin = _DataHolder(self)
         twin.data = copy.deepcopy(self.data)
+        if owner is not None and (new_owner := memo.get(id(owner))) is not None and stored_of(owner):
+            twin.data.stored = dict(_copies_of_stored(owner, memo))
+            with_stored[id(new_owner)] = new_owner
         return twin
 
     def __repr__(self) -> str:
         return repr(set(self))
+
+
+def _copies_of_stored(module: nn.Module, memo: dict[int, Any]) -> Iterator[tuple[str, StoredValue]]:
+    """A deep copy must know what the replicas have made, or they would share it. It finds these values in ``memo``."""
+    for name, stored in stored_of(module).items():
+        known = len(memo)
+        try:
+            yield name, stored.for_copy(copy.deepcopy(vars(module)[name], memo), memo)
+        except Exception:  # the module may leave it out of its state, and else the error comes again
+            for half_made in list(memo)[known:]:
+                del memo[half_made]
 
 
 def find_data(module: nn.Module) -> ModuleData | None:

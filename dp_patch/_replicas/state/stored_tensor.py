@@ -17,6 +17,7 @@ from dp_patch._replicas.state.axes import can_concatenate, sizes_along
 from dp_patch._replicas.state.batch import Batch
 from dp_patch._sharded.partition import partition_of
 from dp_patch._sharded.tensor import Sharded, from_parts, parts_of, whole_of
+from dp_patch._transport.fingerprint import bits_of
 
 
 class StoredTensor:
@@ -63,19 +64,15 @@ class StoredTensor:
         was_edited = marks != self._marks
         return shown if self._is_alias(shown) or _can_overwrite(whole_of(shown)) or not was_edited else None
 
-    def send_edits(self) -> bool:
-        """Before a call: give the parts the values of a spread tensor that has become whole. False if edited."""
+    def was_edited(self) -> bool:
+        """Before a call: whether the source shows a spread tensor that has become whole, and has other values now."""
         shown = self.shown()
         if type(shown) is not Sharded or parts_of(shown):
-            return True
+            return False
         whole, known = whole_of(shown), shown._parts
         if known.was_edited or whole.shape != known.shape or whole.requires_grad != self.parts[0].requires_grad:
-            return False
-        rows = whole.detach().split_with_sizes([part.shape[known.axis] for part in self.parts], known.axis)
-        for part, own in zip(self.parts, rows, strict=True):  # for writes through `.data`, which leave no trace
-            if _can_overwrite(part):
-                part.data.copy_(own)
-        return True
+            return True
+        return known.bits is None or not torch.equal(known.bits, bits_of(whole))
 
     def receive_edits(self) -> None:
         """After a call: give a copy that the source shows the values of the parts, which may have been edited."""
@@ -83,6 +80,8 @@ class StoredTensor:
         if shown is not None and not self._is_alias(shown) and _can_overwrite(whole := whole_of(shown)):
             with torch.no_grad():
                 whole.data.copy_(self._joined(whole.device))
+            if type(shown) is Sharded:
+                shown._parts.bits = bits_of(whole)
 
     def _is_alias(self, shown: Tensor) -> bool:
         spread = parts_of(shown)

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 
 from dp_patch._common.values import MISSING, identical
-from dp_patch._replicas.state.edits import EditDetector
+from dp_patch._replicas.state.edits import ContentWatch, EditDetector
 from dp_patch._replicas.state.stored_tensor import StoredTensor
 from dp_patch._sharded.tensor import Sharded
 
@@ -16,10 +16,14 @@ NEVER_UNSET: Any = object()
 
 
 class MergedContainer(NamedTuple):
-    """One of device 0's containers, as it was merged. Only a long one has its ``rows``: each replica's items."""
+    """One of device 0's containers, as it was merged.
+
+    Only a long one has ``rows``, which are each replica's items, and ``inner``, which is all that those items hold.
+    """
 
     container: Any
     rows: Sequence[Sequence[Any]]
+    inner: ContentWatch | None
     tensors: dict[int, StoredTensor]
 
     @property
@@ -27,8 +31,22 @@ class MergedContainer(NamedTuple):
         return len(self.rows[0]) if self.rows else 0
 
     def is_start_of(self, rows: Sequence[Sequence[Any]]) -> bool:
+        """Whether these have the same first items, and none of those was edited."""
         pairs = zip(self.rows, rows, strict=False)
-        return len(self.rows) == len(rows) and all(identical(old, new[: len(old)]) for old, new in pairs)
+        has_grown = len(self.rows) == len(rows) and all(identical(old, new[: len(old)]) for old, new in pairs)
+        return has_grown and not (self.inner and self.inner.changed())
+
+
+class Ownership(NamedTuple):
+    """What in a stored value is each replica's own. Containers are by default, and other objects are not.
+
+    Attributes:
+        objects: the ids of the objects of which each replica has its own.
+        shared: by id, the containers that are one and the same for all replicas.
+    """
+
+    objects: set[int]
+    shared: dict[int, Any]
 
 
 class StoredValue:
@@ -39,10 +57,10 @@ class StoredValue:
         tensors: the tensors in them, by the id of device 0's.
         recent: those that the last merge has met. It skips the earlier items of a long list.
         containers: the containers in them, by the id of device 0's.
-        objects: the ids of the other objects of device 0 that the source shows.
         refers: some part refers to the model, and must be translated for its replica.
         origin: the source's own object, of which each replica got a copy, where the source no longer shows it.
-        unset_as: ``None`` or ``MISSING``, if that is what the source had before the replicas wrote.
+        unset_as: ``None`` or ``MISSING``, if that is what the source had before the replicas wrote, and starting again
+            from there would lose no edit of the user's.
         merges: how often this name has been merged.
     """
 
@@ -51,7 +69,7 @@ class StoredValue:
         self.tensors: dict[int, StoredTensor] = {}
         self.recent: list[StoredTensor] = []
         self.containers: dict[int, MergedContainer] = {}
-        self.objects: set[int] = set()
+        self.ownership = Ownership(set(), {})
         self.origin: Any = MISSING
         self.unset_as: Any = NEVER_UNSET
         self.merges = 1
@@ -61,9 +79,9 @@ class StoredValue:
 
     def note_shown(self, shown: Any) -> None:
         self._shown_id = id(shown)
-        self._detector = (
-            None if type(shown) is Sharded else EditDetector(shown, bits=True, objects=self.objects, weak=True)
-        )
+        # Without parts, no replica has values that a write through `.data` could miss.
+        bits, objects = bool(self.parts), self.ownership.objects
+        self._detector = None if type(shown) is Sharded else EditDetector(shown, bits=bits, objects=objects, weak=True)
 
     def is_behind(self, value: Any) -> bool:
         """Whether the source still has the object that was shown, edited or not."""
@@ -71,10 +89,19 @@ class StoredValue:
 
     def catch_up_with(self, shown: Any) -> bool:
         """Whether the parts can still stand for what the source shows. If the user has edited that, they cannot."""
-        is_current = self.parts and not (self._detector and self._detector.changed(shown))
-        if not (is_current and all(entry.send_edits() for entry in self.recent)):
+        if (self._detector and self._detector.changed(shown)) or any(entry.was_edited() for entry in self.recent):
             self.outdate()
+            self.unset_as = NEVER_UNSET
         return bool(self.parts)
+
+    def for_copy(self, shown: Any, memo: dict[int, Any]) -> "StoredValue":
+        """For ``shown`` in a deep copy of the module, which has the merged value alone."""
+        twin = StoredValue([], self.devices, self.refers)
+        twin.ownership.objects.update(id(memo[key]) for key in self.ownership.objects if key in memo)
+        twin.ownership.shared.update((id(memo[key]), memo[key]) for key in self.ownership.shared if key in memo)
+        twin.unset_as = self.unset_as
+        twin.note_shown(shown)
+        return twin
 
     def outdate(self) -> None:
         self.parts, self.tensors, self.recent, self.containers, self._detector = [], {}, [], {}, None

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor, nn
 
 from dp_patch import _torch
-from dp_patch._common.values import MISSING, Path, is_atomic, is_tensor, refill
-from dp_patch._common.walk import TooLarge, map_tensors, warn_too_large
+from dp_patch._common.values import MISSING, Path, is_atomic, is_mutable, is_tensor, refill
+from dp_patch._common.walk import TooLarge, map_tensors, visit, warn_too_large
 from dp_patch._replicas import references
 from dp_patch._replicas.layout import attributes_of
 from dp_patch._replicas.replica import Changes
@@ -18,7 +18,7 @@ from dp_patch._replicas.state import advice, module_data, rules
 from dp_patch._replicas.state.batch import Batch
 from dp_patch._replicas.state.compare import equal_constants
 from dp_patch._replicas.state.edits import NEWEST
-from dp_patch._replicas.state.hidden import is_bound_to_a_device
+from dp_patch._replicas.state.hidden import is_bound_to_a_device, is_device_name
 from dp_patch._replicas.state.inference import clone_inference_tensors
 from dp_patch._replicas.state.materialize import is_materialized_form
 from dp_patch._replicas.state.merge import Call, Merger
@@ -50,7 +50,7 @@ class AttributeWrites:
         self._structure, self._buffers = structure, buffers
         self._replicas = replica_set.replicas[: batch.replicas]
         self._views = WeightViews(replica_set.snapshot, batch)
-        self._call = Call(batch, replica_set.devices, {})
+        self._call = Call(batch, replica_set.devices, {}, functools.cache(replica_set.snapshot.tracker.shared_by_id))
         self._inference = torch.is_inference_mode_enabled()
 
     def plan(self, changes: Sequence[Changes]) -> list[Step]:
@@ -99,11 +99,15 @@ class AttributeWrites:
             parts += sent.stored.parts[len(parts) :]  # those who sat out have missed nothing
         if self._inference:  # what is cached now must be fit for training
             parts = clone_inference_tensors(parts, 16 * NEWEST)
-        if equal_constants(parts) or (
-            (writers or not (sent and sent.stored)) and self._only_device_0_will_do(parts[0])
-        ):
+        # What a lone replica has made of its device's name is not for the others.
+        is_constant = equal_constants(parts) and not (len(parts) == 1 and is_device_name(parts[0]))
+        is_fresh = bool(writers) or not (sent and sent.stored)
+        if is_constant or (is_fresh and self._holds_adopted(parts[0])):
             replica_set.note(key, rule.label, "deleted" if parts[0] is MISSING else "one value for all devices")
             return [functools.partial(self._store, key, parts[0])]
+        if is_fresh and self._views.occur_in(parts[0]):
+            replica_set.note(key, rule.label, "one value for all devices")
+            return [functools.partial(self._store_views, key, MISSING if writers else before, parts[0])]
         return self._plan_merged(
             key, rule, sent, before, StoredValue(parts, replica_set.devices, refers), bool(writers)
         )
@@ -157,16 +161,19 @@ class AttributeWrites:
             value = old
         self._store(key, value)
 
-    def _only_device_0_will_do(self, value: Any) -> bool:
-        """It is tied to members of the model, from which the other devices' values would drift apart."""
+    def _holds_adopted(self, value: Any) -> bool:
+        """It is tied to new members of the model, which are device 0's."""
+        adopted = self._structure.adopted
         try:
-            if (adopted := self._structure.adopted) and references.Tracer(lambda node: id(node) in adopted).trace(
-                value
-            ):
-                return True
+            return bool(adopted) and references.Tracer(lambda node: id(node) in adopted).trace(value)
         except TooLarge:
             return False
-        return self._views.occur_in(value)
+
+    def _store_views(self, key: Key, old: Any, value: Any) -> None:
+        """The other devices' views would go stale. So they get copies of device 0's for each call."""
+        has_container = any(map(is_mutable, visit(value, tuples_only=True).values()))
+        stored = StoredValue([], self._replica_set.devices, refers=True) if has_container else None
+        self._store(key, old if refill(old, value) else value, stored)
 
     def _plan_merged(
         self, key: Key, rule: rules.Rule, sent: SentValue | None, before: Any, stored: StoredValue, rebound: bool
@@ -188,7 +195,7 @@ class AttributeWrites:
         # Replicas that run again have the values of their last run.
         went_on = sent.stored if sent and sent.source is not None else earlier
         known = went_on.tensors if went_on and not (sent and sent.tensors) else sent.tensors if sent else {}
-        merger = Merger(stored, known, went_on.containers if went_on else {}, self._call, judge)
+        merger = Merger(stored, known, went_on, self._call, judge)
         try:
             shown = merger.merge(parts, MISSING if rebound else before)
         except TooLarge:
@@ -201,10 +208,13 @@ class AttributeWrites:
             merger.firsts, merger.means = [] if is_length else [*merger.firsts, *merger.means], []
             stored = StoredValue(parts[:1], stored.devices, stored.refers)
             stored.merges = earlier.merges + 1 if earlier else 1
-            shown = Merger(stored, {}, {}, self._call, lambda path, tensors: None).merge(stored.parts)
+            shown = Merger(stored, {}, None, self._call._replace(shown={}), lambda path, tensors: None).merge(
+                stored.parts
+            )
         else:
             replica_set.note(key, rule.label, _describe_merge(stored))
         if not rule.declared:
+            advice.announce_leaves(site, stored.recent if rebound else ())
             advice.announce(site, merger.means, merger.firsts, stored.merges)
         if rule.private and not rebound and (origin := replica_set.snapshot.origin_of(key)) is not shown:
             stored.origin = origin
