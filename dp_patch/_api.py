@@ -85,7 +85,7 @@ def explain(model: nn.Module) -> Report:
 
 
 def release(model: nn.Module) -> None:
-    """Settle the state onto the source, deliver held gradients, and free the replicas. The model stays usable.
+    """Leave plain values on the source, deliver held gradients, and free the replicas. The model stays usable.
 
     Args:
         model: a ``DataParallel``, the module that it wraps, or a module that contains either.

@@ -2,6 +2,7 @@
 
 import ast
 import re
+import textwrap
 from pathlib import Path
 
 import pytest
@@ -67,3 +68,9 @@ def test_private_names_of_torch_and_cpython_stay_in_their_files():
     private = re.compile(r"\btorch\._(?!_)|\bsys\._|getrefcount|\bctypes\b|\bgc\.")
     others = [path for path in FILES if part_of(path) not in ("_torch", "_python", "testing")]
     assert [str(path) for path in others if private.search(path.read_text())] == []
+
+
+@pytest.mark.parametrize("way", ["_replicas", "_exact"])
+def test_the_manual_shows_each_way_s_function_as_it_is(way):
+    body = textwrap.dedent((PACKAGE / way / "call.py").read_text().rpartition('"""\n')[2])
+    assert f"```text\n{body}```" in (Path(__file__).parents[1] / "docs/architecture.md").read_text()

@@ -116,17 +116,17 @@ def _enter_compiled_code(wrapped: Callable[..., Any], callback: Any, /, *args: A
     return entries.switch_compiler(wrapped, callback, *args)
 
 
-def _patch_function(home: ModuleType, name: str, replacement: Callable[..., Any], modules: list[ModuleType]) -> None:
+def _patch_function(origin: ModuleType, name: str, replacement: Callable[..., Any], modules: list[ModuleType]) -> None:
     in_torch = [
-        module for module in (home, _torch.parallel_module("data_parallel"), nn.parallel) if name in vars(module)
+        module for module in (origin, _torch.parallel_module("data_parallel"), nn.parallel) if name in vars(module)
     ]
-    others = [module for module in modules if _namespace(module).get(name) is getattr(home, name)]
+    others = [module for module in modules if _namespace(module).get(name) is getattr(origin, name)]
     bindings = {id(module): module for module in (*in_torch, *others)}.values()
     if all(_torch.is_stock(without_our_wrapper(getattr(module, name))) for module in bindings):
         for module in bindings:
             _patches.wrap(module, name, replacement)
     else:
-        _patches.divert(home, name, replacement)
+        _patches.divert(origin, name, replacement)
 
 
 def _namespace(module: ModuleType) -> dict[str, Any]:

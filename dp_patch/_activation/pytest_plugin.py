@@ -26,7 +26,7 @@ def dp_patch_enabled(request: "pytest.FixtureRequest") -> Iterator[None]:
     """Enable dp_patch for this test, with the options of its ``dp_patch`` marker."""
     options = _marked(request)
     options.pop("devices", None)
-    # Disabling settles state across the devices, so they have to outlast the patch.
+    # Disabling gathers state from the devices, so they have to outlast the patch.
     if "dp_patch_devices" in request.fixturenames:
         request.getfixturevalue("dp_patch_devices")
     with dp_patch.enabled(**options):

@@ -39,7 +39,7 @@ def enable(**options: str) -> None:
 
 
 def disable() -> None:
-    """Settle all state onto the wrapped modules, deliver held gradients, and restore torch."""
+    """Leave plain values on the wrapped modules, deliver held gradients, and restore torch."""
     _switch_to(None)
 
 

@@ -27,7 +27,7 @@ def attributes_of(module: nn.Module) -> Table:
 
 
 class TableLayout:
-    """Where the children, the parameters or the buffers of a tree are registered. It holds none of them.
+    """Where the children, the parameters or the buffers of a model are registered. It holds none of them.
 
     Attributes:
         owners, names: the module and the name of each entry.
@@ -80,7 +80,7 @@ class TableLayout:
 
 
 class ModuleLayout:
-    """The modules of a tree, each once, in the order of ``modules()``. It refers to them weakly.
+    """The modules of a model, each once, in the order of ``modules()``. It refers to them weakly.
 
     Attributes:
         rebuilt: the modules that override replication, and so are replicated afresh on every call.

@@ -240,7 +240,7 @@ def release_all() -> None:
         for pool in list(live):
             pool.release()
             pool.channel.held = held.HeldGradients()  # graphs from before must not hold anything any more
-        materialize(list(module_data.with_stored.values()))  # also those that have left their tree
+        materialize(list(module_data.with_stored.values()))  # also those that have left their model
 
 
 def release_if_disabled() -> None:

@@ -1,6 +1,6 @@
 """Making what points at one module tree point at another.
 
-Translation has two steps. A ``Tracer`` finds the objects inside a value that lead to a member of the tree.
+Translation has two steps. A ``Tracer`` finds the objects inside a value that lead to a member of the model.
 A ``Translator`` then copies exactly those, so that everything else stays shared.
 """
 
@@ -154,7 +154,7 @@ def _can_copy(value: object) -> bool:
 
 
 def is_helper(value: object, is_member: Callable[[object], bool]) -> bool:
-    """Whether this is an object that directly holds a member of the tree, and should follow the replica."""
+    """Whether this is an object that directly holds a member of the model, and should follow the replica."""
     if _kind_of(value, ()) or is_tensor(value) or is_member(value):
         return False
     fields = list(fields_of(value).values())
@@ -197,7 +197,7 @@ class SearchedContainers:
 
 
 class Tracer:
-    """Finds the ways from values to the tree. It looks into each object once, however many values hold it.
+    """Finds the ways from values to the model. It looks into each object once, however many values hold it.
 
     Args:
         is_member: recognises the ends of the ways.
@@ -206,7 +206,7 @@ class Tracer:
         searched: for skipping the earlier items of long containers.
 
     Attributes:
-        route: the objects that lead to the tree, by id.
+        route: the objects that lead to the model, by id.
         kinds: for those that it has looked into, how they are copied.
     """
 
@@ -225,7 +225,7 @@ class Tracer:
         self._too_large: dict[int, Any] = {}
 
     def trace(self, value: Any, *, may_be_helper: bool = False) -> bool:
-        """Whether ``value`` leads to the tree. ``may_be_helper`` is for one that nobody has judged yet.
+        """Whether ``value`` leads to the model. ``may_be_helper`` is for one that nobody has judged yet.
 
         Raises:
             TooLarge: beyond the limits.
@@ -284,7 +284,7 @@ def _is_long(value: Any) -> bool:
 
 
 class Translator:
-    """Copies routes onto another tree.
+    """Copies routes onto another model.
 
     Attributes:
         made: each object that was copied, with its copy, by the original's ``id``.

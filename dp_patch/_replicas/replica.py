@@ -230,7 +230,7 @@ class Replica:
         self._unbased.add(position)
 
     def _rebuild(self, position: int, source: nn.Module) -> None:
-        """Let a module that overrides replication make its replica, and fit that into the tree."""
+        """Let a module that overrides replication make its replica, and fit that in."""
         self.index.pop(id(self.modules[position]), None)
         self.modules[position] = replica = _torch.replicate_one(source)
         if replica is source:

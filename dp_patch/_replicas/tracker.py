@@ -38,7 +38,7 @@ class Needs:
     """An attribute that each replica needs its own version of."""
 
     data: bool  # it holds tensors, devices or per-device values, or has a rule
-    refers: bool  # it leads to the tree
+    refers: bool  # it leads to the model
 
 
 @dataclass
@@ -74,7 +74,7 @@ class Snapshot:
     def tracer(
         self, known: dict[int, Any] | None = None, searched: references.SearchedContainers | None = None
     ) -> references.Tracer:
-        """For the ways from values to the tree."""
+        """For the ways from values to the model."""
 
         def is_end(node: object) -> bool:
             return self.is_member(node) or id(node) in self.private_containers
@@ -89,7 +89,7 @@ class SourceTracker:
         rules: each module's declared rules.
         shared: the objects that all replicas share, by module and name.
         unchecked: the containers among them that have not been through a call yet.
-        dead_ends: the containers that lead nowhere, inside the values that lead to the tree, by id.
+        dead_ends: the containers that lead nowhere, inside the values that lead to the model, by id.
     """
 
     def __init__(self, root: nn.Module, on_death: Callable[[Any], None]) -> None:
@@ -115,7 +115,7 @@ class SourceTracker:
         self._revision = -1
 
     def snapshot(self) -> Snapshot | None:
-        """None if the tree has another shape by now."""
+        """None if the model has another shape by now."""
         modules = self.module_layout.modules()
         if list(map(type, modules)) != self.module_layout.kinds:
             return None
@@ -154,7 +154,7 @@ class SourceTracker:
         return snapshot
 
     def referring_hooks(self, snapshot: Snapshot) -> list[tuple[int, int, Any]]:
-        """The forward hooks that lead to the tree, each with the place of its table and its key in that."""
+        """The forward hooks that lead to the model, each with the place of its table and its key in that."""
         found, tracer, known = [], snapshot.tracer(searched=self._searched), {}
         for place, hooks in snapshot.hooks:
             kind, position = divmod(place, len(self._copies))

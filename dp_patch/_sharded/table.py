@@ -17,7 +17,7 @@ RULES: dict[object, Rule] = {}
 # Functions that take their arguments as given, since they are about the spread tensor itself and not its values.
 HANDLERS: dict[object, Callable[..., Any]] = {}
 
-_HOMES: dict[str, Any] = {
+_NAMESPACES: dict[str, Any] = {
     "torch": torch,
     "Tensor": Tensor,
     "F": torch.nn.functional,
@@ -29,8 +29,8 @@ _HOMES: dict[str, Any] = {
 
 def functions_named(name: str) -> Iterator[Any]:
     """The functions and methods of this name that this torch has. ``"F.pad"`` looks in one place only."""
-    device_0, _, name = name.rpartition(".")
-    for owner in [_HOMES[device_0]] if device_0 else (torch, Tensor, torch.nn.functional):
+    namespace, _, name = name.rpartition(".")
+    for owner in [_NAMESPACES[namespace]] if namespace else (torch, Tensor, torch.nn.functional):
         found = getattr(owner, name, None)
         if inspect.isdatadescriptor(found):
             yield found.__get__  # type: ignore[union-attr]

@@ -48,8 +48,8 @@ def delete_attribute(wrapper: Any, name: str) -> None:
 
 def list_attributes(wrapper: Any) -> list[str]:
     model = vars(wrapper).get(_torch.CHILDREN, {}).get("module")
-    lent = (name for name in (dir(model) if model is not None else ()) if _model_behind(wrapper, name) is not None)
-    return sorted({*nn.Module.__dir__(wrapper), *lent})
+    models = (name for name in (dir(model) if model is not None else ()) if _model_behind(wrapper, name) is not None)
+    return sorted({*nn.Module.__dir__(wrapper), *models})
 
 
 def _without_the_models_names(name: str) -> Callable[..., Any]:

@@ -1,4 +1,4 @@
-"""Simulated devices for timing: the seams that DataParallel needs, and nothing on each operator."""
+"""Simulated devices for timing: the functions that DataParallel needs, and nothing on each operator."""
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext

@@ -97,7 +97,7 @@ class Translation:
 def _counterparts(
     replica_set: ReplicaSet, replica: Replica, private_containers: dict[int, Any]
 ) -> Callable[[object], Any]:
-    """Finds a replica's stand-in for a member of the source. It must not refer to the tree, which will own it."""
+    """Finds a replica's stand-in for a member of the source. It must not refer to the replica, which will own it."""
     snapshot, aliased = replica_set.snapshot, replica_set.aliased
     lookups = (
         (snapshot.tracker.module_layout.index, replica.modules),

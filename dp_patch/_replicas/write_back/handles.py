@@ -1,4 +1,4 @@
-"""Hook handles, which point at the tables of one module or tensor, and so must be led across to the other tree."""
+"""Hook handles, which point at the tables of one module or tensor, and so must be led across to the other model."""
 
 import copy
 import functools

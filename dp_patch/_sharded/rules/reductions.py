@@ -1,4 +1,4 @@
-"""Operators that reduce axes. Across the split axis, each device reduces its part and home combines the results."""
+"""Operators that reduce axes. Across the split axis, each device reduces its part and device 0 combines them."""
 
 import functools
 import math
