@@ -146,7 +146,7 @@ class Weights:
         for sources, send in ((parameters, transport.send_parameters), (buffers, transport.send_buffers)):
             keys = list(map(id, sources))
             # Device 0 shares the source's memory and version counter, but is a tensor object of its own.
-            columns = zip(map(Tensor.detach, sources), *send(sources, devices), strict=True)
+            columns = zip(map(Tensor.detach, sources), *send(sources, devices, aligned=True), strict=True)
             for key, source, copies in zip(keys, sources, columns, strict=True):
                 self._sent[key] = _Sent(source, _torch.version(source), copies, keys)
                 self._by_storage.setdefault(_torch.storage_key(source), []).append(key)

@@ -20,16 +20,15 @@ _requires_grad, _is_leaf = attrgetter("requires_grad"), attrgetter("is_leaf")
 
 def bind_weights(replica_set: ReplicaSet) -> None:
     transport = replica_set.transport
+    copies = transport.send_parameters(replica_set.snapshot.parameters, replica_set.devices)  # may wait for devices
     with LOCK, _torch.outside_inference_mode(grad=transport.differentiable):
-        rows = zip(_parameters(replica_set, transport), _buffers(replica_set, transport), strict=True)
+        rows = zip(_parameters(replica_set, transport, copies), _buffers(replica_set, transport), strict=True)
         for replica, (parameters, buffers) in zip(replica_set.replicas, rows, strict=True):
             replica.bind(replica_set.snapshot, parameters, buffers)
 
 
-def _parameters(replica_set: ReplicaSet, transport: Transport) -> list[list[Tensor]]:
-    sources, devices = replica_set.snapshot.parameters, replica_set.devices
-    others = transport.send_parameters(sources, devices)
-
+def _parameters(replica_set: ReplicaSet, transport: Transport, others: list[list[Tensor]]) -> list[list[Tensor]]:
+    sources = replica_set.snapshot.parameters
     # Device 0 shares the source's storage and version counter, but is a tensor object of its own.
     rows = [list(map(Tensor.detach, sources)), *others]
     trainable = list(map(_requires_grad, sources))

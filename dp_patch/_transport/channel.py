@@ -9,6 +9,7 @@ from torch import Tensor
 
 from dp_patch._common import options
 from dp_patch._common.call_log import CallLog
+from dp_patch._transport.alignment import offsets_in_stock, send_aligned
 from dp_patch._transport.copies import bytes_in, send
 from dp_patch._transport.held import HeldGradients
 from dp_patch._transport.kept import KeptCopies
@@ -25,22 +26,26 @@ class Transport:
     kept: KeptCopies | None  # only weights that changed are sent
     log: CallLog
 
-    def send_parameters(self, sources: Sequence[Tensor], devices: Sequence[torch.device]) -> list[list[Tensor]]:
-        """Copies without a graph, for each device after the first."""
-        everything = bytes_in(sources) * (len(devices) - 1)
-        if self.kept:
-            rows, sent = self.kept.refresh(sources, devices)
-            sent_bytes = bytes_in(sent)
-        else:
-            rows, sent_bytes = send(sources, devices), everything
-        self.log.bytes_sent += sent_bytes
-        self.log.bytes_skipped += everything - sent_bytes
+    def send_parameters(
+        self, sources: Sequence[Tensor], devices: Sequence[torch.device], *, aligned: bool = False
+    ) -> list[list[Tensor]]:
+        """Copies without a graph, for each device after the first.
+
+        They are packed as stock packs all of a model's. One who sends a part of the model needs them ``aligned``.
+        """
+        if not self.kept:
+            return self.send_buffers(sources, devices, aligned=aligned)
+        rows, sent = self.kept.refresh(sources, devices, [0] * len(sources) if aligned else offsets_in_stock(sources))
+        self.log.bytes_sent += bytes_in(sent)
+        self.log.bytes_skipped += bytes_in(sources) * (len(devices) - 1) - bytes_in(sent)
         return rows
 
-    def send_buffers(self, sources: Sequence[Tensor], devices: Sequence[torch.device]) -> list[list[Tensor]]:
+    def send_buffers(
+        self, sources: Sequence[Tensor], devices: Sequence[torch.device], *, aligned: bool = False
+    ) -> list[list[Tensor]]:
         """As for parameters, but never skipped."""
         self.log.bytes_sent += bytes_in(sources) * (len(devices) - 1)
-        return send(sources, devices)
+        return (send_aligned if aligned else send)(sources, devices)
 
     def close_after(self, outputs: Iterable[Tensor]) -> None:
         """If this call ends a ``no_sync`` window, let a backward through any of these deliver what is held."""

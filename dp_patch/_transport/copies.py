@@ -9,24 +9,27 @@ from torch.nn.parallel import comm
 
 from dp_patch import _torch
 
+BUCKET_BYTES = 10 * 1024 * 1024  # as in stock
+
 _nbytes = attrgetter("nbytes")
 
 
-def send(tensors: Sequence[Tensor], devices: Sequence[torch.device]) -> list[list[Tensor]]:
+def send(tensors: Sequence[Tensor], devices: Sequence[torch.device], bucket: int = BUCKET_BYTES) -> list[list[Tensor]]:
     """Copies without a graph, for each device after the first. They may be slices of shared buckets."""
     if not tensors or len(devices) == 1:
         return [[] for _ in devices[1:]]
     indices = [device.index for device in devices]
     with _torch.outside_inference_mode(grad=False):
         if all(map(Tensor.numel, tensors)) and not any(map(Tensor.is_complex, tensors)):
-            rows = comm.broadcast_coalesced(tensors, indices)[1:]
+            rows = comm.broadcast_coalesced(tensors, indices, bucket)[1:]
             # Where device 0 is listed twice, a tensor that fills a bucket alone comes back as itself.
             repeated = (index == indices[0] for index in indices[1:])
             return [list(map(Tensor.clone, row)) if again else row for row, again in zip(rows, repeated, strict=True)]
         # The broadcast forgets the shapes of empty tensors. And it sends complex ones as pairs of reals,
         # which can only be viewed as complex again if nothing of odd length precedes them in the bucket.
-        real = send([tensor for tensor in tensors if tensor.numel() and not tensor.is_complex()], devices)
-        pairs = send([torch.view_as_real(t.resolve_conj()) for t in tensors if t.numel() and t.is_complex()], devices)
+        real = send([tensor for tensor in tensors if tensor.numel() and not tensor.is_complex()], devices, bucket)
+        as_pairs = [torch.view_as_real(own.resolve_conj()) for own in tensors if own.numel() and own.is_complex()]
+        pairs = send(as_pairs, devices, bucket)
         return [_interleave(tensors, *row) for row in zip(real, pairs, devices[1:], strict=True)]
 
 

@@ -1,27 +1,39 @@
 """Comparing the bits of tensors on different devices without moving them.
 
 Version counters cannot do this: fused optimizers, ``.data`` and ``vector_to_parameters`` all write past them.
-A fingerprint is 64 bits, depends on the position of every word, and is computed on the tensor's own device.
+A fingerprint is 64 bits, and is computed on the tensor's own device. The tensor's bytes, in rows, are multiplied by a
+fixed matrix of random bytes. That is exact, reads them once, and takes one kernel. Each row's products are then
+scrambled with its number, and summed.
 """
 
+import contextlib
 from collections.abc import Iterator, Sequence
+from itertools import accumulate
 from operator import attrgetter
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from dp_patch import _torch
 
-_ROW_WORDS = 1024
-# Hashing a block takes about three times its size in scratch memory, so blocks scale with the model.
+_ROW_BYTES = 1024  # so that a row's products are exact in float32 too
+_KEY_COLUMNS = 8  # each lets a change pass once in 256 times
+_TILE_BYTES = 32 * _ROW_BYTES  # cuBLAS refuses some other numbers of rows
+# Smaller tensors are joined first. From this size on, that would take longer than a kernel of their own.
+_READ_IN_PLACE = 1 << 22
+# Joining needs scratch memory, so blocks scale with the model.
 _BLOCK_BYTES_RANGE = (1 << 16, 1 << 25)
 _BLOCKS_PER_MODEL = 4
 _MOST_BYTES_COPIED = 1 << 20
 _MOST_NUMBERS_READ = 64
 # Odd multipliers with well-spread bits, from the SplitMix64 generator, as signed integers.
 _MULTIPLIERS = (0xBF58476D1CE4E5B9 - (1 << 64), 0x94D049BB133111EB - (1 << 64))
+_JOINED_AS_THEY_ARE = (torch.float32, torch.float16, torch.bfloat16, torch.float64)
 
 form_of = attrgetter("dtype", "shape")
+
+_multiplies_bytes: dict[torch.device, bool] = {}
 
 
 def can_fingerprint(tensor: Tensor) -> bool:
@@ -29,62 +41,136 @@ def can_fingerprint(tensor: Tensor) -> bool:
     return plain and tensor.layout is torch.strided and not (tensor.is_quantized or tensor.is_nested or tensor.is_meta)
 
 
+class _Piece(NamedTuple):
+    """A tensor, or a range of its bytes, and the zeros that fill its last row."""
+
+    position: int
+    span: slice | None
+    padding: int
+
+
+class _Constants(NamedTuple):
+    """What a plan keeps on one device."""
+
+    key: Tensor
+    weights: Tensor
+    zeros: dict[tuple[torch.dtype, int], Tensor]
+    last_rows: Tensor | None
+
+
 class Plan:
     """How to fingerprint lists of tensors of given dtypes and shapes in few kernels.
 
     Attributes:
-        order: the positions of the tensors, in the order of their fingerprints.
+        order: for each fingerprint, the position of its tensor. A large tensor has several, and an empty one none.
     """
 
     def __init__(self, tensors: Sequence[Tensor]) -> None:
         low, high = _BLOCK_BYTES_RANGE
-        self._block_bytes = min(high, max(low, sum(tensor.nbytes for tensor in tensors) // _BLOCKS_PER_MODEL))
-        alike: dict[object, list[int]] = {}
-        for position, form in enumerate(map(form_of, tensors)):
-            alike.setdefault(form, []).append(position)
-        self._groups: list[list[int]] = []
-        for positions in alike.values():
-            step = max(1, self._block_bytes // max(1, tensors[positions[0]].nbytes))
-            self._groups += [positions[start : start + step] for start in range(0, len(positions), step)]
-        self.order = [position for group in self._groups for position in group]
+        limit = min(high, max(low, sum(tensor.nbytes for tensor in tensors) // _BLOCKS_PER_MODEL))
+        blocks = list(_blocks_of(tensors, limit))
+        self._blocks = [(dtype, _padded(pieces)) for dtype, pieces in blocks]
+        sizes = [size for _, pieces in blocks for _, _, size in pieces]
+        pieces = [piece for _, own in self._blocks for piece in own]
+        self.order = [piece.position for piece in pieces]
+        self._ends = list(accumulate(size + piece.padding for size, piece in zip(sizes, pieces, strict=True)))
+        self._constants: dict[torch.device, _Constants] = {}
 
     def fingerprints(self, tensors: Sequence[Tensor]) -> Tensor:
-        """One int64 for each of these tensors, which are on one device."""
-        with _torch.outside_inference_mode(grad=False), torch.autocast(tensors[0].device.type, enabled=False):
-            weights = _scramble(torch.arange(1, _ROW_WORDS + 1, device=tensors[0].device)) * 2 + 1
-            return torch.cat([self._hash(list(map(tensors.__getitem__, group)), weights) for group in self._groups])
+        """One int64 for each entry of ``order``. The tensors are on one device."""
+        device = tensors[0].device
+        with _torch.outside_inference_mode(grad=False), torch.autocast(device.type, enabled=False):
+            if not self.order:
+                return torch.zeros(0, dtype=torch.int64, device=device)
+            own = self._constants.get(device) or self._constants.setdefault(device, self._constants_on(device))
+            products = [_product(_joined(tensors, *block, own.zeros), own.key) for block in self._blocks]
+            rows = (torch.cat(products) * own.weights).sum(1)
+            rows = _scramble(rows.add_(torch.arange(len(rows), device=device), alpha=_MULTIPLIERS[0]))
+            if own.last_rows is None:
+                return rows.sum(0, keepdim=True)
+            totals = rows.cumsum(0)[own.last_rows]
+            return totals.diff(prepend=totals.new_zeros(1))
 
-    def _hash(self, group: list[Tensor], weights: Tensor) -> Tensor:
-        if group[0].numel() == 0:
-            return weights.new_zeros(len(group))
-        # Words of at most 32 bits are widened to 64, so no change can vanish in the overflow.
-        sums = [(block * weights[: block.shape[2]]).sum(2) for block in self._blocks(_as_words(group))]
-        if len(sums) == 1 and sums[0].shape[1] == 1:
-            return sums[0][:, 0]
-        rows = torch.cat(sums, 1)
-        return _scramble(rows + _scramble(torch.arange(rows.shape[1], device=rows.device))).sum(1)
-
-    def _blocks(self, words: Tensor) -> Iterator[Tensor]:
-        """Views of shape (tensors, rows, words in a row) that cover ``words``."""
-        whole = words.shape[1] - words.shape[1] % _ROW_WORDS
-        step = self._block_bytes // 4 // _ROW_WORDS * _ROW_WORDS
-        for start in range(0, whole, step):
-            yield words[:, start : min(start + step, whole)].unflatten(1, (-1, _ROW_WORDS))
-        if whole < words.shape[1]:
-            yield words[:, None, whole:]
+    def _constants_on(self, device: torch.device) -> _Constants:
+        noise = _scramble(torch.arange(1, _ROW_BYTES + _KEY_COLUMNS + 1, device=device))
+        key = noise[:_ROW_BYTES].view(torch.int8).view(_KEY_COLUMNS, _ROW_BYTES).t()  # the layout that cuBLAS wants
+        blank = torch.zeros(_TILE_BYTES + _ROW_BYTES, dtype=torch.int8, device=device)
+        paddings = {(dtype, piece.padding) for dtype, pieces in self._blocks for piece in pieces if piece.padding}
+        zeros = {(dtype, size): blank[:size].view(dtype) for dtype, size in paddings}
+        last_rows = [end // _ROW_BYTES - 1 for end in self._ends]
+        ends = torch.tensor(last_rows, device=device) if len(last_rows) > 1 else None
+        return _Constants(key, noise[_ROW_BYTES:] | 1, zeros, ends)
 
 
-def _as_words(group: list[Tensor]) -> Tensor:
-    """One row of integers for each tensor, in logical order, so that the memory format plays no part."""
-    joined = group[0] if len(group) == 1 else (torch.cat if group[0].ndim else torch.stack)(group)
-    flat = joined.detach().resolve_conj().resolve_neg().contiguous().view(-1)
+_Sized = tuple[int, slice | None, int]  # a piece, with its size in place of its padding
+
+
+def _blocks_of(tensors: Sequence[Tensor], limit: int) -> Iterator[tuple[torch.dtype, list[_Sized]]]:
+    """The pieces that are multiplied in one kernel, and the dtype in which they are joined."""
+    filling: dict[torch.dtype, list[_Sized]] = {}
+    sizes: dict[torch.dtype, int] = {}
+    for position, tensor in enumerate(tensors):
+        size, dtype = tensor.nbytes, tensor.dtype
+        in_place = size - size % _TILE_BYTES if size >= _READ_IN_PLACE else 0
+        for start in range(0, in_place, _BLOCK_BYTES_RANGE[1]):
+            stop = min(start + _BLOCK_BYTES_RANGE[1], in_place)
+            yield torch.int8, [(position, slice(start, stop), stop - start)]
+        if size == in_place:
+            continue
+        span = slice(in_place, size) if in_place or dtype not in _JOINED_AS_THEY_ARE else None
+        dtype = torch.int8 if span else dtype
+        filling.setdefault(dtype, []).append((position, span, size - in_place))
+        sizes[dtype] = sizes.get(dtype, 0) + size - in_place
+        if sizes[dtype] >= limit:
+            del sizes[dtype]
+            yield dtype, filling.pop(dtype)
+    yield from filling.items()
+
+
+def _padded(block: list[_Sized]) -> list[_Piece]:
+    """No row holds bytes of two tensors, and the block is a whole number of tiles."""
+    pieces = [_Piece(position, span, -size % _ROW_BYTES) for position, span, size in block]
+    total = sum(size + -size % _ROW_BYTES for _, _, size in block)
+    return [*pieces[:-1], pieces[-1]._replace(padding=pieces[-1].padding + -total % _TILE_BYTES)]
+
+
+def _joined(
+    tensors: Sequence[Tensor], dtype: torch.dtype, pieces: list[_Piece], zeros: dict[tuple[torch.dtype, int], Tensor]
+) -> Tensor:
+    """The rows of a block."""
+    parts = []
+    for position, span, padding in pieces:
+        parts.append(_bytes_of(tensors[position])[span] if span else tensors[position])
+        if padding:
+            parts.append(zeros[dtype, padding])
+    flat = _bytes_of(_torch.flatten(parts))
+    return (flat.clone() if flat.storage_offset() % 16 else flat).view(-1, _ROW_BYTES)
+
+
+def _bytes_of(tensor: Tensor) -> Tensor:
+    """In logical order, so that the memory format plays no part."""
+    flat = tensor.detach().resolve_conj().resolve_neg().contiguous().view(-1)
     if flat.stride(0) != 1:  # a single element counts as contiguous whatever its stride
         flat = flat.as_strided((1,), (1,))
-    if group[0].nbytes % 4:
-        return flat.view(torch.uint8).view(len(group), -1)
-    if flat.storage_offset() * flat.element_size() % 4:
-        flat = flat.clone()
-    return flat.view(torch.int32).view(len(group), -1)
+    return flat.view(torch.int8)
+
+
+def _product(rows: Tensor, key: Tensor) -> Tensor:
+    """By torch's kernel for bytes, where the device has one and it has proved right. Both ways give the same."""
+    device = rows.device
+    if device not in _multiplies_bytes:
+        sample, _multiplies_bytes[device] = key.t().repeat(4, 1), False
+        with contextlib.suppress(RuntimeError):
+            _multiplies_bytes[device] = torch.equal(_torch.multiply_bytes(sample, key), _float_product(sample, key))
+    if _multiplies_bytes[device]:
+        with contextlib.suppress(RuntimeError):  # cuBLAS has no kernel for this shape
+            return _torch.multiply_bytes(rows, key)
+    return _float_product(rows, key)
+
+
+def _float_product(rows: Tensor, key: Tensor) -> Tensor:
+    """Bytes are exact even in TF32 and bfloat16, whose sums are float32."""
+    return (rows.float() @ key.float()).int()
 
 
 def _scramble(values: Tensor) -> Tensor:
@@ -98,7 +184,7 @@ def bits_of(tensor: Tensor) -> Tensor:
     """For comparing one tensor at two moments: a copy of a small one, and else its fingerprint, if it has one."""
     if not can_fingerprint(tensor) or not tensor.numel():
         return torch.empty(0, device="cpu")
-    return _as_words([tensor]).clone() if tensor.nbytes <= _MOST_BYTES_COPIED else Plan([tensor]).fingerprints([tensor])
+    return _bytes_of(tensor).clone() if tensor.nbytes <= _MOST_BYTES_COPIED else Plan([tensor]).fingerprints([tensor])
 
 
 def same_bits(tensors: Sequence[Tensor]) -> bool:
@@ -111,4 +197,4 @@ def same_bits(tensors: Sequence[Tensor]) -> bool:
         return all(other == first or str(other) == str(first) for other in others)  # NaN is unequal to itself
     plan = Plan(dense[:1])
     fingerprints = [plan.fingerprints([tensor]) for tensor in dense]
-    return len({fingerprint.item() for fingerprint in fingerprints}) == 1
+    return len({tuple(own.tolist()) for own in fingerprints}) == 1

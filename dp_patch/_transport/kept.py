@@ -1,12 +1,14 @@
 """Parameter copies that stay on their devices, and are sent again only when they differ from the source."""
 
+import threading
 from collections.abc import Iterable, Sequence
 from itertools import compress
 
 import torch
 from torch import Tensor
 
-from dp_patch._transport.copies import send
+from dp_patch import _torch
+from dp_patch._transport.alignment import send_aligned
 from dp_patch._transport.fingerprint import Plan, can_fingerprint, form_of
 
 Place = tuple[int, torch.device]  # a device with its rank, since it may be listed twice
@@ -21,22 +23,31 @@ class KeptCopies:
     def __init__(self) -> None:
         self._copies: dict[Place, dict[int, Tensor]] = {}  # by the id of their source
         self._forms: dict[int, object] = {}
-        self._plan: tuple[list[object], Plan] | None = None
+        self._plans: dict[int, tuple[list[object], Plan]] = {}  # by the id of their first source
+        self._members: set[int] = set()
+        self._lock = threading.RLock()  # its own, so that no other model waits for this one's devices
 
     def keep_only(self, sources: Iterable[Tensor]) -> None:
-        """Free the copies of tensors that have left the model."""
-        for key in self._forms.keys() - set(map(id, sources)):
-            self._forget(key)
+        """Let the next :meth:`refresh` free the copies of tensors that have left the model."""
+        self._members = set(map(id, sources))
 
     def refresh(
-        self, sources: Sequence[Tensor], devices: Sequence[torch.device]
+        self, sources: Sequence[Tensor], devices: Sequence[torch.device], offsets: Sequence[int]
     ) -> tuple[list[list[Tensor]], list[Tensor]]:
         """Up-to-date copies for each device after the first, and every tensor that had to be sent for that."""
-        for source in sources:
-            form = form_of(source), type(source)
-            if self._forms.get(id(source)) != form or not can_fingerprint(source):
-                self._forget(id(source))
-                self._forms[id(source)] = form
+        with self._lock, _torch.outside_inference_mode(grad=False):
+            for key in self._forms.keys() - self._members:
+                self._forget(key)
+            for source, offset in zip(sources, offsets, strict=True):
+                form = form_of(source), type(source), offset
+                if self._forms.get(id(source)) != form or not can_fingerprint(source):
+                    self._forget(id(source))
+                    self._forms[id(source)] = form
+            return self._refresh(sources, devices, dict(zip(map(id, sources), offsets, strict=True)))
+
+    def _refresh(
+        self, sources: Sequence[Tensor], devices: Sequence[torch.device], offsets: dict[int, int]
+    ) -> tuple[list[list[Tensor]], list[Tensor]]:
         places = list(enumerate(devices))[1:]
         rows = [self._copies.setdefault(place, {}) for place in places]
         self._drop_stale(sources, [row for row in rows if row])
@@ -48,7 +59,8 @@ class KeptCopies:
                 groups.setdefault((source.requires_grad, lacking), []).append(source)
         sent: list[Tensor] = []
         for (_, lacking), group in groups.items():
-            fresh = send(group, [devices[0], *(device for _, device in lacking)])
+            targets = [devices[0], *(device for _, device in lacking)]
+            fresh = send_aligned(group, targets, [offsets[id(source)] for source in group])
             for place, copies in zip(lacking, fresh, strict=True):
                 self._copies[place].update(zip(map(id, group), copies, strict=True))
             sent += group * len(lacking)
@@ -72,15 +84,17 @@ class KeptCopies:
         differs = (torch.stack(others) != device_0).any(0).tolist()  # the host sync
         for position in compress(plan.order, differs):
             for row in rows:
-                del row[id(comparable[position])]
+                row.pop(id(comparable[position]), None)
 
     def _plan_for(self, sources: Sequence[Tensor]) -> Plan:
         forms = [self._forms[id(source)] for source in sources]
-        if self._plan is None or self._plan[0] != forms:
-            self._plan = forms, Plan(sources)
-        return self._plan[1]
+        known = self._plans.get(id(sources[0]))  # an exact call may ask for its weights in several buckets
+        if known is None or known[0] != forms:
+            known = self._plans[id(sources[0])] = forms, Plan(sources)
+        return known[1]
 
     def _forget(self, key: int) -> None:
         self._forms.pop(key, None)
+        self._plans.pop(key, None)
         for row in self._copies.values():
             row.pop(key, None)
