@@ -13,9 +13,9 @@ from dp_patch._common.warnings import DataParallelWarning
 
 if TYPE_CHECKING:
     from dp_patch import testing as testing
-    from dp_patch._api import Split, declare, explain, per_device, release, rowwise
+    from dp_patch._api import Split, declare, explain, per_device, release, rowwise, verify
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "DataParallelWarning",
     "Split",
@@ -29,6 +29,7 @@ __all__ = [
     "per_device",
     "release",
     "rowwise",
+    "verify",
 ]
 
 

@@ -19,9 +19,12 @@ from dp_patch._replicas.state import module_data
 from dp_patch._replicas.state.declarations import declare, unmatched
 from dp_patch._replicas.state.materialize import materialize
 from dp_patch._replicas.state.rules import AUTO, Split
+from dp_patch._verify.calls import call_of, wrapped_for_all_devices, wrappers_in
+from dp_patch._verify.check import check
+from dp_patch._verify.report import Verdict
 from dp_patch._wrapper.report import Report, Row, report_of
 
-__all__ = ["Split", "declare", "explain", "per_device", "release", "rowwise"]
+__all__ = ["Split", "declare", "explain", "per_device", "release", "rowwise", "verify"]
 
 
 def per_device(module: nn.Module, name: str) -> list[Any]:
@@ -95,6 +98,25 @@ def release(model: nn.Module) -> None:
         for pool in pools_around(model):
             pool.release()
         materialize(model.modules())
+
+
+def verify(model: nn.Module, /, *args: Any, **kwargs: Any) -> Verdict:
+    """Run ``model(*args, **kwargs)`` on copies, on one device and on all, and compare outputs, gradients and state.
+
+    The model, its gradients and the random generators are left as they were.
+
+    Args:
+        model: a ``DataParallel``, or a module that contains one. Any other module is wrapped for all devices.
+
+    Returns:
+        A report, which is true if they agree. Otherwise it names the first module that differs, and the remedy.
+
+    Example:
+        >>> report = dp_patch.verify(model, images)
+        >>> assert report, report
+    """
+    _require_module("verify", model)
+    return check(call_of(model if wrappers_in(model) else wrapped_for_all_devices(model), args, kwargs))
 
 
 def _require_module(function: str, value: object) -> None:

@@ -110,3 +110,7 @@ def names_added_to(code: CodeType) -> set[str]:
     steps = list(dis.get_instructions(code))
     adds = [place for place, step in enumerate(steps) if step.argrepr == "+=" or step.opname == "INPLACE_ADD"]
     return {step.argval for place in adds for step in steps[place + 1 : place + 3] if step.opname == "STORE_ATTR"}
+
+
+def collect_garbage() -> None:
+    gc.collect()

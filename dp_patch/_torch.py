@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils import _device
+from torch.utils import _device, _python_dispatch
 
 from dp_patch import _python
 
@@ -97,6 +97,7 @@ _REQUIRED = (
     "torch.nn.parallel.scatter_gather:scatter",
     "torch.nn.parallel.scatter_gather:scatter_kwargs",
     "torch.overrides:enable_reentrant_dispatch",
+    "torch.utils._python_dispatch:_disable_current_modes",
     "torch.utils.checkpoint:_checkpoint_hook",
     "torch.utils.hooks:RemovableHandle.remove",
 )
@@ -500,6 +501,48 @@ def generator_of(device: torch.device) -> torch.Generator:
 def state_bytes(generator: torch.Generator) -> bytes:
     state = generator.get_state()
     return _python.bytes_at(state.data_ptr(), state.numel())
+
+
+def generator_key(generator: torch.Generator) -> int:
+    """An operator gets a new Python object for it each time."""
+    return generator._cdata  # type: ignore[attr-defined, no-any-return]
+
+
+# Operators below autograd
+
+DispatchMode: Any = _python_dispatch.TorchDispatchMode
+outside_dispatch_modes: Callable[[], contextlib.AbstractContextManager[Any]] = _python_dispatch._disable_current_modes
+
+
+@functools.cache
+def arguments_of(operator: Any) -> tuple[list[str], list[str]]:
+    """The names of all its arguments, and of those that it writes to."""
+    arguments = operator._schema.arguments if hasattr(operator, "_schema") else ()
+    return [own.name for own in arguments], [
+        own.name for own in arguments if own.alias_info and own.alias_info.is_write
+    ]
+
+
+def is_random(operator: Any) -> bool:
+    return torch.Tag.nondeterministic_seeded in getattr(operator, "tags", ())
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    return isinstance(error, torch.cuda.OutOfMemoryError) or "out of memory" in str(error)
+
+
+def autocast_dtype() -> torch.dtype:
+    return torch.get_autocast_dtype("cuda") if _AUTOCAST_TAKES_DEVICE else torch.get_autocast_gpu_dtype()
+
+
+def leaves_behind(roots: Sequence[Tensor]) -> list[Tensor]:
+    """The tensors whose ``.grad`` a backward from these would add to."""
+    pending, seen = [root.grad_fn for root in roots], set()
+    while pending:
+        if (node := pending.pop()) is not None and node not in seen:
+            seen.add(node)
+            pending += [earlier for earlier, _ in node.next_functions]
+    return [node.variable for node in seen if hasattr(node, "variable")]
 
 
 # Tensor subclasses and modes

@@ -17,6 +17,7 @@ LAYERS = [
     {"_activation"},
     {"_integrations"},
     {"_api"},
+    {"_verify"},
     {"_wrapper"},
     {"_exact", "_replicas"},
     {"_sharded"},

@@ -22,6 +22,7 @@ SIGNATURES = {
     "per_device": "(module, name)",
     "release": "(model)",
     "rowwise": "(function)",
+    "verify": "(model, /, *args, **kwargs)",
 }
 
 

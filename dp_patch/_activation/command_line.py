@@ -2,6 +2,8 @@
 
 import argparse
 import atexit
+import contextlib
+import importlib
 import os
 import sys
 from collections import Counter
@@ -15,6 +17,8 @@ from dp_patch._activation import program, startup
 from dp_patch._common import options as _options
 
 _TAKE_A_VALUE = {"--simulate", *(f"--{option}" for option in _options.CHOICES)}
+_FIRST_CALLS = "dp_patch._verify.first_calls"
+_NO_CALL = "This process called no DataParallel over two or more devices."
 
 
 def main() -> None:
@@ -38,6 +42,8 @@ def main() -> None:
     os.environ.update(inherited)
     if arguments.explain:
         _explain_at_exit()
+    if arguments.verify:
+        _verify_first_calls()
     run()
 
 
@@ -60,6 +66,9 @@ def _parser() -> argparse.ArgumentParser:
         help="send the weights on every call, or only those that changed (default: $DP_PATCH_BROADCAST, else always)",
     )
     parser.add_argument("--explain", action="store_true", help="at exit, print what dp_patch did for each model")
+    parser.add_argument(
+        "--verify", action="store_true", help="compare each wrapper's first call with one device, and print the report"
+    )
     parser.add_argument("--simulate", type=int, metavar="N", help="run on N simulated devices, in place of any GPUs")
     parser.add_argument("--version", action="version", version=f"dp_patch {dp_patch.__version__}")
     return parser
@@ -99,9 +108,24 @@ def _explain_at_exit() -> None:
     atexit.register(report)
 
 
+def _verify_first_calls() -> None:
+    process = os.getpid()
+
+    def start(torch: ModuleType) -> None:
+        with contextlib.suppress(ImportError, AttributeError):  # this torch cannot be patched, as enable() has said
+            importlib.import_module(_FIRST_CALLS).start()
+
+    def report_if_none() -> None:
+        if os.getpid() == process and not (_FIRST_CALLS in sys.modules and sys.modules[_FIRST_CALLS].were_any()):
+            print(f"dp_patch: nothing was verified. {_NO_CALL}", file=sys.stderr)
+
+    wrapt.register_post_import_hook(start, "torch")
+    atexit.register(report_if_none)
+
+
 def _describe(logs: list[Any]) -> str:
     if not logs:
-        return "dp_patch: nothing to report. This process called no DataParallel over two or more devices."
+        return f"dp_patch: nothing to report. {_NO_CALL}"
     from dp_patch._wrapper.report import report_of
 
     reports = Counter(str(report_of([log])) for log in logs)

@@ -56,7 +56,7 @@ def _is_record(value: object) -> bool:
     return not callable(value) and not issubclass(type(value), nn.Module | type(torch))
 
 
-def tensors_among(value: Any) -> list[Tensor]:
+def tensors_among(value: Any, *, in_objects: bool = False) -> list[Tensor]:
     found: list[Tensor] = []
-    map_arguments(lambda tensor: found.append(tensor) or tensor, value)  # type: ignore[func-returns-value]
+    map_arguments(lambda tensor: found.append(tensor) or tensor, value, in_objects=in_objects)  # type: ignore[func-returns-value]
     return found

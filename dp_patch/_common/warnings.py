@@ -48,6 +48,8 @@ class Site(NamedTuple):
 
 _announced: weakref.WeakKeyDictionary[type, set[tuple[str, str]]] = weakref.WeakKeyDictionary()
 _postponed: ContextVar[list[Callable[[], None]] | None] = ContextVar("postponed", default=None)
+# Inside `verify`, whose calls on copies must not use up a warning or appear in a report.
+is_rehearsal = ContextVar("is_rehearsal", default=False)
 
 
 def was_announced(site: Site, topic: str = "") -> bool:
@@ -76,6 +78,8 @@ def warn(message: str) -> None:
 
 
 def _now_or_later(announce: Callable[[], None]) -> None:
+    if is_rehearsal.get():
+        return
     postponed = _postponed.get()
     if postponed is None:
         announce()

@@ -6,12 +6,10 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
-from torch import nn
-
+from dp_patch._integrations.steps import run_step
 from dp_patch._patching import Patches
-from dp_patch._replicas.call import call as call_on_replicas
 from dp_patch._torch import DataParallel
-from dp_patch._wrapper.forward import call_method, drivers, placement_of, run_forward, steps_are_exact
+from dp_patch._wrapper.forward import drivers, placement_of, run_forward, steps_are_exact
 from dp_patch._wrapper.no_sync import no_sync
 
 Wrapped = Callable[..., Any]
@@ -49,15 +47,10 @@ def _redirect(wrapped: Wrapped, module: Any, /, method_name: str) -> Any:
     if wrapper is None or wrapper is module._original_module:
         return wrapped(module, method_name)
 
-    def method(model: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-        return getattr(model, method_name)(*args, **kwargs)
-
     def drive(wrapper: Any, args: Any, kwargs: Any) -> Any:
         drivers[wrapper] = _drive_forward  # the method may call the model
-        model = wrapper.module
-        if steps_are_exact():
-            return call_method(model, getattr(model, method_name), args, kwargs, placement_of(wrapper))
-        return call_on_replicas(model, method, args, kwargs, placement_of(wrapper))
+        on_replicas = None if steps_are_exact() else lambda output: output
+        return run_step(wrapper.module, method_name, args, kwargs, placement_of(wrapper), on_replicas)
 
     def call(*args: Any, **kwargs: Any) -> Any:
         drivers[wrapper] = drive

@@ -9,9 +9,9 @@ from types import ModuleType
 from typing import Any
 
 import torch
-import wrapt
 
 from dp_patch._common.options import value_of
+from dp_patch._integrations.proxy import With
 from dp_patch._patching import Patches
 from dp_patch._torch import DataParallel
 from dp_patch._wrapper.forward import (
@@ -88,19 +88,8 @@ def _drive(accelerator: Any, exactly: bool, wrapper: Any, args: Any, kwargs: Any
 def _with_one_loss(wrapped: Wrapped, trainer: Any, /, *args: Any, **kwargs: Any) -> Any:
     """Only the body of transformers' own method sees one GPU. All that it calls gets the real trainer."""
     if trainer in _exact_trainers:
-        trainer = _With(trainer, args=_With(trainer.args, n_gpu=1))
+        trainer = With(trainer, args=With(trainer.args, n_gpu=1))
     return wrapped(trainer, *args, **kwargs)
-
-
-class _With(wrapt.ObjectProxy):  # type: ignore[type-arg]
-    """An object with some other attributes."""
-
-    def __init__(self, wrapped: Any, **attributes: Any) -> None:
-        super().__init__(wrapped)
-        self._self_attributes = attributes
-
-    def __getattr__(self, name: str) -> Any:
-        return self._self_attributes[name] if name in self._self_attributes else getattr(self.__wrapped__, name)
 
 
 def _generating_step(wrapped: Wrapped, trainer: Any, /, model: Any, *args: Any, **kwargs: Any) -> Any:

@@ -51,7 +51,7 @@ class Pool:
         self._borrowed: weakref.WeakSet[ReplicaSet] = weakref.WeakSet()
         self._awaited: deque[ReplicaSet] = deque()
         live.add(self)
-        if _kept_logs is not None:
+        if _kept_logs is not None and not warnings.is_rehearsal.get():
             _kept_logs.append(self.log)
 
     @contextlib.contextmanager

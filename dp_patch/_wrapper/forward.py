@@ -30,6 +30,8 @@ _FUNCTIONS = ("scatter_kwargs", "replicate", "parallel_apply", "gather")
 # For the wrappers that a framework calls: what does so in place of the forward. None may refer to its wrapper.
 Driver = Callable[[Wrapper, tuple[Any, ...], dict[str, Any]], Any]
 drivers: weakref.WeakKeyDictionary[nn.Module, Driver] = weakref.WeakKeyDictionary()
+# For `--verify`: it gets what `run_forward` is about to do.
+observer: Callable[[Wrapper, tuple[Any, ...], dict[str, Any], bool], None] | None = None
 
 
 @_torch.hidden_from_compiler
@@ -45,6 +47,8 @@ def forward(wrapped: Callable[..., Any], wrapper: Wrapper, /, *args: Any, **kwar
 
 
 def run_forward(wrapper: Wrapper, args: tuple[Any, ...], kwargs: dict[str, Any], *, exactly: bool) -> Any:
+    if observer is not None:
+        observer(wrapper, args, kwargs, exactly)
     if exactly and not is_written_for_replicas(wrapper):
         return _forward_exactly(wrapper.module, args, kwargs, placement_of(wrapper))
     if _has_stock_steps(wrapper):

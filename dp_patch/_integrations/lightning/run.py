@@ -6,7 +6,7 @@ from torch import Tensor
 
 import dp_patch
 from dp_patch._common.placement import Placement
-from dp_patch._wrapper.forward import call_method
+from dp_patch._integrations.steps import run_step
 from dp_patch._wrapper.no_sync import is_inside_no_sync
 
 # Each step, with the precision plugin's context for it.
@@ -32,9 +32,8 @@ def precision_for(strategy: Any, method: str) -> Any:
 
 
 def exact_step(strategy: Any, method: str, args: Any, kwargs: Any) -> Any:
-    module = strategy.lightning_module
     with precision_for(strategy, method):
-        return call_method(module, getattr(module, method), args, kwargs, placement_for(strategy))
+        return run_step(strategy.lightning_module, method, args, kwargs, placement_for(strategy))
 
 
 def placement_for(strategy: Any) -> Placement:

@@ -12,8 +12,8 @@ from lightning_utilities.core.apply_func import apply_to_collection
 
 import dp_patch
 from dp_patch._integrations.lightning import run
+from dp_patch._integrations.steps import run_step
 from dp_patch._patching import Patches
-from dp_patch._replicas.call import call as call_on_replicas
 from dp_patch._wrapper.forward import steps_are_exact
 from dp_patch._wrapper.no_sync import no_sync
 
@@ -96,13 +96,9 @@ def _strategy_class(strategies: Any) -> Any:
 
 def _step_on_replicas(strategy: Any, method: str, args: Any, kwargs: Any) -> Any:
     """As in Lightning 1.9: each number becomes a vector with an entry per device, and the loss is their mean."""
-
-    def step(replica: Any, /, *args: Any, **kwargs: Any) -> Any:
-        output = getattr(replica, method)(*args, **kwargs)
-        return apply_to_collection(output, (numbers.Number, torch.Tensor), _as_vector)
-
+    as_vectors = functools.partial(apply_to_collection, dtype=(numbers.Number, torch.Tensor), function=_as_vector)
     with run.precision_for(strategy, method):
-        output = call_on_replicas(strategy.lightning_module, step, args, kwargs, run.placement_for(strategy))
+        output = run_step(strategy.lightning_module, method, args, kwargs, run.placement_for(strategy), as_vectors)
     return run.with_mean_loss(output) if method == "training_step" else output
 
 

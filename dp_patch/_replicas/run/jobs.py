@@ -4,6 +4,7 @@ import functools
 import threading
 import traceback
 from collections.abc import Callable, Sequence
+from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,6 +15,9 @@ from dp_patch._replicas import running
 from dp_patch._replicas.run import workers
 from dp_patch._replicas.running import RunningReplica
 from dp_patch._replicas.state.batch import Shard
+
+# For `verify`: it is given ((rank, number of replicas), function, *args, **kwargs) on each replica's thread.
+observer: ContextVar[Callable[..., Any] | None] = ContextVar("observer", default=None)
 
 
 @dataclass
@@ -33,13 +37,19 @@ def run_jobs(
 ) -> list[Outcome]:
     state = workers.CallerState(devices)
     outcomes = [Outcome() for _ in modules]
-    rows = zip(outcomes, modules, shards, devices, replicas, strict=True)
+    rows = zip(outcomes, observed(modules), shards, devices, replicas, strict=True)
     jobs: list[workers.Job] = [functools.partial(_run_one, state, number, *row) for number, row in enumerate(rows)]
     if len(jobs) == 1:
         jobs.pop()()
     else:
         workers.run_all(jobs, devices)
     return outcomes
+
+
+def observed(modules: Sequence[Callable[..., Any]]) -> Sequence[Callable[..., Any]]:
+    if (through := observer.get()) is None or len(modules) < 2:
+        return modules
+    return [functools.partial(through, (rank, len(modules)), module) for rank, module in enumerate(modules)]
 
 
 def _run_one(

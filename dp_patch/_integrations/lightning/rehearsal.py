@@ -1,0 +1,52 @@
+"""A copy of a ``LightningModule`` for ``verify``. It sees the trainer, but logs nothing and steps no optimizer."""
+
+import contextlib
+from collections.abc import Callable
+from typing import Any
+
+from dp_patch._integrations.proxy import With
+
+_WITHOUT_EFFECT = ("log", "log_dict", "print", "toggle_optimizer", "untoggle_optimizer", "clip_gradients")
+
+
+def complete(module: Any, twin: Any) -> None:
+    trainer = vars(module).get("_trainer")
+    if trainer is None:
+        return
+    vars(twin).update(dict.fromkeys(_WITHOUT_EFFECT, _nothing))
+    vars(twin).update(
+        _trainer=With(trainer, optimizers=list(map(_idle_optimizer, trainer.optimizers))),
+        manual_backward=lambda loss, *args, **kwargs: loss.backward(*args, **kwargs),
+        toggled_optimizer=_no_context,
+        optimizers=_Each(module.optimizers, _idle_optimizer),
+        lr_schedulers=_Each(module.lr_schedulers, lambda scheduler: With(scheduler, step=_nothing)),
+    )
+
+
+class _Each:
+    """Stands for a method that returns one thing, a list of them, or None."""
+
+    def __init__(self, method: Callable[..., Any], convert: Callable[[Any], Any]) -> None:
+        self._method, self._convert = method, convert
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        found = self._method(*args, **kwargs)
+        return list(map(self._convert, found)) if isinstance(found, list) else found and self._convert(found)
+
+
+def _idle_optimizer(optimizer: Any) -> Any:
+    """The gradients of all backward passes add up, and are compared at the end."""
+    groups = [{**group, "params": []} for group in optimizer.param_groups]
+    return With(optimizer, step=_run_closure, zero_grad=_nothing, toggle_model=_no_context, param_groups=groups)
+
+
+def _run_closure(closure: Callable[[], Any] | None = None, **options: Any) -> Any:
+    return closure() if closure else None
+
+
+def _nothing(*args: Any, **kwargs: Any) -> None:
+    return None
+
+
+def _no_context(*args: Any, **kwargs: Any) -> Any:
+    return contextlib.nullcontext()

@@ -1,0 +1,90 @@
+"""Copying a model and its arguments, so that a call of the copy leaves the model alone."""
+
+import contextlib
+import copy
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from dp_patch import _torch
+from dp_patch._common.arguments import tensors_among
+from dp_patch._common.values import is_atomic, is_tensor
+from dp_patch._common.walk import TooLarge, tensors_in
+from dp_patch._replicas.references import Tracer, Translator
+from dp_patch._replicas.state.hidden import hidden_in
+from dp_patch._replicas.tracker import REGISTRIES
+
+# For frameworks: what a module of some class lacks once it is copied. Each gets the module and its copy.
+completers: dict[type, Callable[[Any, Any], None]] = {}
+
+
+class CannotCopy(Exception):
+    """It names what cannot be copied."""
+
+
+def copy_of(model: nn.Module, args: Any, kwargs: Any) -> tuple[Any, Any, Any]:
+    """Deep copies without graphs, in which closures point at the copy too."""
+    with _torch.outside_inference_mode(grad=False):
+        memo = _without_graphs(model, (args, kwargs))
+        try:
+            copies: tuple[Any, Any, Any] = copy.deepcopy((model, args, kwargs), memo)
+        except Exception as error:
+            if _torch.is_out_of_memory(error):
+                raise
+            raise CannotCopy(f"{_first_uncopyable(model, args, kwargs)} ({error!r:.200})") from error
+        for weight in (*model.parameters(), *model.buffers()):
+            vars(memo.get(id(weight), weight)).update(vars(weight))  # which a parameter's copy leaves out
+    pairs = [(module, memo[id(module)]) for module in model.modules() if id(module) in memo]
+    if len(pairs) < len(list(model.modules())) and not set(copies[0].modules()).isdisjoint(model.modules()):
+        raise CannotCopy("a module whose deep copy is the module itself")
+    _lead_closures_to_the_copy([twin for _, twin in pairs], memo)
+    for kind, complete in completers.items():
+        for module, twin in pairs:
+            if isinstance(module, kind):
+                complete(module, twin)
+    return copies
+
+
+def _without_graphs(model: nn.Module, arguments: Any) -> dict[int, Any]:
+    """A memo for ``deepcopy``, which refuses tensors that have a graph."""
+    values = [value for module in model.modules() for value in vars(module).values() if not is_atomic(value)]
+    held = [tensor for value in values for tensor in (*tensors_in(value).values(), *hidden_in(value))]
+    given = [*tensors_among(arguments), *hidden_in(arguments)]
+    memo = {id(tensor): tensor.detach().clone() for tensor in held if _has_graph(tensor)}
+    with torch.enable_grad():  # an argument stays an inner node, which the forward may edit in place
+        return memo | {id(own): own.detach().clone().requires_grad_().clone() for own in given if _has_graph(own)}
+
+
+def _has_graph(value: Any) -> bool:
+    return is_tensor(value) and not value.is_leaf
+
+
+def _first_uncopyable(model: nn.Module, args: Any, kwargs: Any) -> str:
+    members: list[nn.Module | Tensor] = [*model.modules(), *model.parameters(), *model.buffers()]
+    memo = _without_graphs(model, (args, kwargs)) | {id(member): member for member in members}
+    values = {
+        f"the attribute `{path}.{name}`".replace("`.", "`").replace("`module.", "`"): value
+        for path, module in model.named_modules()
+        for name, value in vars(module).items()
+        if name not in (*REGISTRIES, _torch.NON_PERSISTENT)
+    }
+    values |= {f"the argument `{key}`": value for key, value in (*enumerate(args), *kwargs.items())}
+    for description, value in values.items():
+        try:
+            copy.deepcopy(value, memo)
+        except Exception:
+            return description
+    return "the model"
+
+
+def _lead_closures_to_the_copy(modules: list[nn.Module], memo: dict[int, Any]) -> None:
+    """``deepcopy`` shares functions, with all that they close over."""
+    tracer = Tracer(lambda node: memo.get(id(node), node) is not node)
+    translator = Translator(lambda node: memo[id(node)])
+    for attributes in map(vars, modules):
+        for name, value in list(attributes.items()):
+            with contextlib.suppress(TooLarge):
+                if not is_atomic(value) and name not in REGISTRIES and tracer.trace(value):
+                    attributes[name] = translator.translate(value, tracer)

@@ -1,0 +1,100 @@
+"""Deciding which gaps between two runs are differences, and which are rounding or noise."""
+
+import math
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from dp_patch import _torch
+from dp_patch._common.values import MISSING, is_tensor
+from dp_patch._verify.calls import Call
+from dp_patch._verify.trial import Trial
+from dp_patch._verify.values import TOLERANCES, Gap, gap_between, largest_entry
+
+# A value that should be zero is all rounding. So a scale counts as at least this, and a gradient's as at least this
+# share of the largest gradient's.
+_SMALLEST_SCALE, _SMALLEST_GRADIENT = 0.01, 0.1
+_TIMES_THE_SPREAD = 10
+_CUDNN_LAYERS = (
+    nn.Conv1d,
+    nn.Conv2d,
+    nn.Conv3d,
+    nn.ConvTranspose1d,
+    nn.ConvTranspose2d,
+    nn.ConvTranspose3d,
+    nn.RNNBase,
+)
+
+
+class Difference(NamedTuple):
+    """One place at which two runs differ."""
+
+    kind: str  # a field of `Trial`
+    place: str
+    gap: Gap
+
+
+class Judge:
+    """Compares with one run on one device."""
+
+    def __init__(self, call: Call, expected: Trial) -> None:
+        self._expected, self._least = expected, _coarsest_tolerance(call)
+        largest = max((largest_entry(own) for own in expected.gradients.values() if is_tensor(own)), default=0.0)
+        self._floors = {"outputs": _SMALLEST_SCALE, "state": _SMALLEST_SCALE, "gradients": _SMALLEST_GRADIENT * largest}
+
+    def differences(self, trial: Trial) -> list[Difference]:
+        return [own for own in self._gaps(trial) if self._exceeds(own.gap, self._floors[own.kind])]
+
+    def beyond_spread(self, differences: list[Difference], again: Trial, is_noisy: bool) -> list[Difference]:
+        """Those that are far larger than between two runs on one device. Of true noise, any spread is enough."""
+        spread = {own[:2]: own.gap.size for own in (self.differences(again) if is_noisy else self._gaps(again))}
+        times = math.inf if is_noisy else _TIMES_THE_SPREAD
+        return [own for own in differences if not spread.get(own[:2]) or own.gap.size > times * spread[own[:2]]]
+
+    def describe(self, value: Tensor, expected: Tensor) -> str | None:
+        """None if they agree."""
+        gap = gap_between(value, expected)
+        return gap.description if self._exceeds(gap, _SMALLEST_SCALE) else None
+
+    def unused_weights(self, trial: Trial) -> list[str]:
+        """Those that get zeros where one device gives no gradient."""
+        expected = self._expected.gradients
+        return [place for place, own in trial.gradients.items() if is_tensor(own) and expected.get(place, 0) is None]
+
+    def _gaps(self, trial: Trial) -> Iterator[Difference]:
+        for kind in self._floors:
+            values, expected = getattr(trial, kind), getattr(self._expected, kind)
+            for place in {**expected, **values}:
+                pair = values.get(place, MISSING), expected.get(place, MISSING)
+                yield Difference(kind, place, gap_between(*(_with_zeros(*pair) if kind == "gradients" else pair)))
+
+    def _exceeds(self, gap: Gap, floor: float) -> bool:
+        return gap.size > (gap.tolerance and max(gap.tolerance, self._least) * max(gap.scale, floor))
+
+
+def _with_zeros(one: Any, other: Any) -> tuple[Any, Any]:
+    if one is None and is_tensor(other):
+        return torch.zeros_like(other), other
+    return (one, torch.zeros_like(one)) if other is None and is_tensor(one) else (one, other)
+
+
+def _coarsest_tolerance(call: Call) -> float:
+    """A float32 result is no finer than the arithmetic behind it."""
+    dtypes = {weight.dtype for weight in call.model.parameters()}
+    if torch.is_autocast_enabled():
+        dtypes.add(_torch.autocast_dtype())
+    if _may_use_tf32(call):
+        dtypes.add(torch.float16)  # which has as many digits
+    return max((TOLERANCES.get(dtype, 0.0) for dtype in dtypes), default=0.0)
+
+
+def _may_use_tf32(call: Call) -> bool:
+    if torch.version.cuda is None or torch.cuda.get_device_capability(call.devices[0]) < (8, 0):
+        return False
+    uses_cudnn = any(isinstance(module, _CUDNN_LAYERS) for module in call.model.modules())
+    try:
+        return bool(torch.backends.cuda.matmul.allow_tf32 or (uses_cudnn and torch.backends.cudnn.allow_tf32))
+    except RuntimeError:  # the program has chosen a precision by torch's newer settings
+        return True
