@@ -37,7 +37,7 @@ lint: $(VENV)/.with-dev ## run ruff and mypy
 bench: $(VENV)/.with-bench ## compare the cost with stock's
 	$(BIN)/python -m benchmarks.steps
 	@echo
-	$(BIN)/python -m benchmarks $(BENCH_ARGS)
+	$(BIN)/python -m benchmarks --one-gpu $(BENCH_ARGS)
 
 releases: $(VENV)/.with-dev ## run the frameworks' tests with older releases of Lightning and transformers
 	@set -e; for release in $(RELEASES); do echo "$$release"; case $$release in \
@@ -47,11 +47,12 @@ releases: $(VENV)/.with-dev ## run the frameworks' tests with older releases of 
 matrix: $(VENV)/.with-matrix releases ## run those, and the suite on the oldest and newest torch and Python
 	$(BIN)/nox $(NOX_ARGS)
 
-gpu-check: $(VENV)/.with-dev ## run the suite on real GPUs; a single one stands in for two, as device_ids=[0, 0]
+gpu-check: $(VENV)/.with-dev ## run the suite and the operator checks on real GPUs; a single one stands in for two, as device_ids=[0, 0]
 	@$(BIN)/python -c 'import sys, torch; n = torch.cuda.device_count(); \
 	print("torch", torch.__version__, "sees", [torch.cuda.get_device_name(i) for i in range(n)]); \
 	sys.exit(None if n else "This check needs a GPU. Without one, use: make test")'
-	$(BIN)/python -m pytest $$($(BIN)/python -c 'import torch; print("--one-gpu" * (torch.cuda.device_count() == 1))')
+	set -e; one_gpu=$$($(BIN)/python -c 'import torch; print("--one-gpu" * (torch.cuda.device_count() == 1))'); \
+	for tests in tests tests/operators; do $(BIN)/python -m pytest $$one_gpu $$tests; done
 
 # torch goes in first and alone, or a package that depends on it would choose the version.
 $(VENV)/.with-torch:

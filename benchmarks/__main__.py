@@ -15,6 +15,7 @@ def main(words: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("--plot", type=Path, metavar="PATH", help="write a plot there, as .png, .svg or .pdf")
     parser.add_argument("--simulate", action="store_true", help="measure on simulated devices even if there are GPUs")
+    parser.add_argument("--one-gpu", action="store_true", help="if there is a single GPU, list it several times")
     parser.add_argument("--quick", action="store_true", help="tiny models, only to see that the benchmark runs")
     arguments = parser.parse_args(words)
     if arguments.plot:  # refuse now what would fail after the measurements
@@ -24,7 +25,7 @@ def main(words: Sequence[str] | None = None) -> None:
             parser.error('--plot needs matplotlib: pip install ".[bench]"')
         arguments.plot.parent.mkdir(parents=True, exist_ok=True)
 
-    has_gpus = torch.cuda.device_count() >= 2
+    has_gpus = torch.cuda.device_count() >= (1 if arguments.one_gpu else 2)
     if not has_gpus:
         print("There are fewer than two GPUs, so this measures on simulated devices.", file=sys.stderr)
     results = gpus.run(arguments.quick) if has_gpus and not arguments.simulate else simulated.run(arguments.quick)

@@ -1,4 +1,4 @@
-"""The time of a training step on real GPUs: one device, stock DataParallel, dp_patch and DDP."""
+"""The time of a training step on real GPUs: one device, stock DataParallel, both modes of dp_patch, and DDP."""
 
 import contextlib
 import gc
@@ -22,6 +22,7 @@ from benchmarks.results import Results, Row, show_progress
 
 # The same for every contender, and small enough for one device of 8 GB.
 _ROWS = 32
+_REPEATS = 4
 
 
 class Workload(NamedTuple):
@@ -32,33 +33,37 @@ class Workload(NamedTuple):
 
 
 def run(quick: bool) -> Results:
-    devices = list(range(torch.cuda.device_count()))
+    count = torch.cuda.device_count()
+    devices = list(range(count)) if count > 1 else [0] * _REPEATS
     workloads, share, steps = _workloads(quick), max(2, _ROWS // len(devices)), 1 if quick else 20
-    rows = share * len(devices)
-    contenders = {
+    rows, wrap = share * len(devices), partial(nn.DataParallel, device_ids=devices)
+    contenders: dict[str, tuple[Callable[..., Any], list[int], Any]] = {
         "one device": (lambda net: net, devices[:1], dp_patch.disabled()),
-        "stock": (nn.DataParallel, devices, dp_patch.disabled()),
-        "dp_patch": (nn.DataParallel, devices, dp_patch.enabled(broadcast="always")),
+        "stock": (wrap, devices, dp_patch.disabled()),
+        "dp_patch": (wrap, devices, dp_patch.enabled(mode="replicas", broadcast="always")),
+        "dp_patch, exact": (wrap, devices, dp_patch.enabled(mode="exact", broadcast="always")),
     }
     total = len(contenders) * len(workloads) + 1
     times: dict[str, list[float]] = {name: [] for name in contenders}
     for workload in workloads:
-        for name, (wrap, used, patch) in contenders.items():
+        for name, (own_wrap, used, patch) in contenders.items():
             show_progress(sum(map(len, times.values())), total, f"{workload.name}: {name}")
             with patch:
-                times[name].append(_step_time(workload, wrap, used, rows, steps))
+                times[name].append(_step_time(workload, own_wrap, used, rows, steps))
             gc.collect()
             torch.cuda.empty_cache()
     backend = "nccl" if dist.is_nccl_available() else "gloo"
     show_progress(total - 1, total, f"every workload: DDP over {backend}")
     with tempfile.TemporaryDirectory() as folder:
-        arguments = (len(devices), backend, Path(folder), workloads, share, steps)
-        torch.multiprocessing.spawn(_distributed_process, arguments, nprocs=len(devices))
+        arguments = (count, backend, Path(folder), workloads, rows // count, steps)
+        torch.multiprocessing.spawn(_distributed_process, arguments, nprocs=count)
         times["DDP"] = [float(word) for word in (Path(folder) / "times").read_text().split()]
+    where = f"{count} GPUs" if count > 1 else f"one GPU, as device_ids={devices}"
+    alone = "" if count > 1 else " One GPU shows the cost of launching and no speed-up, and DDP has one process."
     return Results(
-        f"Time of a training step on {len(devices)} GPUs ({torch.cuda.get_device_name(0)})",
+        f"Time of a training step on {where} ({torch.cuda.get_device_name(0)})",
         f"The median of {steps} steps in float32, with {rows} rows a batch over all devices. DDP runs over {backend}. "
-        "dp_patch and DDP accumulate under `no_sync`, which stock lacks.",
+        f"dp_patch and DDP accumulate under `no_sync`, which stock lacks.{alone}",
         [Row(each.name, "ms", {name: times[name][index] for name in times}) for index, each in enumerate(workloads)],
     )
 
@@ -68,9 +73,9 @@ def _workloads(quick: bool) -> list[Workload]:
     resnet50 = partial(resnet, (1,), 2) if quick else partial(resnet, (3, 4, 6, 3), 64)
     tokens = partial(_tokens, 4 if quick else MAX_TOKENS)
     return [
-        Workload("BERT-base", bert, tokens),
+        Workload("BERT-base (large)", bert, tokens),
         Workload("BERT-base, accumulating 8 batches", bert, tokens, batches_per_step=8),
-        Workload("ResNet-50", resnet50, partial(_images, 16 if quick else 224)),
+        Workload("ResNet-50 on 32 pixels (launch-bound)", resnet50, partial(_images, 16 if quick else 32)),
     ]
 
 
@@ -83,7 +88,7 @@ def _images(size: int, rows: int) -> Tensor:
 
 
 def _step_time(workload: Workload, wrap: Callable[..., Any], devices: Sequence[int], rows: int, steps: int) -> float:
-    torch.manual_seed(0)
+    torch.default_generator.manual_seed(0)  # the devices keep seeds of their own, or their dropout would repeat
     model = wrap(workload.model().cuda())
     x, labels = workload.batch(rows).cuda(), torch.randint(CLASSES, (rows,)).cuda()
     optimizer = torch.optim.SGD(model.parameters(), lr=1e-3, momentum=0.9)

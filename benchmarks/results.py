@@ -9,7 +9,13 @@ import torch
 
 import dp_patch
 
-_COLORS = {"one device": "#b8b8b8", "stock": "#e69f00", "dp_patch": "#0072b2", "DDP": "#009e73"}
+_COLORS = {
+    "one device": "#b8b8b8",
+    "stock": "#e69f00",
+    "dp_patch": "#0072b2",
+    "dp_patch, exact": "#56b4e9",
+    "DDP": "#009e73",
+}
 
 
 @dataclass(frozen=True)

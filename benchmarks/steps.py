@@ -2,11 +2,12 @@
 
 import argparse
 import gc
+import math
 import statistics
 import time
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -39,7 +40,7 @@ class Figure(NamedTuple):
 
     def cells(self) -> list[str]:
         verdict = ["", ""] if self.limit is None else [f"{self.limit:.2f}", "yes" if self.holds else "**no**"]
-        return [self.name, *(f"{self.values[way]:.2f}" if way in self.values else "" for way in WAYS), *verdict]
+        return [self.name, *(f"{self.values[way]:.2f}" for way in WAYS), *verdict]
 
     @property
     def holds(self) -> bool:
@@ -82,7 +83,7 @@ def _figures(quick: bool) -> Iterator[Figure]:
 
 def _prepared(workload: Workload, wrap: Callable[[nn.Module], nn.Module]) -> tuple[nn.Module, Callable[[], None]]:
     """The model and its step, which has run once."""
-    torch.manual_seed(0)
+    torch.default_generator.manual_seed(0)  # the devices keep seeds of their own, or their dropout would repeat
     model, x = wrap(workload.model().cuda()), workload.batch().cuda()
     labels = torch.randint(CLASSES, (len(x),)).cuda()
 
@@ -110,7 +111,7 @@ def _host_time(workload: Workload, rounds: int) -> Figure:
 
 
 def _counts(workload: Workload) -> Iterator[Figure]:
-    moved, peaks = {}, {}
+    moved, peaks, loads = {}, {}, {}
     with simulated_devices(DEVICES) as simulation:
         with dp_patch.disabled():
             alone = _peak(_prepared(workload, lambda net: net)[1])
@@ -119,11 +120,26 @@ def _counts(workload: Workload) -> Iterator[Figure]:
                 model, step = _prepared(workload, nn.DataParallel)
                 before, peaks[way] = simulation.bytes_moved, _peak(step) / alone
                 least = 2 * (DEVICES - 1) * sum(parameter.nbytes for parameter in model.parameters())
-                moved[way], shares = (simulation.bytes_moved - before) / least, dp_patch.explain(model).shares
+                moved[way] = (simulation.bytes_moved - before) / least
+                loads[way] = max(dp_patch.explain(model).shares or _shares_of_replicas(model, step)) * DEVICES
                 del model, step
     yield Figure(f"Bytes: {workload.name}", moved, 1.5)
-    yield Figure(f"Load: {workload.name}", {"exact": max(shares) * DEVICES}, 1.15)
+    yield Figure(f"Load: {workload.name}", loads, 1.15)
     yield Figure(f"Peak memory: {workload.name}", peaks, 0.5)
+
+
+def _shares_of_replicas(model: nn.Module, step: Callable[[], None]) -> list[float]:
+    """Of the multiply-adds in linear and convolution layers."""
+    work = [0] * DEVICES
+
+    def count(layer: Any, args: Any, output: Tensor) -> None:
+        work[output.device.index] += output.numel() * math.prod(layer.weight.shape[1:])
+
+    for layer in model.modules():
+        if isinstance(layer, nn.Linear | nn.Conv2d):
+            layer.register_forward_hook(count)
+    step()
+    return [own / sum(work) for own in work]
 
 
 def _peak(step: Callable[[], None]) -> int:

@@ -71,8 +71,11 @@ def assert_exact(script, devices, *, shared=True, **options):
         with Work() if shared else contextlib.nullcontext() as work:
             got = script(wrap)
         assert_equal(got, expected)
-        if shared:
+        if shared and len(set(devices)) > 1:
             work.assert_shared_by(devices)
+        elif shared:  # one GPU stands in for all, so only dp_patch can tell the parts apart
+            shares = dp_patch.explain(wrappers[-1]).shares
+            assert len(shares) > 1 and all(shares), shares
     return dp_patch.explain(wrappers[-1])
 
 

@@ -49,6 +49,15 @@ def test_on_gpus_it_times_one_device_stock_dp_patch_and_ddp(bench):
     assert all(row[name].endswith(" ms") for row in rows for name in ("one device", "stock", "dp_patch", "DDP"))
 
 
+def test_one_gpu_is_listed_several_times_and_both_modes_are_timed(bench, monkeypatch):
+    if not torch.cuda.is_available():
+        pytest.skip("needs a GPU")
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
+    title, rows = bench("--one-gpu")
+    assert "one GPU, as device_ids=[0, 0, 0, 0]" in title
+    assert all(row[name].endswith(" ms") for row in rows for name in ("stock", "dp_patch", "dp_patch, exact", "DDP"))
+
+
 def test_a_plot_that_cannot_be_written_is_refused_before_measuring(main, capsys):
     with pytest.raises(SystemExit):
         main(["--plot", "plot.txt"])

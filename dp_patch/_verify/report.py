@@ -36,7 +36,8 @@ class Verdict:
 
 def agrees(call: Call, has_gradients: bool, excused: Sequence[Difference], unused: Sequence[str]) -> Verdict:
     compared = "outputs, gradients and state" if has_gradients else "outputs and state"
-    lines = [f"{_title(call)}: the {compared} {_way(call)} agree with one device's."]
+    extent = ", as far as they could be compared" if excused else ""
+    lines = [f"{_title(call)}: the {compared} {_way(call)} agree with one device's{extent}."]
     if excused:
         places = _some([_name(own) for own in excused])
         lines.append(f"Not compared, since noise or rounding moves them as far on one device: {places}.")

@@ -133,6 +133,7 @@ def test_noise_is_no_difference_and_hides_none(devices, mode, noise):
     assert verify(layers(noise=noise, wrong=wrong), devices, mode).module == "wrong"
 
 
+@pytest.mark.distinct_devices
 @in_both_modes
 @each("noise", UNREPEATABLE_NOISE)
 def test_noise_that_cannot_be_repeated_is_no_difference_either(devices, mode, noise):

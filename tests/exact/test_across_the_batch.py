@@ -10,8 +10,6 @@ from helpers import FEATURES, ROWS, WIDTH, assert_equal, model_with, rows
 from torch import nn
 from torch.nn.utils import rnn
 
-pytestmark = pytest.mark.distinct_devices
-
 SCRIPTS = {}
 
 

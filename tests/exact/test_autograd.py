@@ -15,8 +15,6 @@ from torch.utils.checkpoint import checkpoint
 
 import dp_patch
 
-pytestmark = pytest.mark.distinct_devices
-
 needs_torchscript = pytest.mark.skipif(not hasattr(torch.jit, "CompilationUnit"), reason="no TorchScript")
 
 BEFORE_THE_HOOK = {

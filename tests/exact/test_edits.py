@@ -7,8 +7,6 @@ from exact_kit import assert_exact, one_step, own_gradients, with_head
 from helpers import ROWS, WIDTH, model_with, rows
 from torch import nn
 
-pytestmark = pytest.mark.distinct_devices
-
 
 def _transposed_in_place(h):
     h.t_()

@@ -7,7 +7,7 @@ from exact_kit import assert_exact, one_step, own_gradients
 from helpers import ROWS, WIDTH, model_with, rows
 from torch import nn
 
-pytestmark = [pytest.mark.distinct_devices, pytest.mark.devices(3)]
+pytestmark = pytest.mark.devices(3)
 
 STEPS, SAMPLES = 5, 6
 

@@ -10,7 +10,7 @@ from torch import nn
 
 from dp_patch._sharded import parts
 
-pytestmark = [pytest.mark.distinct_devices, pytest.mark.devices(3)]
+pytestmark = pytest.mark.devices(3)
 
 SHAPE, STEPS, CHAINS = (6, 4, 3), 14, 25
 

@@ -7,7 +7,7 @@ from exact_kit import is_spread
 from helpers import ROWS, assert_equal, model_with, rows
 from torch import nn
 
-pytestmark = [pytest.mark.distinct_devices, pytest.mark.devices(4)]
+pytestmark = pytest.mark.devices(4)
 
 DRAWS = {
     "dropout": F.dropout,
@@ -50,6 +50,7 @@ def test_rows_that_are_all_on_other_devices_get_fresh_draws(exact):
     assert not torch.equal(first, second)
 
 
+@pytest.mark.distinct_devices
 def test_the_other_devices_generators_are_left_as_they_were(exact):
     before = torch.cuda.get_rng_state(1)
     drawn(F.dropout, exact)

@@ -12,8 +12,6 @@ from torch import nn
 
 import dp_patch
 
-pytestmark = pytest.mark.distinct_devices
-
 
 def kernel(h, scale=1.0):
     """Has no rule."""
@@ -25,6 +23,7 @@ def decorated(h):
     return kernel(h)
 
 
+@pytest.mark.distinct_devices
 def test_each_device_gets_its_part_as_a_plain_tensor(exact):
     seen = []
     look = dp_patch.rowwise(lambda h: seen.append((type(h), h.device.index, torch.cuda.current_device(), len(h))) or h)
@@ -78,6 +77,7 @@ def test_without_it_the_kernel_gathers(devices):
     assert assert_exact(one_step(lambda self, x: kernel(self.layer(x))), devices).gathers
 
 
+@pytest.mark.distinct_devices
 def test_it_splits_an_argument_that_is_still_plain(devices):
     assert_exact(one_step(lambda self, x: dp_patch.rowwise(F.linear)(x, self.layer.weight)), devices)
 

@@ -17,8 +17,6 @@ from torch.overrides import _get_current_function_mode_stack
 
 import dp_patch
 
-pytestmark = pytest.mark.distinct_devices
-
 
 def across(self, x):
     return self.layer(x).softmax(0)
@@ -69,6 +67,7 @@ def test_a_wrapper_inside_an_exact_call_joins_it(devices):
 @pytest.mark.devices(3)
 @pytest.mark.parametrize("ids", [[2, 1, 0], [1, 2], [0, 0], [0, 1, 0, 1]], ids=str)
 @pytest.mark.parametrize("count", [2, 3, 7])
+@pytest.mark.distinct_devices
 def test_any_devices_and_any_number_of_rows(ids, count, devices):
     def script(wrap):
         model = model_with(lambda self, x: self.norm(self.layer(x)) + torch.ones(9).cuda(), norm=nn.BatchNorm1d(9))
@@ -90,6 +89,7 @@ def test_one_row_sends_nothing(simulation):
 
 
 @pytest.mark.parametrize("output_device", [1, -1])
+@pytest.mark.distinct_devices
 def test_another_output_device_gets_whole_tensors(output_device, exact):
     model = model_with(lambda self, x: {"own": [(h := self.layer(x))], "in": types.SimpleNamespace(h=h), "n": 3})
     x = rows()
@@ -101,6 +101,7 @@ def test_another_output_device_gets_whole_tensors(output_device, exact):
     assert_equal(model.layer.bias.grad, torch.full((9,), float(ROWS)).cuda())
 
 
+@pytest.mark.distinct_devices
 def test_arguments_on_the_host_or_on_another_gpu_are_brought_to_device_0(exact):
     model = model_with(lambda self, x, lengths: (self.layer(x), x.device, lengths.device))
     x, lengths, home = rows(), torch.arange(ROWS), torch.device("cuda:0")
@@ -197,6 +198,7 @@ USES = {
 
 
 @pytest.mark.parametrize("use", USES)
+@pytest.mark.distinct_devices
 def test_an_output_behaves_as_a_tensor(use, devices):
     assert_exact(lambda wrap: USES[use](wrap(model_with(by_rows))(rows())), devices)
 

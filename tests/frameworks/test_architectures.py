@@ -10,7 +10,7 @@ pytest.importorskip("diffusers")
 
 from architectures import ARCHITECTURES
 
-pytestmark = [pytest.mark.distinct_devices, pytest.mark.filterwarnings("error::dp_patch.DataParallelWarning")]
+pytestmark = pytest.mark.filterwarnings("error::dp_patch.DataParallelWarning")
 
 
 @pytest.mark.parametrize("name", ARCHITECTURES)
