@@ -687,6 +687,12 @@ def function_of(node: Any) -> type | None:
     return getattr(node, "_forward_cls", None)
 
 
+def broadcast(tensors: Sequence[Tensor], devices: Sequence[int], bucket_bytes: int) -> list[list[Tensor]]:
+    """``comm.broadcast_coalesced``, without its slow search for complex tensors. There must be none."""
+    function = nn.parallel.comm.broadcast_coalesced
+    return (_C._broadcast_coalesced if is_stock(function) else function)(tensors, devices, bucket_bytes)  # type: ignore[no-any-return]
+
+
 def reduce_add(rows: Sequence[Sequence[Tensor]], destination: int) -> Sequence[Tensor]:
     flat = [gradient for row in rows for gradient in row]
     return parallel_module("_functions").ReduceAddCoalesced.apply(destination, len(rows[0]), *flat)  # type: ignore[no-any-return]

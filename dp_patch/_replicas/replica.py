@@ -75,6 +75,8 @@ class Replica:
         self._unbased: set[int] = set()
         self._not_copied: set[int] = set()  # modules that chose to be their own replica
         self._table_watch = _NO_TABLES
+        self._were_tables_edited = False  # since the call began
+        self._has_children = False  # they stay registered between calls, unless a module is made anew for each
         self._holders: list[int] = []
         self._filled: list[Table] = []  # the tables that had anything in them when the call began
         self._watched_too = 0  # how many of those a later watch refers to
@@ -98,8 +100,9 @@ class Replica:
             self.tables[_torch.NON_PERSISTENT][position].update(names)
         for position in self._module_layout.rebuilt:
             self._rebuild(position, sources[position])
-        children = list(map(self.modules.__getitem__, self._module_layout.child_positions))
-        self._module_layout.children.fill(self.tables[_torch.CHILDREN], children)
+        if not self._has_children:
+            children = list(map(self.modules.__getitem__, self._module_layout.child_positions))
+            self._module_layout.children.fill(self.tables[_torch.CHILDREN], children)
 
     def bind(self, snapshot: Snapshot, parameters: Sequence[Tensor], buffers: list[Tensor]) -> None:
         self.parameters, self.buffers = parameters, buffers
@@ -143,6 +146,7 @@ class Replica:
                 replaced.append(self.baseline[position].get(name))
         tables = []
         for place, before in self._table_watch.changes():
+            self._were_tables_edited = True
             number, position = divmod(place, len(self.modules))
             tables.append((TABLES[number], position, before))
             replaced += [before.get(name) for name in differing_names(self._watched[place], before)]
@@ -194,15 +198,25 @@ class Replica:
         for position in self._dirty.union(rebuilt):
             self.dicts[position].clear()
             self.baseline[position], self._mirrored[position] = {}, None
-        for table in filter(None, self._all_tables):
-            table.clear()
+        self._empty_tables()
         if self.translator:
             self.translator.dismantle()
         self.parameters, self.buffers, self.translator, self._table_watch = (), [], None, _NO_TABLES
         self.overridden, self._dirty, self._not_copied = set(), set(), set()
-        self._filled, self._watched_too = [], 0
+        self._filled, self._watched_too, self._were_tables_edited = [], 0, False
         same_classes = list(map(type, self.modules)) == self._module_layout.kinds
         return same_classes and identical(list(map(vars, self.modules)), self.dicts)
+
+    def _empty_tables(self) -> None:
+        self._has_children = not (
+            self._module_layout.rebuilt or self._were_tables_edited or self._table_watch is _NO_TABLES
+        )
+        tables = self._all_tables
+        if self._has_children:  # then we know which are filled. Those of the children come first.
+            parents = sum(map(bool, self.tables[_torch.CHILDREN]))
+            tables = [*self._filled[parents:], *self.tables[_torch.NON_PERSISTENT]]
+        for table in filter(None, tables):
+            table.clear()
 
     def _take_layout(self, layout: TableLayout) -> None:
         """``_former_parameters`` lacks the empty entries of ``_parameters``. Without any, one table serves as both."""

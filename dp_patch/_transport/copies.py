@@ -5,7 +5,6 @@ from operator import attrgetter
 
 import torch
 from torch import Tensor
-from torch.nn.parallel import comm
 
 from dp_patch import _torch
 
@@ -21,7 +20,7 @@ def send(tensors: Sequence[Tensor], devices: Sequence[torch.device], bucket: int
     indices = [device.index for device in devices]
     with _torch.outside_inference_mode(grad=False):
         if all(map(Tensor.numel, tensors)) and not any(map(Tensor.is_complex, tensors)):
-            rows = comm.broadcast_coalesced(tensors, indices, bucket)[1:]
+            rows = _torch.broadcast(tensors, indices, bucket)[1:]
             # Where device 0 is listed twice, a tensor that fills a bucket alone comes back as itself.
             repeated = (index == indices[0] for index in indices[1:])
             return [list(map(Tensor.clone, row)) if again else row for row, again in zip(rows, repeated, strict=True)]

@@ -10,6 +10,7 @@ from torch import nn
 from dp_patch import _torch
 from dp_patch._common import options
 from dp_patch._common.placement import Placement, check_devices
+from dp_patch._common.values import identical
 from dp_patch._exact.arguments import bring_to_device_0
 from dp_patch._exact.call import call as exact_call
 from dp_patch._exact.model import Model
@@ -26,6 +27,7 @@ Wrapper: TypeAlias = "nn.DataParallel[Any]"
 
 _STEPS = ("scatter", "replicate", "parallel_apply", "gather")
 _FUNCTIONS = ("scatter_kwargs", "replicate", "parallel_apply", "gather")
+_last_stock_steps: list[Any] = []
 
 # For the wrappers that a framework calls: what does so in place of the forward. None may refer to its wrapper.
 Driver = Callable[[Wrapper, tuple[Any, ...], dict[str, Any]], Any]
@@ -107,6 +109,8 @@ def steps_are_exact() -> bool:
 
 def is_written_for_replicas(wrapper: Wrapper) -> bool:
     """Whether a subclass or the instance has a step of its own."""
+    if type(wrapper) is _torch.DataParallel and vars(wrapper).keys().isdisjoint(_STEPS):
+        return False
     subclasses = takewhile(lambda kind: kind is not _torch.DataParallel, type(wrapper).__mro__)
     stock = vars(_torch.DataParallel)
     return any(
@@ -119,7 +123,11 @@ def _has_stock_steps(wrapper: Wrapper) -> bool:
     steps = [vars(_torch.DataParallel)[name] for name in _STEPS]
     steps += map(vars(_torch.parallel_module("data_parallel")).get, _FUNCTIONS)
     steps.append(_torch.parallel_module("scatter_gather").scatter)
-    return all(_torch.is_stock(without_our_wrapper(step)) for step in steps) and not is_written_for_replicas(wrapper)
+    if not identical(steps, _last_stock_steps):
+        if not all(_torch.is_stock(without_our_wrapper(step)) for step in steps):
+            return False
+        _last_stock_steps[:] = steps
+    return not is_written_for_replicas(wrapper)
 
 
 def _wants_exact() -> bool:
