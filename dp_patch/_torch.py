@@ -531,8 +531,9 @@ def is_out_of_memory(error: BaseException) -> bool:
     return isinstance(error, torch.cuda.OutOfMemoryError) or "out of memory" in str(error)
 
 
-def autocast_dtype() -> torch.dtype:
-    return torch.get_autocast_dtype("cuda") if _AUTOCAST_TAKES_DEVICE else torch.get_autocast_gpu_dtype()
+def uncompiled() -> contextlib.AbstractContextManager[Any]:
+    """A compiled function that meets a dispatch mode is never compiled again, and neither are others."""
+    return torch.compiler.set_stance("force_eager") if hasattr(torch.compiler, "set_stance") else _AS_IS
 
 
 def leaves_behind(roots: Sequence[Tensor]) -> list[Tensor]:

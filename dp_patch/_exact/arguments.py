@@ -39,7 +39,7 @@ def host_operands_moved(
     return map_operands(lambda tensor: tensor.to(device) if tensor.is_cpu else tensor, (args, kwargs))  # type: ignore[no-any-return]
 
 
-def deliver(output: Any, placement: Placement) -> Any:
+def to_output_device(output: Any, placement: Placement) -> Any:
     """On device 0 the output may stay spread. Any other ``output_device`` gets whole tensors."""
     device = _torch.output_device_of(placement.output_device, placement.devices[0])
     if device == placement.devices[0]:

@@ -4,8 +4,8 @@ from collections.abc import Callable
 from typing import Any
 
 from dp_patch._common.placement import Placement
-from dp_patch._exact.arguments import deliver
-from dp_patch._exact.log import warn_if_heavy
+from dp_patch._exact.arguments import to_output_device
+from dp_patch._exact.log import warn_about_gathers
 from dp_patch._exact.model import Model
 from dp_patch._exact.open_call import open_call
 from dp_patch._exact.run import run
@@ -19,6 +19,6 @@ def call(
     """``function(*args, **kwargs)``, once, with the model's work shared out."""
     with open_call(model, channel, (args, kwargs), placement) as scope:
         output = run(function, args, kwargs, scope, model)
-        warn_if_heavy(scope.log, scope.weights.bytes_needed, (args, kwargs, output))
+        warn_about_gathers(scope.log, scope.weights.bytes_needed, (args, kwargs, output))
         close_window(scope.weights, output)
-    return deliver(output, placement)
+    return to_output_device(output, placement)

@@ -62,7 +62,7 @@ class WorkLog:
         return next((self._paths[id(own)] for own in _torch.running_modules() if id(own) in self._paths), "")
 
 
-def warn_if_heavy(log: WorkLog, weight_bytes: int, arguments_and_output: Any) -> None:
+def warn_about_gathers(log: WorkLog, weight_bytes: int, arguments_and_output: Any) -> None:
     """Compares what was gathered with what replicas would have had to move."""
     total = log.gathered.total()
     if total <= _FLOOR_BYTES:

@@ -38,7 +38,7 @@ def run(function: Any, types: Any, args: Sequence[Any], kwargs: dict[str, Any], 
     if _collect(args, spread) or (kwargs and _collect(kwargs.values(), spread)):
         plain_args, plain_kwargs = map_operands(_plain_if_whole, (args, kwargs))
         return _as_given(run(function, types, plain_args, plain_kwargs, scope), args)
-    if not (spread or rule.is_heavy or rule.writes):
+    if not (spread or rule.is_costly or rule.writes):
         return function(*args, **kwargs)
     if _torch.is_transforming():
         scope.note_transform()
@@ -49,7 +49,7 @@ def run(function: Any, types: Any, args: Sequence[Any], kwargs: dict[str, Any], 
     operation = Operation(function, rule, args, kwargs, scope)
     written = operation.written() if rule.writes else ()
     outside_graph = [parts for parts in spread if not parts.is_in_graph]
-    result = _run_known(operation, args, kwargs, written, by_rule=bool(spread) or rule.is_heavy)
+    result = _run_known(operation, args, kwargs, written, by_rule=bool(spread) or rule.is_costly)
     if written:
         _note_write(operation, written)
     elif outside_graph and not _needs_gradient(result):

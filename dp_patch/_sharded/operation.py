@@ -37,7 +37,7 @@ class Rule:
     Attributes:
         apply: runs it on the parts, or raises :class:`NoRule`.
         positions: of its parameters. A call with any other keyword counts as one of an unknown operator.
-        is_heavy: it is worth splitting plain operands for.
+        is_costly: it is worth splitting plain operands for.
         is_view: its result may share memory with its first operand.
         writes: the parameters that it edits in place. It only reads the others.
         writes_if: it edits them only when this parameter is set.
@@ -45,7 +45,7 @@ class Rule:
 
     apply: Callable[["Operation"], Any]
     positions: Mapping[Key, int]
-    is_heavy: bool = False
+    is_costly: bool = False
     is_view: bool = False
     writes: tuple[Key, ...] = ()
     writes_if: str | None = None
@@ -124,7 +124,7 @@ class Operation:
         if parts is None or not own or own[parts.axis] is None or sum(map(bool, axes.values())) > 1:
             return None
         partition = parts.partition
-        if self.rule.is_heavy and not partition.is_balanced:
+        if self.rule.is_costly and not partition.is_balanced:
             return None
         for key, others in axes.items():
             if not others and isinstance(value := self.get(key), Tensor):
@@ -141,7 +141,7 @@ class Operation:
         return sharing
 
     def choose(self, operands: Sequence[tuple[Tensor, Axes]], *, optional: bool = False) -> Sharing:
-        """Follow the largest spread operand, so that the least has to move. A heavy operator may split a plain one."""
+        """Follow the largest spread operand, so that the least has to move. A costly operator may split a plain one."""
         lead: Parts | None = None
         axis: int | None = None
         for tensor, axes in operands:
@@ -150,8 +150,8 @@ class Operation:
             if axes and (parts := parts_of(tensor)) and (lead is None or _outweighs(parts, lead)):
                 lead, axis = parts, axes[parts.axis]
         if lead is not None and axis is not None:
-            return Sharing(axis, self.scope.balanced(lead.partition) if self.rule.is_heavy else lead.partition)
-        if not self.rule.is_heavy:
+            return Sharing(axis, self.scope.balanced(lead.partition) if self.rule.is_costly else lead.partition)
+        if not self.rule.is_costly:
             raise NoRule
         options = [
             ((tensor, own), axis)

@@ -21,11 +21,11 @@ class Scope:
     moves_host_tensors = False
 
     def choose_split(self, candidates: Sequence[Candidate], optional: bool) -> tuple[int, Partition] | None:
-        """Which candidate to split for a heavy operator, and how. One that is ``optional`` has little work to share."""
+        """Which candidate to split for a costly operator, and how. One that is ``optional`` has little work to share."""
         return None
 
     def balanced(self, partition: Partition) -> Partition:
-        """The partition on which a heavy operator should run, given its operand's."""
+        """The partition on which a costly operator should run, given its operand's."""
         return partition if partition.is_balanced else even_partition(partition.devices, partition.total)
 
     def is_weight(self, tensor: Tensor) -> bool:

@@ -50,6 +50,12 @@ def send_aligned(
     return rows
 
 
+def aligned_clone(copy: Tensor) -> Tensor:
+    """With memory of its own, at the same offset from an aligned address."""
+    gap = copy.storage_offset() % (_ALIGNMENT // copy.element_size())
+    return copy.new_empty(gap + copy.numel())[gap:].view(copy.shape).copy_(copy).data
+
+
 def _sizes_of(tensors: Sequence[Tensor]) -> list[int]:
     """Sparse tensors take no room in a bucket."""
     return [tensor.nbytes if tensor.layout is torch.strided else 0 for tensor in tensors]

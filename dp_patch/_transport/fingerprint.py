@@ -7,7 +7,8 @@ scrambled with its number, and summed.
 """
 
 import contextlib
-from collections.abc import Iterator, Sequence
+import functools
+from collections.abc import Callable, Iterator, Sequence
 from itertools import accumulate
 from operator import attrgetter
 from typing import NamedTuple
@@ -83,8 +84,9 @@ class Plan:
             if not self.order:
                 return torch.zeros(0, dtype=torch.int64, device=device)
             own = self._constants.get(device) or self._constants.setdefault(device, self._constants_on(device))
-            products = [_product(_joined(tensors, *block, own.zeros), own.key) for block in self._blocks]
-            rows = (torch.cat(products) * own.weights).sum(1)
+            bytes_at = functools.lru_cache(1)(lambda position: _bytes_of(tensors[position]))  # which may copy
+            products = [_product(_joined(tensors, bytes_at, *block, own.zeros), own.key) for block in self._blocks]
+            rows = torch.cat(products).view(torch.int64).mul_(own.weights).sum(1)
             rows = _scramble(rows.add_(torch.arange(len(rows), device=device), alpha=_MULTIPLIERS[0]))
             if own.last_rows is None:
                 return rows.sum(0, keepdim=True)
@@ -92,13 +94,13 @@ class Plan:
             return totals.diff(prepend=totals.new_zeros(1))
 
     def _constants_on(self, device: torch.device) -> _Constants:
-        noise = _scramble(torch.arange(1, _ROW_BYTES + _KEY_COLUMNS + 1, device=device))
+        noise = _scramble(torch.arange(1, _ROW_BYTES + _KEY_COLUMNS // 2 + 1, device=device))
         key = noise[:_ROW_BYTES].view(torch.int8).view(_KEY_COLUMNS, _ROW_BYTES).t()  # the layout that cuBLAS wants
         blank = torch.zeros(_TILE_BYTES + _ROW_BYTES, dtype=torch.int8, device=device)
         paddings = {(dtype, piece.padding) for dtype, pieces in self._blocks for piece in pieces if piece.padding}
         zeros = {(dtype, size): blank[:size].view(dtype) for dtype, size in paddings}
         last_rows = [end // _ROW_BYTES - 1 for end in self._ends]
-        ends = torch.tensor(last_rows, device=device) if len(last_rows) > 1 else None
+        ends = torch.tensor(last_rows, device="cpu").to(device, non_blocking=True) if len(last_rows) > 1 else None
         return _Constants(key, noise[_ROW_BYTES:] | 1, zeros, ends)
 
 
@@ -135,16 +137,20 @@ def _padded(block: list[_Sized]) -> list[_Piece]:
 
 
 def _joined(
-    tensors: Sequence[Tensor], dtype: torch.dtype, pieces: list[_Piece], zeros: dict[tuple[torch.dtype, int], Tensor]
+    tensors: Sequence[Tensor],
+    bytes_at: Callable[[int], Tensor],
+    dtype: torch.dtype,
+    pieces: list[_Piece],
+    zeros: dict[tuple[torch.dtype, int], Tensor],
 ) -> Tensor:
     """The rows of a block."""
     parts = []
     for position, span, padding in pieces:
-        parts.append(_bytes_of(tensors[position])[span] if span else tensors[position])
+        parts.append(bytes_at(position)[span] if span else tensors[position])
         if padding:
             parts.append(zeros[dtype, padding])
     flat = _bytes_of(_torch.flatten(parts))
-    return (flat.clone() if flat.storage_offset() % 16 else flat).view(-1, _ROW_BYTES)
+    return (flat.clone() if flat.data_ptr() % 16 else flat).view(-1, _ROW_BYTES)
 
 
 def _bytes_of(tensor: Tensor) -> Tensor:
@@ -159,13 +165,23 @@ def _product(rows: Tensor, key: Tensor) -> Tensor:
     """By torch's kernel for bytes, where the device has one and it has proved right. Both ways give the same."""
     device = rows.device
     if device not in _multiplies_bytes:
-        sample, _multiplies_bytes[device] = key.t().repeat(4, 1), False
-        with contextlib.suppress(RuntimeError):
-            _multiplies_bytes[device] = torch.equal(_torch.multiply_bytes(sample, key), _float_product(sample, key))
+        sample, is_right = key.t().repeat(4, 1), False
+        with _unless_unsupported():
+            is_right = torch.equal(_torch.multiply_bytes(sample, key), _float_product(sample, key))
+        _multiplies_bytes[device] = is_right
     if _multiplies_bytes[device]:
-        with contextlib.suppress(RuntimeError):  # cuBLAS has no kernel for this shape
+        with _unless_unsupported():  # cuBLAS may have no kernel for this shape
             return _torch.multiply_bytes(rows, key)
     return _float_product(rows, key)
+
+
+@contextlib.contextmanager
+def _unless_unsupported() -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        if _torch.is_out_of_memory(error):
+            raise
 
 
 def _float_product(rows: Tensor, key: Tensor) -> Tensor:

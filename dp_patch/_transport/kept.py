@@ -8,10 +8,12 @@ import torch
 from torch import Tensor
 
 from dp_patch import _torch
-from dp_patch._transport.alignment import send_aligned
+from dp_patch._transport.alignment import aligned_clone, send_aligned
 from dp_patch._transport.fingerprint import Plan, can_fingerprint, form_of
 
 Place = tuple[int, torch.device]  # a device with its rank, since it may be listed twice
+
+_OUTDATED = 0  # in a shipment, in place of an id
 
 
 class KeptCopies:
@@ -25,6 +27,7 @@ class KeptCopies:
         self._forms: dict[int, object] = {}
         self._plans: dict[int, tuple[list[object], Plan]] = {}  # by the id of their first source
         self._members: set[int] = set()
+        self._shipments: list[dict[int, int]] = []  # for copies that share buckets: their bytes, by their source's id
         self._lock = threading.RLock()  # its own, so that no other model waits for this one's devices
 
     def keep_only(self, sources: Iterable[Tensor]) -> None:
@@ -51,6 +54,7 @@ class KeptCopies:
         places = list(enumerate(devices))[1:]
         rows = [self._copies.setdefault(place, {}) for place in places]
         self._drop_stale(sources, [row for row in rows if row])
+        self._unpin(rows)
 
         # Frozen and trainable weights get separate buckets, or the former would pin outdated copies of the latter.
         groups: dict[tuple[bool, tuple[Place, ...]], list[Tensor]] = {}
@@ -64,6 +68,7 @@ class KeptCopies:
             for place, copies in zip(lacking, fresh, strict=True):
                 self._copies[place].update(zip(map(id, group), copies, strict=True))
             sent += group * len(lacking)
+            self._shipments.append({id(source): source.nbytes for source in group if can_fingerprint(source)})
         # New tensor objects, because each call gives them a graph of their own.
         return [[row[id(source)].detach() for source in sources] for row in rows], sent
 
@@ -85,6 +90,18 @@ class KeptCopies:
         for position in compress(plan.order, differs):
             for row in rows:
                 row.pop(id(comparable[position]), None)
+
+    def _unpin(self, rows: Sequence[dict[int, Tensor]]) -> None:
+        """One copy keeps its whole bucket alive. So those of a shipment that is mostly outdated leave theirs."""
+        current, shipments, self._shipments = rows[0].keys() if rows else set[int](), self._shipments, []
+        for shipment in shipments:
+            outdated = shipment.keys() - current
+            shipment[_OUTDATED] = sum(map(shipment.pop, outdated))  # which takes in the earlier total
+            if 2 * shipment[_OUTDATED] <= sum(shipment.values()):
+                self._shipments += [shipment] * (len(shipment) > 1)
+                continue
+            for row in rows:
+                row.update({key: aligned_clone(row[key]) for key in shipment if key in row})
 
     def _plan_for(self, sources: Sequence[Tensor]) -> Plan:
         forms = [self._forms[id(source)] for source in sources]

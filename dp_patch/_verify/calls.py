@@ -34,6 +34,7 @@ class Call:
     on_one_device: Run
     on_all_devices: Run
     is_exact: bool
+    dim: int
     name: str = "forward"
 
 
@@ -48,7 +49,16 @@ def call_of(model: nn.Module, args: Any, kwargs: Any, exactly: bool | None = Non
     needs_scatter = not is_exact and any(tensor.is_cpu for tensor in tensors_among((args, kwargs)))
     is_bare = model is wrappers[0] and not (needs_scatter or has_own_forward(model) or is_written_for_replicas(model))
     on_all = _forward if exactly is None else functools.partial(run_forward, exactly=exactly)
-    return Call(model, args, kwargs, devices, _bare if is_bare else _on_first_device, on_all, is_exact)
+    return Call(
+        model,
+        args,
+        kwargs,
+        devices,
+        _bare if is_bare else _on_first_device,
+        on_all,
+        is_exact,
+        wrappers[0].dim if ids else 0,
+    )
 
 
 def wrappers_in(model: nn.Module) -> list[Any]:

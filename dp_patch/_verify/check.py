@@ -1,25 +1,34 @@
 """One comparison, from top to bottom."""
 
+import dataclasses
+
 from dp_patch import _python, _torch
 from dp_patch._common import warnings
+from dp_patch._common.arguments import tensors_among
 from dp_patch._common.values import is_tensor
 from dp_patch._verify import report
 from dp_patch._verify.calls import Call
 from dp_patch._verify.copies import CannotCopy
-from dp_patch._verify.judge import Judge
-from dp_patch._verify.noise import Generators, Noise
+from dp_patch._verify.generators import Generators
+from dp_patch._verify.judge import Difference, Judge, precision_of
+from dp_patch._verify.noise import Noise
 from dp_patch._verify.report import Verdict
 from dp_patch._verify.trace import Culprit, Trace
 from dp_patch._verify.trial import run_trial
+
+_NOISE_NOT_ROUNDING = 0.1  # of an output's scale
 
 
 def check(call: Call) -> Verdict:
     if len(call.devices) < 2:
         remedy = "Give the wrapper two or more device_ids. On one GPU, device_ids=[0, 0] will do."
         return report.unverified(call, "the call runs on one device anyway", remedy)
+    if _has_one_row(call):
+        return report.unverified(call, "one row runs on one device", "Verify a batch with a row for each device.")
     generators, token = Generators(call.devices), warnings.is_rehearsal.set(True)
     try:
-        return _compare(call, generators)
+        with _torch.uncompiled():
+            return _compare(call, generators)
     except CannotCopy as error:
         remedy = "Remove it for this call, or leave it out in the class's __getstate__."
         return report.unverified(call, f"the model cannot be copied: copy.deepcopy fails for {error}", remedy)
@@ -34,33 +43,47 @@ def check(call: Call) -> Verdict:
         _python.collect_garbage()  # a copy that refers to itself would keep its device memory
 
 
+def _has_one_row(call: Call) -> bool:
+    tensors = [own for own in tensors_among((call.args, call.kwargs)) if -own.ndim <= call.dim < own.ndim]
+    return bool(tensors) and all(not own.is_nested and own.shape[call.dim] == 1 for own in tensors)
+
+
 def _compare(call: Call, generators: Generators) -> Verdict:
     noise = Noise()
-    expected, after_one = run_trial(call, call.on_one_device, noise), Generators(call.devices)
+    expected, replay = run_trial(call, call.on_one_device, noise), Noise(noise.record)
     generators.restore()
     try:
-        trial = run_trial(call, call.on_all_devices, Noise(noise.record))
+        trial = run_trial(call, call.on_all_devices, replay)
     except Exception as error:
         if _torch.is_out_of_memory(error):
             raise
         return report.fails(call, error)
-    judge = Judge(call, expected)
-    differences = found = judge.differences(trial)
-    # Each replica draws its own from Python's and NumPy's generators, which cannot be replayed.
-    is_noisy = Generators(call.devices).others() != after_one.others()
-    if found:
-        if not is_noisy:
-            generators.restore(only_others=True)
-        again = run_trial(call, call.on_one_device, Noise(noise.record), nudged=True)
-        differences = judge.beyond_spread(found, again, is_noisy)
-    if not differences:
-        has_gradients = any(map(is_tensor, expected.gradients.values()))
-        return report.agrees(call, has_gradients, found, judge.unused_weights(trial))
-    # Backward starts at the last layer.
+    call = dataclasses.replace(call, is_exact=trial.was_exact)
+    if expected.backward_error:
+        expected.gradients.clear()
+        trial.gradients.clear()
+    elif trial.backward_error:
+        return report.fails(call, trial.backward_error)
+    precision = precision_of(call, noise.dtypes)
+    judge = Judge(expected, precision)
+    if differences := judge.differences(trial, strict=True):
+        again = run_trial(call, call.on_one_device, Noise(noise.record), nudge=precision)
+        differences = judge.beyond_spread(differences, again)
+    if differences:
+        culprit = _trace(call, generators, noise, judge) or _owner_of(differences, expected.owners | trial.owners)
+        return report.differs(call, culprit, differences, replay.is_complete)
+    excused = judge.differences(trial)
+    if any(own.kind == "outputs" and own.gap.size > _NOISE_NOT_ROUNDING * own.gap.scale for own in excused):
+        cause = "two runs on one device differ as much, by noise that cannot be repeated"
+        return report.unverified(call, cause, "Turn that noise off, as eval() may, and verify again.")
+    has_gradients = any(map(is_tensor, expected.gradients.values()))
+    return report.agrees(call, has_gradients, excused, judge.unused_weights(trial), expected.backward_error)
+
+
+def _owner_of(differences: list[Difference], owners: dict[str, str]) -> Culprit:
+    """Backward starts at the last layer."""
     first = differences[-1] if differences[0].kind == "gradients" else differences[0]
-    culprit = _trace(call, generators, noise, judge) if first.kind != "state" else None
-    owner = (expected.owners | trial.owners).get(first.place, "")
-    return report.differs(call, culprit or Culprit(owner, report.describe(first)), differences)
+    return Culprit(owners.get(first.place, ""), report.describe(first))
 
 
 def _trace(call: Call, generators: Generators, noise: Noise, judge: Judge) -> Culprit | None:

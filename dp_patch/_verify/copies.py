@@ -14,6 +14,7 @@ from dp_patch._common.values import is_atomic, is_tensor
 from dp_patch._common.walk import TooLarge, tensors_in
 from dp_patch._replicas.references import Tracer, Translator
 from dp_patch._replicas.state.hidden import hidden_in
+from dp_patch._replicas.state.module_data import stored_of
 from dp_patch._replicas.tracker import REGISTRIES
 
 # For frameworks: what a module of some class lacks once it is copied. Each gets the module and its copy.
@@ -34,11 +35,14 @@ def copy_of(model: nn.Module, args: Any, kwargs: Any) -> tuple[Any, Any, Any]:
             if _torch.is_out_of_memory(error):
                 raise
             raise CannotCopy(f"{_first_uncopyable(model, args, kwargs)} ({error!r:.200})") from error
-        for weight in (*model.parameters(), *model.buffers()):
-            vars(memo.get(id(weight), weight)).update(vars(weight))  # which a parameter's copy leaves out
+        for weight, twin in zip(model.parameters(), copies[0].parameters(), strict=False):
+            vars(twin).update(vars(weight))  # which a parameter's copy leaves out
+            twin.requires_grad = weight.requires_grad  # which TorchScript's does
     pairs = [(module, memo[id(module)]) for module in model.modules() if id(module) in memo]
     if len(pairs) < len(list(model.modules())) and not set(copies[0].modules()).isdisjoint(model.modules()):
         raise CannotCopy("a module whose deep copy is the module itself")
+    for module, twin in pairs:
+        _copy_replicas_values(module, twin, memo)
     _lead_closures_to_the_copy([twin for _, twin in pairs], memo)
     for kind, complete in completers.items():
         for module, twin in pairs:
@@ -48,11 +52,13 @@ def copy_of(model: nn.Module, args: Any, kwargs: Any) -> tuple[Any, Any, Any]:
 
 
 def _without_graphs(model: nn.Module, arguments: Any) -> dict[int, Any]:
-    """A memo for ``deepcopy``, which refuses tensors that have a graph."""
+    """A memo for ``deepcopy``, which refuses tensors that have a graph, and lazy buffers."""
     values = [value for module in model.modules() for value in vars(module).values() if not is_atomic(value)]
     held = [tensor for value in values for tensor in (*tensors_in(value).values(), *hidden_in(value))]
     given = [*tensors_among(arguments), *hidden_in(arguments)]
     memo = {id(tensor): tensor.detach().clone() for tensor in held if _has_graph(tensor)}
+    lazy = (own for own in model.buffers() if isinstance(own, nn.UninitializedBuffer))
+    memo |= {id(own): nn.UninitializedBuffer(device=own.data.device, dtype=own.dtype) for own in lazy}  # type: ignore[call-arg]
     with torch.enable_grad():  # an argument stays an inner node, which the forward may edit in place
         return memo | {id(own): own.detach().clone().requires_grad_().clone() for own in given if _has_graph(own)}
 
@@ -77,6 +83,18 @@ def _first_uncopyable(model: nn.Module, args: Any, kwargs: Any) -> str:
         except Exception:
             return description
     return "the model"
+
+
+def _copy_replicas_values(module: nn.Module, twin: nn.Module, memo: dict[int, Any]) -> None:
+    """A deep copy has only what the source shows. Where that is not all, the next call would start from more."""
+    for name, own in stored_of(twin).items():
+        stored = stored_of(module)[name]
+        if stored.catch_up_with(vars(module)[name]) and all(entry.axis is None for entry in stored.recent):
+            for tensor in (*tensors_in(stored.parts).values(), *hidden_in(stored.parts)):
+                if _has_graph(tensor):
+                    memo.setdefault(id(tensor), tensor.detach().clone())
+            with _torch.outside_inference_mode(grad=False):
+                own.parts = [copy.deepcopy(part, memo) for part in stored.parts]
 
 
 def _lead_closures_to_the_copy(modules: list[nn.Module], memo: dict[int, Any]) -> None:

@@ -40,7 +40,7 @@ def before_step(
         def on_one(twin: nn.Module, args: Any, kwargs: Any) -> Any:
             return getattr(twin, name)(*args, **kwargs)
 
-        _report(Call(model, args, kwargs, placement.devices, on_one, on_all, is_exact, name))
+        _report(Call(model, args, kwargs, placement.devices, on_one, on_all, is_exact, placement.dim, name))
 
 
 def _before_forward(wrapper: Any, args: Any, kwargs: Any, exactly: bool) -> None:

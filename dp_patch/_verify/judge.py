@@ -1,13 +1,11 @@
 """Deciding which gaps between two runs are differences, and which are rounding or noise."""
 
-import math
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from dp_patch import _torch
 from dp_patch._common.values import MISSING, is_tensor
 from dp_patch._verify.calls import Call
 from dp_patch._verify.trial import Trial
@@ -37,41 +35,40 @@ class Difference(NamedTuple):
 
 
 class Judge:
-    """Compares with one run on one device."""
+    """Compares with one run on one device, whose arithmetic was no finer than ``precision``."""
 
-    def __init__(self, call: Call, expected: Trial) -> None:
-        self._expected, self._least = expected, _coarsest_tolerance(call)
+    def __init__(self, expected: Trial, precision: torch.dtype) -> None:
+        self._expected, self._least = expected, TOLERANCES[precision]
         largest = max((largest_entry(own) for own in expected.gradients.values() if is_tensor(own)), default=0.0)
         self._floors = {"outputs": _SMALLEST_SCALE, "state": _SMALLEST_SCALE, "gradients": _SMALLEST_GRADIENT * largest}
 
-    def differences(self, trial: Trial) -> list[Difference]:
-        return [own for own in self._gaps(trial) if self._exceeds(own.gap, self._floors[own.kind])]
+    def differences(self, trial: Trial, *, strict: bool = False) -> list[Difference]:
+        """``strict`` takes state at its own dtype: statistics average away the rounding of narrower activations."""
+        return [own for own in self._gaps(trial, strict) if own.gap.is_difference(self._floors[own.kind])]
 
-    def beyond_spread(self, differences: list[Difference], again: Trial, is_noisy: bool) -> list[Difference]:
-        """Those that are far larger than between two runs on one device. Of true noise, any spread is enough."""
-        spread = {own[:2]: own.gap.size for own in (self.differences(again) if is_noisy else self._gaps(again))}
-        times = math.inf if is_noisy else _TIMES_THE_SPREAD
-        return [own for own in differences if not spread.get(own[:2]) or own.gap.size > times * spread[own[:2]]]
+    def beyond_spread(self, differences: list[Difference], again: Trial) -> list[Difference]:
+        """Those that are far larger than between two runs on one device."""
+        spread = {own[:2]: own.gap.size for own in self._gaps(again, strict=False)}
+        return [own for own in differences if own.gap.size > _TIMES_THE_SPREAD * spread.get(own[:2], 0.0)]
 
     def describe(self, value: Tensor, expected: Tensor) -> str | None:
         """None if they agree."""
-        gap = gap_between(value, expected)
-        return gap.description if self._exceeds(gap, _SMALLEST_SCALE) else None
+        gap = gap_between(value, expected, self._least)
+        return gap.description if gap.is_difference(_SMALLEST_SCALE) else None
 
     def unused_weights(self, trial: Trial) -> list[str]:
         """Those that get zeros where one device gives no gradient."""
         expected = self._expected.gradients
         return [place for place, own in trial.gradients.items() if is_tensor(own) and expected.get(place, 0) is None]
 
-    def _gaps(self, trial: Trial) -> Iterator[Difference]:
+    def _gaps(self, trial: Trial, strict: bool) -> Iterator[Difference]:
         for kind in self._floors:
             values, expected = getattr(trial, kind), getattr(self._expected, kind)
             for place in {**expected, **values}:
-                pair = values.get(place, MISSING), expected.get(place, MISSING)
-                yield Difference(kind, place, gap_between(*(_with_zeros(*pair) if kind == "gradients" else pair)))
-
-    def _exceeds(self, gap: Gap, floor: float) -> bool:
-        return gap.size > (gap.tolerance and max(gap.tolerance, self._least) * max(gap.scale, floor))
+                one, other = values.get(place, MISSING), expected.get(place, MISSING)
+                one, other = _with_zeros(one, other) if kind == "gradients" else (one, other)
+                is_strict = strict and kind == "state" and is_tensor(other) and other.numel() > 1
+                yield Difference(kind, place, gap_between(one, other, 0.0 if is_strict else self._least))
 
 
 def _with_zeros(one: Any, other: Any) -> tuple[Any, Any]:
@@ -80,14 +77,12 @@ def _with_zeros(one: Any, other: Any) -> tuple[Any, Any]:
     return (one, torch.zeros_like(one)) if other is None and is_tensor(one) else (one, other)
 
 
-def _coarsest_tolerance(call: Call) -> float:
-    """A float32 result is no finer than the arithmetic behind it."""
-    dtypes = {weight.dtype for weight in call.model.parameters()}
-    if torch.is_autocast_enabled():
-        dtypes.add(_torch.autocast_dtype())
+def precision_of(call: Call, dtypes: set[torch.dtype]) -> torch.dtype:
+    """The coarsest dtype in a run's arithmetic."""
+    used = {weight.dtype for weight in call.model.parameters()} | (dtypes & {torch.float16, torch.bfloat16})
     if _may_use_tf32(call):
-        dtypes.add(torch.float16)  # which has as many digits
-    return max((TOLERANCES.get(dtype, 0.0) for dtype in dtypes), default=0.0)
+        used.add(torch.float16)  # which has as many digits
+    return max(used & TOLERANCES.keys(), key=TOLERANCES.__getitem__, default=torch.float64)
 
 
 def _may_use_tf32(call: Call) -> bool:

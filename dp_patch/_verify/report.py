@@ -34,7 +34,13 @@ class Verdict:
         return self._text
 
 
-def agrees(call: Call, has_gradients: bool, excused: Sequence[Difference], unused: Sequence[str]) -> Verdict:
+def agrees(
+    call: Call,
+    has_gradients: bool,
+    excused: Sequence[Difference],
+    unused: Sequence[str],
+    backward_error: Exception | None,
+) -> Verdict:
     compared = "outputs, gradients and state" if has_gradients else "outputs and state"
     extent = ", as far as they could be compared" if excused else ""
     lines = [f"{_title(call)}: the {compared} {_way(call)} agree with one device's{extent}."]
@@ -43,18 +49,24 @@ def agrees(call: Call, has_gradients: bool, excused: Sequence[Difference], unuse
         lines.append(f"Not compared, since noise or rounding moves them as far on one device: {places}.")
     if unused:
         lines.append(f"Unused weights get zero gradients, not None: {_some([f'`{place}`' for place in unused])}.")
+    if backward_error:
+        lines += ["Gradients were not compared, since a plain backward fails on one device:", _error(backward_error)]
     return Verdict(True, "\n".join(lines))
 
 
-def differs(call: Call, culprit: Culprit, differences: Sequence[Difference]) -> Verdict:
+def differs(call: Call, culprit: Culprit, differences: Sequence[Difference], had_same_noise: bool) -> Verdict:
     module = dict(named_modules(call.model)).get(culprit.path)
     where = f"`{culprit.path}` ({type(module).__name__})" if culprit.path else "the model's own code"
     lines = [f"{_title(call)}: the result {_way(call)} is not one device's."]
-    lines.append(f"The first difference arises in {where}: {culprit.evidence}.")
+    lines.append(f"The first difference shows in {where}: {culprit.evidence}.")
     for kind in _NOUNS:
         if own := [difference for difference in differences if difference.kind == kind]:
             more = f" (and {len(own) - 1} more)" if len(own) > 1 else ""
             lines.append(f"  {kind}: {describe(own[0])}{more}")
+    if not had_same_noise:
+        lines.append(
+            "Some random draws could not be given to both runs, and may be the cause. Verify after eval() too."
+        )
     return Verdict(False, "\n".join([*lines, _remedy(call)]), culprit.path)
 
 

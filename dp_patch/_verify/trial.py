@@ -11,15 +11,17 @@ from torch import Tensor, nn
 
 from dp_patch import _torch
 from dp_patch._common.arguments import tensors_among
+from dp_patch._replicas.pool import pools_around
 from dp_patch._replicas.run import jobs
 from dp_patch._replicas.tracker import BOOKKEEPING
 from dp_patch._verify.calls import Call, Run
 from dp_patch._verify.copies import copy_of
-from dp_patch._verify.noise import Noise, Shard
+from dp_patch._verify.noise import Noise
 from dp_patch._verify.trace import Trace, named_modules
-from dp_patch._verify.values import flattened
+from dp_patch._verify.values import TOLERANCES, flattened
 
-_NUDGE = 4  # in units of the last place
+# In units of the last place. A narrow type needs only some of its weights rounded the other way.
+_NUDGE, _NARROW_NUDGE = 4, 0.25
 
 
 @dataclass
@@ -29,36 +31,42 @@ class Trial:
     Attributes:
         outputs, state, gradients: by place.
         owners: for each place in the state or the gradients, the path of its module.
+        backward_error: why there are no gradients, if backward failed.
     """
 
     outputs: dict[str, Any] = field(default_factory=dict)
     state: dict[str, Any] = field(default_factory=dict)
     gradients: dict[str, Any] = field(default_factory=dict)
     owners: dict[str, str] = field(default_factory=dict)
+    backward_error: Exception | None = None
+    was_exact: bool = False
 
 
-def run_trial(call: Call, run: Run, noise: Noise, trace: Trace | None = None, *, nudged: bool = False) -> Trial:
-    """``nudged`` changes the weights in their last digits, which shows how much rounding matters to this model."""
+def run_trial(
+    call: Call, run: Run, noise: Noise, trace: Trace | None = None, nudge: torch.dtype | None = None
+) -> Trial:
+    """``nudge`` changes the weights in that dtype's last digit, which shows how much rounding matters to the model."""
     model, args, kwargs = copy_of(call.model, call.args, call.kwargs)
-    if nudged:
-        _nudge(model)
+    if nudge:
+        _nudge(model, nudge)
     if trace:
         trace.watch(model)
     given = [tensor for tensor in tensors_among((args, kwargs)) if tensor.requires_grad]
     trial, inputs = Trial(), [(_torch.leaves_behind([tensor]) or [tensor])[0] for tensor in given]
     token = jobs.observer.set(functools.partial(_in_replica, noise, trace))
     try:
-        with noise.mode():
-            output = run(model, args, kwargs)
-        if trace:
-            trace.stop()
-        if all(weight.grad is None for weight in model.parameters()):  # or the call has run its own backward
-            with noise.mode(only_dropout=True), torch.autocast(call.devices[0].type, enabled=False):
-                _backward(output, {*map(id, model.parameters()), *map(id, inputs)})
+        with noise.in_process():
+            with noise.in_thread():
+                output = run(model, args, kwargs)
+            if trace:
+                trace.stop()
+            if all(weight.grad is None for weight in model.parameters()):  # or the call has run its own backward
+                with noise.in_thread(only_dropout=True), torch.autocast(call.devices[0].type, enabled=False):
+                    trial.backward_error = _backward(output, {*map(id, model.parameters()), *map(id, inputs)})
     finally:
         jobs.observer.reset(token)
-        noise.restore_generators()
         torch.clear_autocast_cache()  # which would keep the copy's weights
+    trial.was_exact = any(pool.log.exact_calls for pool in pools_around(model))
     trial.outputs.update(flattened("output", output))
     _read_model(model, trial)
     for number, tensor in enumerate(inputs):
@@ -66,20 +74,23 @@ def run_trial(call: Call, run: Run, noise: Noise, trace: Trace | None = None, *,
     return trial
 
 
-def _in_replica(noise: Noise, trace: Trace | None, shard: Any, function: Any, /, *args: Any, **kwargs: Any) -> Any:
-    with noise.mode(Shard(*shard)), trace.replica(shard[0]) if trace else contextlib.nullcontext():
-        return function(*args, **kwargs)
+def _in_replica(
+    noise: Noise, trace: Trace | None, rank: int, replicas: int, run: Any, /, *args: Any, **kwargs: Any
+) -> Any:
+    with noise.in_thread(rank, replicas), trace.replica(rank) if trace else contextlib.nullcontext():
+        return run(*args, **kwargs)
 
 
-def _nudge(model: nn.Module) -> None:
-    generator = torch.Generator().manual_seed(0)
+def _nudge(model: nn.Module, precision: torch.dtype) -> None:
+    generator, digit = torch.Generator().manual_seed(0), torch.finfo(precision)
+    size = digit.eps * (_NUDGE if digit.bits >= 32 else _NARROW_NUDGE)
     for weight in model.parameters():
-        if weight.dtype in (torch.float32, torch.float64) and not _torch.is_uninitialized(type(weight)):
-            factors = torch.randn(weight.shape, generator=generator, dtype=weight.dtype, device="cpu")
-            weight.data.mul_(factors.mul_(_NUDGE * torch.finfo(weight.dtype).eps).add_(1).to(weight.device))
+        if weight.dtype in TOLERANCES and weight.layout is torch.strided and not _torch.is_uninitialized(type(weight)):
+            factors = torch.randn(weight.shape, generator=generator, dtype=torch.float64, device="cpu") * size + 1
+            weight.data.copy_(factors.mul_(weight.data.cpu()))
 
 
-def _backward(output: Any, own: set[int]) -> None:
+def _backward(output: Any, own: set[int]) -> Exception | None:
     """Of a random mix of the outputs. Their plain sum has no gradient after a softmax or a norm."""
     generator, terms = torch.Generator().manual_seed(0), []
     for result in tensors_among(output, in_objects=True):
@@ -87,9 +98,15 @@ def _backward(output: Any, own: set[int]) -> None:
             with _torch.outside_dispatch_modes():
                 mix = torch.randn(result.shape, generator=generator, dtype=torch.float32, device="cpu")
             terms.append((result * mix.to(result.device) if result.ndim else result).sum().real)
-    if terms and torch.is_grad_enabled():
-        with _sparing_leaves(terms, own):
-            torch.autograd.backward(terms, retain_graph=True)
+    try:
+        if terms and torch.is_grad_enabled():
+            with _sparing_leaves(terms, own):
+                torch.autograd.backward(terms, retain_graph=True)
+    except Exception as error:  # a program that never differentiates this output need not be able to
+        if _torch.is_out_of_memory(error):
+            raise
+        return error.with_traceback(None)
+    return None
 
 
 @contextlib.contextmanager

@@ -42,6 +42,8 @@ LIGHTNING = """
                 self.manual_backward(loss)
                 self.optimizers().step()
                 self.lr_schedulers().step()
+                self.trainer.lr_scheduler_configs[0].scheduler.step()
+                self.optimizers().optimizer.param_groups[0]["lr"] *= 50
             return loss
 
         def validation_step(self, x, index):

@@ -103,3 +103,14 @@ def test_another_model_runs_while_one_waits_for_its_fingerprints(patched):
         with RunsTheOther():
             waiting(x)
     assert outputs[1] is False
+
+
+def test_weights_that_stop_changing_one_by_one_keep_no_outdated_buckets_alive(simulation):
+    net = nn.Sequential(*(nn.Linear(64, 64) for _ in range(12))).cuda()
+    model, x = nn.DataParallel(net), rows(4, 64)
+    with dp_patch.enabled(broadcast="changed"), torch.no_grad():
+        for settled in range(12):
+            for weight in net[settled:].parameters():
+                weight.add_(0.01)
+            torch.testing.assert_close(model(x), net(x))
+        assert torch.cuda.memory_allocated(1) < 2.5 * sum(weight.nbytes for weight in net.parameters())

@@ -1,6 +1,7 @@
 """`verify` tells whether a wrapped call equals one device's, names where it does not, and changes nothing."""
 
 import copy
+import os
 import random
 import threading
 from collections import OrderedDict
@@ -71,7 +72,7 @@ class CentresItsGradient(torch.autograd.Function):
 
 DIFFERENCES = {
     "state alone": (lambda self, x: (put(self, "rows", len(x)), self.layer(x))[1], f"`rows` is {ROWS // 2}"),
-    "gradients alone": (lambda self, x: CentresItsGradient.apply(self.layer(x)), "arises in `layer`"),
+    "gradients alone": (lambda self, x: CentresItsGradient.apply(self.layer(x)), "shows in `layer`"),
     "a scalar output": (lambda self, x: self.layer(x).mean(), "shape (2,), and on one device a float32 tensor"),
     "a field of an output": (lambda self, x: {"a": [x, centre(x)]}, "`output['a'][1]` differs"),
     "a shuffled batch": (lambda self, x: self.layer(x)[torch.randperm(len(x), device=x.device)], "`output` differs"),
@@ -114,12 +115,8 @@ NOISE = {
     "rrelu": lambda h: F.rrelu(h, training=True),
     "a rejection loop": redraw_until_small,
     "checkpointed dropout": lambda h: checkpoint(lambda h: F.dropout(h).square(), h, use_reentrant=False),
-}
-# These cannot be given to both runs, so the report says what it has left out.
-UNREPEATABLE_NOISE = {
-    "Python's": lambda h: h * random.random(),
-    "NumPy's": lambda h: h + torch.tensor(np.random.randn(WIDTH)).to(h),
-    "checkpointed": lambda h: checkpoint(lambda h: h * torch.rand_like(h), h, use_reentrant=True),
+    "Python's": lambda h: h * random.uniform(1, 2),
+    "NumPy's": lambda h: h + torch.tensor(np.random.randn(len(h), WIDTH) * np.random.beta(2, 2)).to(h),
 }
 
 
@@ -134,11 +131,60 @@ def test_noise_is_no_difference_and_hides_none(devices, mode, noise):
 
 
 @pytest.mark.distinct_devices
+def test_noise_that_cannot_be_given_to_both_runs_is_named(devices):
+    recomputed = layers(noise=lambda h: checkpoint(lambda h: h * torch.rand_like(h), h, use_reentrant=True))
+    assert (report := verify(recomputed, devices, "replicas")) and "Not compared" in str(report), report
+    from_outside = layers(noise=lambda h: h * torch.tensor(list(os.urandom(WIDTH))).to(h))
+    assert_says(verify(from_outside, devices, "replicas"), "two runs on one device differ as much", "eval()")
+    shuffled = layers(noise=lambda h: h[torch.randperm(len(h))])
+    assert_says(verify(shuffled, devices, "replicas"), "`noise`", "could not be given to both runs")
+
+
+@pytest.mark.parametrize("filler", [-1e9, -1e4, -torch.inf])
+def test_masked_entries_hide_no_difference(devices, filler):
+    def forward(self, x):
+        logits = centre(self.layer(x))
+        return logits.masked_fill(torch.arange(WIDTH, device=x.device) % 2 == 0, filler).log_softmax(1)
+
+    with torch.no_grad():
+        assert not verify(model_with(forward), devices, "replicas")
+        assert verify(model_with(forward), devices, "exact")
+
+
+def test_what_each_replica_has_kept_from_earlier_calls_counts(patched):
+    def forward(self, x):
+        self.first_mean = x.mean(0) if self.first_mean is None else self.first_mean
+        return self.layer(x - self.first_mean)
+
+    model = nn.DataParallel(model_with(forward, first_mean=None), patched)
+    with warns_once("first_mean"):
+        model(rows())
+    assert not dp_patch.verify(model, rows())
+
+
 @in_both_modes
-@each("noise", UNREPEATABLE_NOISE)
-def test_noise_that_cannot_be_repeated_is_no_difference_either(devices, mode, noise):
-    report = verify(layers(noise=noise), devices, mode)
-    assert report and (mode == "exact" or "Not compared" in str(report)), report
+def test_autocast_inside_the_model_lazy_layers_and_torchscript_are_no_difference(devices, mode):
+    inner = nn.Linear(WIDTH, WIDTH)
+    narrow = model_with(torch.autocast("cuda")(lambda self, x: self.inner(self.layer(x)).float()), inner=inner)
+    assert (report := verify(narrow, devices, mode)), report
+    assert (report := verify(layers(lazy=nn.LazyBatchNorm1d()), devices, "exact")), report
+    if hasattr(torch.jit, "script"):
+        assert "gradients" in str(verify(torch.jit.script(layers()), devices, mode))
+
+
+def test_an_output_that_cannot_be_differentiated_is_still_compared(devices):
+    report = verify(layers(edited=lambda h: h.exp().add_(1)), devices, "replicas")
+    assert report and "Gradients were not compared" in str(report)
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="simulated devices compile nothing")
+@pytest.mark.skipif(not hasattr(torch.compiler, "set_stance"), reason="this torch offers no way")
+def test_functions_are_still_compiled_afterwards(devices):
+    graphs = []
+    compiled = torch.compile(lambda x: x.sin(), backend=lambda graph, inputs: graphs.append(graph) or graph)
+    assert verify(layers(compiled=compiled), devices, "replicas")
+    compiled(torch.ones(2))
+    assert graphs
 
 
 def test_a_wrong_rowwise_declaration_gets_its_own_remedy(devices):
@@ -235,6 +281,7 @@ def test_what_stands_in_the_way_is_named_with_its_remedy(devices):
     net = layers()
     assert_says(verify(net, devices[:1], "auto"), "one device anyway", "device_ids=[0, 0]")
     assert_says(verify(net, devices, "auto", rows(ROWS, 5)), "fails on one device", "RuntimeError")
+    assert_says(verify(net, devices, "auto", rows(1)), "one row runs on one device")
     net.last.lock = threading.Lock()
     assert_says(verify(net, devices, "auto"), "cannot be copied", "`last.lock`", "__getstate__")
     with pytest.raises(TypeError, match="Pass the model itself"):

@@ -1,6 +1,7 @@
 """A copy of a ``LightningModule`` for ``verify``. It sees the trainer, but logs nothing and steps no optimizer."""
 
 import contextlib
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -14,13 +15,33 @@ def complete(module: Any, twin: Any) -> None:
     if trainer is None:
         return
     vars(twin).update(dict.fromkeys(_WITHOUT_EFFECT, _nothing))
+    copies = dict(zip(map(id, module.parameters()), twin.parameters(), strict=False))
+    idle = functools.partial(_idle_optimizer, copies)
+    configs = [With(config, scheduler=_idle_scheduler(config.scheduler)) for config in trainer.lr_scheduler_configs]
+    loggers = [_Deaf() for _ in trainer.loggers]
     vars(twin).update(
-        _trainer=With(trainer, optimizers=list(map(_idle_optimizer, trainer.optimizers))),
+        _trainer=With(
+            trainer,
+            optimizers=list(map(idle, trainer.optimizers)),
+            lr_scheduler_configs=configs,
+            loggers=loggers,
+            logger=next(iter(loggers), None),
+        ),
         manual_backward=lambda loss, *args, **kwargs: loss.backward(*args, **kwargs),
         toggled_optimizer=_no_context,
-        optimizers=_Each(module.optimizers, _idle_optimizer),
-        lr_schedulers=_Each(module.lr_schedulers, lambda scheduler: With(scheduler, step=_nothing)),
+        optimizers=_Each(module.optimizers, idle),
+        lr_schedulers=_Each(module.lr_schedulers, _idle_scheduler),
     )
+
+
+class _Deaf:
+    """Stands for a logger, and for all that can be reached from one."""
+
+    def __getattr__(self, name: str) -> "_Deaf":
+        return self
+
+    def __call__(self, *args: Any, **kwargs: Any) -> "_Deaf":
+        return self
 
 
 class _Each:
@@ -34,10 +55,20 @@ class _Each:
         return list(map(self._convert, found)) if isinstance(found, list) else found and self._convert(found)
 
 
-def _idle_optimizer(optimizer: Any) -> Any:
+def _idle_optimizer(copies: dict[int, Any], optimizer: Any) -> Any:
     """The gradients of all backward passes add up, and are compared at the end."""
-    groups = [{**group, "params": []} for group in optimizer.param_groups]
-    return With(optimizer, step=_run_closure, zero_grad=_nothing, toggle_model=_no_context, param_groups=groups)
+    groups = [
+        {**group, "params": [copies[id(weight)] for weight in group["params"] if id(weight) in copies]}
+        for group in optimizer.param_groups
+    ]
+    inner = {"optimizer": _idle_optimizer(copies, optimizer.optimizer)} if hasattr(optimizer, "optimizer") else {}
+    return With(
+        optimizer, step=_run_closure, zero_grad=_nothing, toggle_model=_no_context, param_groups=groups, **inner
+    )
+
+
+def _idle_scheduler(scheduler: Any) -> Any:
+    return With(scheduler, step=_nothing)
 
 
 def _run_closure(closure: Callable[[], Any] | None = None, **options: Any) -> Any:

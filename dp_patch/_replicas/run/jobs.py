@@ -16,7 +16,7 @@ from dp_patch._replicas.run import workers
 from dp_patch._replicas.running import RunningReplica
 from dp_patch._replicas.state.batch import Shard
 
-# For `verify`: it is given ((rank, number of replicas), function, *args, **kwargs) on each replica's thread.
+# For `verify`: it is given (rank, number of replicas, function, *args, **kwargs) on each replica's thread.
 observer: ContextVar[Callable[..., Any] | None] = ContextVar("observer", default=None)
 
 
@@ -49,7 +49,7 @@ def run_jobs(
 def observed(modules: Sequence[Callable[..., Any]]) -> Sequence[Callable[..., Any]]:
     if (through := observer.get()) is None or len(modules) < 2:
         return modules
-    return [functools.partial(through, (rank, len(modules)), module) for rank, module in enumerate(modules)]
+    return [functools.partial(through, rank, len(modules), module) for rank, module in enumerate(modules)]
 
 
 def _run_one(

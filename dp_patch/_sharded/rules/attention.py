@@ -7,7 +7,7 @@ from dp_patch._sharded.table import ndim_of, rule
 
 
 @rule(
-    "F.scaled_dot_product_attention", "query key value attn_mask dropout_p is_causal * scale enable_gqa", is_heavy=True
+    "F.scaled_dot_product_attention", "query key value attn_mask dropout_p is_causal * scale enable_gqa", is_costly=True
 )
 def _scaled_dot_product(operation: Operation) -> Any:
     ranks = {key: ndim_of(operation.get(key)) for key in ("query", "key", "value", "attn_mask")}
@@ -25,7 +25,7 @@ _WEIGHTS = (
 )
 
 
-@rule("F.multi_head_attention_forward", is_heavy=True)
+@rule("F.multi_head_attention_forward", is_costly=True)
 def _multi_head(operation: Operation) -> Any:
     """Its operands are time first. A mask with three axes has the heads of each sample in a row."""
     query, mask = operation.get("query"), operation.get("attn_mask")

@@ -68,7 +68,7 @@ def _stack(operation: Operation) -> Any:
     return _side_by_side(operation, tensors, [axis + (axis >= dim) for axis in range(ndim)])
 
 
-@rule("repeat tile", "input * repeats dims", is_heavy=True)
+@rule("repeat tile", "input * repeats dims", is_costly=True)
 def _repeat(operation: Operation) -> Any:
     tensor = operation.get(0)
     given = operation.args[1:] or list(operation.kwargs.values())

@@ -92,7 +92,7 @@ def _classes(operation: Operation) -> Any:
     return _over_classes(operation, shape, {0: _class_axes(len(shape))})
 
 
-@rule("F.linear_cross_entropy", is_heavy=True)
+@rule("F.linear_cross_entropy", is_costly=True)
 def _linear_classes(operation: Operation) -> Any:
     rows, _ = operation.get(0).shape
     shape = (rows, *operation.get("linear_weight").shape[:-1])

@@ -12,7 +12,7 @@ from dp_patch._sharded.table import all_but, broadcast, dims_of, leading, ndim_o
 from dp_patch._sharded.tensor import whole_of
 
 
-@rule("F.linear", "input weight bias", is_heavy=True)
+@rule("F.linear", "input weight bias", is_costly=True)
 def _linear(operation: Operation) -> Any:
     shape = operation.get(0).shape
     operation.terms = shape[-1]
@@ -21,7 +21,7 @@ def _linear(operation: Operation) -> Any:
     return operation.share({0: leading(len(shape), len(shape) - 1), "weight": EVERYWHERE, "bias": EVERYWHERE})
 
 
-@rule("bilinear", "input1 input2 weight bias", is_heavy=True)
+@rule("bilinear", "input1 input2 weight bias", is_costly=True)
 def _bilinear(operation: Operation) -> Any:
     ndim = operation.get(0).ndim
     operation.terms = math.prod(operation.get("weight").shape[1:])
@@ -57,17 +57,17 @@ def _product(operation: Operation, left: Key, right: Key, added: Key | None = No
     return operation.assemble(operation.each(sharing.partition), sharing)
 
 
-@rule("matmul Tensor.__matmul__", "input other", is_heavy=True)
+@rule("matmul Tensor.__matmul__", "input other", is_costly=True)
 def _matmul(operation: Operation) -> Any:
     return _product(operation, 0, 1)
 
 
-@rule("mm bmm mv", "input mat2", is_heavy=True)
+@rule("mm bmm mv", "input mat2", is_costly=True)
 def _mm(operation: Operation) -> Any:
     return _product(operation, 0, 1)
 
 
-@rule("addmm baddbmm addmv", "input batch1 batch2 * beta alpha", is_heavy=True)
+@rule("addmm baddbmm addmv", "input batch1 batch2 * beta alpha", is_costly=True)
 def _added_product(operation: Operation) -> Any:
     first, second = operation.get(1), operation.get(2)
     if first.ndim == 3 and len(first) != len(second):
@@ -92,7 +92,7 @@ def _einsum_axes(equation: str, ranks: Sequence[int]) -> list[Axes]:
     return [[output.index(name) if name in output else inner for name in term] for term in terms]
 
 
-@rule("einsum", "equation", is_heavy=True)
+@rule("einsum", "equation", is_costly=True)
 def _einsum(operation: Operation) -> Any:
     equation, *operands = operation.args
     if len(operands) == 1 and isinstance(operands[0], list | tuple):
@@ -117,7 +117,7 @@ def _outer(operation: Operation) -> Any:
     return operation.share({0: (0,), 1: (1,)})
 
 
-@rule("cdist", "x1 x2 p compute_mode", is_heavy=True)
+@rule("cdist", "x1 x2 p compute_mode", is_costly=True)
 def _cdist(operation: Operation) -> Any:
     first, second = operation.get(0), operation.get(1)
     operation.terms, batch = first.shape[-1], max(first.ndim, second.ndim) - 2
@@ -152,14 +152,14 @@ def _refuse_batch_wide_options(operation: Operation) -> None:
         raise NoRule
 
 
-@rule("F.embedding", is_heavy=True, writes=("weight",), writes_if="max_norm")
+@rule("F.embedding", is_costly=True, writes=("weight",), writes_if="max_norm")
 def _embedding(operation: Operation) -> Any:
     _refuse_batch_wide_options(operation)
     sharing = operation.align({0: all_but(operation.get(0).ndim), "weight": EVERYWHERE}, optional=True)
     return operation.assemble(operation.each(sharing.partition), sharing)
 
 
-@rule("F.embedding_bag", is_heavy=True, writes=("weight",), writes_if="max_norm")
+@rule("F.embedding_bag", is_costly=True, writes=("weight",), writes_if="max_norm")
 def _embedding_bag(operation: Operation) -> Any:
     _refuse_batch_wide_options(operation)
     words, offsets = operation.get(0), operation.get("offsets")

@@ -22,7 +22,7 @@ def _per_part(value: Any, distribute: Callable[[Tensor], Sequence[Tensor]]) -> P
     return PerPart(map(list, zip(*map(distribute, value), strict=True)))
 
 
-@rule("lstm_cell gru_cell rnn_tanh_cell rnn_relu_cell", "input hx w_ih w_hh b_ih b_hh", is_heavy=True)
+@rule("lstm_cell gru_cell rnn_tanh_cell rnn_relu_cell", "input hx w_ih w_hh b_ih b_hh", is_costly=True)
 def _cell(operation: Operation) -> Any:
     state = operation.get("hx")
     operation.terms = sum(operation.get(name).numel() for name in ("w_ih", "w_hh")) // _states(state)[0].shape[-1]
@@ -35,7 +35,7 @@ def _cell(operation: Operation) -> Any:
     return operation.assemble(operation.each(sharing.partition), sharing)
 
 
-@rule("lstm gru rnn_tanh rnn_relu", "input", is_heavy=True)
+@rule("lstm gru rnn_tanh rnn_relu", "input", is_costly=True)
 def _layers(operation: Operation) -> Any:
     if len(operation.args) != 9:
         raise NoRule

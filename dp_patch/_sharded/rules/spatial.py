@@ -51,13 +51,13 @@ define(
     "conv1d conv2d conv3d",
     "input weight bias stride padding dilation groups",
     functools.partial(_convolution, transposed=False),
-    is_heavy=True,
+    is_costly=True,
 )
 define(
     "conv_transpose1d conv_transpose2d conv_transpose3d",
     "input weight bias stride padding output_padding groups dilation",
     functools.partial(_convolution, transposed=True),
-    is_heavy=True,
+    is_costly=True,
 )
 
 _POOLS = "avg_pool{0}d max_pool{0}d lp_pool{0}d adaptive_avg_pool{0}d adaptive_max_pool{0}d"
