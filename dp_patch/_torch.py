@@ -209,9 +209,9 @@ def is_stock(function: Any) -> bool:
     return type(function) is FunctionType and function.__globals__.get("__package__") == "torch.nn.parallel"
 
 
-def devices_of(entries: Sequence[Any]) -> list[torch.device]:
-    """The accelerators that a ``device_ids`` list names."""
-    kind = torch._utils._get_available_device_type()
+def devices_of(entries: Sequence[Any], kind: str | None = None) -> list[torch.device]:
+    """The accelerators that a ``device_ids`` list names. Finding out their ``kind`` takes a while."""
+    kind = kind or torch._utils._get_available_device_type()
     indices = (entry if type(entry) is int else torch._utils._get_device_index(entry, True) for entry in entries)
     return [torch.device(kind, index) for index in indices]
 

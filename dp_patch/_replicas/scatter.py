@@ -24,12 +24,23 @@ def scatter(source: nn.Module, args: Any, kwargs: Any, placement: Placement) -> 
     devices, dim = placement.devices, placement.dim
     stock = without_our_wrapper(_torch.parallel_module("scatter_gather").scatter)
     try:
+        if not kwargs and (rows := _common_rows(args, dim)):  # the usual call, in which nothing needs putting right
+            columns = [stock(tensor, devices[: _count_shards(rows, len(devices))], dim) for tensor in args]
+            sizes = tuple([part.shape[dim] for part in columns[0]])
+            return [(own, {}) for own in zip(*columns, strict=True)], Batch(dim, len(sizes), (sizes,))
         describe = functools.partial(describe_argument, source)
         shards = split(stock, (args, kwargs), devices, dim, describe) if args or kwargs else [((), {})]
     except Exception:
         check_devices(chain(source.parameters(), source.buffers()), devices[0])  # which stock does first
         raise
     return shards, Batch.of(shards, dim)
+
+
+def _common_rows(args: Sequence[Any], dim: int) -> int:
+    """The length of these, if all are plain tensors of one length. Otherwise 0."""
+    is_plain = all(type(own) is Tensor and not own.is_nested and -own.ndim <= dim < own.ndim for own in args)
+    lengths = {own.shape[dim] for own in args} if is_plain else set[int]()
+    return lengths.pop() if len(lengths) == 1 else 0
 
 
 class _Scalar:

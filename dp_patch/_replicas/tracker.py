@@ -66,6 +66,13 @@ class Snapshot:
             or key in self.buffer_layout.place_of
         )
 
+    def can_share_everything(self) -> bool:
+        """Whether no attribute, buffer or hook needs a version for each replica, now or in the last call."""
+        tracker = self.tracker
+        if self.needs or self.stored or self.hooks or tracker.ruled_buffers or tracker.dead_ends or tracker.knows_hooks:
+            return False
+        return not any(map(vars, chain(self.parameters, self.buffers)))
+
     def origin_of(self, key: Key) -> Any:
         """The source's own object for an attribute of which each replica has a copy."""
         origin = self.stored[key].origin if key in self.stored else MISSING
@@ -149,8 +156,9 @@ class SourceTracker:
             self.resizable_buffers = {place for owner, place in entries if kinds[owner] not in fixed}
         if not same_members or self._revision != module_data.revision:
             changes += self._start_afresh(modules)
-        self._inspect(snapshot, modules, changes)
-        self._forget_data(snapshot)
+        if self._needs or self._helpers or self._followed or snapshot.stored or not all(map(self._is_plain, changes)):
+            self._inspect(snapshot, modules, changes)
+            self._forget_data(snapshot)
         return snapshot
 
     def referring_hooks(self, snapshot: Snapshot) -> list[tuple[int, int, Any]]:
@@ -165,6 +173,10 @@ class SourceTracker:
         self._hooks = known  # we must not keep what removed hooks hold
         self._note_dead_ends(tracer)
         return found
+
+    @property
+    def knows_hooks(self) -> bool:
+        return bool(self._hooks)
 
     def shared_by_id(self) -> dict[int, Any]:
         return {id(value): value for value in self.shared.values()}
@@ -181,6 +193,8 @@ class SourceTracker:
             self._copies[position] = {**self._copies[position], name: _FORGOTTEN}
 
     def _find_stored(self) -> dict[Key, StoredValue]:
+        if not module_data.with_stored:
+            return {}
         index = self.module_layout.index
         modules = [(index[key], module) for key, module in module_data.with_stored.items() if key in index]
         return {(place, name): own for place, module in modules for name, own in module_data.stored_of(module).items()}
@@ -228,6 +242,11 @@ class SourceTracker:
             for name in (*compress(copy, compound_mask(copy.values())), *self.rules[position])
             if name not in BOOKKEEPING
         ]
+
+    def _is_plain(self, key: Key) -> bool:
+        """Whether it is a number or the like, as it was before, and has no rule."""
+        value = self._copies[key[0]].get(key[1])
+        return is_atomic(value) and key not in self.shared and key[1] not in self.rules[key[0]]
 
     def _inspect(self, snapshot: Snapshot, modules: list[nn.Module], changes: list[Key]) -> None:
         pending = dict.fromkeys(key for key in changes if key[1] not in BOOKKEEPING and key not in snapshot.stored)

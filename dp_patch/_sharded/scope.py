@@ -21,7 +21,7 @@ class Scope:
     moves_host_tensors = False
 
     def choose_split(self, candidates: Sequence[Candidate], optional: bool) -> tuple[int, Partition] | None:
-        """Which candidate to split for a costly operator, and how. One that is ``optional`` has little work to share."""
+        """Which candidate to split for a costly operator, and how. An ``optional`` one has little work to share."""
         return None
 
     def balanced(self, partition: Partition) -> Partition:

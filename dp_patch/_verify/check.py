@@ -2,13 +2,13 @@
 
 import dataclasses
 
-from dp_patch import _python, _torch
+from dp_patch import _torch
 from dp_patch._common import warnings
 from dp_patch._common.arguments import tensors_among
 from dp_patch._common.values import is_tensor
 from dp_patch._verify import report
 from dp_patch._verify.calls import Call
-from dp_patch._verify.copies import CannotCopy
+from dp_patch._verify.copies import CannotCopy, free_copies
 from dp_patch._verify.generators import Generators
 from dp_patch._verify.judge import Difference, Judge, precision_of
 from dp_patch._verify.noise import Noise
@@ -40,7 +40,7 @@ def check(call: Call) -> Verdict:
     finally:
         warnings.is_rehearsal.reset(token)
         generators.restore()
-        _python.collect_garbage()  # a copy that refers to itself would keep its device memory
+        free_copies()
 
 
 def _has_one_row(call: Call) -> bool:

@@ -2,13 +2,14 @@
 
 import contextlib
 import copy
+import weakref
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from dp_patch import _torch
+from dp_patch import _python, _torch
 from dp_patch._common.arguments import tensors_among
 from dp_patch._common.values import is_atomic, is_tensor
 from dp_patch._common.walk import TooLarge, tensors_in
@@ -19,6 +20,7 @@ from dp_patch._replicas.tracker import REGISTRIES
 
 # For frameworks: what a module of some class lacks once it is copied. Each gets the module and its copy.
 completers: dict[type, Callable[[Any, Any], None]] = {}
+_copies: weakref.WeakSet[nn.Module] = weakref.WeakSet()
 
 
 class CannotCopy(Exception):
@@ -27,6 +29,7 @@ class CannotCopy(Exception):
 
 def copy_of(model: nn.Module, args: Any, kwargs: Any) -> tuple[Any, Any, Any]:
     """Deep copies without graphs, in which closures point at the copy too."""
+    free_copies()
     with _torch.outside_inference_mode(grad=False):
         memo = _without_graphs(model, (args, kwargs))
         try:
@@ -48,7 +51,15 @@ def copy_of(model: nn.Module, args: Any, kwargs: Any) -> tuple[Any, Any, Any]:
         for module, twin in pairs:
             if isinstance(module, kind):
                 complete(module, twin)
+    _copies.update(twin for _, twin in pairs)
     return copies
+
+
+def free_copies() -> None:
+    """One that refers to itself would keep its device memory until the next collection."""
+    if _copies:
+        _python.collect_garbage()
+        _copies.clear()
 
 
 def _without_graphs(model: nn.Module, arguments: Any) -> dict[int, Any]:

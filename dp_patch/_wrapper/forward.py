@@ -98,7 +98,7 @@ def call_method(module: nn.Module, method: Callable[..., Any], args: Any, kwargs
 
 
 def placement_of(wrapper: Wrapper) -> Placement:
-    devices = tuple(_torch.devices_of(wrapper.device_ids))
+    devices = tuple(_torch.devices_of(wrapper.device_ids, wrapper.src_device_obj.type))
     return Placement(devices, wrapper.dim, wrapper.output_device, is_inside_no_sync(wrapper))
 
 

@@ -286,3 +286,12 @@ def test_what_stands_in_the_way_is_named_with_its_remedy(devices):
     assert_says(verify(net, devices, "auto"), "cannot be copied", "`last.lock`", "__getstate__")
     with pytest.raises(TypeError, match="Pass the model itself"):
         dp_patch.verify(net.forward, rows())
+
+
+@in_both_modes
+def test_no_copy_keeps_device_memory(simulation, mode):
+    net, x = layers(whiten=nn.BatchNorm1d(WIDTH)), rows()
+    net.itself = net.forward
+    before = list(map(torch.cuda.memory_allocated, range(4)))
+    verify(net, list(range(4)), mode, x)
+    assert list(map(torch.cuda.memory_allocated, range(4))) == before

@@ -10,6 +10,8 @@ from dp_patch._replicas.replica_set import ReplicaSet, SentValue
 
 
 def copy_attributes(replica_set: ReplicaSet) -> None:
+    if replica_set.snapshot.can_share_everything():
+        return
     with replica_set.locked(), _torch.outside_inference_mode(grad=replica_set.transport.differentiable):
         AttributeSender(replica_set).send_all()
 

@@ -40,7 +40,7 @@ def run_calls(
     sets: Sequence[ReplicaSet],
 ) -> list[Any]:
     """A hand-written loop may mix the replicas of several ``sets`` with other callables."""
-    generators = faults.Generators(sets[0], devices) if sets else None
+    generators = faults.Generators(sets[0], devices) if sets and faults.Generators.are_due(sets[0]) else None
     try:
         outcomes = run_jobs(calls, shards, devices, running)
     except BaseException:

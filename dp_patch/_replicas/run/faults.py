@@ -12,6 +12,8 @@ from dp_patch._common.warnings import EXACT_REMEDY, warn_once, was_announced
 from dp_patch._replicas.replica_set import ReplicaSet
 from dp_patch._replicas.state.compare import equal_constants
 
+_EVERY = 16  # calls
+
 
 def warn_if_nothing_was_split(replica_set: ReplicaSet, shards: Sequence[Any], outputs: Sequence[Any]) -> None:
     """A subclass may have split something other than tensors, or have told the replicas apart by attributes."""
@@ -38,6 +40,11 @@ class Generators:
         watched = list(dict.fromkeys(devices))[:2] if not was_announced(site, "seed") else []
         self._generators = list(map(_torch.generator_of, watched))
         self._states = list(map(_torch.state_bytes, self._generators))
+
+    @staticmethod
+    def are_due(replica_set: ReplicaSet) -> bool:
+        """A model that has drawn nothing so far is looked at more rarely."""
+        return replica_set.log.calls <= _EVERY or replica_set.log.calls % _EVERY == 0
 
     def check(self) -> None:
         """After the call."""

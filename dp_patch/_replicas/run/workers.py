@@ -137,7 +137,7 @@ _pool = _Pool()
 
 def run_all(jobs: list[Job], devices: Sequence[torch.device]) -> None:
     """Run the jobs at the same time, and wait for them all. Empties ``jobs``."""
-    done = _Countdown(len(jobs))
+    done, is_daemon = _Countdown(len(jobs)), threading.current_thread().daemon
     workers: list[_Worker] = []
     try:
         # Replicas may wait for each other, so none starts until all have a thread.
@@ -147,7 +147,7 @@ def run_all(jobs: list[Job], devices: Sequence[torch.device]) -> None:
         raise
     finally:
         for worker in workers:
-            worker.inbox.put((jobs.pop(0), contextvars.copy_context(), threading.current_thread().daemon, done))
+            worker.inbox.put((jobs.pop(0), contextvars.copy_context(), is_daemon, done))
     done.wait()
 
 

@@ -36,13 +36,13 @@ class Call(NamedTuple):
 
     Attributes:
         shown: the new tensors and containers by the id of device 0's, so that one that is stored twice is shown as one.
-        shared: the ids of the source's attributes that all replicas share.
+        shared: for a lone replica, the ids of the source's attributes that all replicas would share.
     """
 
     batch: Batch
     devices: Sequence[torch.device]
     shown: dict[int, Any]
-    shared: Callable[[], Collection[int]]
+    shared: Collection[int]
 
 
 class Merger:
@@ -95,7 +95,7 @@ class Merger:
     def _is_sources(self, container: Any) -> bool:
         """A lone replica has no others to compare with."""
         earlier = self._earlier.ownership.shared if self._earlier else ()
-        return id(container) in earlier or id(container) in self._call.shared()
+        return id(container) in earlier or id(container) in self._call.shared
 
     def _note_object(self, parts: Sequence[Any], depth: int = 0) -> None:
         """It is not merged, but it and the objects in it have to be copied for each replica after an edit."""

@@ -50,7 +50,9 @@ class AttributeWrites:
         self._structure, self._buffers = structure, buffers
         self._replicas = replica_set.replicas[: batch.replicas]
         self._views = WeightViews(replica_set.snapshot, batch)
-        self._call = Call(batch, replica_set.devices, {}, functools.cache(replica_set.snapshot.tracker.shared_by_id))
+        self._call = Call(
+            batch, replica_set.devices, {}, replica_set.snapshot.tracker.shared_by_id() if batch.replicas == 1 else ()
+        )
         self._inference = torch.is_inference_mode_enabled()
 
     def plan(self, changes: Sequence[Changes]) -> list[Step]:
