@@ -73,7 +73,6 @@ _REQUIRED = (
     "torch:_foreach_norm",
     "torch:_has_compatible_shallow_copy_type",
     "torch._utils:ExceptionWrapper",
-    "torch._utils:_flatten_dense_tensors",
     "torch._utils:_get_available_device_type",
     "torch._utils:_get_device_index",
     "torch.autograd:Variable._execution_engine.queue_callback",
@@ -697,11 +696,6 @@ def broadcast(tensors: Sequence[Tensor], devices: Sequence[int], bucket_bytes: i
 def reduce_add(rows: Sequence[Sequence[Tensor]], destination: int) -> Sequence[Tensor]:
     flat = [gradient for row in rows for gradient in row]
     return parallel_module("_functions").ReduceAddCoalesced.apply(destination, len(rows[0]), *flat)  # type: ignore[no-any-return]
-
-
-def flatten(tensors: Sequence[Tensor]) -> Tensor:
-    """Tensors of any shapes in one vector, without a Python step for each. A single one is not copied."""
-    return torch._utils._flatten_dense_tensors(tensors)  # type: ignore[no-any-return, no-untyped-call]
 
 
 def multiply_bytes(rows: Tensor, columns: Tensor) -> Tensor:

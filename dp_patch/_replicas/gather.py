@@ -1,11 +1,13 @@
 """Joining outputs. Where stock's gather works, it does the work."""
 
+import contextlib
 import copy
 import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+from torch.nn.parallel import comm
 from torch.nn.utils.rnn import PackedSequence
 
 from dp_patch import _torch
@@ -14,12 +16,16 @@ from dp_patch._common.values import fields_of, is_atomic, is_tensor, rebuild
 from dp_patch._common.walk import zip_items
 from dp_patch._common.warnings import EXACT_REMEDY, add_note
 from dp_patch._patching import without_our_wrapper
+from dp_patch._replicas.scatter import needs_only_copying
 from dp_patch._replicas.state.compare import equal_constants
 
 
 def gather(outputs: Sequence[Any], placement: Placement) -> Any:
     stock = without_our_wrapper(_torch.parallel_module("scatter_gather").gather)
     target = placement.devices[0].index if placement.output_device is None else placement.output_device
+    if type(target) is int and target >= 0 and needs_only_copying(outputs):
+        with contextlib.suppress(RuntimeError, IndexError):  # `join` explains it
+            return comm.gather(outputs, placement.dim, target)
     return join(stock, outputs, target, placement.dim)
 
 

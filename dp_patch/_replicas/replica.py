@@ -71,6 +71,7 @@ class Replica:
         self.translator: Translator | None = None
         self.is_reusable = True
         self._mirrored: list[Table | None] = [None] * size  # the version of the source that each dict shows
+        self._own_entries: dict[int, Table] = {}  # what each dict has in place of the source's
         self._dirty: set[int] = set()  # dicts that hold more than that
         self._unbased: set[int] = set()
         self._not_copied: set[int] = set()  # modules that chose to be their own replica
@@ -221,6 +222,7 @@ class Replica:
     def _take_layout(self, layout: TableLayout) -> None:
         """``_former_parameters`` lacks the empty entries of ``_parameters``. Without any, one table serves as both."""
         self._layout, self._mirrored = layout, [None] * len(self.dicts)
+        self._own_entries = {}
         self._with_none = {layout.owners[entry] for entry in layout.empty_entries}
         self.tables[_torch.FORMER_PARAMETERS][:] = [
             {} if position in self._with_none else table
@@ -237,11 +239,15 @@ class Replica:
         own_dict = self.dicts[position]
         own_dict.clear()
         own_dict.update(attributes)
-        own_dict.update(dict.fromkeys(self._layout.names_of(position)))
-        # These come last, so that any name added later shows in the sequence of values alone.
-        own_dict.update(zip(_OWN, map(itemgetter(position), self._own), strict=True))
+        own_dict.update(self._own_entries.get(position) or self._make_own_entries(position))
         self._mirrored[position] = attributes
         self._unbased.add(position)
+
+    def _make_own_entries(self, position: int) -> Table:
+        """The tables come last, so that any name added later shows in the sequence of values alone."""
+        tables = zip(_OWN, map(itemgetter(position), self._own), strict=True)
+        self._own_entries[position] = {**dict.fromkeys(self._layout.names_of(position)), **dict(tables)}
+        return self._own_entries[position]
 
     def _rebuild(self, position: int, source: nn.Module) -> None:
         """Let a module that overrides replication make its replica, and fit that in."""

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.parallel import comm
 
 from dp_patch import _torch
 from dp_patch._common.placement import Placement, check_devices
@@ -25,7 +26,11 @@ def scatter(source: nn.Module, args: Any, kwargs: Any, placement: Placement) -> 
     stock = without_our_wrapper(_torch.parallel_module("scatter_gather").scatter)
     try:
         if not kwargs and (rows := _common_rows(args, dim)):  # the usual call, in which nothing needs putting right
-            columns = [stock(tensor, devices[: _count_shards(rows, len(devices))], dim) for tensor in args]
+            targets = [device.index for device in devices[: _count_shards(rows, len(devices))]]
+            columns = [
+                comm.scatter(own, targets, None, dim) if needs_only_copying([own]) else stock(own, targets, dim)
+                for own in args
+            ]
             sizes = tuple([part.shape[dim] for part in columns[0]])
             return [(own, {}) for own in zip(*columns, strict=True)], Batch(dim, len(sizes), (sizes,))
         describe = functools.partial(describe_argument, source)
@@ -34,6 +39,14 @@ def scatter(source: nn.Module, args: Any, kwargs: Any, placement: Placement) -> 
         check_devices(chain(source.parameters(), source.buffers()), devices[0])  # which stock does first
         raise
     return shards, Batch.of(shards, dim)
+
+
+def needs_only_copying(tensors: Sequence[Any]) -> bool:
+    """Then torch's autograd function would only call ``comm``, and take twice as long as that."""
+    return all(
+        type(own) is Tensor and own.ndim and not (own.requires_grad or own.is_cpu or own.is_complex())
+        for own in tensors
+    )
 
 
 def _common_rows(args: Sequence[Any], dim: int) -> int:

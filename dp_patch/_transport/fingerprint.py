@@ -27,7 +27,7 @@ _READ_IN_PLACE = 1 << 22
 _BLOCK_BYTES_RANGE = (1 << 16, 1 << 25)
 _BLOCKS_PER_MODEL = 4
 _MOST_BYTES_COPIED = 1 << 20
-_MOST_BYTES_READ = 1 << 12
+_MOST_NUMBERS_READ = 256
 # Odd multipliers with well-spread bits, from the SplitMix64 generator, as signed integers.
 _MULTIPLIERS = (0xBF58476D1CE4E5B9 - (1 << 64), 0x94D049BB133111EB - (1 << 64))
 _JOINED_AS_THEY_ARE = (torch.float32, torch.float16, torch.bfloat16, torch.float64)
@@ -146,10 +146,11 @@ def _joined(
     """The rows of a block."""
     parts = []
     for position, span, padding in pieces:
-        parts.append(bytes_at(position)[span] if span else tensors[position])
+        tensor = bytes_at(position)[span] if span else tensors[position]
+        parts.append(tensor if tensor.ndim == 1 else tensor.flatten())
         if padding:
             parts.append(zeros[dtype, padding])
-    flat = _bytes_of(_torch.flatten(parts))
+    flat = _bytes_of(torch.cat(parts) if len(parts) > 1 else parts[0])
     return (flat.clone() if flat.data_ptr() % 16 else flat).view(-1, _ROW_BYTES)
 
 
@@ -208,9 +209,9 @@ def same_bits(tensors: Sequence[Tensor]) -> bool:
     dense = [tensor.detach().to_dense() if tensor.is_sparse else tensor for tensor in tensors]
     if not all(map(can_fingerprint, dense)) or len(set(map(form_of, dense))) > 1:
         return False
-    if dense[0].nbytes <= _MOST_BYTES_READ:
-        first, *others = (_bytes_of(tensor.detach().cpu()) for tensor in dense)
-        return all(torch.equal(first, other) for other in others)
+    if dense[0].numel() <= _MOST_NUMBERS_READ:
+        first, *others = (tensor.tolist() for tensor in dense)
+        return all(other == first or str(other) == str(first) for other in others)  # NaN is unequal to itself
     plan = Plan(dense[:1])
     fingerprints = [plan.fingerprints([tensor]) for tensor in dense]
     return len({tuple(own.tolist()) for own in fingerprints}) == 1

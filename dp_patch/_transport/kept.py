@@ -58,8 +58,10 @@ class KeptCopies:
 
         # Frozen and trainable weights get separate buckets, or the former would pin outdated copies of the latter.
         groups: dict[tuple[bool, tuple[Place, ...]], list[Tensor]] = {}
-        for source in sources:
-            if lacking := tuple(place for place, row in zip(places, rows, strict=True) if id(source) not in row):
+        everywhere = _in_all(rows)
+        for source in sources if rows else ():
+            if id(source) not in everywhere:
+                lacking = tuple(place for place, row in zip(places, rows, strict=True) if id(source) not in row)
                 groups.setdefault((source.requires_grad, lacking), []).append(source)
         sent: list[Tensor] = []
         for (_, lacking), group in groups.items():
@@ -74,9 +76,9 @@ class KeptCopies:
 
     def _drop_stale(self, sources: Sequence[Tensor], rows: Sequence[dict[int, Tensor]]) -> None:
         """Copies are replaced, never overwritten: a live graph may have saved them."""
-        comparable = []
+        comparable, everywhere = [], _in_all(rows)
         for source in sources if rows else ():
-            if all(id(source) in row for row in rows):
+            if id(source) in everywhere:
                 comparable.append(source)
             else:
                 for row in rows:
@@ -115,3 +117,7 @@ class KeptCopies:
         self._plans.pop(key, None)
         for row in self._copies.values():
             row.pop(key, None)
+
+
+def _in_all(rows: Sequence[dict[int, Tensor]]) -> set[int]:
+    return set(rows[0]).intersection(*rows[1:]) if rows else set()

@@ -17,15 +17,17 @@ OBJECT_DEPTH = 3  # into objects that are not merged
 
 def equal_constants(parts: Sequence[Any]) -> bool:
     """Whether these are one and the same object, or equal and immutable."""
+    if type(parts[0]) is not tuple:
+        return _is_one_constant(parts)
     try:
-        return all(map(_is_one_constant, zip_leaves(parts, tuples_only=True) if type(parts[0]) is tuple else [parts]))
+        return all(map(_is_one_constant, zip_leaves(parts, tuples_only=True)))
     except TooLarge:
         return False
 
 
 def _is_one_constant(parts: Sequence[Any]) -> bool:
     first = parts[0]
-    if len(parts) > 1 and identical(parts[1:], parts[:-1]):
+    if len(parts) > 1 and first is parts[1] and identical(parts[1:], parts[:-1]):
         return True
     is_constant = is_atomic(first) or first is MISSING or issubclass(type(first), Enum)
     return is_constant and all(type(part) is type(first) and _equal(part, first) for part in parts)

@@ -85,6 +85,8 @@ class Merger:
 
     def _is_shared(self, parts: Sequence[Any]) -> bool:
         first = parts[0]
+        if len(parts) > 1 and first is not parts[1]:
+            return False
         is_shared = (
             identical(parts[1:], parts[:-1]) if len(parts) > 1 else is_mutable(first) and self._is_sources(first)
         )

@@ -138,7 +138,8 @@ def note_write(module: nn.Module, name: str, stored: StoredValue | None) -> None
 
 
 def axes_of(module: nn.Module, name: str) -> Axes:
-    return holder_of(module).data.axes.setdefault(name, Axes())
+    axes = holder_of(module).data.axes
+    return axes.get(name) or axes.setdefault(name, Axes())
 
 
 def batch_axes_of(module: nn.Module, name: str) -> Axes | None:

@@ -89,7 +89,7 @@ class StoredValue:
 
     def catch_up_with(self, shown: Any) -> bool:
         """Whether the parts can still stand for what the source shows. If the user has edited that, they cannot."""
-        if (self._detector and self._detector.changed(shown)) or any(entry.was_edited() for entry in self.recent):
+        if (self._detector and self._detector.changed(shown)) or any(map(StoredTensor.was_edited, self.recent)):
             self.outdate()
             self.unset_as = NEVER_UNSET
         return bool(self.parts)

@@ -39,8 +39,9 @@ def write_back(replica_set: ReplicaSet, running: Sequence[RunningReplica], outpu
         refreeze(replica_set)
         new_members, plans = _plans(replica_set, batch, changes)
         _take_all([*new_members.plan(), *(step for plan in plans for step in plan())])
-        handles.watch_tensor_hooks(running, functools.partial(_after_this_backward, weakref.ref(replica_set)))
-        handles.redirect_to_source(running, new_members.rehooked)
+        if any(own.handles for own in running):
+            handles.watch_tensor_hooks(running, functools.partial(_after_this_backward, weakref.ref(replica_set)))
+            handles.redirect_to_source(running, new_members.rehooked)
         shared.after_first_call(replica_set, batch, {own.thread for own in running})
         _finish(replica_set, batch, changes)
     if replica_set.transport.closes:
