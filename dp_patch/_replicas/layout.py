@@ -1,6 +1,7 @@
 """The shape of a module tree, flattened: which modules there are, and where their tensors are registered."""
 
 import bisect
+import functools
 import weakref
 from collections.abc import Callable, Sequence
 from itertools import chain, repeat
@@ -116,6 +117,13 @@ class ModuleLayout:
         return any(
             parent in self.scripted and position not in self.scripted for position, parent in enumerate(self.parents)
         )
+
+    @functools.cached_property
+    def rebuilt_entries(self) -> list[tuple[int, str, int | None]]:
+        """The entries of ``children`` that a ``rebuilt`` module has or is: each one's owner, name and child."""
+        layout, rebuilt = self.children, set(self.rebuilt)
+        entries = zip(layout.owners, layout.names, layout.entries(self.child_positions), strict=True)
+        return [(owner, name, child) for owner, name, child in entries if owner in rebuilt or child in rebuilt]
 
     def modules(self) -> list[Any]:
         """The modules, with None for any that has died."""

@@ -77,7 +77,7 @@ class Replica:
         self._not_copied: set[int] = set()  # modules that chose to be their own replica
         self._table_watch = _NO_TABLES
         self._were_tables_edited = False  # since the call began
-        self._has_children = False  # they stay registered between calls, unless a module is made anew for each
+        self._has_children = False  # they stay registered between calls
         self._holders: list[int] = []
         self._filled: list[Table] = []  # the tables that had anything in them when the call began
         self._watched_too = 0  # how many of those a later watch refers to
@@ -101,7 +101,10 @@ class Replica:
             self.tables[_torch.NON_PERSISTENT][position].update(names)
         for position in self._module_layout.rebuilt:
             self._rebuild(position, sources[position])
-        if not self._has_children:
+        if self._has_children:
+            for owner, name, child in self._module_layout.rebuilt_entries:
+                self.tables[_torch.CHILDREN][owner][name] = None if child is None else self.modules[child]
+        else:
             children = list(map(self.modules.__getitem__, self._module_layout.child_positions))
             self._module_layout.children.fill(self.tables[_torch.CHILDREN], children)
 
@@ -209,13 +212,13 @@ class Replica:
         return same_classes and identical(list(map(vars, self.modules)), self.dicts)
 
     def _empty_tables(self) -> None:
-        self._has_children = not (
-            self._module_layout.rebuilt or self._were_tables_edited or self._table_watch is _NO_TABLES
-        )
-        tables = self._all_tables
+        self._has_children = not (self._were_tables_edited or self._table_watch is _NO_TABLES)
+        tables, children = self._all_tables, self.tables[_torch.CHILDREN]
         if self._has_children:  # then we know which are filled. Those of the children come first.
-            parents = sum(map(bool, self.tables[_torch.CHILDREN]))
-            tables = [*self._filled[parents:], *self.tables[_torch.NON_PERSISTENT]]
+            tables = [*self._filled[sum(map(bool, children)) :], *self.tables[_torch.NON_PERSISTENT]]
+            tables += map(children.__getitem__, self._module_layout.rebuilt)
+            for owner, name, _ in self._module_layout.rebuilt_entries:
+                children[owner][name] = None
         for table in filter(None, tables):
             table.clear()
 
