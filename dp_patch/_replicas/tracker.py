@@ -178,8 +178,8 @@ class SourceTracker:
     def knows_hooks(self) -> bool:
         return bool(self._hooks)
 
-    def shared_by_id(self) -> dict[int, Any]:
-        return {id(value): value for value in self.shared.values()}
+    def shared_ids(self) -> set[int]:
+        return set(map(id, self.shared.values()))
 
     def hook_tables(self) -> list[Table]:
         """The source's hook tables, in the order of a replica's."""

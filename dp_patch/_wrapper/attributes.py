@@ -1,11 +1,12 @@
 """The model's attributes and methods, through its wrapper."""
 
+import contextlib
 import functools
 import inspect
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, MutableMapping
 from contextvars import ContextVar
-from types import MethodType
+from types import FunctionType, MethodType
 from typing import Any
 
 from torch import nn
@@ -16,7 +17,9 @@ from dp_patch._wrapper import forward
 
 _standing_alone: ContextVar[tuple[int, ...]] = ContextVar("standing_alone", default=())  # ids of wrappers
 # For each wrapper: the functions that run its model's methods as exact calls, by the method's function.
-_exact_functions: weakref.WeakKeyDictionary[nn.Module, dict[Any, Any]] = weakref.WeakKeyDictionary()
+_exact_functions: weakref.WeakKeyDictionary[nn.Module, tuple[MutableMapping[Any, Any], ...]] = (
+    weakref.WeakKeyDictionary()
+)
 
 
 def get_attribute(wrapper: Any, name: str) -> Any:
@@ -52,18 +55,35 @@ def list_attributes(wrapper: Any) -> list[str]:
     return sorted({*nn.Module.__dir__(wrapper), *models})
 
 
-def _without_the_models_names(name: str) -> Callable[..., Any]:
-    """For the methods of ``nn.Module`` that would take a name of the model for the wrapper's."""
+def _apply(wrapper: Any, fn: Callable[[nn.Module], Any]) -> Any:
+    """It visits the model itself, so what it does to the wrapper must not reach the model again."""
+
+    def visit(module: nn.Module) -> None:
+        with _alone(wrapper) if module is wrapper else contextlib.nullcontext():
+            fn(module)
+
+    return super(_torch.DataParallel, wrapper).apply(visit)
+
+
+def _registering(name: str) -> Callable[..., Any]:
+    """These methods refuse a name that seems to be taken."""
 
     @functools.wraps(getattr(nn.Module, name))
     def method(wrapper: Any, /, *args: Any, **kwargs: Any) -> Any:
-        token = _standing_alone.set((*_standing_alone.get(), id(wrapper)))
-        try:
+        with _alone(wrapper):
             return getattr(super(_torch.DataParallel, wrapper), name)(*args, **kwargs)
-        finally:
-            _standing_alone.reset(token)
 
     return method
+
+
+@contextlib.contextmanager
+def _alone(wrapper: Any) -> Iterator[None]:
+    """Inside, the wrapper has only its own names, as in stock."""
+    token = _standing_alone.set((*_standing_alone.get(), id(wrapper)))
+    try:
+        yield
+    finally:
+        _standing_alone.reset(token)
 
 
 def _model_behind(wrapper: Any, name: str) -> Any:
@@ -111,10 +131,12 @@ def _on_every_device(wrapper: Any, method: MethodType) -> Any:
         return method
 
     # Bound to the module, so that a copy of it takes that module's copy, and a pickle needs nothing of ours.
-    functions = _exact_functions.setdefault(wrapper, {})
-    if method.__func__ not in functions:
-        functions[method.__func__] = _as_exact_call(method.__func__, wrapper)
-    return MethodType(functions[method.__func__], method.__self__)
+    function = method.__func__
+    # A closure may lead back to the wrapper, which the table must not keep alive.
+    is_closure = type(function) is not FunctionType or not set(function.__code__.co_freevars) <= {"__class__"}
+    functions = _exact_functions.setdefault(wrapper, ({}, weakref.WeakValueDictionary()))[is_closure]
+    call = functions.get(function) or functions.setdefault(function, _as_exact_call(function, wrapper))
+    return MethodType(call, method.__self__)
 
 
 def _as_exact_call(function: Callable[..., Any], wrapper: Any) -> Callable[..., Any]:
@@ -137,9 +159,6 @@ METHODS = {
     "__setattr__": set_attribute,
     "__delattr__": delete_attribute,
     "__dir__": list_attributes,
-    # `apply` visits the model itself, and the others refuse a name that seems to be taken.
-    **{
-        name: _without_the_models_names(name)
-        for name in ("apply", "add_module", "register_buffer", "register_parameter")
-    },
+    "apply": _apply,
+    **{name: _registering(name) for name in ("add_module", "register_buffer", "register_parameter")},
 }

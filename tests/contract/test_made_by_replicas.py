@@ -172,3 +172,28 @@ def test_a_tensor_that_requires_a_gradient_and_is_made_in_the_forward_warns(patc
     net = lazily(lambda self, x: ones_like_output(x).requires_grad_(), lambda state, x: state)
     with warns_once("`state`", "requires a gradient", 'mode="exact"'):
         nn.DataParallel(net, patched)(rows())
+
+
+@each(
+    "make", {"object": lambda self, x: SimpleNamespace(t=ones_like_output(x)), "tuple": lambda self, x: (self.bank, x)}
+)
+def test_after_a_release_nothing_keeps_a_dropped_value_alive(simulation, make):
+    net, x = lazily(make, lambda state, x: 0), rows()
+    before, net.bank = torch.cuda.memory_allocated(), [rows()]
+    with dp_patch.enabled():
+        nn.DataParallel(net)(x)
+        dp_patch.release(net)
+        net.state = net.bank = None
+        assert torch.cuda.memory_allocated() == before
+
+
+def test_a_parametrized_module_s_copy_keeps_what_the_replicas_made(devices):
+    def script(wrap):
+        net = lazily(*TABLES["dict"])
+        net.scale = nn.Parameter(torch.ones(1).cuda())
+        nn.utils.parametrize.register_parametrization(net, "scale", nn.Identity())
+        model = wrap(net)
+        model(rows())
+        return copy.deepcopy(model)(rows())
+
+    assert_like_one_device(script, devices)

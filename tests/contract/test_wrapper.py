@@ -1,8 +1,10 @@
 """The wrapper stands where the model stood."""
 
 import copy
+import gc
 import inspect
 import pickle
+import types
 import weakref
 
 import pytest
@@ -195,3 +197,21 @@ def test_a_method_is_equal_to_itself_and_its_deep_copy_uses_the_copied_weights(p
     nn.init.zeros_(twin.weight)
     assert_equal(encode(x), twin.bias.expand(len(x), 2))
     assert len(dp_patch.explain(twin).shares) == len(patched)
+
+
+def test_a_function_that_apply_runs_on_the_layers_reaches_the_model_through_the_wrapper(patched):
+    model = nn.DataParallel(Net(), patched)
+    model.apply(lambda module: isinstance(module, nn.Linear) and setattr(model, "tau", model.tau * 2))
+    assert model.module.tau == 2
+
+
+def test_a_model_whose_method_closes_over_its_wrapper_can_be_freed(patched):
+    def make():
+        model = nn.DataParallel(Net(), patched)
+        model.module.predict = types.MethodType(lambda self, x: model(x), model.module)
+        assert model.predict == model.predict
+        return weakref.ref(model)
+
+    reference = make()
+    gc.collect()
+    assert reference() is None

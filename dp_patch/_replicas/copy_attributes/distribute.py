@@ -18,7 +18,7 @@ from dp_patch._replicas.state.rules import Rule
 from dp_patch._replicas.state.stored_value import Ownership
 from dp_patch._sharded.tensor import parts_of, whole_of
 
-NOTHING_KNOWN = Ownership(set(), {})
+NOTHING_KNOWN = Ownership(set(), set())
 
 
 class Cut(NamedTuple):

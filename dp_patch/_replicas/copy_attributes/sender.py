@@ -193,7 +193,7 @@ class AttributeSender:
         if not (is_mutable(shown) and id(shown) in self._copied):  # a container under two names stays one
             # The user may have put in another of the source's containers.
             ownership = Ownership(stored.ownership.objects, self._shared_attributes | stored.ownership.shared)
-            ownership.shared.pop(id(shown), None)
+            ownership.shared.discard(id(shown))
             self._copied[id(shown)] = [own.copy(shown, cuts, False, ownership=ownership) for own in self._distributors]
         values = list(self._copied[id(shown)])
         for rank, device in enumerate(self._replica_set.devices) if stored.unset_as is not NEVER_UNSET else ():
@@ -202,8 +202,8 @@ class AttributeSender:
         return values
 
     @functools.cached_property
-    def _shared_attributes(self) -> dict[int, Any]:
-        return self._replica_set.snapshot.tracker.shared_by_id()
+    def _shared_attributes(self) -> set[int]:
+        return self._replica_set.snapshot.tracker.shared_ids()
 
     def _move(self, value: Any) -> list[Any]:
         if id(value) not in self._moved:  # a table that many layers share is sent once, and stays shared

@@ -29,14 +29,23 @@ class EditDetector:
         deep: look below the first level.
         objects: the ids of other objects to look into.
         weak: keep neither the value nor the items of its containers alive. Somebody else must, or their ids recur.
+        keeps_fields: a weak one still keeps the attributes of objects alive.
     """
 
     def __init__(
-        self, value: Any, *, bits: bool = False, deep: bool = True, objects: Collection[int] = (), weak: bool = False
+        self,
+        value: Any,
+        *,
+        bits: bool = False,
+        deep: bool = True,
+        objects: Collection[int] = (),
+        weak: bool = False,
+        keeps_fields: bool = True,
     ) -> None:
         self._value = MISSING if weak else value
         self._bits, self._deep, self._objects, self._weak = bits, deep, objects, weak
-        self._marks, self._kept, tensors = self._scan(value)
+        self._marks, kept, tensors = self._scan(value)
+        self._kept = kept if keeps_fields else []
         self._old_bits = list(map(bits_of, tensors))
 
     def changed(self, value: Any = MISSING) -> bool:

@@ -91,7 +91,7 @@ class Merger:
             identical(parts[1:], parts[:-1]) if len(parts) > 1 else is_mutable(first) and self._is_sources(first)
         )
         if is_shared and is_mutable(first):
-            self._stored.ownership.shared[id(first)] = first
+            self._stored.ownership.shared.add(id(first))
         return is_shared
 
     def _is_sources(self, container: Any) -> bool:

@@ -1,5 +1,6 @@
 """What dp_patch remembers about a module, kept where ``state_dict`` and pickle cannot see it."""
 
+import contextlib
 import copy
 import weakref
 from collections.abc import Iterator
@@ -88,11 +89,15 @@ class _DataHolder(set[str]):
 
 def _copies_of_stored(module: nn.Module, memo: dict[int, Any]) -> Iterator[tuple[str, StoredValue]]:
     """A deep copy must know what the replicas have made, or they would share it. It finds these values in ``memo``."""
-    for name, stored in stored_of(module).items():
+    state: Any = vars(module)
+    with contextlib.suppress(Exception):  # a parametrized module refuses this, and copies all
+        state = module.__getstate__()
+    for name, stored in stored_of(module).items() if isinstance(state, dict) else ():
         known = len(memo)
         try:
-            yield name, stored.for_copy(copy.deepcopy(vars(module)[name], memo), memo)
-        except Exception:  # the module may leave it out of its state, and else the error comes again
+            if state.get(name, MISSING) is vars(module)[name]:
+                yield name, stored.for_copy(copy.deepcopy(state[name], memo), memo)
+        except Exception:  # its own `__deepcopy__` may leave this out, and else the error comes again
             for half_made in list(memo)[known:]:
                 del memo[half_made]
 

@@ -42,11 +42,11 @@ class Ownership(NamedTuple):
 
     Attributes:
         objects: the ids of the objects of which each replica has its own.
-        shared: by id, the containers that are one and the same for all replicas.
+        shared: the ids of the containers that are one and the same for all replicas.
     """
 
     objects: set[int]
-    shared: dict[int, Any]
+    shared: set[int]
 
 
 class StoredValue:
@@ -69,23 +69,31 @@ class StoredValue:
         self.tensors: dict[int, StoredTensor] = {}
         self.recent: list[StoredTensor] = []
         self.containers: dict[int, MergedContainer] = {}
-        self.ownership = Ownership(set(), {})
+        self.ownership = Ownership(set(), set())
         self.origin: Any = MISSING
         self.unset_as: Any = NEVER_UNSET
         self.merges = 1
         self.on_death = functools.partial(_outdate, weakref.ref(self))
         self._shown_id = 0
+        self._shown: weakref.ref[Any] | None = None  # since its id may pass to another object
         self._detector: EditDetector | None = None
 
     def note_shown(self, shown: Any) -> None:
         self._shown_id = id(shown)
-        # Without parts, no replica has values that a write through `.data` could miss.
-        bits, objects = bool(self.parts), self.ownership.objects
-        self._detector = None if type(shown) is Sharded else EditDetector(shown, bits=bits, objects=objects, weak=True)
+        try:
+            self._shown = weakref.ref(shown)
+        except TypeError:  # a list, a dict or a number
+            self._shown = None
+        # Without parts, no replica has values that a write through `.data` could miss, and nothing is to be kept alive.
+        has_parts, objects = bool(self.parts), self.ownership.objects
+        if type(shown) is Sharded:
+            self._detector = None
+        else:
+            self._detector = EditDetector(shown, bits=has_parts, objects=objects, weak=True, keeps_fields=has_parts)
 
     def is_behind(self, value: Any) -> bool:
         """Whether the source still has the object that was shown, edited or not."""
-        return id(value) == self._shown_id
+        return id(value) == self._shown_id and (self._shown is None or self._shown() is value)
 
     def catch_up_with(self, shown: Any) -> bool:
         """Whether the parts can still stand for what the source shows. If the user has edited that, they cannot."""
@@ -98,7 +106,7 @@ class StoredValue:
         """For ``shown`` in a deep copy of the module, which has the merged value alone."""
         twin = StoredValue([], self.devices, self.refers)
         twin.ownership.objects.update(id(memo[key]) for key in self.ownership.objects if key in memo)
-        twin.ownership.shared.update((id(memo[key]), memo[key]) for key in self.ownership.shared if key in memo)
+        twin.ownership.shared.update(id(memo[key]) for key in self.ownership.shared if key in memo)
         twin.unset_as = self.unset_as
         twin.note_shown(shown)
         return twin

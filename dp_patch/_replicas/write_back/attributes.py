@@ -51,7 +51,7 @@ class AttributeWrites:
         self._replicas = replica_set.replicas[: batch.replicas]
         self._views = WeightViews(replica_set.snapshot, batch)
         self._call = Call(
-            batch, replica_set.devices, {}, replica_set.snapshot.tracker.shared_by_id() if batch.replicas == 1 else ()
+            batch, replica_set.devices, {}, replica_set.snapshot.tracker.shared_ids() if batch.replicas == 1 else ()
         )
         self._inference = torch.is_inference_mode_enabled()
 
