@@ -119,4 +119,6 @@ def _distributed_process(
     times = [_step_time(workload, wrap, [rank], rows, steps) for workload in workloads]
     if rank == 0:
         (folder / "times").write_text(" ".join(map(str, times)))
+    dist.barrier()
     dist.destroy_process_group()
+    os._exit(0)  # a thread of torch that still needs the interpreter would abort its shutdown
