@@ -71,7 +71,7 @@ class Replica:
         self.translator: Translator | None = None
         self.is_reusable = True
         self._mirrored: list[Table | None] = [None] * size  # the version of the source that each dict shows
-        self._own_entries: dict[int, Table] = {}  # what each dict has in place of the source's
+        self._own_entries: dict[int, Table] = {}  # kept for the dicts that are filled anew in every call
         self._dirty: set[int] = set()  # dicts that hold more than that
         self._unbased: set[int] = set()
         self._not_copied: set[int] = set()  # modules that chose to be their own replica
@@ -202,6 +202,8 @@ class Replica:
         for position in self._dirty.union(rebuilt):
             self.dicts[position].clear()
             self.baseline[position], self._mirrored[position] = {}, None
+            if position not in self._own_entries:
+                self._own_entries[position] = self._make_own_entries(position)
         self._empty_tables()
         if self.translator:
             self.translator.dismantle()
@@ -249,8 +251,7 @@ class Replica:
     def _make_own_entries(self, position: int) -> Table:
         """The tables come last, so that any name added later shows in the sequence of values alone."""
         tables = zip(_OWN, map(itemgetter(position), self._own), strict=True)
-        self._own_entries[position] = {**dict.fromkeys(self._layout.names_of(position)), **dict(tables)}
-        return self._own_entries[position]
+        return {**dict.fromkeys(self._layout.names_of(position)), **dict(tables)}
 
     def _rebuild(self, position: int, source: nn.Module) -> None:
         """Let a module that overrides replication make its replica, and fit that in."""
