@@ -773,4 +773,6 @@ def current_backward() -> int:
 
 
 def after_backward(callback: Callable[[], None]) -> None:
-    torch.autograd.Variable._execution_engine.queue_callback(callback)
+    """It is let go of when it runs: a device's thread may keep the queue for a while after ``backward`` returns."""
+    waiting = [callback]
+    torch.autograd.Variable._execution_engine.queue_callback(lambda: waiting.pop()())

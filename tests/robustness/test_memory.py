@@ -4,12 +4,14 @@ import functools
 import gc
 import time
 import weakref
+from types import SimpleNamespace
 
 import pytest
 import torch
 from helpers import rows
 from robustness_kit import Probe, device_memory
 from torch import nn
+from torch.autograd import Variable
 from torch.nn.parallel import gather, parallel_apply, scatter
 from torch.utils.checkpoint import checkpoint
 
@@ -258,6 +260,25 @@ def test_no_replica_holds_memory_once_the_model_has_left(patched, kind, leave):
     for name in ("features", "named"):  # their graphs are the user's to keep
         vars(net).pop(name, None)
     assert device_memory(patched[1:]) == before
+
+
+@pytest.mark.distinct_devices
+def test_callbacks_that_autograd_keeps_after_backward_hold_no_memory(patched, monkeypatch):
+    engine, kept = Variable._execution_engine, []
+
+    def queue_and_keep(callback):  # as a device's thread does, until it is next scheduled
+        kept.append(callback)
+        engine.queue_callback(callback)
+
+    keeping = SimpleNamespace(run_backward=engine.run_backward, queue_callback=queue_and_keep)
+    nn.DataParallel(Plain().cuda(), patched)(rows()).sum().backward()
+    before, net = device_memory(patched[1:]), TensorHookOnAMethod().cuda()
+    with monkeypatch.context() as patch:
+        patch.setattr(Variable, "_execution_engine", keeping)
+        nn.DataParallel(net, patched)(rows()).sum().backward()
+
+    dp_patch.release(net)
+    assert kept and device_memory(patched[1:]) == before
 
 
 def test_held_replicas_do_not_keep_a_dropped_model_alive(patched):
