@@ -101,7 +101,7 @@ class Plan:
         zeros = {(dtype, size): blank[:size].view(dtype) for dtype, size in paddings}
         last_rows = [end // _ROW_BYTES - 1 for end in self._ends]
         ends = torch.tensor(last_rows, device="cpu").to(device, non_blocking=True) if len(last_rows) > 1 else None
-        return _Constants(key, noise[_ROW_BYTES:] | 1, zeros, ends)
+        return _Constants(key, noise[_ROW_BYTES:] * 2 + 1, zeros, ends)
 
 
 _Sized = tuple[int, slice | None, int]  # a piece, with its size in place of its padding
