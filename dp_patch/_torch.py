@@ -517,9 +517,11 @@ outside_dispatch_modes: Callable[[], contextlib.AbstractContextManager[Any]] = _
 def arguments_of(operator: Any) -> tuple[list[str], list[str]]:
     """The names of all its arguments, and of those that it writes to."""
     arguments = operator._schema.arguments if hasattr(operator, "_schema") else ()
-    return [own.name for own in arguments], [
-        own.name for own in arguments if own.alias_info and own.alias_info.is_write
-    ]
+    names = [own.name for own in arguments]
+    written = [own.name for own in arguments if own.alias_info and own.alias_info.is_write]
+    if str(operator).startswith(("aten.rrelu_with_noise.", "aten.rrelu_with_noise_.")) and "noise" not in written:
+        written.append("noise")  # older releases do not declare it
+    return names, written
 
 
 def is_random(operator: Any) -> bool:
