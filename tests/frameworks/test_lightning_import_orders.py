@@ -81,6 +81,7 @@ def test_any_order_of_import_enable_and_disable_works(order):
     assert "dp_patch" not in result.stderr
 
 
+@pytest.mark.skipif(not importlib.util.find_spec("lightning_utilities"), reason="needs what Lightning depends on")
 def test_an_unknown_version_is_reported_once_and_left_as_it_is(tmp_path):
     (tmp_path / "pytorch_lightning.py").write_text(
         "__version__ = '99.0'\nclass LightningModule:\n    def log(self): pass\nstock = LightningModule.log\n"
