@@ -1,11 +1,11 @@
-"""Finding what changed in thousands of dicts without a Python step for each.
+"""Finding what changed in thousands of dicts without a Python step for each value.
 
 Values are compared by identity: ``==`` would run their code.
 """
 
 from collections.abc import Iterable, Mapping, Sequence
 from itertools import chain, compress, count, islice, repeat
-from operator import is_, is_not, methodcaller, ne, not_
+from operator import is_not, methodcaller, ne
 from typing import Any
 
 from dp_patch._common.values import MISSING, identical
@@ -15,9 +15,11 @@ Table = dict[Any, Any]
 
 def changed_values(dicts: Sequence[Table], copies: Sequence[Table]) -> set[int]:
     """The positions of the dicts whose sequence of values is not their copy's."""
-    same = map(all, map(map, repeat(is_), map(dict.values, dicts), map(dict.values, copies)))  # type: ignore[arg-type]
-    resized = map(ne, map(len, dicts), map(len, copies))
-    return {*compress(count(), map(not_, same)), *compress(count(), resized)}
+    return {
+        position
+        for position, (now, before) in enumerate(zip(dicts, copies, strict=True))
+        if len(now) != len(before) or any(map(is_not, dict.values(now), dict.values(before)))
+    }
 
 
 def changed_keys(dicts: Sequence[Table], keys: Sequence[tuple[Any, ...]]) -> Iterable[int]:
