@@ -8,15 +8,21 @@ PIP := $(BIN)/python -m pip install --quiet
 PYTEST_ARGS ?= --numprocesses auto --maxprocesses 4 --dist worksteal
 RELEASES ?= lightning-1.8 lightning-1.9 lightning-2.1 transformers-4.44 transformers-4.49 transformers-4.57
 BENCH_ARGS ?= --plot build/bench.png
+GPU_CHECK_ARGS ?=
+SEES_A_GPU := import sys, torch; sys.exit(not torch.cuda.is_available())
+SIMULATE_IF_FEW := import torch; print("--simulate 2" * (torch.cuda.device_count() < 2))
 
-.PHONY: help install demo test operators lint bench releases matrix gpu-check
+.PHONY: help install demo test operators lint bench bench-simulated releases matrix gpu-check
 
 help:
 	@sed -n 's/^\([a-z-]*\):.*## \(.*\)/make \1|\2/p' Makefile | awk -F'|' '{ printf "%-16s%s\n", $$1, $$2 }'
 
 install: $(VENV)/.with-dev ## set up everything for development
 
-demo: $(VENV)/.with-demo ## show failures of stock DataParallel beside both modes of dp_patch, then train a GAN
+demo: $(VENV)/.with-demo ## run a one-GPU script on two devices, show failures of stock DataParallel, and train a GAN
+	@set -e; launch="$(BIN)/python -m dp_patch $$($(BIN)/python -c '$(SIMULATE_IF_FEW)')"; \
+	for devices in '' '--devices 0,1 --explain'; do \
+	echo "\$$" $$launch $$devices examples/one_gpu.py; $$launch $$devices examples/one_gpu.py 2>&1; echo; done
 	$(BIN)/python examples/quickstart.py
 	@echo
 	$(BIN)/python examples/whole_batch.py
@@ -34,10 +40,13 @@ lint: $(VENV)/.with-dev ## run ruff and mypy
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 
-bench: $(VENV)/.with-bench ## compare the cost with stock's
+bench: ## time one GPU, stock, both modes and DDP with the torch that is installed; without a GPU, simulate
+	@if $(PYTHON) -c '$(SEES_A_GPU)' 2>/dev/null; then $(PYTHON) -m benchmarks --one-gpu; else $(MAKE) bench-simulated; fi
+
+bench-simulated: $(VENV)/.with-bench ## compare host time, bytes and memory with stock's, on simulated devices
 	$(BIN)/python -m benchmarks.steps
 	@echo
-	$(BIN)/python -m benchmarks --one-gpu $(BENCH_ARGS)
+	$(BIN)/python -m benchmarks --simulate $(BENCH_ARGS)
 
 releases: $(VENV)/.with-dev ## run the frameworks' tests with older releases of Lightning and transformers
 	@set -e; for release in $(RELEASES); do echo "$$release"; case $$release in \
@@ -47,12 +56,19 @@ releases: $(VENV)/.with-dev ## run the frameworks' tests with older releases of 
 matrix: $(VENV)/.with-matrix releases ## run those, and the suite on the oldest and newest torch and Python
 	$(BIN)/nox $(NOX_ARGS)
 
-gpu-check: $(VENV)/.with-dev ## run the suite and the operator checks on real GPUs; a single one stands in for two, as device_ids=[0, 0]
-	@$(BIN)/python -c 'import sys, torch; n = torch.cuda.device_count(); \
-	print("torch", torch.__version__, "sees", [torch.cuda.get_device_name(i) for i in range(n)]); \
-	sys.exit(None if n else "This check needs a GPU. Without one, use: make test")'
-	set -e; one_gpu=$$($(BIN)/python -c 'import torch; print("--one-gpu" * (torch.cuda.device_count() == 1))'); \
-	for tests in tests tests/operators; do $(BIN)/python -m pytest $$one_gpu $$tests; done
+# It installs nothing, so dp_patch comes from this folder. TF32 would hide differences behind its own rounding.
+gpu-check: export PYTHONPATH := $(CURDIR)$(if $(PYTHONPATH),:$(PYTHONPATH))
+gpu-check: export PYTEST_DISABLE_PLUGIN_AUTOLOAD := 1
+gpu-check: export NVIDIA_TF32_OVERRIDE := 0
+gpu-check: ON_GPUS = $(PYTHON) -m pytest -p dp_patch._activation.pytest_plugin $(GPU_CHECK_ARGS) \
+	$$($(PYTHON) -c 'import torch; print("--one-gpu" * (torch.cuda.device_count() == 1))')
+gpu-check: ## run the tests on real GPUs, with the torch that is installed; a single GPU stands in for several
+	@$(PYTHON) -c '$(SEES_A_GPU)' || { echo "$(PYTHON) sees no GPU. Set PYTHON to one that does, or use: make test"; exit 1; }
+	@$(PYTHON) -c 'import expecttest, hypothesis, numpy, pytest, wrapt' || \
+	{ echo "This check needs: pip install expecttest hypothesis numpy pytest wrapt"; exit 1; }
+	$(ON_GPUS) tests --ignore tests/activation
+	TORCH_CUDA_SANITIZER=1 $(ON_GPUS) tests/transport
+	$(ON_GPUS) tests/operators
 
 # torch goes in first and alone, or a package that depends on it would choose the version.
 $(VENV)/.with-torch:

@@ -34,9 +34,9 @@ class _Residual(nn.Module):
 class Bert(nn.Module):
     """BERT-large has 24 layers of width 1024, and BERT-base 12 of 768."""
 
-    def __init__(self, layers: int, width: int) -> None:
+    def __init__(self, layers: int, width: int, words: int = VOCABULARY) -> None:
         super().__init__()
-        self.words, self.positions = nn.Embedding(VOCABULARY, width), nn.Embedding(MAX_TOKENS, width)
+        self.words, self.positions = nn.Embedding(words, width), nn.Embedding(MAX_TOKENS, width)
         self.register_buffer("position_ids", torch.arange(MAX_TOKENS))
         self.norm = nn.LayerNorm(width)
         self.layers = nn.Sequential(*(self._layer(width) for _ in range(layers)))

@@ -13,13 +13,14 @@ from dp_patch._common.values import MISSING
 from dp_patch._common.walk import TooLarge
 from dp_patch._common.warnings import Site
 from dp_patch._exact.rowwise import rowwise
+from dp_patch._record import records_around
+from dp_patch._replicas import pool
 from dp_patch._replicas.copy_attributes.distribute import Distributor, find_cuts
-from dp_patch._replicas.pool import pools_around
 from dp_patch._replicas.state import module_data
 from dp_patch._replicas.state.declarations import declare, unmatched
 from dp_patch._replicas.state.materialize import materialize
 from dp_patch._replicas.state.rules import AUTO, Split
-from dp_patch._verify.calls import call_of, wrapped_for_all_devices, wrappers_in
+from dp_patch._verify.calls import call_of
 from dp_patch._verify.check import check
 from dp_patch._verify.report import Verdict
 from dp_patch._wrapper.report import Report, Row, report_of
@@ -49,18 +50,16 @@ def per_device(module: nn.Module, name: str) -> list[Any]:
         if stored and stored.catch_up_with(vars(module).get(name, MISSING)):
             return [None if part is MISSING else part for part in stored.parts]
     value = getattr(module, name)
-    pool = next((pool for pool in pools_around(module) if id(module) in pool.members), None)
-    if pool is None or pool.log.last_batch is None:
+    record = next((record for record in records_around(module) if id(module) in record.members), None)
+    idle = record and pool.find_pool(record)
+    if record is None or not (idle and idle.last_batch):
         return [value]
-    cuts = find_cuts(
-        value, AUTO, module_data.batch_axes_of(module, name), pool.log.last_batch, Site(type(module), "", name)
-    )
+    site, devices = Site(type(module), "", name), record.devices
+    cuts = find_cuts(value, AUTO, module_data.batch_axes_of(module, name), idle.last_batch[0], site)
     with _torch.outside_inference_mode(grad=True), contextlib.suppress(TooLarge):
-        replicas = [
-            Distributor(pool.devices[0], device, rank, lambda _: False) for rank, device in enumerate(pool.devices)
-        ]
+        replicas = [Distributor(devices[0], device, rank, lambda _: False) for rank, device in enumerate(devices)]
         return [replica.copy(value, cuts, private=False) if cuts else replica.move(value) for replica in replicas]
-    return [value] * len(pool.devices)
+    return [value] * len(devices)
 
 
 def explain(model: nn.Module) -> Report:
@@ -75,9 +74,9 @@ def explain(model: nn.Module) -> Report:
     _require_module("explain", model)
     model = model.module if isinstance(model, _torch.DataParallel) else model
     paths = {id(module): path for path, module in model.named_modules()}
-    pools = sorted(pools_around(model), key=lambda pool: paths.get(id(pool.source()), ""))
-    prefixes = [paths.get(id(pool.source()), "") for pool in pools]
-    report = report_of([pool.log for pool in pools], type(model).__name__, prefixes)
+    records = sorted(records_around(model), key=lambda record: paths.get(id(record.source()), ""))
+    prefixes = [paths.get(id(record.source()), "") for record in records]
+    report = report_of([record.log for record in records], type(model).__name__, prefixes)
     written = {row.attribute for row in report.rows}
     idle = [
         Row(path, name, rule.label, "declared, but has matched nothing so far")
@@ -95,8 +94,8 @@ def release(model: nn.Module) -> None:
     """
     _require_module("release", model)
     with warnings.Postponed(), LOCK:
-        for pool in pools_around(model):
-            pool.release()
+        for record in records_around(model):
+            pool.release(record)
         materialize(model.modules())
 
 
@@ -106,7 +105,8 @@ def verify(model: nn.Module, /, *args: Any, **kwargs: Any) -> Verdict:
     The model, its gradients and the random generators are left as they were.
 
     Args:
-        model: a ``DataParallel``, or a module that contains one. Any other module is wrapped for all devices.
+        model: a ``DataParallel``, or a module that contains one. Any other module runs as the option
+            ``devices`` would run it, or else is wrapped for all devices.
 
     Returns:
         A report, which is true if they agree. Otherwise it names the first module that differs, and the remedy.
@@ -116,7 +116,7 @@ def verify(model: nn.Module, /, *args: Any, **kwargs: Any) -> Verdict:
         >>> assert report, report
     """
     _require_module("verify", model)
-    return check(call_of(model if wrappers_in(model) else wrapped_for_all_devices(model), args, kwargs))
+    return check(call_of(model, args, kwargs))
 
 
 def _require_module(function: str, value: object) -> None:

@@ -2,6 +2,8 @@
 
 import contextlib
 import functools
+import inspect
+import threading
 from collections.abc import Callable
 from types import FunctionType, ModuleType
 from typing import Any
@@ -22,10 +24,20 @@ class Patches:
         self._wrappers: dict[tuple[Any, Any], Callable[..., Any]] = {}
         self._active = set[Callable[..., Any]]()
 
+    def __bool__(self) -> bool:
+        return bool(self._undo_steps)
+
     def wrap(self, owner: object, name: str, replacement: Callable[..., Any]) -> None:
         """Route calls of ``owner.name`` through ``replacement(wrapped, *args, **kwargs)``."""
-        wrapper = wrapt.wrap_object(owner, name, self._wrapper_for, (replacement,))  # type: ignore[arg-type]
-        self.on_undo(functools.partial(_unwrap, owner, name, wrapper))
+        if type(static := inspect.getattr_static(owner, name, None)) is staticmethod:  # and it must stay one
+            return self.set(owner, name, staticmethod(self._wrapper_for(static.__func__, replacement)))  # type: ignore[arg-type]
+
+        def make_wrapper(wrapped: Any) -> Callable[..., Any]:
+            wrapper = self._wrapper_for(wrapped, replacement)
+            self.on_undo(functools.partial(_unwrap, owner, name, wrapper))  # before it goes in, in case of Ctrl-C
+            return wrapper
+
+        wrapt.wrap_object(owner, name, make_wrapper)  # type: ignore[arg-type]
 
     def divert(self, module: ModuleType, name: str, replacement: Callable[..., Any]) -> None:
         """Like :meth:`wrap`, but underneath the wrappers that others have put around a function of ``module``.
@@ -51,12 +63,14 @@ class Patches:
         setattr(owner, name, value)
 
     def on_undo(self, step: Callable[[], object]) -> None:
+        """The step may run twice, if Ctrl-C comes in the middle of :meth:`undo`."""
         self._undo_steps.append(step)
 
     def undo(self) -> None:
         self._active.clear()
         while self._undo_steps:
-            self._undo_steps.pop()()
+            self._undo_steps[-1]()  # listed until it is done, or Ctrl-C would leave its patch in for good
+            self._undo_steps.pop()
 
     def _wrapper_for(self, wrapped: Any, replacement: Callable[..., Any]) -> Callable[..., Any]:
         # Someone may have put back a wrapper of ours that they had saved.
@@ -73,6 +87,63 @@ class Patches:
         chosen = self._wrappers.setdefault((id(wrapped), replacement), wrapper)
         self._active.add(chosen)
         return chosen
+
+
+class Trigger:
+    """Lets a lower layer say that the time has come for patches that only the patch table knows."""
+
+    def __init__(self) -> None:
+        self._pending: Callable[[], None] | None = None
+        self.has_fired = False
+        self._lock = threading.RLock()
+
+    def arm(self, apply: Callable[[], None] | None) -> None:
+        with self._lock:
+            self._pending = apply
+
+    def fire(self) -> None:
+        """Run what it was armed with, once. Other threads wait for that."""
+        if self._pending is not None:
+            with self._lock:
+                if self._pending is not None:
+                    self._pending()
+                    self._pending, self.has_fired = None, True
+
+
+class Span:
+    """Like :class:`Trigger`, for patches that are in force only while something holds them.
+
+    Each method finishes what Ctrl-C has left half done.
+    """
+
+    def __init__(self) -> None:
+        self._patches, self._is_applied = Patches(), False
+        self._apply: Callable[[Patches], None] | None = None
+        self._lock = threading.RLock()
+        self._holders: set[object] = set()
+
+    def arm(self, apply: Callable[[Patches], None] | None) -> None:
+        with self._lock:
+            self._undo()
+            self._apply = apply
+
+    def hold(self, holder: object) -> None:
+        with self._lock:
+            self._holders.add(holder)
+            if self._apply is not None and not self._is_applied:
+                self._undo()
+                self._apply(self._patches)
+                self._is_applied = True
+
+    def let_go(self, holder: object) -> None:
+        with self._lock:
+            self._holders.discard(holder)
+            if not self._holders:
+                self._undo()
+
+    def _undo(self) -> None:
+        self._is_applied = False
+        self._patches.undo()
 
 
 def _unwrap(owner: object, name: str, wrapper: Any) -> None:

@@ -21,7 +21,7 @@ bytes_at = ctypes.string_at  # `tolist` would take a hundred times as long over 
 @functools.cache
 def check() -> None:
     """Raise unless this interpreter works as we rely on."""
-    if missing := failed([_counts_references, _keeps_a_dict_subclass, _shows_callers]):
+    if missing := failed([_counts_references, _keeps_a_dict_subclass, _shows_callers, _rebinds_locals]):
         raise RuntimeError(
             f"dp_patch relies on {', '.join(missing)}, which Python {sys.version.split()[0]} lacks. "
             "Nothing was patched. Upgrade dp_patch, or use a Python version that its README lists."
@@ -60,6 +60,12 @@ def _shows_callers(marker: object = ...) -> bool:
     return first_argument(next(callers())) is marker
 
 
+def _rebinds_locals(marker: object = ...) -> bool:
+    """a way to set the variables of a running function"""
+    rebind_locals(next(callers()), marker, None)
+    return marker is None
+
+
 def callers() -> Iterator[FrameType]:
     """The frames of this thread, from that of the function that calls this."""
     return _frames_from(sys._getframe(1))
@@ -74,6 +80,15 @@ def _frames_from(frame: FrameType | None) -> Iterator[FrameType]:
 def first_argument(frame: FrameType) -> Any:
     """For a method, its ``self``."""
     return frame.f_locals.get(frame.f_code.co_varnames[0]) if frame.f_code.co_argcount else None
+
+
+def rebind_locals(frame: FrameType, old: object, new: object) -> None:
+    """Give a running function another value for each of its variables that holds this one, as a debugger would."""
+    variables = frame.f_locals
+    for name in [name for name, value in variables.items() if value is old]:
+        variables[name] = new
+    if sys.version_info < (3, 13):  # until then, `f_locals` is a copy
+        ctypes.pythonapi.PyFrame_LocalsToFast(ctypes.py_object(frame), ctypes.c_int(0))
 
 
 def functions_of(module: ModuleType) -> list[FunctionType]:
@@ -92,6 +107,7 @@ class ThreadState:
         self._thread: Any = threading.current_thread()
         self._state = ctypes.cast(_thread_state(), ctypes.py_object).value
         self._keys = set(self._state)
+        _watch_with(None, None)  # each job gets those of its own time
 
     def set_daemon(self, is_daemon: bool) -> None:
         """The threads that it starts inherit this. For the thread itself, only the flag at its start counts."""
@@ -102,6 +118,27 @@ class ThreadState:
         for key in self._state.keys() - self._keys:
             if type(key) is str and key.startswith(_LOCAL_KEYS):
                 del self._state[key]
+
+
+def watched_like_a_new_thread(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Call ``function`` under the tracer and profiler that ``threading`` gives new threads, and leave none set."""
+    try:
+        _watch_with(threading.gettrace(), threading.getprofile())
+        return function(*args, **kwargs)
+    finally:
+        _watch_with(None, None)
+
+
+def _watch_with(tracer: Any, profiler: Any) -> None:
+    if sys.gettrace() is not tracer:
+        sys.settrace(tracer)
+    if sys.getprofile() is not profiler:
+        sys.setprofile(profiler)
+
+
+def forget_subclass_checks(abstract: Any) -> None:
+    """An abstract class remembers which classes had its methods when it was first asked."""
+    abstract._abc_caches_clear()
 
 
 @functools.lru_cache(maxsize=256)

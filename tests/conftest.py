@@ -1,6 +1,7 @@
 """One fixture supplies the devices: real ones if torch sees enough, else simulated ones."""
 
 import contextlib
+import logging
 import sys
 
 import pytest
@@ -16,8 +17,21 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
+    torch.backends.cudnn.allow_tf32 = False  # on a GPU, its rounding would hide what the comparisons look for
     config.addinivalue_line("markers", "devices(n): run the test on n devices instead of two")
     config.addinivalue_line("markers", "distinct_devices: device_ids=[0, 0] will not do, so --one-gpu simulates them")
+
+
+@pytest.fixture(autouse=True)
+def rule_faults():
+    """A rule that fails where torch does not costs users only time, so only this list shows it. It must stay empty."""
+    faults, logger, handler = [], logging.getLogger("dp_patch"), logging.Handler()
+    handler.emit = lambda record: faults.append(record.getMessage())
+    logger.addHandler(handler)
+    logger.setLevel(logging.DEBUG)
+    yield faults
+    logger.removeHandler(handler)
+    assert not faults, faults[0]
 
 
 @pytest.fixture

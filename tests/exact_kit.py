@@ -30,6 +30,11 @@ def is_spread(tensor):
     return type(tensor) is not torch.Tensor and not isinstance(tensor, nn.Parameter)
 
 
+def is_simulated(tensor):
+    with torch._C.DisableTorchFunction():
+        return tensor.is_cpu
+
+
 class Work(TorchDispatchMode):
     """Counts the multiply-adds of each device, without asking dp_patch."""
 
@@ -42,7 +47,7 @@ class Work(TorchDispatchMode):
             return NotImplemented
         with torch._C.DisableTorchFunction():  # or simulated devices would take torch's inner calls for the user's
             result, name = func(*args, **(kwargs or {})), func.overloadpacket.__name__
-        if name in ("mm", "bmm", "addmm", "baddbmm", "linear", "matmul"):
+        if name in ("mm", "bmm", "addmm", "baddbmm", "linear", "matmul", "_grouped_mm"):
             self._results.append((result, result.numel() * args["add" in name].shape[-1]))
         elif name == "convolution":
             self._results.append((result, result.numel() * math.prod(args[1].shape[1:])))

@@ -20,7 +20,7 @@ LAYERS = [
     {"_verify"},
     {"_wrapper"},
     {"_exact", "_replicas"},
-    {"_sharded"},
+    {"_sharded", "_record"},
     {"_transport"},
     {"_common"},
     {"_torch", "_patching", "testing"},

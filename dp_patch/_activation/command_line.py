@@ -16,9 +16,14 @@ import dp_patch
 from dp_patch._activation import program, startup
 from dp_patch._common import options as _options
 
-_TAKE_A_VALUE = {"--simulate", *(f"--{option}" for option in _options.CHOICES)}
+_TAKE_A_VALUE = {"--simulate", *(f"--{option}" for option in _options.DEFAULTS)}
 _FIRST_CALLS = "dp_patch._verify.first_calls"
 _NO_CALL = "This process called no DataParallel over two or more devices."
+_NO_WRAPPER = f"{_NO_CALL} For a script without one, --devices all is what shares out its work."
+_NO_MODULE = (
+    "No module with all its parameters on one of two or more of those devices was called with several rows. "
+    "Compiled and scripted modules run as they are."
+)
 
 
 def main() -> None:
@@ -29,10 +34,10 @@ def main() -> None:
         parser.error("name a script to run, or a module after -m")
     run = program.prepare_module(theirs[1:]) if theirs[0] == "-m" else program.prepare_script(theirs)
 
-    options = {option: value for option in _options.CHOICES if (value := getattr(arguments, option))}
+    options = {option: value for option in _options.DEFAULTS if (value := getattr(arguments, option)) is not None}
     inherited = {startup.SWITCH: "1", **{_options.variable_for(option): value for option, value in options.items()}}
     try:
-        dp_patch.enable(**options)
+        dp_patch.enable(**{option: _options.parse(option, value, f"--{option}") for option, value in options.items()})
         if arguments.simulate is not None:
             os.environ.pop(startup.SIMULATED_DEVICES, None)  # the argument wins over a parent's
             startup.simulate_until_exit(arguments.simulate)
@@ -44,6 +49,10 @@ def main() -> None:
         _explain_at_exit()
     if arguments.verify:
         _verify_first_calls()
+    if arguments.devices is not None:
+        _say_at_exit_if_unused(f"dp_patch: --devices has shared nothing out in this process. {_NO_MODULE}")
+    elif arguments.mode == "exact" and _options.value_of("devices") is None:
+        _say_at_exit_if_unused(f"dp_patch: --mode exact has had no effect. {_NO_WRAPPER}")
     run()
 
 
@@ -56,18 +65,38 @@ def _parser() -> argparse.ArgumentParser:
         allow_abbrev=False,
     )
     parser.add_argument(
+        "--devices",
+        metavar="all|IDS",
+        help="run a script that was written for one GPU on all GPUs, or on those listed as in 0,1 "
+        "(default: $DP_PATCH_DEVICES)",
+    )
+    parser.add_argument(
+        "--shares",
+        metavar="NUMBERS",
+        help="divide the rows of exact calls among the devices in this proportion, as in 1,3 "
+        "(default: $DP_PATCH_SHARES, else evenly)",
+    )
+    parser.add_argument(
         "--mode",
         choices=_options.CHOICES["mode"],
-        help="run a call once on tensors spread over the devices, or on replicas (default: $DP_PATCH_MODE, else auto)",
+        help="run a wrapper's call once on tensors spread over the devices, or on replicas "
+        "(default: $DP_PATCH_MODE, else auto)",
     )
     parser.add_argument(
         "--broadcast",
         choices=_options.CHOICES["broadcast"],
-        help="send the weights on every call, or only those that changed (default: $DP_PATCH_BROADCAST, else always)",
+        help="which weights stay on the devices until they change: those that need no gradient, none, or all "
+        "(default: $DP_PATCH_BROADCAST, else auto)",
+    )
+    parser.add_argument(
+        "--overlap",
+        choices=_options.CHOICES["overlap"],
+        help="move weights and gradients on side streams while the devices compute "
+        "(default: $DP_PATCH_OVERLAP, else on)",
     )
     parser.add_argument("--explain", action="store_true", help="at exit, print what dp_patch did for each model")
     parser.add_argument(
-        "--verify", action="store_true", help="compare each wrapper's first call with one device, and print the report"
+        "--verify", action="store_true", help="compare each kind of call once with one device, and print the report"
     )
     parser.add_argument("--simulate", type=int, metavar="N", help="run on N simulated devices, in place of any GPUs")
     parser.add_argument("--version", action="version", version=f"dp_patch {dp_patch.__version__}")
@@ -87,6 +116,18 @@ def _split(words: list[str]) -> tuple[list[str], list[str]]:
     return words, []
 
 
+def _say_at_exit_if_unused(message: str) -> None:
+    process = os.getpid()
+
+    def say() -> None:
+        record = sys.modules.get("dp_patch._record")  # which is imported with torch
+        has_crashed = hasattr(sys, "last_value")  # then its traceback is the news
+        if os.getpid() == process and record and not (record.first_call.has_fired or has_crashed):
+            print(message, file=sys.stderr)
+
+    atexit.register(say)
+
+
 def _explain_at_exit() -> None:
     logs: list[Any] = []
     process = os.getpid()
@@ -94,7 +135,7 @@ def _explain_at_exit() -> None:
     def collect(torch: ModuleType) -> None:
         nonlocal logs
         try:
-            from dp_patch._replicas.pool import keep_logs
+            from dp_patch._record import keep_logs
         except (ImportError, AttributeError):  # this torch cannot be patched, as enable() has said
             return
         logs = keep_logs()

@@ -1,113 +1,129 @@
-"""Everything that is patched in torch."""
+"""Everything that is patched in torch, and when. ``docs/patches.md`` says why, and a test holds it to this table."""
 
+import enum
+import functools
 import inspect
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sized
 from types import ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
-import torch
 import wrapt
 from torch import nn
-from torch.utils.hooks import RemovableHandle
 
-from dp_patch import _torch
+from dp_patch import _python, _record, _torch
 from dp_patch._common import warnings
-from dp_patch._exact import backward, checkpoints, encoders, entries, functions
-from dp_patch._exact.scope import current_mode
+from dp_patch._exact import backward, checkpoints, encoders, entries, functions, recurrent, rowwise
+from dp_patch._exact.scope import current_mode, first_exact_call, inside_exact_call
 from dp_patch._patching import Patches, without_our_wrapper
 from dp_patch._replicas import by_steps, gather, parameter, pool
 from dp_patch._replicas.run import workers
 from dp_patch._replicas.running import current_replica
 from dp_patch._replicas.state.materialize import join_stored_shards
 from dp_patch._replicas.write_back import handles
-from dp_patch._sharded import native
-from dp_patch._wrapper import attributes, conversion, forward, no_sync
+from dp_patch._sharded import gradients, native
+from dp_patch._verify import first_calls
+from dp_patch._wrapper import attributes, construction, conversion, forward, no_sync, scripting, without_wrapper
 from dp_patch._wrapper.checkpoints import load_state_dict
 
-# Class, attribute, replacement.
-METHODS: tuple[tuple[object, str, Callable[..., Any]], ...] = (
-    (_torch.DataParallel, "replicate", forward.replicate),
-    (nn.Module, _torch.APPLY, conversion.apply),
-    (nn.Module, "load_state_dict", load_state_dict),
-    (nn.Module, "register_parameter", parameter.register_parameter),
-    (nn.Parameter, "__new__", parameter.new_parameter),
-    (RemovableHandle, "__init__", handles.create),
-    (RemovableHandle, "remove", handles.remove),
-    (nn.TransformerEncoder, "forward", encoders.forward),
-    (*_torch.checkpoint_entry(), checkpoints.make_hooks),
-    *((*entry, checkpoints.save_inputs) for entry in _torch.checkpoint_input_entries()),
-    *((*entry, backward.run) for entry in _torch.backward_entries()),
-    *((*entry, entries.enter_script) for entry in _torch.script_entries()),
-    *((*entry, entries.enter_transform) for entry in _torch.transform_entries()),
-)
-# Submodule of torch.nn.parallel, function, replacement. Every module that has imported the function is patched too.
-FUNCTIONS: tuple[tuple[str, str, Callable[..., Any]], ...] = (
-    ("data_parallel", "data_parallel", forward.data_parallel),
-    ("replicate", "replicate", by_steps.replicate),
-    ("parallel_apply", "parallel_apply", by_steps.parallel_apply),
-    ("scatter_gather", "scatter", by_steps.scatter),
-    ("scatter_gather", "scatter_kwargs", by_steps.scatter_kwargs),
-    ("scatter_gather", "gather", gather.join),
-)
 
-_patches = Patches()
+class When(enum.Enum):
+    """Most programs under ``DP_PATCH=1`` never use two devices, so each name is patched as late as it can be."""
+
+    ENABLE = "At `enable()`"
+    DEVICES = "While the option `devices` is set"
+    FIRST_SCRIPT = "When a wrapper is first scripted"
+    FIRST_CALL = "At the first call on several devices"
+    FIRST_EXACT_CALL = "At the first exact call"
+    INSIDE_EXACT_CALL = "Only inside an exact call"
+    VERIFY = "Under `--verify`"
 
 
-def apply() -> None:
-    try:
-        _patch_forward()
-        for owner, name, replacement in METHODS:
-            _patches.wrap(owner, name, replacement)
-        for name, method in attributes.METHODS.items():
-            if name not in vars(_torch.DataParallel):  # or the program has made its own arrangement
-                _patches.set(_torch.DataParallel, name, method)
-        _patches.set(torch.Tensor, "__setattr__", native.set_attribute)
-        _patches.set(owner := _torch.owner_of_apply(), "apply", functions.replacement_for(owner))
-        if not _torch.backward_asks_subclasses():
-            _patches.divert_function(inspect.unwrap(torch.autograd.backward), backward.start)
-        _patch_compiler_when_imported()
-        if reader := _torch.thread_local_reader():
-            _patches.wrap(*reader, _torch.read_thread_local)
-        modules = [module for module in list(sys.modules.values()) if issubclass(type(module), ModuleType)]
-        for submodule, name, replacement in FUNCTIONS:
-            _patch_function(_torch.parallel_module(submodule), name, replacement, modules)
-    except BaseException:
-        _patches.undo()
-        raise
-    if not hasattr(_torch.DataParallel, "no_sync"):
-        _torch.DataParallel.no_sync = no_sync.no_sync  # type: ignore[attr-defined]  # it stays: Lightning caches that it exists
-    workers.start()
+# The ways to put a replacement in. Each gets the patches to add to, a name as `_torch.locate` takes it, and the value.
 
 
-def undo() -> None:
-    with warnings.Postponed():
-        try:
-            pool.release_all()
-            native.make_all_real()
-            backward.is_needed = False
-        finally:
-            _patches.undo()
-            workers.stop()
+def _wrap(patches: Patches, name: str, replacement: Any) -> None:
+    """``replacement`` gets the original as its first argument. A name that this torch lacks needs no patch."""
+    if place := _torch.locate(name):
+        patches.wrap(*place, replacement)
 
 
-def _patch_forward() -> None:
+def _set(patches: Patches, name: str, value: Any) -> None:
+    if place := _torch.locate(name):
+        patches.set(*place, value)
+
+
+def _set_made_for(patches: Patches, name: str, replacement_for: Any) -> None:
+    if place := _torch.locate(name):
+        patches.set(*place, replacement_for(place[0]))
+
+
+def _divert(patches: Patches, name: str, replacement: Any) -> None:
+    """For a function that torch has bound to other names too."""
+    if place := _torch.locate(name):
+        patches.divert_function(inspect.unwrap(getattr(*place)), replacement)
+
+
+def _add_to_wrapper(patches: Patches, name: str, method: Any) -> None:
+    if (attribute := name.rpartition(".")[2]) not in vars(_torch.DataParallel):  # or the program has its own
+        patches.on_undo(functools.partial(_python.forget_subclass_checks, Sized))
+        patches.set(_torch.DataParallel, attribute, method)
+        _python.forget_subclass_checks(Sized)
+
+
+def _add_for_good(patches: Patches, name: str, method: Any) -> None:
+    if not hasattr(_torch.DataParallel, attribute := name.rpartition(".")[2]):
+        setattr(_torch.DataParallel, attribute, method)
+
+
+def _wrap_method(patches: Patches, name: str, replacement: Any) -> None:
+    """On torch's own class, though the program may have rebound its name to a subclass."""
+    patches.wrap(_torch.DataParallel, name.rpartition(".")[2], replacement)
+
+
+def _wrap_forward(patches: Patches, name: str, replacement: Any) -> None:
     if _torch.is_stock(without_our_wrapper(_torch.DataParallel.forward)):
-        _patches.wrap(_torch.DataParallel, "forward", forward.forward)
+        _wrap_method(patches, name, replacement)
     else:  # we do not call what we replace, so on top we would cut the other library off
-        _patches.divert(_torch.parallel_module("data_parallel"), "forward", forward.forward)
+        patches.divert(_torch.parallel_module("data_parallel"), "forward", replacement)
 
 
-def _patch_compiler_when_imported() -> None:
-    """Importing the compiler takes seconds, so we leave that to the programs that use it."""
+def _wrap_everywhere(patches: Patches, name: str, replacement: Any) -> None:
+    """For a function of ``torch.nn.parallel``, in every module that has imported it."""
+    module_name, _, name = name.partition(":")
+    origin = sys.modules[module_name]
+    modules = [module for module in list(sys.modules.values()) if issubclass(type(module), ModuleType)]
+    in_torch = [own for own in (origin, _torch.parallel_module("data_parallel"), nn.parallel) if name in vars(own)]
+    others = [module for module in modules if _namespace(module).get(name) is getattr(origin, name)]
+    bindings = {id(module): module for module in (*in_torch, *others)}.values()
+    if all(_torch.is_stock(without_our_wrapper(getattr(module, name))) for module in bindings):
+        for module in bindings:
+            patches.wrap(module, name, replacement)
+    else:
+        patches.divert(origin, name, replacement)
+
+
+def _namespace(module: ModuleType) -> dict[str, Any]:
+    """Its attributes, without waking a module that loads lazily."""
+    return object.__getattribute__(module, "__dict__")  # type: ignore[no-any-return]
+
+
+def _wrap_compiler(patches: Patches, name: str, replacement: Any) -> None:
+    """Once the program has imported the compiler, which takes seconds."""
     is_wanted = [True]
 
     def patch(compiler: ModuleType) -> None:
-        if is_wanted and (switch := _torch.compiler_switch()):
-            _patches.wrap(*switch, _enter_compiled_code)
+        unused = list(filter(_torch.locate, _torch.COMPILER_SWITCHES))[1:]
+        if is_wanted and name not in unused:
+            _wrap(patches, name, replacement)
 
-    _patches.on_undo(is_wanted.clear)
+    patches.on_undo(is_wanted.clear)
     wrapt.register_post_import_hook(patch, _torch.COMPILER)
+
+
+def _wrap_make_subclass(patches: Patches, name: str, replacement: Any) -> None:
+    patches.on_undo(_torch.reintroduce_make_subclass)  # which runs after the wrapper is taken off
+    _wrap(patches, name, replacement)
 
 
 def _enter_compiled_code(wrapped: Callable[..., Any], callback: Any, /, *args: Any) -> Any:
@@ -116,19 +132,125 @@ def _enter_compiled_code(wrapped: Callable[..., Any], callback: Any, /, *args: A
     return entries.switch_compiler(wrapped, callback, *args)
 
 
-def _patch_function(origin: ModuleType, name: str, replacement: Callable[..., Any], modules: list[ModuleType]) -> None:
-    in_torch = [
-        module for module in (origin, _torch.parallel_module("data_parallel"), nn.parallel) if name in vars(module)
-    ]
-    others = [module for module in modules if _namespace(module).get(name) is getattr(origin, name)]
-    bindings = {id(module): module for module in (*in_torch, *others)}.values()
-    if all(_torch.is_stock(without_our_wrapper(getattr(module, name))) for module in bindings):
-        for module in bindings:
-            _patches.wrap(module, name, replacement)
-    else:
-        _patches.divert(origin, name, replacement)
+class Patch(NamedTuple):
+    when: When
+    name: str
+    replacement: Any
+    put: Callable[[Patches, str, Any], None] = _wrap
+    is_needed: bool = True  # by this release of torch
 
 
-def _namespace(module: ModuleType) -> dict[str, Any]:
-    """Without waking modules that load lazily."""
-    return object.__getattribute__(module, "__dict__")  # type: ignore[no-any-return]
+_WRAPPER, _PARALLEL = "torch.nn:DataParallel", "torch.nn.parallel"
+_make_module_call = functools.partial(without_wrapper.replacement_for, first_calls.may_share_out)
+_APPLY = "torch.autograd:Function.apply"
+_TAKE_MEMORY = (
+    *_torch.SCRIPT_BUILDERS,
+    _torch.FAKE_CONVERTER,
+    *(f"{module}:to_dlpack" for module in ("torch", "torch.utils.dlpack")),
+    *(f"{module}.comm:{name}" for module in (_PARALLEL, "torch.cuda") for name in ("broadcast", "reduce_add")),
+)
+
+TABLE = (
+    Patch(When.ENABLE, f"{_WRAPPER}.forward", forward.forward, _wrap_forward),
+    Patch(When.ENABLE, f"{_WRAPPER}.__init__", construction.initialize, _wrap_method),
+    Patch(When.ENABLE, f"{_WRAPPER}.scatter", forward.scatter, _wrap_method),
+    Patch(When.ENABLE, f"{_WRAPPER}.replicate", forward.replicate, _wrap_method),
+    Patch(When.ENABLE, f"{_WRAPPER}.__prepare_scriptable__", scripting.prepare, _add_to_wrapper),
+    *(Patch(When.ENABLE, f"{_WRAPPER}.{name}", method, _add_to_wrapper) for name, method in attributes.METHODS.items()),
+    Patch(When.ENABLE, f"{_PARALLEL}.data_parallel:data_parallel", first_calls.data_parallel, _wrap_everywhere),
+    Patch(When.ENABLE, f"{_PARALLEL}.replicate:replicate", by_steps.replicate, _wrap_everywhere),
+    Patch(When.ENABLE, f"{_PARALLEL}.parallel_apply:parallel_apply", by_steps.parallel_apply, _wrap_everywhere),
+    Patch(When.ENABLE, f"{_PARALLEL}.scatter_gather:scatter", by_steps.scatter, _wrap_everywhere),
+    Patch(When.ENABLE, f"{_PARALLEL}.scatter_gather:scatter_kwargs", by_steps.scatter_kwargs, _wrap_everywhere),
+    Patch(When.ENABLE, f"{_PARALLEL}.scatter_gather:gather", gather.join, _wrap_everywhere),
+    Patch(When.ENABLE, "torch.nn:Module.load_state_dict", load_state_dict),
+    # Programs bind this one to names of their own as they are imported, which a later patch would miss.
+    Patch(When.ENABLE, _APPLY, functions.replacement_for, _set_made_for, _torch.APPLY_IS_NATIVE),
+    Patch(When.ENABLE, f"{_WRAPPER}.no_sync", no_sync.no_sync, _add_for_good),  # Lightning caches that it exists
+    Patch(When.DEVICES, "torch.nn:Module.__call__", _make_module_call, _set_made_for),
+    Patch(When.FIRST_SCRIPT, _torch.SCRIPT_MODULE_BUILDER, scripting.create_script_module),
+    # For replicas.
+    Patch(When.FIRST_CALL, _torch.CONVERT, conversion.apply),
+    Patch(When.FIRST_CALL, "torch.nn:Module.register_parameter", parameter.register_parameter),
+    Patch(When.FIRST_CALL, "torch.nn:Parameter.__new__", parameter.new_parameter),
+    Patch(When.FIRST_CALL, "torch.utils.hooks:RemovableHandle.__init__", handles.create),
+    Patch(When.FIRST_CALL, "torch.utils.hooks:RemovableHandle.remove", handles.remove),
+    Patch(When.FIRST_CALL, _torch.THREAD_LOCAL_READER, _torch.read_thread_local),
+    # For spread tensors. Replicas make them too, to show what they have stored.
+    Patch(When.FIRST_CALL, "torch:Tensor.__setattr__", native.set_attribute, _set),
+    Patch(When.FIRST_CALL, _torch.INNER_APPLY, functions.replacement_for, _set_made_for, not _torch.APPLY_IS_NATIVE),
+    Patch(When.FIRST_CALL, "torch.autograd:backward", backward.start, _divert, not _torch.backward_asks_subclasses()),
+    Patch(When.FIRST_CALL, _torch.NODE_OF_TENSOR, gradients.node_to_wait_for),
+    Patch(When.FIRST_CALL, _torch.CHECKPOINT_HOOKS, checkpoints.make_hooks),
+    Patch(When.FIRST_CALL, _torch.CHECKPOINT_INPUTS, checkpoints.save_inputs),
+    *(Patch(When.FIRST_CALL, name, entries.enter_script) for name in _torch.SCRIPT_ENTRIES),
+    *(Patch(When.FIRST_CALL, name, entries.enter_transform) for name in _torch.TRANSFORM_ENTRIES),
+    *(Patch(When.FIRST_CALL, name, _enter_compiled_code, _wrap_compiler) for name in _torch.COMPILER_SWITCHES),
+    Patch(When.FIRST_CALL, _torch.COMPILER_INPUT, entries.build_compiler_input, _wrap_compiler),
+    *(Patch(When.FIRST_CALL, name, entries.enter_native) for name in _TAKE_MEMORY),
+    Patch(When.FIRST_CALL, _torch.MAKE_SUBCLASS, native.make_subclass, _wrap_make_subclass),
+    Patch(When.FIRST_CALL, "torch.utils:swap_tensors", entries.swap_tensors),
+    Patch(When.FIRST_CALL, _torch.BACKWARD_ENTRY, native.check_backward),
+    Patch(When.FIRST_EXACT_CALL, _torch.BACKWARD_ENTRY, backward.on_one_thread_if_partial),
+    # TorchScript compiles a layer's forward from its source and its globals, and fails on ours.
+    Patch(When.INSIDE_EXACT_CALL, "torch.nn:TransformerEncoder.forward", encoders.forward),
+    Patch(When.INSIDE_EXACT_CALL, "torch.nn:RNNBase.flatten_parameters", recurrent.flatten_parameters),
+    Patch(When.VERIFY, f"{_WRAPPER}.__call__", first_calls.call_wrapper, _add_to_wrapper),
+)
+
+_TRIGGERS = {
+    When.FIRST_SCRIPT: scripting.first_script,
+    When.FIRST_CALL: _record.first_call,
+    When.FIRST_EXACT_CALL: first_exact_call,
+    When.VERIFY: first_calls.started,
+}
+_patches = {when: Patches() for when in (When.ENABLE, When.DEVICES, *_TRIGGERS)}
+
+
+def apply() -> None:
+    _put_in(When.ENABLE, _patches[When.ENABLE])
+    for when, trigger in _TRIGGERS.items():
+        trigger.arm(functools.partial(_put_in, when, _patches[when]))
+    inside_exact_call.arm(_put_in_for_exact_call)
+    if first_calls.is_on():
+        first_calls.started.fire()
+    workers.start()
+
+
+def follow(options: Mapping[str, Any]) -> None:
+    """Put in or take out the patches that depend on an option."""
+    patches = _patches[When.DEVICES]
+    if options["devices"] is None:
+        patches.undo()
+    elif not patches:
+        _put_in(When.DEVICES, patches)
+
+
+def undo() -> None:
+    with warnings.Postponed():
+        try:
+            pool.release_all()
+            native.make_all_real()
+        finally:
+            inside_exact_call.arm(None)
+            for trigger in _TRIGGERS.values():
+                trigger.arm(None)
+            for patches in reversed(_patches.values()):
+                patches.undo()
+            workers.stop()
+
+
+def _put_in_for_exact_call(patches: Patches) -> None:
+    _put_in(When.INSIDE_EXACT_CALL, patches)
+    rowwise.watch_modules(patches)
+
+
+def _put_in(when: When, patches: Patches) -> None:
+    """Apply all the patches of one time, or none."""
+    try:
+        for patch in TABLE:
+            if patch.when is when and patch.is_needed:
+                patch.put(patches, patch.name, patch.replacement)
+    except BaseException:
+        patches.undo()
+        raise

@@ -1,5 +1,6 @@
 """The pytest plugin. It is loaded into every suite, so torch and wrapt are imported only by the tests that ask."""
 
+import numbers
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
@@ -17,7 +18,7 @@ def pytest_configure(config: "pytest.Config") -> None:
     config.addinivalue_line(
         "markers",
         "dp_patch(devices=None, **options): run the test with dp_patch.enabled(**options), "
-        "on that many simulated devices if `devices` is given",
+        "on that many simulated devices if `devices` is a number",
     )
 
 
@@ -25,7 +26,8 @@ def pytest_configure(config: "pytest.Config") -> None:
 def dp_patch_enabled(request: "pytest.FixtureRequest") -> Iterator[None]:
     """Enable dp_patch for this test, with the options of its ``dp_patch`` marker."""
     options = _marked(request)
-    options.pop("devices", None)
+    if not _is_option(options.get("devices")):
+        options.pop("devices", None)
     # Disabling gathers state from the devices, so they have to outlast the patch.
     if "dp_patch_devices" in request.fixturenames:
         request.getfixturevalue("dp_patch_devices")
@@ -37,9 +39,9 @@ def dp_patch_enabled(request: "pytest.FixtureRequest") -> Iterator[None]:
 def dp_patch_devices(request: "pytest.FixtureRequest") -> Iterator["Simulation"]:
     """Simulate devices for this test, and give the simulation. It does not enable dp_patch.
 
-    Their number is the fixture's indirect parameter, else the ``dp_patch`` marker's ``devices``, else two.
+    Their number is the fixture's indirect parameter, else a number in the marker's ``devices``, else two.
     """
-    count = getattr(request, "param", _marked(request).get("devices"))
+    count = getattr(request, "param", _count_in(request))
     with dp_patch.testing.simulated_devices(_DEFAULT_DEVICES if count is None else count) as simulation:
         yield simulation
 
@@ -48,9 +50,19 @@ def dp_patch_devices(request: "pytest.FixtureRequest") -> Iterator["Simulation"]
 def _dp_patch_marker(request: "pytest.FixtureRequest") -> None:
     """Automatic, so that the marker covers the test's other fixtures too."""
     if request.node.get_closest_marker("dp_patch"):
-        if _marked(request).get("devices") is not None:
+        if _count_in(request) is not None:
             request.getfixturevalue("dp_patch_devices")
         request.getfixturevalue("dp_patch_enabled")
+
+
+def _is_option(devices: object) -> bool:
+    """In the marker, a number of devices asks for a simulation, and anything else is the option of that name."""
+    return devices is not None and not isinstance(devices, numbers.Number)
+
+
+def _count_in(request: "pytest.FixtureRequest") -> Any:
+    devices = _marked(request).get("devices")
+    return None if _is_option(devices) else devices
 
 
 def _marked(request: "pytest.FixtureRequest") -> dict[str, Any]:

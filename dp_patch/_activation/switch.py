@@ -19,16 +19,19 @@ _patched = False
 _awaiting_torch = False
 
 
-def enable(**options: str) -> None:
+def enable(**options: Any) -> None:
     """Patch ``DataParallel`` for the whole process. Calling it again only changes the options given.
 
     Args:
         **options: ``mode="auto"`` (the default), ``"exact"`` or ``"replicas"``;
-            ``broadcast="always"`` (the default) or ``"changed"``.
+            ``broadcast="auto"`` (the default), ``"always"`` or ``"changed"``;
+            ``overlap="on"`` (the default) or ``"off"``;
+            ``devices="all"`` or a list of ids, which shares out the calls of modules that have no wrapper;
+            ``shares``, a number for each device, in whose proportion exact calls divide the rows.
 
     Raises:
         TypeError: for an unknown option.
-        ValueError: for an unknown value.
+        ValueError: for a value that is not valid.
         RuntimeError: if this torch or wrapt lacks something the patch relies on. torch is left untouched.
 
     Example:
@@ -50,18 +53,18 @@ def is_enabled() -> bool:
 
 @dataclass(eq=False)
 class _Entry:
-    """One scope that a thread is inside, with the state to restore."""
+    """One block that a thread is inside, with the state to restore."""
 
-    scope: "Scope"
+    switch: "Switch"
     thread: int
-    earlier: Mapping[str, str] | None
+    earlier: Mapping[str, Any] | None
 
 
 _entries: list[_Entry] = []
 
 
-class Scope:
-    """A context manager and decorator that restores the earlier state on the way out."""
+class Switch:
+    """Turns dp_patch on or off for a ``with`` block or a decorated function, and then restores the earlier state."""
 
     def __init__(self, enter: Callable[[], None]) -> None:
         self._enter = enter
@@ -78,8 +81,8 @@ class Scope:
 
     def __exit__(self, *exception: object) -> None:
         with _lock:
-            own = [entry for entry in _entries if entry.scope is self]
-            entry = ([entry for entry in own if entry.thread == threading.get_ident()] or own)[-1]
+            entered = [entry for entry in _entries if entry.switch is self]
+            entry = ([entry for entry in entered if entry.thread == threading.get_ident()] or entered)[-1]
             later = _entries[_entries.index(entry) + 1 :]
             _entries.remove(entry)
             if later:  # another thread's, which goes on, and restores in our place
@@ -108,36 +111,35 @@ class Scope:
         return cast(Function, functools.wraps(function)(generator if inspect.isgeneratorfunction(function) else plain))
 
 
-def enabled(**options: str) -> Scope:
+def enabled(**options: Any) -> Switch:
     """Like :func:`enable`, for one ``with`` block or decorated function.
 
     Example:
         >>> with dp_patch.enabled(broadcast="changed"):
         ...     predictions = model(batch)
     """
-    _options.validate(options)
-    return Scope(functools.partial(enable, **options))
+    return Switch(functools.partial(enable, **_options.validate(options)))
 
 
-def disabled() -> Scope:
+def disabled() -> Switch:
     """Like :func:`disable`, for one ``with`` block or decorated function."""
-    return Scope(disable)
+    return Switch(disable)
 
 
-def _switch_to(options: Mapping[str, str] | None) -> None:
+def _switch_to(options: Mapping[str, Any] | None) -> None:
     with _lock:
         if options is None:
-            _options.current = None
+            _options.put_in_force(None)
             _integrations.deactivate()
             _unpatch_torch()
             return
         _python.check()
         _check_wrapt()
         if "torch" in sys.modules:
-            _patch_torch()
+            _patch_torch(options)
         else:
             _await_torch()
-        _options.current = options
+        _options.put_in_force(options)
         _integrations.activate()
 
 
@@ -151,16 +153,18 @@ def _check_wrapt() -> None:
         )
 
 
-def _patch_torch() -> None:
+def _patch_torch(options: Mapping[str, Any]) -> None:
     global _patched
     if not _patched:
         from dp_patch import _torch
 
         _torch.check()  # before importing anything that builds on what it checks
-        from dp_patch._activation import patch_table
+    from dp_patch._activation import patch_table
 
+    if not _patched:
         patch_table.apply()
         _patched = True
+    patch_table.follow(options)
 
 
 def _unpatch_torch() -> None:
@@ -184,8 +188,8 @@ def _await_torch() -> None:
 def _on_torch_import(torch: ModuleType) -> None:
     with _lock:
         try:
-            if is_enabled():
-                _patch_torch()
+            if _options.current is not None:
+                _patch_torch(_options.current)
         except Exception as error:  # raising here would fail the program's `import torch`
             disable()
             print(f"dp_patch is off: {error}", file=sys.stderr)

@@ -1,4 +1,4 @@
-"""The walk through a call's arguments and outputs. Unlike a module's state, they have dataclasses that matter."""
+"""The walk through a call's arguments and outputs. Unlike that through a module's state, it enters dataclasses."""
 
 import copy
 import dataclasses
@@ -15,44 +15,53 @@ _DEEPEST = 16
 
 
 def map_arguments(function: Callable[[Tensor], Tensor], value: Any, *, in_objects: bool = False) -> Any:
-    """Through containers and dataclasses, and on request other objects. One in which nothing changes is kept."""
+    """Apply ``function`` to the tensors in containers and dataclasses, and with ``in_objects`` in other objects too.
+
+    A container or object in which nothing changes is kept.
+    """
     return _Walk(function, in_objects).visit(value, 0)
+
+
+def map_and_list(function: Callable[[Tensor], Tensor], value: Any) -> tuple[Any, list[tuple[Any, Any]]]:
+    """:func:`map_arguments`, with a list of each tensor and container that it has replaced, and its replacement."""
+    walk = _Walk(function, in_objects=False)
+    return walk.visit(value, 0), [pair for pair in walk.done.values() if pair[0] is not pair[1]]
 
 
 class _Walk:
     def __init__(self, function: Callable[[Tensor], Tensor], in_objects: bool) -> None:
         self._function, self._in_objects = function, in_objects
-        self._done: dict[int, tuple[Any, Any]] = {}
+        self.done: dict[int, tuple[Any, Any]] = {}
 
     def visit(self, item: Any, depth: int) -> Any:
         if is_atomic(item) or depth > _DEEPEST:
             return item
-        if id(item) not in self._done:
-            self._done[id(item)] = item, item  # for a value that contains itself
-            self._done[id(item)] = item, self._convert(item, depth + 1)
-        return self._done[id(item)][1]
+        if id(item) not in self.done:
+            self.done[id(item)] = item, item  # for a value that contains itself
+            self.done[id(item)] = item, self._convert(item, depth + 1)
+        return self.done[id(item)][1]
 
     def _convert(self, item: Any, depth: int) -> Any:
         if is_tensor(item):
             return self._function(item)
         if type(item) is PackedSequence:  # whose batch sizes belong on the host
             data = self.visit(item.data, depth)
-            orders = [self.visit(own, depth) for own in item[2:]]
+            orders = [self.visit(order, depth) for order in item[2:]]
             return item if data is item.data else PackedSequence(data, item.batch_sizes, *orders)
         result = item
         if is_container(item):
             old = items_of(item)
-            new = [self.visit(own, depth) for own in old]
+            new = [self.visit(member, depth) for member in old]
             result = item if identical(old, new) else rebuild(item, new)
-        if dataclasses.is_dataclass(type(item)) or (self._in_objects and _is_record(item)):
-            for name, own in fields_of(item).items():
-                if (converted := self.visit(own, depth)) is not own:
+        if dataclasses.is_dataclass(type(item)) or (self._in_objects and _is_data_object(item)):
+            for name, field in fields_of(item).items():
+                if (converted := self.visit(field, depth)) is not field:
                     result = copy.copy(item) if result is item else result
                     object.__setattr__(result, name, converted)
         return result
 
 
-def _is_record(value: object) -> bool:
+def _is_data_object(value: object) -> bool:
     return not callable(value) and not issubclass(type(value), nn.Module | type(torch))
 
 

@@ -1,44 +1,119 @@
 """The options of ``enable()``, and which ones are in force."""
 
+import contextlib
+import math
+import numbers
+import operator
 import os
-from collections.abc import Mapping
+import re
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
 
 # The first choice is the default.
-CHOICES: Mapping[str, tuple[str, ...]] = {"mode": ("auto", "exact", "replicas"), "broadcast": ("always", "changed")}
+CHOICES: Mapping[str, tuple[str, ...]] = {
+    "mode": ("auto", "exact", "replicas"),
+    "broadcast": ("auto", "always", "changed"),
+    "overlap": ("on", "off"),
+}
+ALL = "all"
+# `devices` is ALL or a tuple of ids, and `shares` a tuple of numbers.
+DEFAULTS: Mapping[str, Any] = {
+    **{name: choices[0] for name, choices in CHOICES.items()},
+    "devices": None,
+    "shares": None,
+}
 
 # None while dp_patch is disabled.
-current: Mapping[str, str] | None = None
+current: Mapping[str, Any] | None = None
 
 
-def value_of(option: str) -> str:
+def put_in_force(options: Mapping[str, Any] | None) -> None:
+    global current
+    current = options
+
+
+def value_of(option: str) -> Any:
     """The value in force. Another thread may have called ``disable()`` a moment ago, and then it is the default."""
-    return (current or {}).get(option, CHOICES[option][0])
+    return (current or DEFAULTS)[option]
 
 
 def variable_for(option: str) -> str:
     return f"DP_PATCH_{option.upper()}"
 
 
-def validate(options: Mapping[str, object]) -> None:
-    for option, value in options.items():
-        if option not in CHOICES:
-            raise TypeError(f"dp_patch has no option {option!r}. Valid options: {', '.join(CHOICES)}.")
-        _check_value(option, value, given_as=option)
+def validate(options: Mapping[str, object]) -> dict[str, Any]:
+    """The options with their values in the form in which they are kept."""
+    for option in options:
+        if option not in DEFAULTS:
+            raise TypeError(f"dp_patch has no option {option!r}. Valid options: {', '.join(DEFAULTS)}.")
+    return _fitting_together({option: parse(option, value, given_as=option) for option, value in options.items()})
 
 
-def resolve(arguments: Mapping[str, str]) -> Mapping[str, str]:
-    """Arguments win over the options in force, those over variables, and those over defaults."""
-    validate(arguments)
-    chosen = {**(current or {}), **arguments}
-    return {option: chosen.get(option) or _from_environment(option) for option in CHOICES}
+def resolve(arguments: Mapping[str, object]) -> Mapping[str, Any]:
+    """Choose a value for every option.
+
+    Arguments win over the options in force, those over variables, and those over defaults.
+    """
+    chosen = {**(current or {}), **validate(arguments)}
+    return _fitting_together({name: chosen[name] if name in chosen else _from_environment(name) for name in DEFAULTS})
 
 
-def _from_environment(option: str) -> str:
-    value = os.environ.get(variable_for(option), "").strip().lower() or CHOICES[option][0]
-    _check_value(option, value, given_as=variable_for(option))
-    return value
+def parse(option: str, value: object, given_as: str) -> Any:
+    if option in CHOICES:
+        if isinstance(value, str) and value in CHOICES[option]:
+            return value
+        advice = f"Use {' or '.join(map(repr, CHOICES[option]))}."
+    elif value is None or (option == "devices" and isinstance(value, str) and value == ALL):
+        return value
+    else:
+        parse_item, advice = _LISTS[option]
+        with contextlib.suppress(TypeError, ValueError):
+            if items := tuple(map(parse_item, _items_of(value))):
+                return items
+    raise ValueError(f"{given_as}={value!r} is not valid. {advice}")
 
 
-def _check_value(option: str, value: object, given_as: str) -> None:
-    if not isinstance(value, str) or value not in CHOICES[option]:
-        raise ValueError(f"{given_as}={value!r} is not valid. Use {' or '.join(map(repr, CHOICES[option]))}.")
+def _items_of(value: Any) -> Iterable[Any]:
+    if isinstance(value, set | frozenset | Mapping | bytes):  # the order matters
+        raise TypeError
+    return value.split(",") if isinstance(value, str) else value  # type: ignore[no-any-return]
+
+
+def _device_id(item: Any) -> int:
+    if isinstance(item, bool):
+        raise TypeError
+    named = re.fullmatch(r"(?:cuda:)?(\d+)", str(item).strip())  # a `torch.device` too
+    if (index := int(named[1]) if named else operator.index(item)) < 0:
+        raise ValueError
+    return index
+
+
+def _share(item: Any) -> float:
+    if isinstance(item, bool) or not isinstance(item, str | numbers.Real) or not 0 < float(item) < math.inf:
+        raise ValueError
+    return float(item)
+
+
+_LISTS: Mapping[str, tuple[Callable[[Any], Any], str]] = {
+    "devices": (_device_id, "Use 'all', or a list of GPU ids: [0, 1] in Python, and 0,1 in a flag or a variable."),
+    "shares": (_share, "Use a positive number for each device: (1, 3) in Python, and 1,3 in a flag or a variable."),
+}
+
+
+def _fitting_together(options: dict[str, Any]) -> dict[str, Any]:
+    if isinstance(devices := options.get("devices"), tuple) and len(devices) > 1 and options.get("shares"):
+        check_shares(options["shares"], len(devices))
+    return options
+
+
+def check_shares(shares: tuple[float, ...], device_count: int) -> None:
+    if len(shares) != device_count:
+        raise ValueError(
+            f"dp_patch: shares=({', '.join(f'{share:g}' for share in shares)}) has {len(shares)} numbers, but "
+            f"{device_count} devices are listed. Give one number for each, in the order of their ids."
+        )
+
+
+def _from_environment(option: str) -> Any:
+    text = os.environ.get(variable_for(option), "").strip().lower()
+    return parse(option, text, given_as=variable_for(option)) if text else DEFAULTS[option]

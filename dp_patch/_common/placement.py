@@ -5,6 +5,8 @@ from typing import Any, NamedTuple
 
 import torch
 
+from dp_patch._common import options
+
 
 class Placement(NamedTuple):
     """What a call takes from its wrapper."""
@@ -13,10 +15,20 @@ class Placement(NamedTuple):
     dim: int = 0
     output_device: Any = None  # as `DataParallel` takes it. None is device 0.
     no_sync: bool = False
+    # If the devices are not the listed ones: how many were listed, and where each of these stood among them.
+    listed_count: int = 0
+    positions: tuple[int, ...] = ()
+
+    def shares(self) -> tuple[float, ...]:
+        """Each device's share of an exact call's rows. Empty if none are set."""
+        shares: tuple[float, ...] = options.value_of("shares") or ()
+        if shares:
+            options.check_shares(shares, self.listed_count or len(self.devices))
+        return tuple(shares[position] for position in self.positions) if shares and self.positions else shares
 
 
 def check_devices(weights: Iterable[torch.Tensor], device_0: torch.device) -> None:
-    """With stock's error."""
+    """Raise stock's error if a weight is not on device 0."""
     for tensor in weights:
         if tensor.device != device_0:
             raise RuntimeError(

@@ -163,7 +163,7 @@ def refill(container: Any, contents: Any) -> bool:
 
 
 def moved_to(tensor: Tensor, device: torch.device) -> Tensor:
-    """Host tensors stay where they are."""
+    """Move a tensor to ``device``, unless it is on another kind of device, such as the host."""
     return tensor if tensor.device.type != device.type else tensor.to(device)
 
 

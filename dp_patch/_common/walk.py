@@ -30,12 +30,17 @@ class TooLarge(Exception):
 
 
 class Budget:
+    """Ends a walk that goes too deep or meets too many objects."""
+
     def __init__(self) -> None:
         self._left = MAX_ITEMS
         self._met: set[int] = set()
 
     def spend(self, items: int, depth: int, on: object = None) -> None:
-        """Meeting the container ``on`` again costs extra: nested repeats multiply, and would stall the walk."""
+        """Count these items, and raise :class:`TooLarge` beyond the limits.
+
+        Meeting the container ``on`` again costs extra: nested repeats multiply, and would stall the walk.
+        """
         self._left -= items + (_REPEAT_COST if on is not None and id(on) in self._met else 0)
         self._met.add(id(on))
         if self._left < 0 or depth > MAX_DEPTH:
@@ -107,6 +112,7 @@ class _Map:
 
 
 def visit(value: Any, *, tuples_only: bool = False) -> dict[Path, Any]:
+    """The leaves of a value, by path. Numbers and strings are left out."""
     found: dict[Path, Any] = {}
     map_leaves(value, found.setdefault, tuples_only=tuples_only)
     return found
@@ -122,7 +128,10 @@ def tensors_in(value: Any) -> dict[Path, Tensor]:
 
 
 def _find_few_tensors(value: Any, path: Path, found: dict[Path, Tensor]) -> bool:
-    """The quick way, for a call's arguments. False for all but small, shallow, plain containers."""
+    """Add the tensors of small, shallow, plain containers to ``found``. False for any other container.
+
+    It spares each call's arguments the cost of the full walk.
+    """
     kind = type(value)
     if kind is tuple or kind is dict:
         if len(value) > 16 or len(path) > 2:
@@ -151,15 +160,15 @@ def zip_items(values: Sequence[Any]) -> dict[Any, tuple[Any, ...]] | None:
     if not (is_container(values[0]) and have_same_keys(values)):
         return None
     if issubclass(type(values[0]), dict):
-        return {key: tuple(own[key] for own in values) for key in values[0]}
+        return {key: tuple(container[key] for container in values) for key in values[0]}
     return dict(enumerate(zip(*values, strict=True)))
 
 
 def have_same_keys(containers: Sequence[Any]) -> bool:
     first = containers[0]
-    if any(type(own) is not type(first) or len(own) != len(first) for own in containers):
+    if any(type(other) is not type(first) or len(other) != len(first) for other in containers):
         return False
-    return not issubclass(type(first), dict) or all(own.keys() == first.keys() for own in containers)
+    return not issubclass(type(first), dict) or all(other.keys() == first.keys() for other in containers)
 
 
 def zip_leaves(values: Sequence[Any], *, tuples_only: bool = False) -> Iterator[Sequence[Any]]:
@@ -178,4 +187,4 @@ def zip_leaves(values: Sequence[Any], *, tuples_only: bool = False) -> Iterator[
             yield column
         else:
             budget.spend(1, depth, on=column[0])
-            pending += [(own, depth + 1) for own in reversed(items.values())]
+            pending += [(inner, depth + 1) for inner in reversed(items.values())]

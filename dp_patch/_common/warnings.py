@@ -1,13 +1,15 @@
-"""Announcing guesses, once each."""
+"""Announcing guesses, once each, with a remedy that applies."""
 
+import contextlib
 import sys
 import warnings
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from typing import NamedTuple
 
 from dp_patch import _python
+from dp_patch._common import options
 
 _NOT_THE_USERS = ("dp_patch", "torch", "contextlib", "copy")
 EXACT_REMEDY = 'dp_patch.enable(mode="exact") gives one device\'s result.'
@@ -48,8 +50,50 @@ class Site(NamedTuple):
 
 _announced: weakref.WeakKeyDictionary[type, set[tuple[str, str]]] = weakref.WeakKeyDictionary()
 _postponed: ContextVar[list[Callable[[], None]] | None] = ContextVar("postponed", default=None)
-# Inside `verify`, whose calls on copies must not use up a warning or appear in a report.
-is_rehearsal = ContextVar("is_rehearsal", default=False)
+_is_rehearsal = ContextVar("is_rehearsal", default=False)
+_remedy: ContextVar[str | None] = ContextVar("remedy", default=None)
+
+
+@contextlib.contextmanager
+def advising(remedy: str) -> Iterator[None]:
+    """Say how the replicas in this block could be replaced by an exact call. The outermost block knows best."""
+    token = _remedy.set(_remedy.get() or remedy)
+    try:
+        yield
+    finally:
+        _remedy.reset(token)
+
+
+def exact_remedy() -> str:
+    """The way from the running replicas to one device's result. Unless told otherwise, the program has made them."""
+    return _remedy.get() or exact_after("call a plain DataParallel instead of the subclass or the hand-written loop")
+
+
+def exact_after(change: str) -> str:
+    """The remedy for code that stays on replicas in every mode, until this change is made."""
+    mode = "" if options.value_of("mode") == "exact" else ', and use mode="exact"'
+    return f"For one device's result, {change}{mode}."
+
+
+def warn_stays_on_replicas(kind: type, reason: str) -> None:
+    """In exact mode, where the user expects one device's result."""
+    if options.value_of("mode") == "exact":
+        problem = f"stays on replicas in exact mode, because {reason}. What looks across the batch sees one shard"
+        warn_once(Site(kind, "", "forward"), problem, exact_remedy(), topic="stays on replicas")
+
+
+@contextlib.contextmanager
+def rehearsal() -> Iterator[None]:
+    """Mark the calls that ``verify`` makes on copies. They must not use up a warning or appear in a report."""
+    token = _is_rehearsal.set(True)
+    try:
+        yield
+    finally:
+        _is_rehearsal.reset(token)
+
+
+def is_rehearsal() -> bool:
+    return _is_rehearsal.get()
 
 
 def was_announced(site: Site, topic: str = "") -> bool:
@@ -70,7 +114,7 @@ def warn_once(site: Site, problem: str, remedy: str, *, topic: str = "") -> None
 
 
 def warn_guess(site: Site, problem: str, advice: str) -> None:
-    warn_once(site, problem, f"{EXACT_REMEDY} {advice}")
+    warn_once(site, problem, f"{exact_remedy()} {advice}")
 
 
 def warn(message: str) -> None:
@@ -78,7 +122,7 @@ def warn(message: str) -> None:
 
 
 def _now_or_later(announce: Callable[[], None]) -> None:
-    if is_rehearsal.get():
+    if is_rehearsal():
         return
     postponed = _postponed.get()
     if postponed is None:
@@ -88,7 +132,7 @@ def _now_or_later(announce: Callable[[], None]) -> None:
 
 
 def stop_postponing() -> None:
-    """At the start of a call. Ctrl-C may have cut short the end of an earlier :class:`Postponed` block."""
+    """Give warnings at once again. Ctrl-C may have cut short the end of an earlier :class:`Postponed` block."""
     _postponed.set(None)
 
 
@@ -101,8 +145,9 @@ class Postponed:
 
     def __exit__(self, failure: type[BaseException] | None, *details: object) -> None:
         _postponed.reset(self._token)
-        for announce in self._announcements if failure is None else ():
-            _now_or_later(announce)
+        if failure is None:
+            for announce in self._announcements:
+                _now_or_later(announce)
 
 
 def add_note(error: BaseException, note: str) -> None:

@@ -1,27 +1,81 @@
 """Bringing a call's tensors to device 0, and its outputs to where they are wanted. Nothing else is changed."""
 
+import contextlib
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
 
 from dp_patch import _torch
-from dp_patch._common.arguments import map_arguments, tensors_among
+from dp_patch._common.arguments import map_and_list, map_arguments, tensors_among
 from dp_patch._common.placement import Placement
+from dp_patch._common.values import (
+    MISSING,
+    empty,
+    fields_of,
+    fill,
+    identical,
+    is_container,
+    is_tensor,
+    items_of,
+    keys_of,
+)
 from dp_patch._sharded.tensor import map_operands, operands_in
 
 _DEVICE_MISMATCH = re.compile(r"device|should be the same|cpu", re.IGNORECASE)
 _IN_PLACE = re.compile(r"__setitem__|__set__|__i(?!nt|nvert|ndex|ter)\w+__|\w*[^_]_")
 
 
-def bring_to_device_0(arguments: Any, device_0: torch.device) -> Any:
-    """A CPU tensor beside one on a GPU is likely to be meant for the CPU, as lengths are. It moves when it has to."""
-    devices = {tensor.device for tensor in tensors_among(arguments)}
-    stay = {device_0, torch.device("cpu")} if any(device.type == device_0.type for device in devices) else {device_0}
+@contextlib.contextmanager
+def on_device_0(
+    args: Any, kwargs: Any, device_0: torch.device, *, moves_all: bool = False
+) -> Iterator[tuple[Any, Any]]:
+    """Give the arguments with their tensors on device 0, and afterwards pass on the edits of copied containers.
+
+    A CPU tensor beside one on a GPU is likely to be meant for the CPU, as lengths are. It moves only when it has to.
+    """
+    devices = {tensor.device for tensor in tensors_among((args, kwargs))}
+    keeps_host = not moves_all and any(device.type == device_0.type for device in devices)
+    stay = {device_0, torch.device("cpu")} if keeps_host else {device_0}
     if devices <= stay:
-        return arguments
-    return map_arguments(lambda tensor: tensor if tensor.device in stay else tensor.to(device_0), arguments)
+        yield args, kwargs
+        return
+    with converted(args, kwargs, lambda tensor: tensor if tensor.device in stay else tensor.to(device_0)) as moved:
+        yield moved
+
+
+@contextlib.contextmanager
+def converted(args: Any, kwargs: Any, convert: Callable[[torch.Tensor], torch.Tensor]) -> Iterator[tuple[Any, Any]]:
+    """Give the arguments with each tensor converted, and afterwards pass on the edits of copied containers."""
+    moved, pairs = map_and_list(convert, (args, kwargs))
+    containers = [(original, copy, _contents_of(copy)) for original, copy in pairs if not is_tensor(copy)]
+    originals = {id(copy): original for original, copy in pairs}
+    try:
+        yield moved
+    finally:
+        for original, copy, before in containers:
+            _pass_edits_on(original, copy, before, originals)
+
+
+def _contents_of(value: Any) -> tuple[Any, ...]:
+    """The items and the fields of a container or a dataclass."""
+    items = dict(zip(keys_of(value), items_of(value), strict=True)) if is_container(value) else {}
+    return items, fields_of(value)
+
+
+def _pass_edits_on(original: Any, copy: Any, before: tuple[Any, ...], originals: dict[int, Any]) -> None:
+    """Edit ``original`` as the forward has edited ``copy``. What it has left alone stays where the caller had it."""
+    (old_items, old_fields), (items, fields) = before, _contents_of(copy)
+    if list(items) != list(old_items) or not identical(items_of(items), items_of(old_items)):
+        values = [originals.get(id(item), item) for item in items.values()]
+        empty(original)
+        fill(original, zip(items, values, strict=True) if isinstance(original, dict) else values)
+    for name in old_fields.keys() - fields.keys():
+        object.__delattr__(original, name)
+    for name, value in fields.items():
+        if value is not old_fields.get(name, MISSING):
+            object.__setattr__(original, name, originals.get(id(value), value))
 
 
 def host_operands_moved(
@@ -40,7 +94,7 @@ def host_operands_moved(
 
 
 def to_output_device(output: Any, placement: Placement) -> Any:
-    """On device 0 the output may stay spread. Any other ``output_device`` gets whole tensors."""
+    """Move the output to ``output_device``, as whole tensors. If that is device 0, it may stay spread."""
     device = _torch.output_device_of(placement.output_device, placement.devices[0])
     if device == placement.devices[0]:
         return output

@@ -6,26 +6,27 @@ from typing import Any
 import torch
 
 from dp_patch._exact.scope import current_mode
-from dp_patch._sharded.tensor import Sharded, operands_in
-
-is_needed = False
+from dp_patch._sharded.tensor import is_stand_in, operands_in
 
 
-def run(wrapped: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    """A backward towards chosen inputs, such as ``autograd.grad``, runs on one thread once there are exact calls.
+def on_one_thread_if_partial(wrapped: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """A backward towards chosen inputs, such as ``autograd.grad``, runs on one thread.
 
     In such a backward, the node of an in-place edit of a view adds to a table that the other devices' threads are
     reading, without a lock. About one gradient in a hundred then comes out wrong, with no error.
     """
-    if not (is_needed and (args[4] if len(args) > 4 else kwargs.get("inputs"))):
+    if not (args[4] if len(args) > 4 else kwargs.get("inputs")):
         return wrapped(*args, **kwargs)
     with torch.autograd.set_multithreading_enabled(False):
         return wrapped(*args, **kwargs)
 
 
 def start(wrapped: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    """``torch.autograd.backward``, in the releases where it would start from a spread tensor's empty stand-in."""
-    spread = [tensor for tensor in operands_in((args, kwargs)) if type(tensor) is Sharded]
+    """Hand ``torch.autograd.backward`` to ``__torch_function__``, in the releases that do not.
+
+    They would start from a spread tensor's empty stand-in.
+    """
+    spread = [tensor for tensor in operands_in((args, kwargs)) if is_stand_in(tensor)]
     if not spread and current_mode() is None:
         return wrapped(*args, **kwargs)
     named = dict(zip(_PARAMETERS, args, strict=False), **kwargs)

@@ -1,24 +1,104 @@
 """One exact call, from top to bottom."""
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator
 from typing import Any
 
+from dp_patch import _torch
+from dp_patch._common.arguments import map_arguments, tensors_among
 from dp_patch._common.placement import Placement
+from dp_patch._common.warnings import Site, add_note, warn_once, was_announced
+from dp_patch._exact import checkpoints, entries, functions
+from dp_patch._exact.advice import offer_of_replicas
 from dp_patch._exact.arguments import to_output_device
-from dp_patch._exact.log import warn_about_gathers
+from dp_patch._exact.log import WorkLog
 from dp_patch._exact.model import Model
-from dp_patch._exact.open_call import open_call
-from dp_patch._exact.run import run
-from dp_patch._exact.weights import close_window
-from dp_patch._transport.channel import Channel
+from dp_patch._exact.scope import CallScope, first_exact_call
+from dp_patch._exact.weights import Weights, close_window
+from dp_patch._record import record_of
+from dp_patch._sharded.partition import dealer_for
+from dp_patch._sharded.splitting import splitter_for
+from dp_patch._sharded.tensor import NO_MEMORY, whole_of
 
 
-def call(
-    model: Model, channel: Channel, function: Callable[..., Any], args: Any, kwargs: Any, placement: Placement
-) -> Any:
+@contextlib.contextmanager
+def open_call(model: Model, arguments: tuple[Any, Any], placement: Placement) -> Iterator[CallScope]:
+    """Make the call's scope. Nothing is split or sent yet: operators ask the scope for that when they need it."""
+    devices, shares = placement.devices, placement.shares()
+    record, tensors = record_of(model.source), tensors_among(arguments)
+    first_exact_call.fire()
+    if not record.log.exact_calls:
+        functions.rebind_early_names(model.modules.values())
+    checkpoints.join_open_checkpoints(devices)
+    record.note_call(set(model.modules), devices, is_exact=True)
+    scope = CallScope(
+        splitter_for(dealer_for(devices, shares), placement.dim, *arguments),
+        Weights(model, devices, record.channel, placement.no_sync),
+        WorkLog(model.source, record.log, devices),
+        moves_host_tensors=any(tensor.is_cpu for tensor in tensors),
+    )
+    try:
+        yield scope
+    except RuntimeError as error:
+        record.channel.explain_failure(error)
+        raise
+    finally:
+        scope.weights.finish()
+        scope.log.write()
+        model.make_buffers_whole()
+
+
+def run_once(function: Callable[..., Any], args: Any, kwargs: Any, scope: CallScope, model: Model) -> Any:
+    """Call the user's function with the scope active, and warn of what has kept its work from being shared out."""
+    output = _run(function, args, kwargs, scope, model)
+    lopsided = scope.log.lopsidedness(scope.splitter, scope.weights.bytes_needed, (args, kwargs, output))
+    site = Site(type(model.source), "", "forward")
+    # What has been named as an obstacle already explains a lopsided call.
+    for topic, (problem, remedy) in (scope.obstacles or ({"lopsided": lopsided} if lopsided else {})).items():
+        if not was_announced(site, topic):
+            offer = offer_of_replicas(model.source, (args, kwargs), output, scope.splitter)
+            warn_once(site, problem, remedy + offer, topic=topic)
+    return output
+
+
+def _run(function: Callable[..., Any], args: Any, kwargs: Any, scope: CallScope, model: Model) -> Any:
+    if obstacle := _obstacle_in(model):
+        scope.obstacles["obstacle"] = obstacle
+        with scope.active():
+            return entries.run_whole("the call", function, args, kwargs, code=model.source)
+    try:
+        if _torch.is_in_unseen_function():  # as under a reentrant checkpoint, whose outputs get their graph in C++
+            with scope.active(), _torch.seen_function():
+                output = function(*args, **kwargs)
+            return map_arguments(whole_of, output, in_objects=True)
+        with scope.active():
+            return function(*args, **kwargs)
+    except RuntimeError as error:
+        if any(refusal in str(error) for refusal in _torch.REFUSALS):
+            add_note(error, NO_MEMORY)
+        raise
+
+
+def _obstacle_in(model: Model) -> tuple[str, str] | None:
+    """Why the whole call has to run on device 0, and what to do about it."""
+    if _torch.is_tracing():
+        return "is being traced, so this exact call runs on one device", "Trace the wrapped module itself."
+    if _torch.is_scripted(type(model.source)):
+        return (
+            "is TorchScript, which an exact call runs on one device",
+            "Wrap the module that it was made from.",
+        )
+    if any(map(_torch.has_old_backward_hook, model.modules.values())):
+        return (
+            "runs on one device in an exact call, because a module has a hook from register_backward_hook()",
+            "Use register_full_backward_hook() instead.",
+        )
+    return None
+
+
+def call(model: Model, function: Callable[..., Any], args: Any, kwargs: Any, placement: Placement) -> Any:
     """``function(*args, **kwargs)``, once, with the model's work shared out."""
-    with open_call(model, channel, (args, kwargs), placement) as scope:
-        output = run(function, args, kwargs, scope, model)
-        warn_about_gathers(scope.log, scope.weights.bytes_needed, (args, kwargs, output))
+    with open_call(model, (args, kwargs), placement) as scope:
+        output = run_once(function, args, kwargs, scope, model)
         close_window(scope.weights, output)
     return to_output_device(output, placement)

@@ -12,48 +12,79 @@ from typing import Any
 
 import torch
 
-from dp_patch._exact.scope import CallScope, current_scope
-from dp_patch._sharded import parts, randomness
-from dp_patch._sharded.tensor import Sharded, live
+from dp_patch import _torch
+from dp_patch._exact.scope import CallScope, as_in_forward, current_scope, resumption
+from dp_patch._sharded import parts
+from dp_patch._sharded.tensor import all_spread, is_stand_in, live
+from dp_patch._transport.streams import CurrentStreams
 
 # Each device's backward thread asks for the same recomputation, and that borrows the generators.
 _recomputing = threading.RLock()
 
 
 def make_hooks(wrapped: Callable[..., None], hooks: Any, frame: Any, /, *args: Any, **kwargs: Any) -> None:
+    """Put our unpack hook on a checkpoint that is starting.
+
+    One that has nothing to do with spread tensors runs as it would without us.
+    """
     wrapped(hooks, frame, *args, **kwargs)
+    hooks.unpack_hook = unpack = _Unpack(hooks.unpack_hook, frame)
     scope = current_scope()
-    if live or isinstance(scope, CallScope):
-        hooks.unpack_hook = functools.partial(_one_at_a_time, hooks.unpack_hook)
-        surroundings = scope.resumed if isinstance(scope, CallScope) else contextlib.nullcontext
-        frame.recompute_fn = functools.partial(_recompute, frame.recompute_fn, surroundings, parts.now())
+    if isinstance(scope, CallScope):
+        unpack.serve_several_devices(resumption(scope, ()))
+    elif live or not _torch.CAN_MAP_UNPACK_HOOKS:
+        unpack.serve_several_devices(resumption(scope, all_spread()))
+
+
+def join_open_checkpoints(devices: Sequence[torch.device]) -> None:
+    """At the start of an exact call: prepare the checkpoints that it runs inside of."""
+
+    def joined(unpack: Callable[[Any], Any]) -> Callable[[Any], Any]:
+        if type(unpack) is not _Unpack and (frame := _torch.checkpoint_frame_of(unpack)):  # it began before our patch
+            unpack = _Unpack(unpack, frame)
+        if type(unpack) is _Unpack:
+            unpack.serve_several_devices(functools.partial(as_in_forward, CurrentStreams(devices)))
+        return unpack
+
+    _torch.map_unpack_hooks(joined)
+
+
+class _Unpack:
+    """Stands for the hook with which a backward asks a checkpoint for a saved tensor."""
+
+    def __init__(self, unpack: Callable[[Any], Any], frame: Any) -> None:
+        self._unpack, self._frame, self._began_at = unpack, frame, parts.now()
+        self._takes_turns = False
+
+    def serve_several_devices(self, surroundings: Callable[[], Any]) -> None:
+        """Make the devices' backward threads take turns, and recompute inside ``surroundings``."""
+        if not self._takes_turns:
+            self._takes_turns, frame = True, self._frame
+            frame.recompute_fn = functools.partial(_recompute, frame.recompute_fn, surroundings, self._began_at)
+
+    def __call__(self, packed: Any) -> Any:
+        with _recomputing if self._takes_turns else contextlib.nullcontext():
+            return self._unpack(packed)
 
 
 @dataclass
 class _Packed:
-    tensor: Sharded
+    tensor: torch.Tensor
 
 
 def packed(inputs: Sequence[Any]) -> list[Any]:
-    """Saved as a tensor, a spread input may come back whole, and the recomputation would take other steps."""
-    return [_Packed(value) if type(value) is Sharded else value for value in inputs]
+    """Box the spread tensors among a checkpoint's inputs, so that they are not saved as tensors.
+
+    Saved as a tensor, one may come back whole, and the recomputation would take other steps.
+    """
+    return [_Packed(value) if is_stand_in(value) else value for value in inputs]
 
 
 def save_inputs(wrapped: Callable[..., None], frame: Any, /, *inputs: Any) -> None:
     wrapped(frame, *packed(inputs))
 
 
-def _one_at_a_time(unpack: Callable[[Any], Any], packed: Any) -> Any:
-    with _recomputing:
-        return unpack(packed)
-
-
 def _recompute(function: Callable[..., Any], surroundings: Callable[[], Any], moment: int, /, *args: Any) -> None:
     # A backward inside it must not wait for the other devices' threads, which are waiting for us.
-    with (
-        torch.autograd.set_multithreading_enabled(False),
-        parts.spread_as_at(moment),
-        surroundings(),
-        randomness.recorded(anew=True),
-    ):
+    with torch.autograd.set_multithreading_enabled(False), parts.spread_as_at(moment), surroundings():
         function(*(arg.tensor if type(arg) is _Packed else arg for arg in args))

@@ -9,13 +9,15 @@ import torch
 from torch import Tensor
 
 from dp_patch import _torch
-from dp_patch._sharded.movement import cut
 from dp_patch._sharded.partition import Partition
 from dp_patch._transport.copies import without_repeats
-from dp_patch._transport.link import copy_to
+
+_MOST_VIEWS = 8  # of one tensor. A loop over its slices would otherwise keep a copy of each.
 
 
-class _Known:
+class _CopiesOfTensor:
+    """The copies of one version of one tensor, by the way in which they were asked for."""
+
     __slots__ = ("made", "storage", "version", "watcher")
 
     def __init__(self, tensor: Tensor, watcher: object) -> None:
@@ -35,38 +37,47 @@ class _Saved:
         self._copies = [weakref.ref(copies[0], on_death), *map(weakref.ref, copies[1:])]
 
     def follow_hidden_edit(self) -> None:
-        """On one device, backward computes with what was written past the version counter. So it does here."""
-        device_0, *others = (reference() for reference in self._copies)
-        if device_0 is None or _torch.version(device_0) != self._version:
+        """Repeat on the other devices an edit that went past the version counter.
+
+        On one device, backward would compute with the new values.
+        """
+        first, *others = (reference() for reference in self._copies)
+        if first is None or _torch.version(first) != self._version:
             return
-        whole = device_0.detach().as_strided(*self._geometry)
+        whole = first.detach().as_strided(*self._geometry)
         rows = [whole] * len(self._copies) if self._axis is None else whole.split_with_sizes(self._sizes, self._axis)
-        for copy, own in zip(others, rows[1:], strict=True):
-            if copy is not None and copy.device != own.device:
-                without_repeats(copy.data).copy_(without_repeats(own))
+        for copy, edited in zip(others, rows[1:], strict=True):
+            if copy is not None and copy.device != edited.device:
+                without_repeats(copy.data).copy_(without_repeats(edited))
 
 
 class Copies:
-    """They go when their tensor dies, or may have been edited."""
+    """A cache of plain tensors' copies on the devices. They go when their tensor dies, or may have been edited."""
 
     def __init__(self) -> None:
-        self._known: dict[int, _Known] = {}
+        self._known: dict[int, _CopiesOfTensor] = {}
         self._by_storage: dict[int | None, set[int]] = {}
         self._saved: dict[int | None, dict[object, _Saved]] = {}  # by storage. They outlive a passing view.
 
-    def get(self, tensor: Tensor, axis: int | None, partition: Partition) -> Sequence[Tensor]:
-        """Each part's rows along ``axis``. Without one, all of the tensor for each device."""
-        key = id(tensor)
-        known = self._known.get(key)
-        if known is None or known.version != _torch.version(tensor):
-            self._forget(key)
-            known = self._known[key] = _Known(tensor, weakref.ref(tensor, functools.partial(self._forget, key)))
-            self._by_storage.setdefault(known.storage, set()).add(key)
-        devices = partition.devices[: partition.reach]
+    def get(
+        self, tensor: Tensor, axis: int | None, partition: Partition, make: Callable[[], Sequence[Tensor]]
+    ) -> Sequence[Tensor]:
+        """Each part's rows along ``axis``, or without one all of the tensor for each device, as ``make`` gives them."""
         with_graph = tensor.requires_grad and torch.is_grad_enabled()
-        way = devices if axis is None else (axis, partition), with_graph, torch.is_inference_mode_enabled()
+        # Each layer makes its own view of a mask or a table of positions. They are kept under what they view.
+        owner = tensor if with_graph else _owner_of(tensor)
+        key = id(owner)
+        known = self._known.get(key)
+        if known is None or known.version != _torch.version(tensor) or len(known.made) > _MOST_VIEWS:
+            self._forget(key)
+            known = self._known[key] = _CopiesOfTensor(tensor, weakref.ref(owner, functools.partial(self._forget, key)))
+            self._by_storage.setdefault(known.storage, set()).add(key)
+        destination = partition.devices[: partition.reach] if axis is None else (axis, partition)
+        view = None if owner is tensor else _view_of(tensor)
+        way = destination, view, with_graph, torch.is_inference_mode_enabled()
         if way not in known.made:
-            made = known.made[way] = copy_to(tensor, devices) if axis is None else cut(tensor, axis, partition)
+            with _torch.outside_selective_checkpoints():
+                made = known.made[way] = make()
             if torch.is_grad_enabled() and _torch.storage_key(made[0]) == known.storage:
                 saved, token = self._saved.setdefault(known.storage, {}), object()
                 saved[token] = _Saved(tensor, made, axis, functools.partial(saved.pop, token))
@@ -93,3 +104,15 @@ class Copies:
             others.discard(key)
             if not others:
                 self._by_storage.pop(known.storage, None)
+
+
+def _owner_of(tensor: Tensor) -> Tensor:
+    """What it is a view of, unless one of the two has been given other memory since."""
+    base = _torch.base_of(tensor)
+    return base if base is tensor or _torch.storage_key(base) == _torch.storage_key(tensor) else tensor
+
+
+def _view_of(tensor: Tensor) -> Hashable:
+    """What tells a view from every other."""
+    place = _torch.storage_key(tensor), tensor.storage_offset(), tensor.shape, tensor.stride()
+    return place, tensor.dtype, tensor.is_conj(), tensor.is_neg()

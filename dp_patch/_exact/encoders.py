@@ -1,6 +1,7 @@
 """``nn.TransformerEncoder`` in evaluation, which on one device may drop the padding and put zeros in its place.
 
 Any mode turns that fast path off, and then the padded places would hold other values than one device's.
+Outside a call, ``Sharded.is_nested`` sees to this.
 """
 
 import copy
@@ -12,7 +13,6 @@ from torch import Tensor, nn
 
 from dp_patch import _torch
 from dp_patch._exact.scope import current_mode
-from dp_patch._sharded.tensor import Sharded
 
 
 def forward(
@@ -27,7 +27,7 @@ def forward(
 ) -> Tensor:
     padding = src_key_padding_mask
     may_differ = not encoder.training and mask is None and padding is not None and src.ndim == 3
-    if padding is None or not (may_differ and (type(src) is Sharded or current_mode())):
+    if padding is None or not (may_differ and current_mode()):
         return wrapped(encoder, src, mask, padding, *args, **kwargs)
     is_padded = padding.bool()
     if not _drops_padding(wrapped, encoder, src) or (is_padded[:, :-1] & ~is_padded[:, 1:]).any():

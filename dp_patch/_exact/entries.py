@@ -1,4 +1,4 @@
-"""The ways out of Python that pass by ``__torch_function__``: TorchScript, ``torch.func`` and ``torch.compile``."""
+"""The ways out of Python that pass by ``__torch_function__``: TorchScript, ``torch.func``, the compiler, and more."""
 
 import functools
 import itertools
@@ -9,20 +9,47 @@ from torch import Tensor
 
 from dp_patch import _torch
 from dp_patch._common.arguments import map_arguments, tensors_among
-from dp_patch._exact.scope import current_mode, current_scope, paused
+from dp_patch._exact.scope import CallScope, current_mode, current_scope, paused
+from dp_patch._sharded import native
 from dp_patch._sharded.dispatch import make_whole
-from dp_patch._sharded.tensor import live, parts_of, whole_of
+from dp_patch._sharded.tensor import StandIn, has_stand_in, is_stand_in, live, operands_in, parts_of, whole_of
 
 
-def run_whole(operator: object, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-    """Run code that cannot take spread tensors, and whose edits we do not see."""
+def run_whole(operator: object, function: Callable[..., Any], args: Any, kwargs: Any, *, code: object = None) -> Any:
+    """Run code that cannot take spread tensors, and whose edits we do not see.
+
+    Args:
+        code: the lasting object that it is known by, if its work is to be counted.
+    """
     scope = current_scope()
     with paused():
         args, kwargs = map_arguments(lambda tensor: make_whole(tensor, operator, scope), (args, kwargs))
+        tensors = tensors_among((args, kwargs))
         try:
-            return function(*args, **kwargs)
+            if code is None or not isinstance(scope, CallScope):
+                return function(*args, **kwargs)
+            result, amount = scope.log.tally(code, tensors, lambda: function(*args, **kwargs))
+            if amount:
+                scope.note_unshared(amount, operator, tensors)
+            return result
         finally:
-            scope.note_write(tensors_among((args, kwargs)))
+            scope.note_unknown(tensors_among((args, kwargs)))
+
+
+def enter_native(wrapped: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Give whole tensors to a function that reads or keeps its arguments without asking their class."""
+    if current_mode() or (live and has_stand_in(operands_in((args, kwargs)))):
+        return run_whole(wrapped, wrapped, args, kwargs)
+    return wrapped(*args, **kwargs)
+
+
+def swap_tensors(wrapped: Callable[..., None], /, *args: Any, **kwargs: Any) -> None:
+    """The call must forget both tensors first: torch refuses one to which there is a weak reference."""
+    scope, tensors = current_scope(), operands_in((args, kwargs))
+    if not has_stand_in(tensors):
+        with paused():
+            scope.note_unknown(tensors)
+    native.swap_tensors(wrapped, *args, **kwargs)
 
 
 def enter_script(wrapped: Callable[..., Any], script: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -31,7 +58,7 @@ def enter_script(wrapped: Callable[..., Any], script: Any, /, *args: Any, **kwar
     if type(script).__name__ == "ScriptFunction" and any(map(parts_of, args)):
         rows = itertools.zip_longest(args, _only_measured_by(script)[: len(args)])
         args = tuple(_blank_like(arg) if is_measured and parts_of(arg) else arg for arg, is_measured in rows)
-    return run_whole(f"TorchScript {script.name}", wrapped, (script, *args), kwargs)
+    return run_whole(f"TorchScript {script.name}", wrapped, (script, *args), kwargs, code=script)
 
 
 _only_measured_by = functools.lru_cache(maxsize=64)(_torch.only_measured_by)
@@ -48,15 +75,25 @@ def enter_transform(wrapped: Callable[..., Any], tensor: Any, /, *args: Any, **k
     return wrapped(tensor, *args, **kwargs)
 
 
+def build_compiler_input(wrapped: Callable[..., Any], builder: Any, value: Any) -> Any:
+    """Let compiled code take the whole tensor for a spread one, on every run and however it comes by it."""
+    if is_stand_in(value):
+        return _torch.build_input_from(builder, value, StandIn.attribute_for_compiler())
+    return wrapped(builder, value)
+
+
 def switch_compiler(wrapped: Callable[..., Any], callback: Any, /, *args: Any) -> Any:
-    """In an exact call a compiled function runs as plain Python, which can be shared out."""
+    """In an exact call a compiled function runs as plain Python, which can be shared out.
+
+    Where the call is paused, as on the parts of a rowwise function, all tensors are plain and it stays compiled.
+    """
     mode = current_mode() if callback else None
-    if mode is None:
+    if mode is None or mode.is_paused:
         return wrapped(callback, *args)
     _torch.count_as_compiled()
-    mode.scope.log.warn_unshared(
-        "compile",
+    mode.scope.obstacles["compile"] = (
         "uses torch.compile, which an exact call cannot share out, so it runs uncompiled",
-        'The result is right. To keep the compiled kernels, use mode="replicas".',
+        "The result is right. If the compiled function or module treats rows independently, dp_patch.rowwise() of it "
+        "keeps it compiled.",
     )
     return wrapped(None, *args)

@@ -3,7 +3,7 @@
 Its forward and backward see ordinary spread tensors, so they may look across the batch like any other code.
 """
 
-import contextlib
+import functools
 import inspect
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -14,13 +14,26 @@ import torch
 from torch import Tensor, nn
 
 from dp_patch import _torch
-from dp_patch._exact import checkpoints, entries, rowwise
-from dp_patch._exact.scope import CallScope, current_scope, paused
-from dp_patch._sharded import randomness
+from dp_patch._exact import checkpoints, entries, on_rows, rowwise
+from dp_patch._exact.scope import CallScope, current_scope, paused, resumption
 from dp_patch._sharded.gradients import rows_like
 from dp_patch._sharded.movement import with_zeros_for_missing
 from dp_patch._sharded.parts import Parts
-from dp_patch._sharded.tensor import Sharded, from_parts, live, operands_in, parts_of, plain_tensors_of, whole_of, wrap
+from dp_patch._sharded.scope import Scope
+from dp_patch._sharded.tensor import (
+    Sharded,
+    from_parts,
+    has_stand_in,
+    is_stand_in,
+    live,
+    operands_in,
+    parts_of,
+    plain_tensors_of,
+    uncovered,
+    whole_of,
+    without_cover,
+    wrap,
+)
 
 
 def replacement_for(owner: type) -> Any:
@@ -30,7 +43,7 @@ def replacement_for(owner: type) -> Any:
     def apply(function: Any, /, *args: Any, **kwargs: Any) -> Any:
         return _apply(earlier.__get__(None, function), function, args, kwargs)
 
-    return classmethod(apply)
+    return classmethod(functools.wraps(getattr(earlier, "__func__", earlier))(apply))
 
 
 def rebind_early_names(modules: Iterable[nn.Module]) -> None:
@@ -51,12 +64,12 @@ def _apply(native: Callable[..., Any], function: Any, args: Sequence[Any], kwarg
         return native(*args, **kwargs)
     if not (live or _torch.function_modes()):
         return _refusing_spread(function, native(*args, **kwargs))
-    args = rowwise.on_this_device(args)
+    args = on_rows.on_this_device(args)
     scope = current_scope()
-    if not isinstance(scope, CallScope) and not (live and Sharded in map(type, operands_in((args, kwargs)))):
+    if not isinstance(scope, CallScope) and not (live and has_stand_in(operands_in((args, kwargs)))):
         return _refusing_spread(function, native(*args, **kwargs))
     if rowwise.is_declared(function):
-        return rowwise.run(native, function.__name__, args, kwargs)
+        return on_rows.call_on_rows(native, function.__name__, args, kwargs)
     if function.__module__ == "torch.utils.checkpoint" and function.__name__ != "CheckpointFunction":
         with paused():
             return native(*checkpoints.packed(args), **kwargs)  # it only keeps a checkpoint's inputs
@@ -65,8 +78,11 @@ def _apply(native: Callable[..., Any], function: Any, args: Sequence[Any], kwarg
         bound.apply_defaults()
         args, kwargs = bound.args, bound.kwargs
     if kwargs or _torch.is_transforming() or _needs_whole_tensors(function):
-        return entries.run_whole(function.__name__, native, args, kwargs)
-    return _Application(function, scope if isinstance(scope, CallScope) else None, args).run()
+        return entries.run_whole(function.__name__, native, args, kwargs, code=function)
+    result = _Application(function, scope, list(map(without_cover, args))).run()
+    for output in operands_in(result):  # its history is now the function's, whichever steps the forward took
+        scope.note_watched(output)
+    return result
 
 
 def _needs_whole_tensors(function: type) -> bool:
@@ -74,9 +90,14 @@ def _needs_whole_tensors(function: type) -> bool:
     return function.__module__.startswith("torch.") and function.__module__ != "torch.utils.checkpoint"
 
 
+def _as_recomputed(value: Any) -> Any:
+    """A reentrant checkpoint's argument as its second run gets it. A parameter would get other random draws."""
+    return value.detach().requires_grad_(value.requires_grad) if isinstance(value, nn.Parameter) else value
+
+
 def _refusing_spread(function: type, result: Any) -> Any:
     for output in operands_in(result) if live else ():
-        if type(output) is Sharded and _torch.native_attribute(output, "grad_fn") is not None:
+        if is_stand_in(output) and _torch.native_attribute(output, "grad_fn") is not None:
             raise RuntimeError(
                 f"dp_patch: {function.__name__} returned a tensor whose rows lie on several devices, though it was "
                 "given none, so its gradient would be lost. Pass the model's output to apply() as an argument."
@@ -87,13 +108,14 @@ def _refusing_spread(function: type, result: Any) -> Any:
 class _Form:
     """What is needed to put a value together again from plain tensors, without keeping any of them."""
 
-    __slots__ = ("axis", "count", "device", "dtype", "partition", "shape", "strides")
+    __slots__ = ("axis", "count", "device", "dtype", "layout", "partition", "shape")
 
     def __init__(self, value: Any) -> None:
         parts = parts_of(value)
         self.count = len(parts.tensors) if parts else 1
         self.partition: Any = parts and parts.partition
-        self.axis, self.strides = (parts.axis, parts.strides) if parts else (0, ())
+        self.layout: Any = parts and parts.layout
+        self.axis = parts.axis if parts else 0
         is_tensor = isinstance(value, Tensor) and not value.is_nested
         self.shape: Any = value.shape if is_tensor else None
         self.dtype: Any = value.dtype if is_tensor else None
@@ -103,7 +125,7 @@ class _Form:
         tensors = [next(flat) for _ in range(self.count)]
         if self.partition is None:
             return tensors[0]
-        return wrap(Parts(tensors, self.axis, self.partition, self.shape, self.strides))
+        return wrap(Parts(tensors, self.layout))
 
     def gradient_from(self, flat: Iterator[Any], materialize: bool) -> Tensor | None:
         tensors = [next(flat) for _ in range(self.count)]
@@ -167,16 +189,14 @@ class _Context:
 class _Application:
     """One use of a function. The graph node keeps it, so after the forward it holds no tensor."""
 
-    def __init__(self, function: Any, scope: CallScope | None, args: Sequence[Any]) -> None:
-        self._function, self._scope, self._args = function, scope, args
+    def __init__(self, function: Any, scope: Scope, args: Sequence[Any]) -> None:
+        self._function, self._args, self._resumed = function, args, resumption(scope, args)
         self._inputs = list(map(_Form, args))
         self._context = _Context(tuple(isinstance(arg, Tensor) and arg.requires_grad for arg in args))
         self._outputs: Sequence[Any] = ()
         self._forms: Sequence[_Form] = ()  # of the outputs
         self._saved: Sequence[_Form] = ()
         self._edited: dict[int, Any] = {}  # the inputs that it returns edited, by their place among the outputs
-        self._draws: list[object] = []  # of the forward
-        self._spread_again: dict[int, _Form] = {}  # inputs that it made whole, by their place among the saved
         self._is_single = False
 
     def run(self) -> Any:
@@ -201,10 +221,12 @@ class _Application:
 
     def forward(self, node: Any) -> tuple[Any, ...]:
         function, context = self._function, self._context
-        with _torch.seen_function(), randomness.recorded(anew=False) as self._draws:
+        with _torch.seen_function():
             if _torch.has_setup_context(function):
                 output = function.forward(*self._args)
                 function.setup_context(context, self._args, output)
+            elif function.__module__ == "torch.utils.checkpoint":
+                output = function.forward(context, *map(_as_recomputed, self._args))
             else:
                 output = function.forward(context, *self._args)
         self._is_single = not isinstance(output, tuple)
@@ -212,7 +234,9 @@ class _Application:
             return self._hand_over(node, [output] if self._is_single else list(output))
 
     def _hand_over(self, node: Any, outputs: list[Any]) -> tuple[Any, ...]:
-        context = self._context
+        context, outputs = self._context, list(map(without_cover, outputs))
+        for name in ("to_save", "dirty_tensors", "non_differentiable"):
+            setattr(context, name, list(map(without_cover, getattr(context, name))))
         # A node with several outputs may not edit a view. So an edited input gets its history by a copy, afterwards.
         self._edited = {i: own for i, own in enumerate(outputs) if any(own is d for d in context.dirty_tensors)}
         stand_ins = {id(own): own.clone() for own in self._edited.values()}
@@ -223,10 +247,6 @@ class _Application:
             [stand_ins.get(id(own), own) for own in values]
             for values in (outputs, context.to_save, context.non_differentiable)
         )
-        # A backward that repeats the draws must find the inputs as the forward did.
-        entered = {id(own): form for own, form in zip(self._args, self._inputs, strict=True) if form.partition}
-        made_whole = [(i, own) for i, own in enumerate(saved) if id(own) in entered and not parts_of(own)]
-        self._spread_again = {place: entered[id(own)] for place, own in made_whole} if self._draws else {}
         context.to_save = context.dirty_tensors = context.non_differentiable = ()
         self._forms, self._saved = list(map(_Form, self._outputs)), list(map(_Form, saved))
         node.save_for_backward(*_flat(saved))
@@ -239,26 +259,12 @@ class _Application:
         saved, flat = iter(node.saved_tensors), iter(flat_gradients)
         gradients = [form.gradient_from(flat, context.materialize_grads) for form in self._forms]
         backward = function.backward if function.vjp is torch.autograd.Function.vjp else function.vjp
-        values = [form.value_from(saved) for form in self._saved]
-        for place, form in self._spread_again.items():
-            with torch.enable_grad():
-                values[place] = from_parts(
-                    rows_like(values[place], form.axis, form.partition), form.axis, form.partition
-                )
-        context.saved_tensors = tuple(values)
+        context.saved_tensors = tuple(form.value_from(saved) for form in self._saved)
         try:
-            with (
-                self._scope.resumed() if self._scope else contextlib.nullcontext(),
-                randomness.recorded(anew=True) as draws,
-            ):
+            with self._resumed():
                 results = backward(context, *gradients)
         finally:
             context.saved_tensors = ()
-        if getattr(context, "preserve_rng_state", False) and draws != self._draws:
-            raise RuntimeError(
-                "dp_patch: a reentrant checkpoint drew other random numbers when it was recomputed, because its code "
-                "takes other steps with gradients than without. The gradients are wrong. Pass use_reentrant=False."
-            )
         results = results if isinstance(results, tuple) else (results,)
         count = len(self._inputs)
         if len(results) < count or any(result is not None for result in results[count:]):
@@ -267,7 +273,11 @@ class _Application:
                 f"(expected {count}, got {len(results)})"
             )
         rows = zip(self._inputs, results, context.needs_input_grad, strict=False)
-        return [own for form, result, is_needed in rows for own in form.flat_gradient(result if is_needed else None)]
+        return [
+            own
+            for form, result, is_needed in rows
+            for own in form.flat_gradient(uncovered(result) if is_needed else None)
+        ]
 
 
 class _OverParts(_torch.OwnFunction):

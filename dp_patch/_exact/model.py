@@ -1,11 +1,20 @@
 """What an exact call needs to know of a model's modules."""
 
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from torch import Tensor, nn
 
 from dp_patch import _torch
-from dp_patch._sharded.tensor import Sharded, whole_of
+from dp_patch._sharded.tensor import is_stand_in, whole_of
+
+
+class WeightsById(NamedTuple):
+    """A model's parameters and buffers. A graph may keep this, so it refers to no module."""
+
+    parameters: dict[int, Tensor]
+    all: dict[int, Tensor]
+    recurrent: dict[int, tuple[int, ...]]  # for each weight of an RNN, all that cuDNN wants in one buffer with it
 
 
 @dataclass
@@ -38,10 +47,23 @@ class Model:
     def weights(self) -> list[Tensor]:
         return [*self.parameters.values(), *self.buffers.values()]
 
+    def weights_by_id(self) -> WeightsById:
+        return WeightsById(self.parameters, self.parameters | self.buffers, self._recurrent_weights())
+
+    def _recurrent_weights(self) -> dict[int, tuple[int, ...]]:
+        kinds = {kind for kind in set(map(type, self.modules.values())) if issubclass(kind, nn.RNNBase)}
+        layers = [
+            tuple(map(id, _torch.flat_weights_of(module)))
+            for module in (self.modules.values() if kinds else ())
+            if type(module) in kinds
+        ]
+        whole = [layer for layer in layers if len(self.parameters.keys() & layer) == len(layer)]
+        return {key: layer for layer in whole for key in layer}
+
     def make_buffers_whole(self) -> None:
-        """``state_dict``, ``to()`` and replicas hand buffers to native code, so a buffer is not left spread."""
+        """Gather each spread buffer, since ``state_dict``, ``to()`` and replicas hand buffers to native code."""
         for module in self.modules.values():
             table = getattr(module, _torch.BUFFERS)
             for name, buffer in table.items():
-                if type(buffer) is Sharded:
+                if is_stand_in(buffer):
                     table[name] = whole_of(buffer)

@@ -1,8 +1,7 @@
-"""Sending a model's weights when a call first needs them, in buckets."""
+"""The copies of a model's weights in one exact call, and which of them are still good."""
 
 import contextlib
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -11,77 +10,143 @@ from torch import Tensor
 from dp_patch import _torch
 from dp_patch._common.arguments import tensors_among
 from dp_patch._common.lock import LOCK
+from dp_patch._exact.connecting import Connector
+from dp_patch._exact.model import Model
+from dp_patch._exact.sending import Sender, Sent
 from dp_patch._sharded.partition import Devices
 from dp_patch._sharded.tensor import plain_tensors_of
 from dp_patch._transport.channel import Channel, Transport
-from dp_patch._transport.fingerprint import can_fingerprint
-from dp_patch._transport.link import link
-
-_MOST_ENTRY_POINTS = 16
-_SMALLEST_BUCKET = 1 << 16
+from dp_patch._transport.copies import bytes_in
+from dp_patch._transport.schedule import Entry, Needs
+from dp_patch._transport.streams import CurrentStreams
 
 
-@dataclass(slots=True)
-class _Sent:
-    source: Tensor
-    version: int
-    copies: Sequence[Tensor]  # by rank
-    bucket: list[int]  # the ids of the sources that travelled with it
-    is_linked: bool = False
-    is_awaited: bool = False  # a backward is yet to read the copies
-
-
-@dataclass
 class Weights:
-    """The copies of one call. A weight that is edited is sent again if it is needed again."""
+    """Gives operators each device's copy of a weight. One that is edited is sent again if it is needed again."""
 
-    parameters: dict[int, Tensor]  # by id, in the order of the modules
-    buffers: dict[int, Tensor]
-    devices: Devices
-    channel: Channel
-    no_sync: bool
-    transport: Transport | None = None  # from when a weight is first needed
-    _with_grad: bool = field(default_factory=torch.is_grad_enabled)
-    _sent: dict[int, _Sent] = field(default_factory=dict)
-    _by_storage: dict[int | None, list[int]] = field(default_factory=dict)
-    _needed: dict[int, None] = field(default_factory=dict)
-    bytes_needed: int = 0
+    def __init__(self, model: Model, devices: Devices, channel: Channel, no_sync: bool) -> None:
+        self.devices, self.channel, self.no_sync = devices, channel, no_sync
+        self._members = model.weights_by_id()
+        self.by_id = self._members.all
+        self._with_grad, self._streams = torch.is_grad_enabled(), CurrentStreams(devices)
+        self._device_type, self._is_exposed = devices[0].type, False
+        self._entry: Entry | None = None
+        self._needed: Needs = {}
+        # These two are made when they are first needed.
+        self._sender: Sender | None = None
+        self._connector: Connector | None = None
+        self._sent: dict[int, Sent] = {}  # the sender's
 
-    def __contains__(self, tensor: Tensor) -> bool:
-        return id(tensor) in self.parameters or id(tensor) in self.buffers
+    @property
+    def transport(self) -> Transport | None:
+        return None if self._sender is None else self._sender.transport
 
-    def copies(self, source: Tensor, reach: int) -> Sequence[Tensor]:
-        """The weight on at least that many of the first devices."""
-        key = id(source)
-        if key not in self._needed:
+    def bytes_needed(self) -> int:
+        return bytes_in(list(map(self.by_id.__getitem__, self._needed)))
+
+    def copies(self, source: Tensor, reach: int, is_cast: bool = False) -> Sequence[Tensor]:
+        """The weight on at least that many of the first devices.
+
+        With ``is_cast``, for an operator that autocast runs in its lower precision, the copies may be in that.
+        """
+        key, cast = id(source), self._lower_precision() if is_cast else None
+        if self._needed.setdefault(key, cast) is not cast:
             self._needed[key] = None
-            self.bytes_needed += source.nbytes
         sent = self._sent.get(key)
-        if sent is None or len(sent.copies) < reach or sent.version != _torch.version(source):
-            self._sent.pop(key, None)
-            self._send(self._bucket_for(source), self.devices[:reach])
-            sent = self._sent[key]
+        if (
+            sent is None
+            or len(sent.copies) < reach
+            or sent.version != _torch.version(source)
+            or (sent.cast is not cast and sent.cast is not None)
+        ):
+            sent = self._fetch(source, reach, cast)
         if not torch.is_grad_enabled():
             return sent.copies
-        sent.is_awaited = True
         if not source.requires_grad:
+            sent.is_awaited = True
             return [copy.detach() for copy in sent.copies] if sent.is_linked else sent.copies
         if not sent.is_linked:
             self._link(sent)
+        sent.is_awaited = True
         return sent.copies
 
+    def _fetch(self, source: Tensor, reach: int, cast: torch.dtype | None) -> Sent:
+        with self._streams.visited(), _torch.outside_selective_checkpoints():
+            return (self._sender or self._open(id(source))).fetch(source, reach, cast)
+
+    def _open(self, first: int) -> Sender:
+        with LOCK:
+            transport = self.channel.open(
+                self._members.parameters.values(), self.devices, self._with_grad, self.no_sync
+            )
+        if self._is_exposed and transport.kept is not None:
+            transport.kept.expose()
+        self._entry = self._entry or (first, self._lower_precision())
+        self._sender = Sender(self._members, self.devices, transport, self._entry, self._needed)
+        self._sent = self._sender.sent
+        return self._sender
+
+    def _link(self, sent: Sent) -> None:
+        assert self._sender is not None
+        self._connector = self._connector or Connector(self._sender, self.by_id, self.devices, self._streams)
+        with _torch.outside_selective_checkpoints():
+            self._connector.link(sent)
+
+    def _lower_precision(self) -> torch.dtype | None:
+        """The dtype to which autocast would cast a weight, if 16-bit copies can stand in for that cast.
+
+        Without autocast's cache, one device adds up the gradients of a weight's uses in full precision. And on a
+        stream that the forward has forked, device 0's 16-bit copy may not be ready.
+        """
+        is_on, dtype = _torch.autocast_state(self._device_type)
+        if is_on and dtype.itemsize == 2 and torch.is_autocast_cache_enabled():
+            return dtype if self._streams.is_current_on_device_0() else None
+        return None
+
+    def expose(self) -> None:
+        """Take note that the program's own code gets copies, and not only torch's operators."""
+        self._is_exposed = True
+        if self.transport is not None and self.transport.kept is not None:
+            self.transport.kept.expose()
+
     def note_write(self, storage: int | None, tensor_id: int) -> None:
-        for key in (tensor_id, *self._by_storage.pop(storage, ())):
+        if self._sender is None:
+            return
+        for key in (tensor_id, *self._sender.by_storage.pop(storage, ())):
+            if self._connector is not None:
+                self._connector.leave_out(key)
             sent = self._sent.pop(key, None)
-            if sent and sent.is_awaited and sent.version == _torch.version(sent.source):
+            if sent and sent.is_awaited and sent.cast is None and sent.version == _torch.version(sent.source):
+                if (kept := self._sender.transport.kept) is not None:
+                    kept.forget([key])
                 _follow_hidden_edit(sent)
 
     def note_backward(self) -> None:
-        """Hooks have run out of our sight, and some step an optimizer."""
+        """Drop the copies of weights that have gradient hooks, which may have stepped an optimizer out of our sight."""
         for key, sent in list(self._sent.items()):
             sent.is_awaited = False
             if _torch.has_gradient_hooks(sent.source):
                 del self._sent[key]
+
+    @contextlib.contextmanager
+    def moving(self, weights: Iterable[Any]) -> Iterator[None]:
+        """For a block that gives these weights new memory and leaves their values alone.
+
+        The copies stay good if each weight ends up at the same place in its buffer.
+        """
+        sent = [entry for weight in weights if (entry := self._sent.get(id(weight)))]
+        sent = [entry for entry in sent if entry.version == _torch.version(entry.source)]
+        sources = [entry.source for entry in sent]
+        places = list(map(Tensor.storage_offset, sources))
+        yield
+        if places != list(map(Tensor.storage_offset, sources)):
+            for source in sources:
+                del self._sent[id(source)]
+            return
+        for entry, version, storage in zip(sent, _torch.versions(sources), _torch.storage_keys(sources), strict=True):
+            assert self._sender is not None
+            entry.version = version
+            self._sender.by_storage.setdefault(storage, []).append(id(entry.source))
 
     @contextlib.contextmanager
     def holding(self) -> Iterator[None]:
@@ -93,80 +158,24 @@ class Weights:
         finally:
             self._start_anew(earlier)
 
-    def remember(self) -> None:
-        if self._needed:
-            if len(self.channel.used_weights) >= _MOST_ENTRY_POINTS:
-                self.channel.used_weights.clear()
-            self.channel.used_weights[next(iter(self._needed))] = list(self._needed)
+    def finish(self) -> None:
+        """At the end of the call: leave nothing on its way, and tell the next such call which weights it will need."""
+        if self._sender is not None:
+            self._sender.settle()
+        if self._entry is not None:
+            self.channel.schedules.note(self._entry, dict(self._needed))
 
     def clear(self) -> None:
-        self._sent.clear()
-        self._by_storage.clear()
+        if self._sender is not None:
+            self._sender.settle()
+            self._sender.sent.clear()
+            self._sender.by_storage.clear()
+        self._connector = None
 
     def _start_anew(self, no_sync: bool) -> None:
         if no_sync != self.no_sync:
-            self.no_sync, self.transport = no_sync, None
             self.clear()
-
-    def _opened(self) -> Transport:
-        if self.transport is None:
-            with LOCK:
-                self.transport = self.channel.open(self.parameters.values(), self._with_grad, self.no_sync)
-        return self.transport
-
-    def _bucket_for(self, source: Tensor) -> list[Tensor]:
-        """All that the last such call needed. Without one, as much of what follows as has been needed so far."""
-        used = self.channel.used_weights.get(next(iter(self._needed)), ())
-        if id(source) in used:
-            return list(self._unsent(used, source))
-        order = list(self.parameters if id(source) in self.parameters else self.buffers)
-        bucket, room = [], max(_SMALLEST_BUCKET, self.bytes_needed) + source.nbytes
-        for weight in self._unsent(order[order.index(id(source)) :], source):
-            room -= weight.nbytes
-            if room < 0:
-                break
-            bucket.append(weight)
-        return bucket
-
-    def _unsent(self, keys: Sequence[int], needed: Tensor) -> Iterator[Tensor]:
-        for key in keys:
-            weight = self.parameters.get(key, self.buffers.get(key))
-            if weight is needed or (
-                weight is not None
-                and key not in self._sent
-                and can_fingerprint(weight)
-                and weight.device == self.devices[0]
-            ):
-                yield weight
-
-    def _send(self, bucket: Sequence[Tensor], devices: Devices) -> None:
-        parameters = [weight for weight in bucket if id(weight) in self.parameters]
-        buffers = [weight for weight in bucket if id(weight) not in self.parameters]
-        transport = self._opened()
-        for sources, send in ((parameters, transport.send_parameters), (buffers, transport.send_buffers)):
-            keys = list(map(id, sources))
-            # Device 0 shares the source's memory and version counter, but is a tensor object of its own.
-            columns = zip(map(Tensor.detach, sources), *send(sources, devices, aligned=True), strict=True)
-            for key, source, copies in zip(keys, sources, columns, strict=True):
-                self._sent[key] = _Sent(source, _torch.version(source), copies, keys)
-                self._by_storage.setdefault(_torch.storage_key(source), []).append(key)
-
-    def _link(self, needed: _Sent) -> None:
-        """A bucket shares a graph node, so that its gradients return together."""
-        group = [needed]
-        if _can_share_node(needed.source):
-            others = filter(None, map(self._sent.get, needed.bucket))
-            group = [
-                own
-                for own in others
-                if own.bucket is needed.bucket and not own.is_linked and _can_share_node(own.source)
-            ]
-        # New objects where a graph may have saved the old ones, as those of a frozen weight.
-        columns = [[copy.detach() for copy in own.copies] if own.is_awaited else own.copies for own in group]
-        route = self._opened().route if needed.source.is_leaf else None
-        rows = link([own.source for own in group], list(zip(*columns, strict=True)), route, zeros_if_unused=False)
-        for own, copies in zip(group, zip(*rows, strict=True), strict=True):
-            own.copies, own.is_linked = copies, True
+            self.no_sync, self._sender = no_sync, None
 
 
 def close_window(weights: Weights, output: Any) -> None:
@@ -178,15 +187,13 @@ def close_window(weights: Weights, output: Any) -> None:
         weights.channel.held.deliver()  # it sent no weight, so nothing in its backward would take them along
 
 
-def _can_share_node(source: Tensor) -> bool:
-    """Backward visits all sources of a node. One that goes unused must neither call hooks nor enter a history."""
-    return source.requires_grad and source.is_leaf and not _torch.has_gradient_hooks(source)
+def _follow_hidden_edit(sent: Sent) -> None:
+    """Repeat on the copies an edit of the weight that went past the version counter.
 
-
-def _follow_hidden_edit(sent: _Sent) -> None:
-    """On one device, backward computes with what was written past the version counter. So it does here."""
-    source, device_0 = sent.source.detach(), sent.copies[0]
-    was_replaced = _torch.storage_key(source) != _torch.storage_key(device_0)
+    On one device, backward would compute with the new values.
+    """
+    source, first = sent.source.detach(), sent.copies[0]
+    was_replaced = _torch.storage_key(source) != _torch.storage_key(first)
     for copy in sent.copies if was_replaced else sent.copies[1:]:
         if was_replaced:
             _torch.set_data(copy, source.to(copy.device))

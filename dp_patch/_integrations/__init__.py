@@ -63,8 +63,9 @@ _INTEGRATIONS = (
     _Integration("lightning.fabric", "fabric"),
     _Integration("pytorch_lightning", "lightning"),
     _Integration("lightning.pytorch", "lightning"),
-    _Integration("transformers.trainer", "huggingface"),
-    _Integration("transformers.trainer_seq2seq", "huggingface"),
+    _Integration("transformers.trainer", "huggingface.adapter"),
+    _Integration("transformers.trainer_seq2seq", "huggingface.adapter"),
+    _Integration("transformers.integrations.moe", "huggingface.experts"),
 )
 _active = False
 

@@ -9,7 +9,7 @@ from typing import Any
 from dp_patch._integrations.steps import run_step
 from dp_patch._patching import Patches
 from dp_patch._torch import DataParallel
-from dp_patch._wrapper.forward import drivers, placement_of, run_forward, steps_are_exact
+from dp_patch._wrapper.forward import has_driver, placement_of, run_forward, set_driver, steps_are_exact
 from dp_patch._wrapper.no_sync import no_sync
 
 Wrapped = Callable[..., Any]
@@ -32,8 +32,12 @@ def _wrapper_of(module: Any) -> Any:
 
 def _forward(wrapped: Wrapped, module: Any, /, *args: Any, **kwargs: Any) -> Any:
     # One that the user has put around the model, under another strategy, is called as the user's.
-    if (wrapper := _wrapper_of(module)) is not None and wrapper is not module._original_module:
-        drivers.setdefault(wrapper, _drive_forward)
+    if (
+        (wrapper := _wrapper_of(module)) is not None
+        and wrapper is not module._original_module
+        and not has_driver(wrapper)
+    ):
+        set_driver(wrapper, _drive_forward)
     return wrapped(module, *args, **kwargs)
 
 
@@ -48,16 +52,16 @@ def _redirect(wrapped: Wrapped, module: Any, /, method_name: str) -> Any:
         return wrapped(module, method_name)
 
     def drive(wrapper: Any, args: Any, kwargs: Any) -> Any:
-        drivers[wrapper] = _drive_forward  # the method may call the model
+        set_driver(wrapper, _drive_forward)  # the method may call the model
         on_replicas = None if steps_are_exact() else lambda output: output
         return run_step(wrapper.module, method_name, args, kwargs, placement_of(wrapper), on_replicas)
 
     def call(*args: Any, **kwargs: Any) -> Any:
-        drivers[wrapper] = drive
+        set_driver(wrapper, drive)
         try:
             return module.forward(*args, **kwargs)  # for its precision and its checks
         finally:
-            drivers[wrapper] = _drive_forward
+            set_driver(wrapper, _drive_forward)
 
     return call
 

@@ -19,16 +19,19 @@ def run_step(
     placement: Placement,
     on_replicas: Callable[[Any], Any] | None = None,
 ) -> Any:
-    """As an exact call. With ``on_replicas`` it runs on those, and each one's output passes through that."""
+    """Run the model's method ``name`` as an exact call.
+
+    With ``on_replicas`` it runs on replicas instead, and each one's output passes through that function.
+    """
 
     def step(replica: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         assert on_replicas is not None
         return on_replicas(getattr(replica, name)(*args, **kwargs))
 
-    def run(model: nn.Module, args: Any, kwargs: Any) -> Any:
+    def on_all_devices(model: nn.Module, args: Any, kwargs: Any) -> Any:
         if on_replicas is None:
             return call_method(model, getattr(model, name), args, kwargs, placement)
         return call_on_replicas(model, step, args, kwargs, placement)
 
-    first_calls.before_step(model, name, args, kwargs, placement, run, is_exact=on_replicas is None)
-    return run(model, args, kwargs)
+    first_calls.before_call(on_all_devices, model, name, args, kwargs, placement, is_exact=on_replicas is None)
+    return on_all_devices(model, args, kwargs)

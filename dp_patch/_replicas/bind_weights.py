@@ -1,8 +1,10 @@
 """Binding the source's parameters and buffers to the replicas."""
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
 from itertools import compress, count
 from operator import attrgetter, not_
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -13,9 +15,10 @@ from dp_patch._replicas import parameter
 from dp_patch._replicas.replica_set import ReplicaSet
 from dp_patch._transport.channel import Transport
 from dp_patch._transport.copies import with_own_storage
-from dp_patch._transport.link import Route, link
+from dp_patch._transport.link import link
 
 _requires_grad, _is_leaf = attrgetter("requires_grad"), attrgetter("is_leaf")
+_link_plainly: Callable[..., Any] = functools.partial(link, route=None, zeros_if_unused=True)
 
 
 def bind_weights(replica_set: ReplicaSet) -> None:
@@ -33,7 +36,7 @@ def _parameters(replica_set: ReplicaSet, transport: Transport, others: list[list
     rows = [list(map(Tensor.detach, sources)), *others]
     trainable = list(map(_requires_grad, sources))
     if transport.differentiable:
-        _connect(sources, rows, transport.route)
+        _connect(sources, rows, transport.link_parameters)
     else:
         # Only device 0 gets the real flag, as in stock. Kernels are chosen by it, so the results' bits depend on it.
         with torch.inference_mode(any(map(Tensor.is_inference, sources))):
@@ -65,7 +68,7 @@ def _buffers(replica_set: ReplicaSet, transport: Transport) -> list[list[Tensor]
         for row in rows[1:]:
             row[column] = with_own_storage(row[column])
     if transport.differentiable:
-        _connect(sources, rows)
+        _connect(sources, rows, _link_plainly)
     if not by_rule:
         return rows
     full = [list(snapshot.buffers) for _ in rows]
@@ -80,18 +83,18 @@ def _is_stock(replica_set: ReplicaSet, entry: int) -> bool:
     return replica_set.rule((layout.owners[entry], layout.names[entry])).shared
 
 
-def _connect(sources: Sequence[Tensor], rows: list[list[Tensor]], route: Route | None = None) -> None:
+def _connect(sources: Sequence[Tensor], rows: list[list[Tensor]], link_leaves: Callable[..., Any]) -> None:
     """Let gradients flow from the copies of those sources that need one."""
     if sources and all(map(_requires_grad, sources)) and all(map(_is_leaf, sources)):
-        rows[:] = map(list, link(sources, rows, route, zeros_if_unused=True))
+        rows[:] = map(list, link_leaves(sources, rows))
         return
     inner = list(compress(count(), map(not_, map(_is_leaf, sources))))
     leaves = sorted(set(compress(count(), map(_requires_grad, sources))).difference(inner))
     # A tensor with a history gets a node of its own: if it goes unused, no backward must enter that history.
-    for places, own_route in [(leaves, route), *(([place], None) for place in inner)]:
+    for places, connect in [(leaves, link_leaves), *(([place], _link_plainly) for place in inner)]:
         if places:
             chosen = [list(map(row.__getitem__, places)) for row in (sources, *rows)]
-            for row, linked in zip(rows, link(chosen[0], chosen[1:], own_route, zeros_if_unused=True), strict=True):
+            for row, linked in zip(rows, connect(chosen[0], chosen[1:]), strict=True):
                 for place, copy in zip(places, linked, strict=True):
                     row[place] = copy
 

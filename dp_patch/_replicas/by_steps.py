@@ -20,7 +20,7 @@ from dp_patch._common.lock import LOCK
 from dp_patch._common.placement import check_devices
 from dp_patch._common.values import MISSING
 from dp_patch._common.walk import tensors_in
-from dp_patch._common.warnings import Site, warn_once
+from dp_patch._common.warnings import Site, warn_once, warn_stays_on_replicas
 from dp_patch._replicas.bind_weights import bind_weights
 from dp_patch._replicas.copy_attributes import copy_again, copy_attributes
 from dp_patch._replicas.mirror_source import mirror_source
@@ -57,6 +57,7 @@ _made: "weakref.WeakKeyDictionary[ReplicaSet, int | None]" = weakref.WeakKeyDict
 def forward(wrapper: Any, args: Any, kwargs: Any, no_sync: bool) -> Any:
     """Stock's forward, for a wrapper with steps of its own."""
     source, replicas = wrapper.module, None
+    warn_stays_on_replicas(type(source), "its wrapper has a scatter, replicate, parallel_apply or gather of its own")
     try:
         args, kwargs = wrapper.scatter(args, kwargs, wrapper.device_ids)
         if not args and not kwargs:
@@ -100,8 +101,10 @@ def scatter_kwargs(
 def replicate(
     wrapped: Callable[..., Any], /, network: nn.Module, devices: Sequence[Any], detach: bool = False
 ) -> list[nn.Module]:
-    if not devices or is_replica(network):
+    if not devices or not isinstance(network, nn.Module) or is_replica(network):
         return wrapped(network, devices, detach)  # type: ignore[no-any-return]
+    if len(devices) > 1:
+        warn_stays_on_replicas(type(network), "the program calls replicate itself")
     pool, request, with_grad = pool_of(network), _hand_over.request or Request(), torch.is_grad_enabled() and not detach
     replica_set = pool.take(network, _torch.devices_of(devices), request.batch, with_grad, request.no_sync)
     if replica_set is None:
@@ -144,8 +147,9 @@ def parallel_apply(
         outputs = run_calls(modules, shards, _devices_for(devices or [None] * count, in_order), in_order, list(found))
         for replica_set, positions in found.items():
             write_back(replica_set, [running[position] for position in positions], outputs)
-    except BaseException:
+    except BaseException as error:
         for replica_set in found:
+            replica_set.transport.channel.explain_failure(error)
             if replica_set.is_reusable:
                 drop_writes(replica_set)
         raise

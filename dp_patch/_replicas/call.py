@@ -6,6 +6,7 @@ from typing import Any
 from torch import nn
 
 from dp_patch._common.placement import Placement
+from dp_patch._common.warnings import EXACT_REMEDY, advising
 from dp_patch._replicas.bind_weights import bind_weights
 from dp_patch._replicas.copy_attributes import copy_attributes
 from dp_patch._replicas.gather import gather
@@ -17,6 +18,7 @@ from dp_patch._replicas.scatter import scatter
 from dp_patch._replicas.write_back import record_baseline, write_back
 
 
+@advising(EXACT_REMEDY)
 def call(source: nn.Module, function: Callable[..., Any] | None, args: Any, kwargs: Any, placement: Placement) -> Any:
     """``function(replica, *args, **kwargs)`` for each shard. Without a function, the replica is called."""
     shards, batch = scatter(source, args, kwargs, placement)

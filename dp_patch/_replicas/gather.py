@@ -7,25 +7,24 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch.nn.parallel import comm
 from torch.nn.utils.rnn import PackedSequence
 
 from dp_patch import _torch
 from dp_patch._common.placement import Placement
 from dp_patch._common.values import fields_of, is_atomic, is_tensor, rebuild
 from dp_patch._common.walk import zip_items
-from dp_patch._common.warnings import EXACT_REMEDY, add_note
+from dp_patch._common.warnings import add_note, exact_remedy
 from dp_patch._patching import without_our_wrapper
 from dp_patch._replicas.scatter import needs_only_copying
 from dp_patch._replicas.state.compare import equal_constants
 
 
 def gather(outputs: Sequence[Any], placement: Placement) -> Any:
-    stock = without_our_wrapper(_torch.parallel_module("scatter_gather").gather)
     target = placement.devices[0].index if placement.output_device is None else placement.output_device
     if type(target) is int and target >= 0 and needs_only_copying(outputs):
         with contextlib.suppress(RuntimeError, IndexError):  # `join` explains it
-            return comm.gather(outputs, placement.dim, target)
+            return _torch.gather(outputs, placement.dim, target)
+    stock = without_our_wrapper(_torch.parallel_module("scatter_gather").gather)
     return join(stock, outputs, target, placement.dim)
 
 
@@ -80,5 +79,5 @@ class _Gatherer:
                 raise TypeError(f"The replicas returned different values, {first!r:.40} and {parts[-1]!r:.40}.")
             return self._stock(parts)
         except Exception as error:
-            add_note(error, f"dp_patch: {place}, a {type(first).__name__}, cannot be joined. {EXACT_REMEDY}")
+            add_note(error, f"dp_patch: {place}, a {type(first).__name__}, cannot be joined. {exact_remedy()}")
             raise

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from dp_patch import _torch
+from dp_patch._replicas.running import current_replica
 from dp_patch._sharded.tensor import whole_of
 
 # Entries in a replica parameter's `__dict__`. They are ours, and are not copied to the source.
@@ -56,12 +57,18 @@ class ReplicaParameter(nn.Parameter):
 
     @property  # type: ignore[override]
     def data(self) -> Tensor:
-        return _real_data.__get__(self)  # type: ignore[no-any-return]
+        alias: Tensor = _real_data.__get__(self)
+        if running := current_replica():
+            running.data_aliases.setdefault(id(self), []).append(alias)
+        return alias
 
     @data.setter
     def data(self, value: Tensor) -> None:
         _real_data.__set__(self, value)
         vars(self)[DATA_REPLACED] = True
+        if running := current_replica():
+            running.data_replaced.add(id(self))
+            running.data_aliases.pop(id(self), None)  # they would keep the old memory
 
 
 @functools.lru_cache(maxsize=256)

@@ -1,10 +1,10 @@
-"""Everything that is kept for one source between calls. It hangs on the source, and dies with it."""
+"""The replicas that are kept for one source between calls. It hangs on the source, and dies with it."""
 
 import contextlib
 import functools
 import weakref
 from collections import deque
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator
 from itertools import chain
 from operator import attrgetter
 from typing import Any, NoReturn
@@ -12,9 +12,8 @@ from typing import Any, NoReturn
 import torch
 from torch import nn
 
-from dp_patch import _torch
+from dp_patch import _record, _torch
 from dp_patch._common import options, warnings
-from dp_patch._common.call_log import CallLog
 from dp_patch._common.lock import LOCK
 from dp_patch._common.placement import Placement, check_devices
 from dp_patch._patching import without_our_wrapper
@@ -26,33 +25,27 @@ from dp_patch._replicas.state.materialize import materialize
 from dp_patch._replicas.tracker import Snapshot, SourceTracker
 from dp_patch._replicas.write_back import drop_writes, shared
 from dp_patch._transport import held
-from dp_patch._transport.channel import Channel
 
 _IDLE_REPLICAS_PER_DEVICE = 4
 # A training loop holds the last step's graph, and with it perhaps its replicas, until the next forward is done.
 _AWAITED_SETS = 2
 
-live: "weakref.WeakSet[Pool]" = weakref.WeakSet()
-_kept_logs: list[CallLog] | None = None
+_pools: "weakref.WeakSet[Pool]" = weakref.WeakSet()
 
 
 class Pool:
-    """The idle replicas of one source. Exact calls use only its ``log`` and ``channel``."""
+    """The idle replicas of one source."""
 
-    def __init__(self, source: nn.Module) -> None:
+    def __init__(self, source: nn.Module, record: _record.Record) -> None:
         self.source = weakref.ref(source, functools.partial(_on_death, weakref.ref(self)))
-        self.log = CallLog(type(source).__name__)
-        self.channel = Channel(self.log)
-        self.members: dict[int, int] = {}  # the ids of the modules, as of the last call
-        self.devices: Sequence[torch.device] = ()  # of the last call
+        self.record = record
+        self.last_batch: deque[Batch] = deque(maxlen=1)  # of the last call that was written back
         self._ran_inference = False
         self._tracker: SourceTracker | None = None
         self._idle: dict[int, list[Replica]] = {}
         self._borrowed: weakref.WeakSet[ReplicaSet] = weakref.WeakSet()
         self._awaited: deque[ReplicaSet] = deque()
-        live.add(self)
-        if _kept_logs is not None and not warnings.is_rehearsal.get():
-            _kept_logs.append(self.log)
+        _pools.add(self)
 
     @contextlib.contextmanager
     def borrow(self, source: nn.Module, batch: Batch, placement: Placement) -> Iterator[ReplicaSet]:
@@ -63,7 +56,8 @@ class Pool:
             _refuse_as_stock(source, devices)
         try:
             yield replica_set
-        except BaseException:
+        except BaseException as error:
+            self.record.channel.explain_failure(error)
             if not (replica_set.is_ready and replica_set.is_reusable):
                 replica_set.abandon()
             else:
@@ -84,22 +78,15 @@ class Pool:
             snapshot = self._snapshot(source)
             if not _is_replicable(snapshot, devices[0]):
                 return None
-            self.devices = devices
+            self.record.note_call(snapshot.tracker.module_layout.index, devices, is_exact=False)
             idle = [self._idle.get(rank) for rank in range(len(devices))]
-            self.log.calls += 1
-            self.log.cache_hits += all(idle)
+            self.record.log.cache_hits += all(idle)
             replicas = [own.pop() if own else Replica(snapshot.tracker.module_layout) for own in idle]
             if self._ran_inference and not torch.is_inference_mode_enabled():
                 shared.clone_inference_tensors_in(snapshot.tracker.shared.values())
             self._ran_inference = torch.is_inference_mode_enabled()
-            transport = self.channel.open(snapshot.parameters, with_grad, no_sync)
-            return ReplicaSet(snapshot, replicas, devices, self.log, transport, batch)
-
-    def note_exact_call(self, modules: Iterable[int], devices: Sequence[torch.device]) -> None:
-        with LOCK:
-            self.members, self.devices = dict.fromkeys(modules, 0), devices
-            self.log.calls += 1
-            self.log.exact_calls += 1
+            transport = self.record.channel.open(snapshot.parameters, devices, with_grad, no_sync)
+            return ReplicaSet(snapshot, replicas, devices, self.record.log, transport, batch, self.last_batch)
 
     def await_return(self, replica_set: ReplicaSet) -> None:
         """From now on, :meth:`give_back` takes these replicas as soon as nobody holds them."""
@@ -119,27 +106,22 @@ class Pool:
                     self._stop_awaiting(replica_set)
                     if not replica_set.held_by_user:
                         self._borrowed.discard(replica_set)
-                elif not any(replica.is_held() for replica in replica_set.replicas):
+                elif not any(map(Replica.is_held, replica_set.replicas)):
                     self._clear(replica_set, may_have_changed=replica_set is not just_used)
 
-    def release(self, *, left_device: bool = False) -> None:
-        """Deliver held gradients, leave plain values on the source, and free the replicas."""
+    def release(self) -> None:
+        """Free the replicas."""
         with LOCK:
-            self.channel.held.deliver()
             self.give_back()
             for replica_set in self._borrowed:
                 if replica_set.runs:
                     replica_set.tie_to_replicas(False)
             self.forget()
-            self.members = {}
-            source = self.source()
-            materialize(source.modules() if source is not None else (), detach=left_device)
 
     def forget(self) -> None:
         self._forget_structure()
         while self._awaited:
             _give_up(self._awaited.pop())
-        self.channel.free_copies()
 
     def _snapshot(self, source: nn.Module) -> Snapshot:
         # A tracker that is interrupted has noted changes without having looked at them, so it is not put back.
@@ -147,7 +129,7 @@ class Pool:
         snapshot = tracker.snapshot() if tracker else None
         while snapshot is None:
             tracker = SourceTracker(source, self._forget_structure)
-            self._idle, self.members = {}, tracker.module_layout.index
+            self._idle = {}
             snapshot = tracker.snapshot()
         self._tracker = tracker
         return snapshot
@@ -190,6 +172,7 @@ def _on_death(pool: "weakref.ref[Pool]", source: object) -> None:
     """Break the cycle from the pool through the source's attributes and back."""
     if (orphan := pool()) is not None:
         orphan.forget()
+        orphan.record.channel.free_copies()
 
 
 def _refuse_as_stock(source: nn.Module, devices: list[torch.device]) -> NoReturn:
@@ -209,37 +192,35 @@ def _is_replicable(snapshot: Snapshot, device_0: torch.device) -> bool:
 
 def pool_of(source: nn.Module) -> Pool:
     """For a call that is about to start."""
-    warnings.stop_postponing()
+    record = _record.record_of(source)
     with LOCK:
         holder = module_data.holder_of(source)
         if holder.pool is None:
-            holder.pool = Pool(source)
+            holder.pool = Pool(source, record)
         return holder.pool  # type: ignore[no-any-return]
 
 
-def all_pools() -> list[Pool]:
+def find_pool(record: _record.Record) -> Pool | None:
     with LOCK:
-        return list(live)
+        return next((pool for pool in _pools if pool.record is record), None)
 
 
-def pools_around(model: nn.Module) -> list[Pool]:
-    """The pools of the sources that lie inside ``model``, or that it lies inside of."""
-    inside = set(map(id, model.modules()))
-    sources = [(pool, pool.source()) for pool in all_pools()]
-    return [
-        pool
-        for pool, source in sources
-        if source is not None
-        and (id(source) in inside or (id(model) in pool.members and any(m is model for m in source.modules())))
-    ]
+def release(record: _record.Record, *, left_device: bool = False) -> None:
+    """Deliver a model's held gradients, leave plain values on it, and free all that the devices keep of it."""
+    with LOCK:
+        record.release()
+        if pool := find_pool(record):
+            pool.release()
+        source = record.source()
+        materialize(source.modules() if source is not None else (), detach=left_device)
 
 
 def release_all() -> None:
     with LOCK:
         held.deliver_all()
-        for pool in list(live):
-            pool.release()
-            pool.channel.held = held.HeldGradients()  # graphs from before must not hold anything any more
+        for record in _record.all_records():
+            release(record)
+            record.channel.held = held.HeldGradients()  # graphs from before must not hold anything any more
         materialize(list(module_data.with_stored.values()))  # also those that have left their model
 
 
@@ -248,11 +229,3 @@ def release_if_disabled() -> None:
     if options.current is None:
         with warnings.Postponed():
             release_all()
-
-
-def keep_logs() -> list[CallLog]:
-    """A list to which the log of every source is added from now on, so that it outlives the source."""
-    global _kept_logs
-    if _kept_logs is None:
-        _kept_logs = [pool.log for pool in all_pools()]
-    return _kept_logs

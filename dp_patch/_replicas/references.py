@@ -4,13 +4,14 @@ Translation has two steps. A ``Tracer`` finds the objects inside a value that le
 A ``Translator`` then copies exactly those, so that everything else stays shared.
 """
 
+import dataclasses
 import functools
 import logging
 import threading
 import weakref
-from collections import defaultdict, deque
+from collections import OrderedDict, defaultdict, deque
 from collections.abc import Callable, Collection, Sequence
-from itertools import compress
+from itertools import compress, islice
 from types import BuiltinMethodType, CellType, FunctionType, MethodType, SimpleNamespace
 from typing import Any, NamedTuple
 
@@ -36,7 +37,9 @@ _compiled_turn = threading.RLock()
 # What holds one of these runs the training, and must see every replica's calls, even if it holds the model too.
 _TRAINING = (torch.optim.Optimizer, _torch.DataParallel, torch.utils.data.DataLoader)
 _LONG = 64
+_GROWING = frozenset(map(id, (list, deque, dict, defaultdict, OrderedDict)))  # by id, since a class can be unhashable
 _MOST_REMEMBERED = 256
+_MARKED = 256  # items at each end of a long container
 
 
 class _Kind(NamedTuple):
@@ -172,28 +175,65 @@ def _referent(value: Any) -> Any:
     return value
 
 
+@dataclasses.dataclass
+class _Search:
+    """What has come of searching a long container.
+
+    Attributes:
+        length: how many items it had.
+        marks: the ids of the first and the last of those, by which it is recognised.
+        inside: the ids of all that was found in it.
+    """
+
+    length: int = 0
+    marks: list[int] = dataclasses.field(default_factory=list)
+    inside: set[int] = dataclasses.field(default_factory=set)
+    leads_to_model: bool = False
+    is_too_large: bool = False
+
+
 class SearchedContainers:
-    """How far long lists and dicts have been searched in vain, so that a later search starts there.
+    """How far long lists and dicts have been searched, so that a later search starts there.
 
     A hook for one step often closes over the results of all steps so far. They are not kept alive.
     """
 
     def __init__(self) -> None:
-        self._searched: dict[int, tuple[int, int, int]] = {}  # by id: the length, and the ids of the two ends
+        self._searches: dict[int, _Search] = {}  # by the container's id
 
-    def news_of(self, container: Any) -> Sequence[Any] | None:
-        """What has been added since, if it is known."""
-        length, *ends = self._searched.get(id(container), (0,))
-        if not 0 < length <= len(container):
-            return None
-        items = container if type(container) is list else list(container.values())
-        return items[length:] if ends == [id(items[0]), id(items[length - 1])] else None
+    def resume(self, container: Any) -> tuple[_Search, list[Any]]:
+        """The search so far, and the items that it has not covered. It is forgotten until :meth:`note` is called."""
+        search = self._searches.pop(id(container), None)
+        if search is None or search.length > len(container) or search.marks != _marks_of(container, search.length):
+            search = _Search()
+        added = len(container) - search.length
+        search.length, search.marks = len(container), _marks_of(container, len(container))
+        return search, [item for column in _columns_of(container) for item in islice(reversed(column), added)]
 
-    def note(self, container: Any) -> None:
-        if len(self._searched) >= _MOST_REMEMBERED:
-            self._searched.clear()
-        items = container if type(container) is list else list(container.values())
-        self._searched[id(container)] = len(items), id(items[0]), id(items[-1])
+    def note(self, container: Any, search: _Search) -> None:
+        if len(self._searches) >= _MOST_REMEMBERED:
+            self._searches.clear()
+        self._searches[id(container)] = search
+
+    def forget(self, containers: Collection[int]) -> None:
+        self._searches = {key: search for key, search in self._searches.items() if key not in containers}
+
+    def forget_holders_of(self, *groups: Collection[int]) -> None:
+        """Forget the searches that passed one of these objects, which may have joined the model since."""
+        self.forget({key for key, search in self._searches.items() if not all(map(search.inside.isdisjoint, groups))})
+
+
+def _columns_of(container: Any) -> Sequence[Any]:
+    return (dict.keys(container), dict.values(container)) if issubclass(type(container), dict) else (container,)
+
+
+def _marks_of(container: Any, length: int) -> list[int]:
+    """The ids of the items at both ends of a container, as it was when it had this length."""
+    added, marks = len(container) - length, list[int]()
+    for column in _columns_of(container):
+        marks += map(id, islice(column, min(length, _MARKED)))
+        marks += map(id, islice(reversed(column), added, added + _MARKED))
+    return marks
 
 
 class Tracer:
@@ -243,9 +283,6 @@ class Tracer:
                 if (key := reached.pop()) not in self.route:
                     self.route[key] = self._seen[key]
                     reached += self._holders.get(key, ())
-            for key, node in found.items() if self._searched else ():
-                if _is_long(node) and key not in self.route:
-                    self._searched.note(node)  # type: ignore[union-attr]
         return id(value) in self.route
 
     def dead_ends(self) -> dict[int, Any]:
@@ -264,8 +301,9 @@ class Tracer:
                 if self._is_member(node) or id(node) in self._known or not (kind := _kind_of(node, self._helpers)):
                     continue
                 self.kinds[id(node)] = kind
-                news = self._searched.news_of(node) if self._searched and _is_long(node) else None
-                parts = kind.parts(node) if news is None else news
+                if self._searched and _is_long(node) and self._leads_nowhere(node, self._searched, budget):
+                    continue
+                parts = kind.parts(node)
                 parts = list(compress(parts, compound_mask(parts)))
                 budget.spend(len(parts), depth)
                 for part in parts:
@@ -278,9 +316,27 @@ class Tracer:
             raise
         return found, edges
 
+    def _leads_nowhere(self, container: Any, searched: SearchedContainers, budget: Budget) -> bool:
+        """Search the items that a long container has gained, apart from whatever holds it this time."""
+        (search, news), found = searched.resume(container), 0
+        if news and not (search.leads_to_model or search.is_too_large):
+            tracer = Tracer(self._is_member, self._helpers)
+            try:
+                search.leads_to_model = tracer.trace(news)
+            except TooLarge:
+                search.is_too_large = True
+            if not search.leads_to_model:
+                found = len(tracer._seen)
+                search.inside.update(tracer._seen.keys() - {id(news)})
+        searched.note(container, search)
+        if search.is_too_large:
+            raise TooLarge
+        budget.spend(found, depth=0)
+        return not search.leads_to_model
+
 
 def _is_long(value: Any) -> bool:
-    return (type(value) is list or type(value) is dict or type(value) is defaultdict) and len(value) > _LONG
+    return id(type(value)) in _GROWING and len(value) > _LONG
 
 
 class Translator:

@@ -2,8 +2,10 @@
 
 import contextlib
 import functools
+from collections import deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -79,6 +81,7 @@ class ReplicaSet:
     log: CallLog
     transport: Transport
     batch: Batch | None
+    last_batch: deque[Batch]  # the pool's
     held_by_user: bool = False
     is_ready: bool = False
     is_wanted: bool = False
@@ -91,6 +94,7 @@ class ReplicaSet:
     buffers: dict[Key, SentValue] = field(default_factory=dict)
     aliased: set[int] = field(default_factory=set)
     frozen: list[int] = field(default_factory=list)  # places among the parameters
+    parameter_versions: list[list[int]] = field(default_factory=list)
     buffer_versions: list[list[int]] = field(default_factory=list)
     buffer_extents: list[Any] = field(default_factory=list)  # on device 0
     tensor_attributes: TableWatch | None = None  # on device 0
@@ -113,7 +117,7 @@ class ReplicaSet:
 
     @property
     def is_reusable(self) -> bool:
-        return all(replica.is_reusable for replica in self.replicas)
+        return all(map(attrgetter("is_reusable"), self.replicas))
 
     def abandon(self) -> None:
         """The replicas are in an unknown state, and may still be running. They are never used again."""

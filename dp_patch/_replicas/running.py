@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
 from dp_patch._replicas.replica import Replica
@@ -24,6 +24,8 @@ class RunningReplica:
 
     Attributes:
         rank: its place in ``device_ids``.
+        data_aliases: what its parameters' ``.data`` has returned, by their ids. Each alias counts its own edits.
+        data_replaced: the ids of the parameters whose ``.data`` it has assigned.
     """
 
     rank: int
@@ -35,6 +37,8 @@ class RunningReplica:
     thread: int = 0
     deferred: dict[Handler, list[Any]] = field(default_factory=dict)
     handles: list[RemovableHandle] = field(default_factory=list)  # of the hooks that it registered
+    data_aliases: dict[int, list[Tensor]] = field(default_factory=dict)
+    data_replaced: set[int] = field(default_factory=set)
 
     @functools.cached_property
     def places_of_source_hooks(self) -> dict[int, int]:

@@ -9,13 +9,12 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.parallel import comm
 
 from dp_patch import _torch
 from dp_patch._common.placement import Placement, check_devices
 from dp_patch._common.values import Path
 from dp_patch._common.walk import map_leaves, tensors_in
-from dp_patch._common.warnings import EXACT_REMEDY, add_note
+from dp_patch._common.warnings import add_note, exact_remedy
 from dp_patch._patching import without_our_wrapper
 from dp_patch._replicas.state.batch import Batch, Shard
 
@@ -28,7 +27,7 @@ def scatter(source: nn.Module, args: Any, kwargs: Any, placement: Placement) -> 
         if not kwargs and (rows := _common_rows(args, dim)):  # the usual call, in which nothing needs putting right
             targets = [device.index for device in devices[: _count_shards(rows, len(devices))]]
             columns = [
-                comm.scatter(own, targets, None, dim) if needs_only_copying([own]) else stock(own, targets, dim)
+                _torch.scatter(own, targets, dim) if needs_only_copying([own]) else stock(own, targets, dim)
                 for own in args
             ]
             sizes = tuple([part.shape[dim] for part in columns[0]])
@@ -78,7 +77,7 @@ def split(
     except Exception as error:
         odd = [describe(path) for path in tensors_in(value) if path not in rows]
         problem = f"{', '.join(odd)} cannot be split along dim {dim}" if odd else "the arguments cannot be split"
-        add_note(error, f"dp_patch: {problem} for replicas. {EXACT_REMEDY}")
+        add_note(error, f"dp_patch: {problem} for replicas. {exact_remedy()}")
         raise
     if not scalars:
         return result
@@ -109,7 +108,7 @@ def _plan(
         raise ValueError(
             f"The arguments split into different numbers of shards on {devices} devices, so rows would be dropped: "
             f"{listed}. Give them all the batch's length along dim {dim}. To send one whole to every device, "
-            f"pass it as `tensor.unsqueeze({dim})`, or register it as a buffer. {EXACT_REMEDY}"
+            f"pass it as `tensor.unsqueeze({dim})`, or register it as a buffer. {exact_remedy()}"
         )
     shards = max(longer.values(), default=1)
     repeated = {path: torch.cat([tensors[path]] * shards, dim) for path in rows if rows[path] == 1 and shards > 1}

@@ -28,6 +28,8 @@ def changed_keys(dicts: Sequence[Table], keys: Sequence[tuple[Any, ...]]) -> Ite
 
 def differing_names(now: Mapping[Any, Any], before: Mapping[Any, Any]) -> list[Any]:
     """The keys that were added, removed or given another object."""
+    if list(now) == list(before):  # as after most writes, and then no key has to be looked up
+        return list(compress(now, map(is_not, now.values(), before.values())))
     names = list(compress(now, map(is_not, now.values(), map(before.get, now, repeat(MISSING)))))
     return names if before.keys() <= now.keys() else names + list(before.keys() - now.keys())
 

@@ -19,7 +19,7 @@ from dp_patch._replicas.state.declarations import rules_for
 from dp_patch._replicas.state.rules import AUTO, Rule
 from dp_patch._replicas.state.stored_value import StoredValue
 from dp_patch._replicas.tables import Table, all_values, changed_keys, changed_values, differing_names
-from dp_patch._sharded.tensor import Sharded, whole_of
+from dp_patch._sharded.tensor import has_stand_in, whole_of
 
 REGISTRIES = (_torch.CHILDREN, _torch.PARAMETERS, _torch.BUFFERS)
 TABLES = (*REGISTRIES, *_torch.HOOKS)
@@ -78,14 +78,16 @@ class Snapshot:
         origin = self.stored[key].origin if key in self.stored else MISSING
         return self.attributes[key[0]].get(key[1], MISSING) if origin is MISSING else origin
 
-    def tracer(
-        self, known: dict[int, Any] | None = None, searched: references.SearchedContainers | None = None
-    ) -> references.Tracer:
+    def tracer(self, known: dict[int, Any] | None = None, *, skips_searched: bool = False) -> references.Tracer:
         """For the ways from values to the model."""
 
         def is_end(node: object) -> bool:
             return self.is_member(node) or id(node) in self.private_containers
 
+        searched = self.tracker.searched if skips_searched else None
+        if searched:
+            members = self.tracker.module_layout.index, self.parameter_layout.place_of, self.buffer_layout.place_of
+            searched.forget_holders_of(*members, self.private_containers, self.helpers)
         return references.Tracer(is_end if self.private_containers else self.is_member, self.helpers, known, searched)
 
 
@@ -97,6 +99,8 @@ class SourceTracker:
         shared: the objects that all replicas share, by module and name.
         unchecked: the containers among them that have not been through a call yet.
         dead_ends: the containers that lead nowhere, inside the values that lead to the model, by id.
+        searched, own_searched: the long containers in the source's values, and in those of the replicas.
+        compared_edits: the parameters whose edits were compared between devices, each with whether all had edited it.
     """
 
     def __init__(self, root: nn.Module, on_death: Callable[[Any], None]) -> None:
@@ -106,8 +110,9 @@ class SourceTracker:
         self.shared: dict[Key, Any] = {}
         self.unchecked: set[Key] = set()
         self.dead_ends: dict[int, Any] = {}
-        self.own_searched = references.SearchedContainers()  # of the replicas' values
-        self._searched = references.SearchedContainers()
+        self.own_searched = references.SearchedContainers()
+        self.searched = references.SearchedContainers()
+        self.compared_edits: set[tuple[Key, bool]] = set()
         self.ruled_buffers: list[int] = []  # entries of the buffer layout
         self.resizable_buffers: set[int] = set()  # places in the buffer layout
         self._copies: list[Table] = [{} for _ in range(count)]
@@ -130,7 +135,7 @@ class SourceTracker:
         if self.module_layout.children.read(self._registry(modules, _torch.CHILDREN)) is None:
             return None
         earlier = self._parameters, self._buffers
-        if Sharded in map(type, all_values(filter(None, self._tables[_torch.BUFFERS]))):  # native code will send them
+        if has_stand_in(all_values(filter(None, self._tables[_torch.BUFFERS]))):  # native code will send them
             for table in self._tables[_torch.BUFFERS]:
                 table.update({name: whole_of(buffer) for name, buffer in table.items()})
         self._parameters, parameters = _read(self._parameters, self._registry(modules, _torch.PARAMETERS))
@@ -163,7 +168,7 @@ class SourceTracker:
 
     def referring_hooks(self, snapshot: Snapshot) -> list[tuple[int, int, Any]]:
         """The forward hooks that lead to the model, each with the place of its table and its key in that."""
-        found, tracer, known = [], snapshot.tracer(searched=self._searched), {}
+        found, tracer, known = [], snapshot.tracer(skips_searched=True), {}
         for place, hooks in snapshot.hooks:
             kind, position = divmod(place, len(self._copies))
             for key, hook in hooks.items() if _torch.HOOKS[kind] in _torch.FORWARD_HOOKS else ():
@@ -235,7 +240,7 @@ class SourceTracker:
             for entry, (owner, name) in entries
             if name in self.rules[owner] or module_data.batch_axes_of(modules[owner], name)
         ]
-        self._hooks, self._searched = {}, references.SearchedContainers()
+        self._hooks = {}
         return [
             (position, name)
             for position, copy in enumerate(self._copies)
@@ -265,13 +270,14 @@ class SourceTracker:
         )
         if not self._followed >= snapshot.helpers | snapshot.private_containers:
             # Callables that were shared so far may lead to what is followed from now on.
-            self._hooks, self.dead_ends, self._searched = {}, {}, references.SearchedContainers()
+            self._hooks, self.dead_ends = {}, {}
             pending.update((key, None) for key, value in self.shared.items() if callable(value))
         self._followed = snapshot.helpers | snapshot.private_containers
         tracer, naming = snapshot.tracer(), dict[int, bool]()
         for position, name in pending:
             self._classify(snapshot, tracer, naming, modules[position], (position, name))
         self._note_dead_ends(tracer)
+        self.searched.forget(tracer.route)  # this tracer has skipped nothing
         snapshot.needs = [(position, name, needs) for (position, name), needs in self._needs.items()]
 
     def _private_containers(self, snapshot: Snapshot, keys: list[Key]) -> list[int]:

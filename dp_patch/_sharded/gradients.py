@@ -4,7 +4,7 @@ import functools
 import threading
 import weakref
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 from torch import Tensor
@@ -16,7 +16,7 @@ from dp_patch._sharded.partition import Partition
 from dp_patch._sharded.parts import Parts
 from dp_patch._sharded.scope import Scope
 from dp_patch._sharded.table import HANDLERS
-from dp_patch._sharded.tensor import Sharded, from_parts, parts_of, whole_of
+from dp_patch._sharded.tensor import Sharded, from_parts, is_stand_in, parts_of, whole_of
 
 
 class _Ends(NamedTuple):
@@ -51,7 +51,7 @@ def _total(gradients: Sequence[Any], count: int, axis: int, partition: Partition
 
 
 def _handles(*functions: Any) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
-    """For a method of tensors. A plain tensor gets torch's own."""
+    """Register a handler for these methods of tensors. A plain tensor gets torch's own."""
 
     def register(handler: Callable[..., Any]) -> Callable[..., Any]:
         for function in functions:
@@ -64,6 +64,7 @@ def _handles(*functions: Any) -> Callable[[Callable[..., Any]], Callable[..., An
 def _for_spread(function: Any, handler: Any, scope: Scope, tensor: Tensor, /, *args: Any, **kwargs: Any) -> Any:
     if type(tensor) is Sharded:
         return handler(scope, tensor, *args, **kwargs)
+    scope.note_watched(tensor)
     return function(tensor, *(make_whole(value, function, scope) for value in args), **kwargs)
 
 
@@ -78,8 +79,44 @@ def _is_leaf(scope: Scope, tensor: Sharded) -> bool:
 
 @_handles(_property("grad_fn").__get__)
 def _grad_fn(scope: Scope, tensor: Sharded) -> Any:
-    """No part's node will do: whoever asks may hook into it, and expect the whole gradient."""
-    return None if _is_leaf(scope, tensor) else make_whole(tensor, "grad_fn", scope).grad_fn
+    """The node of the whole tensor. No part's will do: whoever asks may hook into it, for the whole gradient."""
+    if _is_leaf(scope, tensor):
+        return None
+    whole, parts = make_whole(tensor, "grad_fn", scope), tensor._parts
+    if not _Ends.of(parts).parts:
+        return whole.grad_fn
+    if parts.bypassed_node is None:
+        with _torch.outside_inference_mode(grad=True):
+            parts.bypassed_node = _Bypassed.apply(whole).grad_fn
+    return parts.bypassed_node
+
+
+class _Bypassed(_torch.OwnFunction):
+    """The ``grad_fn`` of a tensor that was used while it was spread. No node sees all of such a tensor's gradient."""
+
+    @staticmethod
+    def forward(ctx: Any, whole: Tensor) -> Tensor:
+        ctx.register_hook = ctx.register_prehook = _refuse_node
+        return whole.detach()
+
+
+def _refuse_node(*ignored: object) -> NoReturn:
+    raise RuntimeError(
+        "dp_patch: this needs the graph node of a tensor that had been used before, in an exact call or after it. "
+        "Those uses lead to each device's part, past that node. Read the tensor's grad_fn before its first use."
+    )
+
+
+@_handles(_property("output_nr").__get__)
+def _output_number(scope: Scope, tensor: Sharded) -> int:
+    """The whole tensor's ``output_nr``. With the node, it makes the edge that ``get_gradient_edge`` returns."""
+    whole = make_whole(tensor, "output_nr", scope)
+    return _refuse_node() if _Ends.of(tensor._parts).parts else whole.output_nr  # type: ignore[no-any-return]
+
+
+def node_to_wait_for(wrapped: Callable[[Any], Any], tensor: Any, /) -> Any:
+    """For ``register_multi_grad_hook``: a node that a backward runs if it reaches this tensor."""
+    return wrapped(_Ends.of(tensor._parts).tensors[0] if is_stand_in(tensor) and tensor._parts.is_in_graph else tensor)
 
 
 @_handles(Tensor.requires_grad_)
@@ -90,7 +127,7 @@ def _requires_grad_(scope: Scope, tensor: Sharded, requires_grad: bool = True) -
 
 @_handles(_property("requires_grad").__set__)
 def _set_requires_grad(scope: Scope, tensor: Sharded, requires_grad: bool) -> None:
-    """It must return None: torch never releases what a setter returns."""
+    """Set the flag on the tensor and its ends. It must return None: torch never releases what a setter returns."""
     parts = tensor._parts
     ends = _Ends.of(parts)
     for end in ends.tensors:
@@ -103,13 +140,16 @@ def _set_requires_grad(scope: Scope, tensor: Sharded, requires_grad: bool) -> No
 
 
 def _set_data(scope: Scope, tensor: Tensor, values: Tensor) -> None:
-    """A graph that has saved the tensor sees the new values, so one that has saved its parts must too."""
+    """Assign to ``.data``, and to that of the parts.
+
+    A graph that has saved the tensor sees the new values, so one that has saved its parts must too.
+    """
     run_unknown(_property("data").__set__, (tensor, values), {}, scope)
     parts = tensor._parts if type(tensor) is Sharded else None
     if parts and parts.was_used and parts.tensors and values.shape == parts.shape:
         rows = movement.cut(whole_of(tensor).detach(), parts.axis, parts.partition)
-        for part, own in zip(parts.tensors, rows, strict=True):
-            _torch.set_data(part, own)
+        for part, new_rows in zip(parts.tensors, rows, strict=True):
+            _torch.set_data(part, new_rows)
 
 
 HANDLERS[_property("data").__set__] = _set_data
@@ -118,6 +158,8 @@ HANDLERS[_property("data").__set__] = _set_data
 @_handles(Tensor.retain_grad)
 def _retain_grad(scope: Scope, tensor: Sharded) -> None:
     parts = tensor._parts
+    if any(part.output_nr for part in parts.tensors):  # torch crashes when such a one is retained and then edited
+        make_whole(tensor, Tensor.retain_grad, scope)
     for end in {id(end): end for end in (*_Ends.of(parts).tensors, parts.whole) if end is not None}.values():
         end.retain_grad()
     parts.retains_grad = not _is_leaf(scope, tensor)
@@ -130,7 +172,7 @@ def _retains_grad(scope: Scope, tensor: Sharded) -> bool:
 
 @_handles(_property("grad").__get__)
 def _get_grad(scope: Scope, tensor: Sharded) -> Tensor | None:
-    """Reading takes the gradient over from the ends, so that there is one tensor for the user to edit."""
+    """Read ``.grad``. That takes the gradient over from the ends, so there is one tensor for the user to edit."""
     parts = tensor._parts
     ends = _Ends.of(parts)
     if not (parts.retains_grad or ends.tensors[0].is_leaf):
@@ -157,6 +199,8 @@ def _register_hook(scope: Scope, tensor: Sharded, hook: Callable[[Tensor], Any])
     ends = _Ends.of(parts)
     if not ends.parts:
         return whole.register_hook(hook)
+    for part in ends.parts:
+        _ = part.grad_fn  # which renews an edited view's node. If `register_hook` has to do that, torch crashes.
     late = _LateHook(hook, len(ends.tensors), len(ends.parts), parts.axis, parts.partition)
     return _Handles([end.register_hook(functools.partial(late.receive, i)) for i, end in enumerate(ends.tensors)])
 
@@ -195,7 +239,7 @@ class _LateHook:
             raise RuntimeError(
                 "dp_patch: a hook changed the gradient of a tensor that had been used before register_hook() was "
                 "called on it. In an exact call such a hook can only read. Register it before the tensor's first "
-                'use, or use mode="replicas".'
+                "use."
             )
 
 
@@ -204,6 +248,8 @@ class _Arrivals(dict[int, Tensor | None]):
 
 
 class _Handles:
+    """The handles of one hook on several ends, which are removed together."""
+
     def __init__(self, handles: Sequence[Any]) -> None:
         self._handles = handles
         self.id = handles[0].id
@@ -277,22 +323,24 @@ def _backward_method(scope: Scope, tensor: Tensor, gradient: Any = None, **optio
 def _grad(scope: Scope, outputs: Any, inputs: Any, grad_outputs: Any = None, **options: Any) -> Any:
     if options.get("is_grads_batched"):  # the gradients have an axis more, and run under vmap
         outputs, grad_outputs = (
-            [make_whole(tensor, "grad", scope) for tensor in _as_list(own, len(_as_list(outputs)))]
-            for own in (outputs, grad_outputs)
+            [make_whole(tensor, "grad", scope) for tensor in _as_list(group, len(_as_list(outputs)))]
+            for group in (outputs, grad_outputs)
         )
     starts, seeds = _starts(scope, outputs, grad_outputs)
     if not any(type(tensor) is Sharded for tensor in _as_list(inputs)):
         return torch.autograd.grad(starts, inputs, seeds, **options)
     ends = [_ends_of(tensor) for tensor in _as_list(inputs)]
     lenient = {**options, "allow_unused": True, "materialize_grads": False}
-    found = iter(torch.autograd.grad(starts, [end for own in ends for end in own.tensors], seeds, **lenient))
+    found = iter(
+        torch.autograd.grad(starts, [end for input_ends in ends for end in input_ends.tensors], seeds, **lenient)
+    )
     results: list[Tensor | None] = []
-    for tensor, own in zip(_as_list(inputs), ends, strict=True):
-        gradients = [next(found) for _ in own.tensors]
+    for tensor, input_ends in zip(_as_list(inputs), ends, strict=True):
+        gradients = [next(found) for _ in input_ends.tensors]
         result: Tensor | None = gradients[0]
-        if own.parts:
+        if input_ends.parts:
             axis = tensor._parts.axis + bool(options.get("is_grads_batched"))
-            result = _total(gradients, len(own.parts), axis, tensor._parts.partition)
+            result = _total(gradients, len(input_ends.parts), axis, tensor._parts.partition)
         if result is None and options.get("materialize_grads"):
             result = torch.zeros_like(tensor, requires_grad=bool(options.get("create_graph")))
         elif result is None and not options.get("allow_unused"):

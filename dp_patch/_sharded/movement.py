@@ -7,8 +7,10 @@ import torch
 from torch import Tensor
 
 from dp_patch import _torch
-from dp_patch._sharded.partition import Partition
+from dp_patch._sharded import geometry
+from dp_patch._sharded.partition import Devices, Partition
 from dp_patch._transport.copies import moved
+from dp_patch._transport.streams import CurrentStreams
 
 
 def cut(tensor: Tensor, axis: int, partition: Partition) -> Sequence[Tensor]:
@@ -26,13 +28,15 @@ class _Cut(_torch.OwnFunction):
     @staticmethod
     def forward(ctx: Any, tensor: Tensor, axis: int, partition: Partition) -> tuple[Tensor, ...]:
         ctx.axis, ctx.device, ctx.partition = axis, tensor.device, partition
+        ctx.streams = CurrentStreams(partition.devices)
         ctx.set_materialize_grads(False)
         return tuple(part.detach() for part in _cut_values(tensor, axis, partition))
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, None, None]:
-        parts = with_zeros_for_missing(gradients, ctx.axis, ctx.partition)
-        return torch.cat([part.to(ctx.device) for part in parts], ctx.axis) if parts else None, None, None
+        with ctx.streams.restored():
+            parts = with_zeros_for_missing(gradients, ctx.axis, ctx.partition)
+            return torch.cat([part.to(ctx.device) for part in parts], ctx.axis) if parts else None, None, None
 
 
 def with_zeros_for_missing(parts: Sequence[Tensor | None], axis: int, partition: Partition) -> list[Tensor]:
@@ -67,7 +71,7 @@ def with_history_of(values: Tensor, parts: Sequence[Tensor], axis: int, partitio
 class _Join(_torch.OwnFunction):
     @staticmethod
     def forward(ctx: Any, values: list[Tensor], axis: int, partition: Partition, *parts: Tensor) -> Tensor:
-        ctx.axis, ctx.sizes, ctx.devices = axis, partition.sizes, [part.device for part in parts]
+        ctx.axis, ctx.sizes, ctx.devices = axis, partition.sizes, partition.places
         ctx.set_materialize_grads(False)
         return values[0].detach()
 
@@ -76,7 +80,7 @@ class _Join(_torch.OwnFunction):
         if gradient is None:
             return (None,) * (3 + len(ctx.sizes))
         rows = gradient.to_dense().split_with_sizes(ctx.sizes, ctx.axis)
-        return None, None, None, *(own.to(device) for own, device in zip(rows, ctx.devices, strict=True))
+        return None, None, None, *(part.to(device) for part, device in zip(rows, ctx.devices, strict=True))
 
 
 def is_join(node: Any) -> bool:
@@ -92,8 +96,39 @@ def repartitioned(parts: Sequence[Tensor], axis: int, old: Partition, new: Parti
             (parts[index] if count == old.sizes[index] else parts[index].narrow(axis, first, count)).to(device)
             for index, first, count in old.overlaps(start, size)
         ]
-        result.append(pieces[0] if len(pieces) == 1 else torch.cat(pieces, axis))
+        result.append(pieces[0] if len(pieces) == 1 else _cat_in_layout(pieces, axis, parts[old.longest]))
     return result
+
+
+def along_other_axis(parts: Sequence[Tensor], old_axis: int, axis: int, partition: Partition) -> list[Tensor]:
+    """The same tensor, split along another axis. Each device sends each other one the block that that needs."""
+    blocks = zip(*(part.split_with_sizes(partition.sizes, axis) for part in parts), strict=True)
+    return [
+        torch.cat([block.to(device) for block in column], old_axis)
+        for column, device in zip(blocks, partition.places, strict=True)
+    ]
+
+
+def exchanged(parts: Sequence[Tensor], axis: int, counts: Sequence[Sequence[int]], places: Devices) -> list[Tensor]:
+    """Part ``i`` sends its next ``counts[i][j]`` rows to ``places[j]``. Returns what has arrived at each place."""
+    like = max(parts, key=Tensor.numel)
+    pieces = [part.split_with_sizes(its_counts, axis) for part, its_counts in zip(parts, counts, strict=True)]
+    result = []
+    for column, device in zip(zip(*pieces, strict=True), places, strict=True):
+        # A place that gets no rows gets an empty piece, so that it has the same history as the others.
+        sent = [piece for piece in column if piece.shape[axis]] or [min(column, key=lambda own: own.device != device)]
+        arrived = [piece.to(device) for piece in sent]
+        result.append(arrived[0] if len(arrived) == 1 else _cat_in_layout(arrived, axis, like))
+    return result
+
+
+def _cat_in_layout(pieces: Sequence[Tensor], axis: int, like: Tensor) -> Tensor:
+    """Concatenate, with the axes in the memory order of ``like``."""
+    if like.is_contiguous():
+        return torch.cat(list(pieces), axis)
+    order = geometry.memory_order(like)
+    joined = torch.cat([piece.permute(order) for piece in pieces], order.index(axis))
+    return joined.permute([order.index(dim) for dim in range(like.ndim)])
 
 
 def stacked(partials: Sequence[Tensor], device: torch.device) -> Tensor:

@@ -5,60 +5,127 @@ gradient that came this way would be lost. It is refused instead.
 """
 
 import functools
-from collections.abc import Sequence
+import weakref
+from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
 
 from dp_patch import _torch
-from dp_patch._sharded.tensor import Sharded, all_spread, live, map_operands, whole_of
+from dp_patch._sharded import subclasses
+from dp_patch._sharded.tensor import (
+    all_spread,
+    has_stand_in,
+    is_stand_in,
+    live,
+    map_operands,
+    uncovered,
+    whole_for_tracer,
+    whole_of,
+)
 
 _NATIVE_CODE = (
     "dp_patch: native code called {} on a tensor whose rows lie on several devices, and the gradient cannot return "
-    "that way. If that code treats rows independently, wrap its caller in dp_patch.rowwise(). Otherwise pass it "
-    'tensor.as_subclass(torch.Tensor), which is whole, or use mode="replicas".'
+    "that way. If that code treats rows independently, give dp_patch.rowwise() the function that calls it, or that "
+    "part of the model. Otherwise pass it tensor.as_subclass(torch.Tensor), which is whole."
 )
 UNSEEN_FUNCTION = (
     "dp_patch: an autograd.Function got a tensor whose rows lie on several devices, through a name that was bound to "
     "its apply() before dp_patch was enabled. The gradient cannot return that way. Call it as MyFunction.apply(...), "
     "or call dp_patch.enable() before that name is bound."
 )
+_RESHAPED = (
+    "dp_patch: native code called {} on a tensor whose rows lay on several devices, and whose shape was then "
+    "changed in place. It would see the old one. Pass it tensor.as_subclass(torch.Tensor)."
+)
+_SWAPPED = (
+    "dp_patch: swap_tensors() cannot exchange a tensor whose rows lie on several devices. Swap "
+    "tensor.as_subclass(torch.Tensor).clone() instead."
+)
+
+# The stand-ins that a graph may lead to, by their ids.
+_guarded: "weakref.WeakValueDictionary[int, Tensor]" = weakref.WeakValueDictionary()
 
 
 def run(operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     def plain(tensor: Tensor) -> Tensor:
-        if type(tensor) is not Sharded:
+        if not is_stand_in(tensor):
             return tensor
         with _torch.above_autograd():
-            whole: Tensor = whole_of(tensor)
+            whole: Tensor = whole_of(uncovered(tensor))
+            if operator not in _torch.SHAPE_BLIND and _torch.native_attribute(tensor, "shape") != whole.shape:
+                _refuse(_RESHAPED.format(operator))
             if whole.requires_grad:
                 guard_gradients([tensor], _NATIVE_CODE.format(operator))
                 if torch.is_grad_enabled() and not _torch.native_attribute(tensor, "requires_grad"):
                     _refuse(_NATIVE_CODE.format(operator))
         return whole
 
+    subclasses.refuse_native_code()
     plain_args, plain_kwargs = map_operands(plain, (args, kwargs))
     result = operator(*plain_args, **plain_kwargs)
-    return args[0] if args and result is plain_args[0] and type(args[0]) is Sharded else result
+    return args[0] if args and result is plain_args[0] and is_stand_in(args[0]) else result
 
 
 def guard_gradients(tensors: Sequence[Tensor], refusal: str) -> None:
     """Raise if a gradient ever arrives at the empty stand-in of one of these."""
     for tensor in tensors:
-        if type(tensor) is Sharded and _torch.native_attribute(tensor, "requires_grad"):
+        if is_stand_in(tensor) and _torch.native_attribute(tensor, "requires_grad"):
             with _torch.natively():
                 if not (_torch.native_attribute(tensor, "grad_fn") or _torch.gradient_hooks_of(tensor)):
                     Tensor.register_hook(tensor, functools.partial(_refuse, refusal))
+                    _guarded[id(tensor)] = tensor
+
+
+def check_backward(wrapped: Callable[..., Any], /, outputs: Any, seeds: Any, *args: Any, **kwargs: Any) -> Any:
+    """Keep the engine away from stand-ins, at which a gradient would end without a trace.
+
+    Their hooks are not enough. Towards chosen inputs, the engine leaves out each node that seems not to lead there.
+    """
+    if live:
+        outputs, seeds = map_operands(whole_of, (outputs, seeds))
+        if inputs := args[2] if len(args) > 2 else kwargs.get("inputs"):
+            reached = [leaf for leaf in _torch.leaves_behind(outputs) if id(leaf) in _guarded] if _guarded else []
+            if has_stand_in(inputs) or any(_torch.depends_on(whole_of(leaf), inputs) for leaf in reached):
+                _refuse(_NATIVE_CODE.format("an operator"))
+    return wrapped(outputs, seeds, *args, **kwargs)
 
 
 def _refuse(refusal: str, gradient: object = None) -> NoReturn:
     raise RuntimeError(refusal)
 
 
+def is_refusal(error: BaseException) -> bool:
+    """Whether native code has been denied a spread tensor. A library may have raised an error of its own from that."""
+    causes: list[BaseException] = [error]
+    while (cause := causes[-1].__cause__ or causes[-1].__context__) and cause not in causes:
+        causes.append(cause)
+    return any(words in str(cause) for cause in causes for words in ("dp_patch: native code", *_torch.REFUSALS))
+
+
+def show_to_recorders(tensors: Sequence[Tensor]) -> None:
+    """Make the spread ones whole, and tell the graph that is being recorded that each is still the same tensor."""
+    for tensor in tensors:
+        if is_stand_in(tensor):
+            _torch.record_as_same(tensor, whole_for_tracer(tensor))
+
+
+def make_subclass(wrapped: Callable[..., Any], /, cls: type, data: Any, *args: Any, **kwargs: Any) -> Any:
+    """``Tensor._make_subclass``, which can give no other class to what ``__torch_dispatch__`` returns."""
+    return wrapped(cls, whole_of(data), *args, **kwargs)
+
+
+def swap_tensors(wrapped: Callable[..., None], /, *args: Any, **kwargs: Any) -> None:
+    if has_stand_in((*args, *kwargs.values())):
+        _refuse(_SWAPPED)
+    wrapped(*args, **kwargs)
+
+
+@functools.wraps(object.__setattr__)
 def set_attribute(tensor: Tensor, name: str, value: Any) -> None:
     """``Tensor.__setattr__``. torch would take the memory of an assigned tensor without asking its class."""
-    if type(value) is Sharded and type(tensor) is not Sharded and name in ("data", "grad"):
+    if is_stand_in(value) and not is_stand_in(tensor) and name in ("data", "grad"):
         value = whole_of(value)
     super(Tensor, tensor).__setattr__(name, value)
 
@@ -66,7 +133,7 @@ def set_attribute(tensor: Tensor, name: str, value: Any) -> None:
 def make_all_real() -> None:
     """Give every spread tensor memory and a history of its own, so that it works without any of our patches."""
     for tensor in all_spread():
-        whole = whole_of(tensor)
+        whole = whole_of(uncovered(tensor))
         is_tied = _torch.native_attribute(tensor, "grad_fn") is not None
         with _torch.natively():
             if not is_tied and whole.is_inference() == Tensor.is_inference(tensor):
@@ -77,3 +144,4 @@ def make_all_real() -> None:
                     if whole.requires_grad:
                         _torch.tie(tensor, whole)
         live.pop(id(tensor), None)
+    _guarded.clear()

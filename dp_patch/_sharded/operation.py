@@ -1,86 +1,99 @@
-"""One call of an operator, and the means by which a rule shares it out."""
+"""One call of an operator as a rule sees it, and the means by which the rule makes its plan."""
 
-import contextlib
-from collections.abc import Callable, Mapping, Sequence
+import copy
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import repeat
-from typing import Any, NamedTuple
+from typing import Any
 
-import torch
-from torch import Tensor
-
-from dp_patch._sharded import movement, randomness
+from dp_patch._sharded.geometry import Layout
+from dp_patch._sharded.operands import Operand
 from dp_patch._sharded.partition import Partition
-from dp_patch._sharded.parts import Parts
-from dp_patch._sharded.scope import Scope
-from dp_patch._sharded.tensor import Sharded, from_parts, parts_of
+from dp_patch._sharded.plans import (
+    SUMMED,
+    Assemble,
+    Call,
+    Computed,
+    Copies,
+    Finish,
+    NoRule,
+    OnParts,
+    OwnParts,
+    PerPart,
+    Plan,
+    Rows,
+    Sharing,
+)
+from dp_patch._sharded.splitting import Splitter
 
 # For each axis of an operand: the axis of the result that its rows go to, or None if the operator looks across it.
 Axes = Sequence[int | None]
 Key = str | int  # a parameter's name, or an argument's position
 
 EVERYWHERE: Axes = ()  # every device needs all of this operand
-SUMMED = -1  # the operator adds up along this axis, so each part gives a term of the result
 
 
-class NoRule(Exception):
-    """The rule does not cover these arguments, so the operator gets whole tensors."""
-
-    def __init__(self, *, copies: bool = False) -> None:
-        self.copies = copies  # though it can give a view, for these arguments it does not
-
-
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True, eq=False, slots=True)
 class Rule:
     """What is known about an operator.
 
     Attributes:
-        apply: runs it on the parts, or raises :class:`NoRule`.
+        apply: returns the plan for a call, or raises :class:`NoRule`.
         positions: of its parameters. A call with any other keyword counts as one of an unknown operator.
         is_costly: it is worth splitting plain operands for.
+        picks_weights: it is asked also where nothing is spread, if its first operand comes from the weights.
+        autocasts: autocast runs it in its lower precision, so the weights that it gets may have travelled in that.
+        is_random: it may draw random numbers, which must not depend on whether its operands are spread.
+        is_query: it only asks about its first operand, and never for its values.
         is_view: its result may share memory with its first operand.
+        is_blank: its result is there to be written to, perhaps by a native kernel that leaves no trace.
         writes: the parameters that it edits in place. It only reads the others.
         writes_if: it edits them only when this parameter is set.
     """
 
-    apply: Callable[["Operation"], Any]
+    apply: Callable[["Operation"], Plan]
     positions: Mapping[Key, int]
     is_costly: bool = False
+    picks_weights: bool = False
+    autocasts: bool = False
+    is_random: bool = False
+    is_query: bool = False
     is_view: bool = False
+    is_blank: bool = False
     writes: tuple[Key, ...] = ()
     writes_if: str | None = None
 
 
-class PerPart(list[Any]):
-    """An argument that has a value of its own for each part."""
-
-
-class Sharing(NamedTuple):
-    """How one call is shared out: along which axis of the result, and into which parts."""
-
-    axis: int
-    partition: Partition
-
-
 class Operation:
-    """A rule reads and replaces arguments by name, and then runs the operator on each part.
+    """A rule reads the described arguments by name, and replaces them by what each part is to get.
 
     Attributes:
+        operands: all the tensors among the arguments.
+        splitter: picks the axis for a plain operand. None outside an exact call, where nothing new is split.
+        newest: of spread operands that are split in different ways, the one that was made last.
         target: the operand that is edited in place.
-        draws: the operator draws random numbers.
+        draws: the operator draws random numbers. Its operands' shapes alone then decide how it is shared out.
         terms: how many multiply-adds go into each element of the result.
-        has_started: parts may have been edited, so it is too late to start again with whole tensors.
+        partition: by which that work is shared out.
+        filling: how the rule would like a plain target to be spread, if that is a buffer that the forward has made.
+        preparations: plans that run first. Each adds an operand.
     """
 
-    __slots__ = ("args", "draws", "function", "has_started", "kwargs", "partition", "rule", "scope", "target", "terms")
-
-    def __init__(self, function: Any, rule: Rule, args: Sequence[Any], kwargs: dict[str, Any], scope: Scope) -> None:
-        self.function, self.rule, self.scope = function, rule, scope
-        self.args, self.kwargs = list(args), dict(kwargs)
-        self.draws = self.has_started = False
-        self.terms = 0
+    def __init__(
+        self,
+        function: Any,
+        rule: Rule,
+        arguments: tuple[Sequence[Any], dict[str, Any]],
+        operands: Sequence[Operand],
+        splitter: Splitter | None,
+        newest: int | None,
+    ) -> None:
+        self.function, self.rule, self.operands, self.splitter, self.newest = function, rule, operands, splitter, newest
+        self.args, self.kwargs = list(arguments[0]), dict(arguments[1])
+        self.draws, self.terms = False, 0
         self.partition: Partition | None = None
-        self.target: Any = self.get(0) if rule.writes == (0,) and self.written() else None
+        self.filling: Sharing | None = None
+        self.preparations: list[Plan] = []
+        self.target: Operand | None = self.get(0) if rule.writes == (0,) and self.written() else None
 
     def get(self, key: Key, default: Any = None) -> Any:
         position = self.rule.positions.get(key, key)
@@ -100,167 +113,122 @@ class Operation:
             return key
         return next((name for name, position in self.rule.positions.items() if position == key), None)
 
+    def arguments(self) -> Iterator[tuple[Key, Any]]:
+        yield from enumerate(self.args)
+        yield from self.kwargs.items()
+
+    def with_arguments(self, **arguments: Any) -> "Operation":
+        """A copy with some other arguments, for a plan that has to look at values before it knows them."""
+        twin = copy.copy(self)
+        twin.args, twin.kwargs = list(self.args), dict(self.kwargs)
+        for name, value in arguments.items():
+            twin.set(name, value)
+        return twin
+
     def written(self) -> list[Any]:
         rule = self.rule
         if rule.writes_if is not None and not self.get(rule.writes_if):
             return []
         return [self.get(key) for key in rule.writes]
 
-    def spread(self, key: Key = 0) -> Parts:
-        """The parts of an operand without which the rule does not apply."""
-        parts = parts_of(self.get(key))
-        if parts is None:
+    def spread(self, key: Key = 0) -> Layout:
+        """The layout of an operand without whose parts the rule does not apply."""
+        operand = self.get(key)
+        if type(operand) is not Operand or operand.layout is None:
             raise NoRule
-        return parts
+        return operand.layout
 
-    def share(self, axes: Mapping[Key, Axes], *, broadcasts: bool = False) -> Any:
-        """Run on the parts, and put the results together. ``axes`` must list every tensor among the arguments."""
-        sharing = self._follow_first(axes) or self.align(axes, broadcasts=broadcasts)
-        return self.assemble(self.each(sharing.partition), sharing)
+    def prepared(self, plan: Plan, like: Operand) -> Operand:
+        """A new operand, which this plan makes before the rule's own runs."""
+        self.preparations.append(plan)
+        operand = copy.copy(like)
+        operand.slot = len(self.operands) + len(self.preparations) - 1
+        return operand
 
-    def _follow_first(self, axes: Mapping[Key, Axes]) -> Sharing | None:
-        """:meth:`align` for a layer, in fewer steps: the input is spread already, and all else goes everywhere."""
-        parts, own = parts_of(self.args[0]) if self.args else None, axes.get(0)
-        if parts is None or not own or own[parts.axis] is None or sum(map(bool, axes.values())) > 1:
-            return None
-        partition = parts.partition
-        if self.rule.is_costly and not partition.is_balanced:
-            return None
-        for key, others in axes.items():
-            if not others and isinstance(value := self.get(key), Tensor):
-                self.set(key, self.copies(value, partition))
-        self.args[0] = PerPart(parts.use())
-        return Sharing(own[parts.axis], partition)  # type: ignore[arg-type]
+    def share(self, axes: Mapping[Key, Axes], *, broadcasts: bool = False, optional: bool = False) -> Plan:
+        """The plan that runs on the parts and joins their results. ``axes`` must list every tensor argument."""
+        return self.assembled(self.align(axes, broadcasts=broadcasts, optional=optional))
 
     def align(self, axes: Mapping[Key, Axes], *, broadcasts: bool = False, optional: bool = False) -> Sharing:
         """Choose how to share out the call, and replace each operand by what the parts need of it."""
-        operands = {key: (value, own) for key, own in axes.items() if isinstance(value := self.get(key), Tensor)}
+        operands = {key: (value, axes[key]) for key in axes if type(value := self.get(key)) is Operand}
         sharing = self.choose(list(operands.values()), optional=optional)
-        for key, (tensor, own) in operands.items():
-            self.set(key, self.distribute(tensor, own, sharing, broadcasts=broadcasts))
+        for key, (operand, its_axes) in operands.items():
+            self.set(key, self.distribute(operand, its_axes, sharing, broadcasts=broadcasts))
         return sharing
 
-    def choose(self, operands: Sequence[tuple[Tensor, Axes]], *, optional: bool = False) -> Sharing:
-        """Follow the largest spread operand, so that the least has to move. A costly operator may split a plain one."""
-        lead: Parts | None = None
-        axis: int | None = None
-        for tensor, axes in operands:
-            if self.target is not None and tensor is not self.target:
-                continue
-            if axes and (parts := parts_of(tensor)) and (lead is None or _outweighs(parts, lead)):
-                lead, axis = parts, axes[parts.axis]
-        if lead is not None and axis is not None:
-            return Sharing(axis, self.scope.balanced(lead.partition) if self.rule.is_costly else lead.partition)
-        if not self.rule.is_costly:
+    def choose(self, operands: Sequence[tuple[Operand, Axes]], *, optional: bool = False) -> Sharing:
+        """Follow the largest spread operand, so that the least has to move. A costly operator may split a plain one.
+
+        Args:
+            optional: the operator has little work, so a plain operand is split only along an axis of the batch.
+        """
+        spread = [(operand, axes) for operand, axes in operands if axes and operand.layout and not self.draws]
+        spread = [pair for pair in spread if self.target in (None, pair[0])]
+        if spread:
+            # Of two that are as large, the newer shows how the layers want the rows, and a residual moves only once.
+            lead, axes = max(spread, key=lambda pair: (pair[0].shape.numel(), pair[0].slot == self.newest))
+            assert lead.layout
+            if (axis := axes[lead.layout.axis]) is not None:
+                return Sharing(axis, self._balanced(lead.layout.partition))
+        if self.splitter is None or not (self.rule.is_costly or self.draws):
             raise NoRule
         options = [
-            ((tensor, own), axis)
-            for tensor, axes in operands
-            for own, axis in enumerate(axes)
-            if axis is not None and axis != SUMMED
+            ((operand, axis), goes_to)
+            for operand, axes in operands
+            for axis, goes_to in enumerate(axes)
+            if goes_to not in (None, SUMMED) and (not self.draws or self.splitter.may_draw_along(operand, axis))
         ]
-        choice = self.scope.choose_split([candidate for candidate, _ in options], optional)
+        # What is computed from weights alone is a weight too, which each device will want whole.
+        optional |= not self.draws and all(operand.is_from_weights for operand in self.operands)
+        choice = self.splitter.choose([candidate for candidate, _ in options], optional, self.draws)
         if choice is None:
             raise NoRule
-        return Sharing(options[choice[0]][1], choice[1])
+        return Sharing(options[choice[0]][1], choice[1])  # type: ignore[arg-type]
 
-    def distribute(self, tensor: Tensor, axes: Axes, sharing: Sharing, *, broadcasts: bool = False) -> PerPart:
+    def _balanced(self, partition: Partition) -> Partition:
+        """The partition on which to run, given the leading operand's. Only a costly operator is worth moving rows."""
+        if partition.is_balanced or not self.rule.is_costly:
+            return partition
+        if (splitter := self.splitter) is not None and partition.devices == splitter.devices:
+            is_batch = splitter.batch_in(partition.total) or not splitter.lengths
+            return splitter.partition_for(partition.total) if is_batch else partition.levelled()
+        return partition.dealer.deal(partition.total)
+
+    def distribute(self, operand: Operand, axes: Axes, sharing: Sharing, *, broadcasts: bool = False) -> PerPart:
         if sharing.axis in axes:
             axis = axes.index(sharing.axis)
-            if tensor.shape[axis] == sharing.partition.total:
-                return self.rows(tensor, axis, sharing.partition)
-            if not (broadcasts and tensor.shape[axis] == 1):
+            if operand.shape[axis] == sharing.partition.total:
+                return self.rows(operand, axis, sharing.partition)
+            if not (broadcasts and operand.shape[axis] == 1):
                 raise NoRule
-        return self.copies(tensor, sharing.partition)
+        return self.copies(operand, sharing.partition)
 
-    def rows(self, tensor: Tensor, axis: int, partition: Partition) -> PerPart:
+    def rows(self, operand: Operand, axis: int, partition: Partition) -> PerPart:
         """Each part's rows of an operand."""
-        parts = parts_of(tensor)
-        if parts is None or parts.axis != axis or parts.partition.device_0 != partition.device_0:
-            return PerPart(self.scope.cut(self._plain(tensor, partition), axis, partition))
-        if parts.partition is partition:
-            return PerPart(parts.use())
-        return PerPart(movement.repartitioned(parts.use(), axis, parts.partition, partition))
+        layout = operand.layout
+        if layout is not None and layout.axis == axis and layout.partition is partition:
+            return OwnParts(operand.slot)
+        return Rows(operand.slot, axis, partition)
 
-    def copies(self, tensor: Tensor, partition: Partition) -> PerPart:
+    def copies(self, operand: Operand, partition: Partition) -> PerPart:
         """All of an operand for each part."""
-        if tensor.is_cpu and not (tensor.ndim and tensor.numel()):  # a number, or a placeholder
-            return PerPart(repeat(tensor, len(partition.ranks)))
-        by_rank = self.scope.copies(self._plain(tensor, partition), partition)
-        return PerPart(map(by_rank.__getitem__, partition.ranks))
+        if operand.is_cpu and not (operand.ndim and operand.shape.numel()):  # a number, or a placeholder
+            return Computed(lambda call: [call[operand]] * len(partition.ranks))
+        if operand.layout is None and operand.is_dense and operand.device == partition.device_0:
+            return Copies(operand.slot, partition, self.rule.autocasts)
+        return Computed(lambda call: call.copies(call[operand], partition, self.rule.autocasts))
 
-    def gathered(self, tensor: Tensor) -> Tensor:
-        """A plain tensor to read in place of an operand."""
-        parts = parts_of(tensor)
-        if parts is None:
-            return tensor
-        self.scope.note_gather(self.function, parts.nbytes)
-        return parts.gather()
+    def on_parts(self, partition: Partition, finish: Finish) -> Plan:
+        """The plan that runs the operator with its arguments as they stand now."""
+        self.partition = partition
+        return OnParts(self.function, partition, self.args, self.kwargs, finish, draws=self.draws, target=self.target)
 
-    def _plain(self, tensor: Tensor, partition: Partition) -> Tensor:
-        if tensor.layout is not torch.strided or tensor.is_quantized or tensor.is_nested:
-            raise NoRule
-        if tensor.device == partition.device_0:
-            return self.gathered(tensor)
-        if not (tensor.is_cpu and self.scope.moves_host_tensors):
-            raise NoRule  # and torch has its own error for the devices
-        return tensor.to(partition.device_0)
+    def assembled(self, sharing: Sharing) -> Plan:
+        """:meth:`on_parts`, for an operator that returns the parts of its result, or edits those of its target."""
+        target = self.target
 
-    def each(self, partition: Partition) -> list[Any]:
-        """The operator's result for each part."""
-        count = len(partition.sizes)
-        columns = [value if type(value) is PerPart else _column(value, count) for value in self.args]
-        named = {name: _column(value, count) for name, value in self.kwargs.items()} if self.kwargs else None
-        function, self.partition = self.function, partition
-        if self.target is not None:
-            self._begin_edit()
-        if columns and not (named or self.draws):
-            return list(map(function, *columns))
-        rows = enumerate(zip(*columns, strict=True) if columns else repeat((), count))
-        shape = getattr(columns[0][0], "shape", None) if self.draws and columns else None
-        with randomness.independent_draws(partition, shape) if self.draws else _AS_IS:
-            return [function(*row, **{name: own[index] for name, own in (named or {}).items()}) for index, row in rows]
+        def edited(results: list[Any], call: Call) -> Any:
+            return None if results[0] is None else call[target]
 
-    def _begin_edit(self) -> None:
-        parts = self.target._parts
-        operands = (own[0] for own in (*self.args, *self.kwargs.values()) if type(own) is PerPart)
-        # The rows that it leaves out would keep their old history, where on one device the whole base gets a new one.
-        if parts.is_some_rows and torch.is_grad_enabled() and any(getattr(o, "requires_grad", 0) for o in operands):
-            raise NoRule
-        self.has_started = True
-
-    def assemble(self, results: Sequence[Any], sharing: Sharing) -> Any:
-        """One result from the parts'."""
-        first = results[0]
-        if isinstance(first, tuple):
-            return type(first)([self.assemble(column, sharing) for column in zip(*results, strict=True)])
-        if first is None:
-            return None
-        if sharing.axis == SUMMED:
-            return movement.stacked(results, sharing.partition.device_0).sum(0, dtype=first.dtype)
-        if self.target is not None:
-            return self.target
-        if first.shape[sharing.axis] != sharing.partition.sizes[0]:
-            raise NoRule
-        return from_parts(results, sharing.axis, sharing.partition)
-
-    def call(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        """Run another operator in the same surroundings, for rules that build on others."""
-        return Sharded.run_function(function, (), args, kwargs, self.scope)
-
-
-_AS_IS = contextlib.nullcontext()
-
-
-def _outweighs(parts: Parts, lead: Parts) -> bool:
-    """Of two that are as large, the newer shows how the layers want the rows, and a residual is moved only once."""
-    size, lead_size = parts.shape.numel(), lead.shape.numel()
-    return size > lead_size or (size == lead_size and parts.axis != lead.axis and parts.made_at > lead.made_at)
-
-
-def _column(value: Any, count: int) -> Sequence[Any]:
-    if type(value) is PerPart:
-        return value
-    if isinstance(value, Tensor):  # the rule has not said what each part needs of it
-        raise NoRule
-    return (value,) * count
+        return self.on_parts(sharing.partition, Assemble(*sharing) if target is None else edited)

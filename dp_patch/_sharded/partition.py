@@ -1,37 +1,62 @@
 """Which device holds which rows."""
 
 import functools
-from collections.abc import Iterator
+import math
+from collections.abc import Iterator, Sequence
+from fractions import Fraction
 from itertools import accumulate
+from typing import TypeVar
 
 import torch
 
 Devices = tuple[torch.device, ...]
+Item = TypeVar("Item")
 
 # Joining tensors along their rows multiplies the parts. Beyond this, each costs more to launch than it saves.
 MOST_PARTS_PER_DEVICE = 4
 _TOLERATED_LOAD = 1.15
 
 
+class Dealer:
+    """The devices of a call, and the share of the rows that each is to get. Get one from :func:`dealer_for`."""
+
+    def __init__(self, devices: Devices, shares: tuple[float, ...]) -> None:
+        self.devices, weights = devices, list(map(Fraction, shares or (1,) * len(devices)))
+        self.shares = [weight / sum(weights) for weight in weights]
+
+    def deal(self, total: int, group: int = 1) -> "Partition":
+        """Rows dealt out as near to the shares as they can be, in groups that stay together."""
+        return _dealt(self, total, group)
+
+    def partition(self, ranks: tuple[int, ...], sizes: tuple[int, ...], group: int = 1) -> "Partition":
+        return _interned(self, ranks, sizes, group)
+
+
 class Partition:
-    """Consecutive runs of rows, each on one device. Get one from :func:`partition_of`, so that equal ones are one.
+    """Consecutive runs of rows, each on one device. Get one from a :class:`Dealer`, so that equal ones are one.
 
     Attributes:
         devices: all that the call may use. The first is device 0, where the tensor is said to be.
         ranks: for each part, the place of its device among ``devices``. A device may hold several parts, or none.
         group: how many rows make up one sample, where that is known. They are kept on one device.
         places: for each part, its device.
+        other_devices: those among the places that are not device 0, each once.
         longest: the index of a part with the most rows.
         reach: how many of the first devices it takes to cover all parts.
-        is_balanced: no device has much more than it would get if the rows were dealt out evenly.
+        is_balanced: no device has much more than it might get if the rows were dealt out anew.
+        is_even: none has much more than its share, which a few samples on many devices cannot give.
     """
 
     __slots__ = (
+        "_is_in_order",
+        "dealer",
         "device_0",
         "devices",
         "group",
         "is_balanced",
+        "is_even",
         "longest",
+        "other_devices",
         "places",
         "ranks",
         "reach",
@@ -40,15 +65,39 @@ class Partition:
         "total",
     )
 
-    def __init__(self, devices: Devices, ranks: tuple[int, ...], sizes: tuple[int, ...], group: int) -> None:
+    def __init__(self, dealer: Dealer, ranks: tuple[int, ...], sizes: tuple[int, ...], group: int) -> None:
+        self.dealer, devices = dealer, dealer.devices
         self.devices, self.ranks, self.sizes, self.group = devices, ranks, sizes, group
         self.device_0, self.reach, self.longest = devices[0], max(ranks) + 1, sizes.index(max(sizes))
         self.places = tuple(devices[rank] for rank in ranks)
+        self.other_devices = tuple(device for device in dict.fromkeys(self.places) if device != self.device_0)
+        self._is_in_order = ranks == tuple(range(len(ranks)))
         *self.starts, self.total = accumulate(sizes, initial=0)
-        loads = [0] * len(devices)
-        for rank, size in zip(ranks, sizes, strict=True):
+        due = list(zip(self._loads(), (self.total * share for share in dealer.shares), strict=True))
+        self.is_balanced = all(load <= _TOLERATED_LOAD * math.ceil(rows / group) * group for load, rows in due)
+        self.is_even = all(load <= _TOLERATED_LOAD * rows for load, rows in due)
+
+    @property
+    def is_one_sample(self) -> bool:
+        return self.group == self.total
+
+    def _loads(self) -> list[int]:
+        loads = [0] * len(self.devices)
+        for rank, size in zip(self.ranks, self.sizes, strict=True):
             loads[rank] += size
-        self.is_balanced = max(loads) <= _TOLERATED_LOAD * -(-self.total // group // len(devices)) * group
+        return loads
+
+    def levelled(self) -> "Partition":
+        """The rows dealt out anew. Spare ones go where there were most, or many small sets would load device 0."""
+        loads, counts = self._loads(), [math.floor(self.total * share) for share in self.dealer.shares]
+        for rank in sorted(range(len(counts)), key=lambda rank: counts[rank] - loads[rank])[: self.total - sum(counts)]:
+            counts[rank] += 1
+        ranks = tuple(rank for rank, count in enumerate(counts) if count)
+        return self.dealer.partition(ranks, tuple(filter(None, counts)))
+
+    def by_part(self, by_rank: Sequence[Item]) -> Sequence[Item]:
+        """For each part, the item of its device."""
+        return by_rank[: self.reach] if self._is_in_order else [by_rank[rank] for rank in self.ranks]
 
     def resized(self, total: int) -> "Partition | None":
         """The same cuts through an axis of another length, if they all fall between its rows."""
@@ -58,27 +107,36 @@ class Partition:
             return None
         sizes = tuple(size * total // self.total for size in self.sizes)
         group, spare = divmod(self.group * total, self.total)
-        return partition_of(self.devices, self.ranks, sizes, 1 if spare else group)
+        return self.dealer.partition(self.ranks, sizes, 1 if spare else group)
 
     def overlaps(self, start: int, length: int) -> Iterator[tuple[int, int, int]]:
         """Each part that has some of these rows: its index, where they start in it, and how many it has."""
-        for index, (own_start, size) in enumerate(zip(self.starts, self.sizes, strict=True)):
-            first, end = max(start, own_start), min(start + length, own_start + size)
+        for index, (part_start, size) in enumerate(zip(self.starts, self.sizes, strict=True)):
+            first, end = max(start, part_start), min(start + length, part_start + size)
             if first < end:
-                yield index, first - own_start, end - first
+                yield index, first - part_start, end - first
 
 
 _interned = functools.lru_cache(maxsize=4096)(Partition)
 
 
-def partition_of(devices: Devices, ranks: tuple[int, ...], sizes: tuple[int, ...], group: int = 1) -> Partition:
-    return _interned(devices, ranks, sizes, group)
+_dealers = functools.cache(Dealer)
+
+
+def dealer_for(devices: Devices, shares: tuple[float, ...] = ()) -> Dealer:
+    """Without shares, all devices get the same."""
+    return _dealers(devices, shares)
 
 
 @functools.lru_cache(maxsize=4096)
-def even_partition(devices: Devices, total: int, group: int = 1) -> Partition:
-    """Rows dealt out as evenly as they can be, in groups that stay together."""
-    count = min(len(devices), total // group)
-    each, spare = divmod(total // group, count)
-    sizes = tuple((each + (rank < spare)) * group for rank in range(count))
-    return partition_of(devices, tuple(range(count)), sizes, group)
+def _dealt(dealer: Dealer, total: int, group: int) -> Partition:
+    """No device in use goes empty. Device 0 must not, since the random draws of all come from its generator."""
+    groups = total // group
+    shares = dealer.shares[:groups]
+    due = [groups * share / sum(shares) for share in shares]
+    counts = [max(1, math.floor(amount)) for amount in due]
+    while (spare := groups - sum(counts)) != 0:
+        step = 1 if spare > 0 else -1
+        ranks = [rank for rank, count in enumerate(counts) if count + step > 0]
+        counts[max(ranks, key=lambda rank: (due[rank] - counts[rank]) * step)] += step
+    return dealer.partition(tuple(range(len(counts))), tuple(count * group for count in counts), group)

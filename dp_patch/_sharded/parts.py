@@ -1,6 +1,7 @@
 """What stands behind one spread tensor, and how it becomes whole together with all that shares its memory."""
 
 import contextlib
+import functools
 import itertools
 import threading
 import weakref
@@ -9,6 +10,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.multiprocessing.reductions import StorageWeakRef
 
 from dp_patch import _torch
 from dp_patch._sharded import geometry, movement
@@ -21,6 +23,18 @@ _clock = itertools.count()
 _joining = threading.RLock()
 
 
+# A chain of views: its last step, and the chain before that. Chains share their beginnings, as a loop makes thousands.
+_Path = tuple[Step, "_Path | None"]
+
+
+def _steps_of(path: "_Path | None") -> list[Step]:
+    steps = []
+    while path is not None:
+        step, path = path
+        steps.append(step)
+    return steps[::-1]
+
+
 class Parts:
     """The rows of one tensor, on their devices.
 
@@ -28,9 +42,10 @@ class Parts:
         tensors: the parts. They are plain, and carry the autograd graph.
         aliases: all that shares their memory, once there is a view.
         base: what this is a view of, as autograd sees it. A detached tensor has none.
-        steps: the views that lead here from the tensor that owns the memory.
+        path: the views that lead here from the tensor that owns the memory.
         whole: the plain tensor that has taken the parts' place for good.
         history: ``whole.grad_fn`` when it did. If that has changed, the tensor was edited in place since.
+        bypassed_node: what has been read as ``.grad_fn``, if a graph leads to the parts.
         was_used: an operator has had the parts in grad mode, so a checkpoint may need them again.
         is_in_graph: a graph may lead to the parts, so they keep a share in the gradient after ``whole`` is made.
         is_some_rows: it is a view that leaves out rows of its base.
@@ -40,56 +55,32 @@ class Parts:
         grad: what has been read or set as ``.grad``.
     """
 
-    __slots__ = (
-        "__weakref__",
-        "aliases",
-        "axis",
-        "base",
-        "bits",
-        "grad",
-        "history",
-        "is_in_graph",
-        "is_some_rows",
-        "is_stored",
-        "made_at",
-        "made_with_grad",
-        "partition",
-        "retains_grad",
-        "shape",
-        "steps",
-        "strides",
-        "tensors",
-        "version",
-        "was_used",
-        "whole",
-    )
+    # Every operator makes one, and most keep these values. So they stand on the class.
+    aliases: "Aliases | None" = None
+    base: "Parts | None" = None
+    path: _Path | None = None
+    whole: Tensor | None = None
+    grad: Tensor | None = None
+    bits: Tensor | None = None
+    history: Any = None
+    bypassed_node: Any = None
+    version = 0
+    was_used = is_in_graph = is_some_rows = is_stored = retains_grad = made_with_grad = False
 
-    def __init__(
-        self, tensors: Sequence[Tensor], axis: int, partition: Partition, shape: torch.Size, strides: geometry.Strides
-    ) -> None:
-        self.tensors, self.axis, self.partition, self.shape, self.strides = tensors, axis, partition, shape, strides
-        self.made_at, self.version, self.is_stored = next(_clock), 0, False
-        self.aliases: Aliases | None = None
-        self.base: Parts | None = None
-        self.steps: tuple[Step, ...] = ()
-        self.whole: Tensor | None = None
-        self.history: Any = None
-        self.grad: Tensor | None = None
-        self.bits: Tensor | None = None
-        self.was_used = self.is_in_graph = self.is_some_rows = self.retains_grad = self.made_with_grad = False
+    def __init__(self, tensors: Sequence[Tensor], layout: geometry.Layout) -> None:
+        self.tensors, self.layout, self.made_at = tensors, layout, next(_clock)
 
-    @classmethod
-    def of(cls, tensors: Sequence[Tensor], axis: int, partition: Partition) -> "Parts":
-        """For the new tensors that an operator has returned."""
-        shape, strides = geometry.contiguous_whole(tensors[0].shape, axis, partition.total)
-        longest = tensors[partition.longest]
-        return cls(
-            tensors,
-            axis,
-            partition,
-            shape,
-            strides if longest.is_contiguous() else geometry.dense_strides_like(shape, longest),
-        )
+    @property
+    def axis(self) -> int:
+        return self.layout.axis
+
+    @property
+    def partition(self) -> Partition:
+        return self.layout.partition
+
+    @property
+    def shape(self) -> torch.Size:
+        return self.layout.shape
 
     @property
     def requires_grad(self) -> bool:
@@ -106,28 +97,38 @@ class Parts:
         return whole is not None and (whole.grad_fn is not self.history or _torch.version(whole) != self.version)
 
     def note_stored(self) -> None:
-        """The parts come from replicas, which may have used them in any way."""
+        """Mark the parts as left by replicas, which may have used them in any way."""
         self.is_stored = self.was_used = self.is_in_graph = True
         self.retains_grad = self.tensors[0].retains_grad
 
-    def use(self) -> Sequence[Tensor]:
-        """The parts, for an operator."""
+    def use(self, *, with_gradient: bool = True) -> Sequence[Tensor]:
+        """The parts, for an operator. In grad mode, note that, and whether a graph may now lead to them."""
         if torch.is_grad_enabled():
-            self.was_used = self.is_in_graph = True
-            if self.base is not None:
-                self.base.use()
+            used: Parts | None = self
+            while used is not None:
+                used.was_used = True
+                used.is_in_graph |= with_gradient
+                used = used.base
         return self.tensors
+
+    def note_copies(self, copies: Sequence[Tensor]) -> Sequence[Tensor]:
+        """Remember that an operator gets these in place of the parts, and may save them for backward. Returns them."""
+        if torch.is_grad_enabled():
+            self.aliases = self.aliases or Aliases(self)
+            self.aliases.note_copies(self.tensors, copies)
+        return copies
 
     def gather(self, device: torch.device | None = None) -> Tensor:
         """A plain copy, for reading."""
-        strides = geometry.without_gaps(self.shape, self.strides)
+        strides = geometry.without_gaps(self.shape, self.layout.strides)
         values = movement.joined_values(self.tensors, self.axis, strides, device or self.partition.device_0)
         return movement.with_history_of(values, self.use(), self.axis, self.partition)
 
     def add_view(self, view: "Parts", step: Step, *, detached: bool = False) -> "Parts":
         aliases = self.aliases = self.aliases or Aliases(self)
-        view.aliases, view.steps, view.made_with_grad = aliases, (*self.steps, step), torch.is_grad_enabled()
-        view.is_some_rows |= self.is_some_rows
+        view.aliases, view.path, view.made_with_grad = aliases, (step, self.path), torch.is_grad_enabled()
+        if self.is_some_rows:
+            view.is_some_rows = True
         if detached:
             aliases.outlive_owner()
         else:
@@ -141,17 +142,19 @@ class Parts:
             if self.whole is not None:
                 return 0
             aliases = self.aliases = self.aliases or Aliases(self)
-            return aliases.make_whole()
+            with _torch.outside_recorders():
+                return aliases.make_whole()
 
     def take_whole(self, memory: Tensor) -> None:
-        if self.base is None:
-            whole = memory.detach() if self.steps else memory
-            for step in self.steps:
-                whole = step(whole)
+        """Become the same view of the gathered ``memory`` that the parts were of theirs."""
+        if self.path is None:
+            whole = memory
+        elif self.base is None:
+            whole = functools.reduce(lambda tensor, step: step(tensor), _steps_of(self.path), memory.detach())
         else:
             assert self.base.whole is not None
             with torch.set_grad_enabled(self.made_with_grad):
-                whole = self.steps[-1](self.base.whole)
+                whole = self.path[0](self.base.whole)
         if self.tensors[0].requires_grad and not whole.requires_grad:
             if self.tensors[0].is_leaf and not self.is_in_graph:
                 whole = whole.detach().requires_grad_()
@@ -170,13 +173,14 @@ class Aliases:
         joined_at: the :func:`now` at which they did.
     """
 
-    __slots__ = ("__weakref__", "_members", "_owner", "_saved", "_values", "joined_at")
+    __slots__ = ("__weakref__", "_copies", "_members", "_owner", "_saved", "_values", "joined_at")
 
     def __init__(self, owner: Parts) -> None:
         self._owner = weakref.ref(owner)
         self._members = [self._owner]
         self._values: Parts | None = None
         self._saved: tuple[Tensor, int, Sequence[Tensor], int] | None = None
+        self._copies: list[tuple[StorageWeakRef, weakref.ref[Tensor], int]] = []  # with a part and its version then
         self.joined_at = -1
 
     def add(self, member: Parts) -> None:
@@ -186,23 +190,42 @@ class Aliases:
         self._members.append(weakref.ref(member))
 
     def members(self) -> list[Parts]:
-        """Bases come before their views."""
+        """Those that are still alive. Bases come before their views."""
         return [member for reference in self._members if (member := reference()) is not None]
 
+    def note_copies(self, parts: Sequence[Tensor], copies: Sequence[Tensor]) -> None:
+        shared, first = set(map(_torch.storage_key, parts)), parts[0]
+        self._copies = [entry for entry in self._copies if not entry[0].expired()] + [
+            (StorageWeakRef(copy.untyped_storage()), weakref.ref(first), _torch.version(first))
+            for copy in copies
+            if _torch.storage_key(copy) not in shared
+        ]
+
+    def refuse_hidden_edit(self) -> None:
+        """After an edit: raise if it went past the version counter, and a graph still holds a copy from before it."""
+        for memory, reference, version in self._copies:
+            part = reference()
+            if part is not None and _torch.version(part) == version and not memory.expired():
+                raise RuntimeError(
+                    "dp_patch: a tensor was edited through .data after an operator saved a copy of it for backward. "
+                    "One device would compute that gradient from the new values, and an exact call cannot. Make the "
+                    "edit before the tensor is used, or on a clone()."
+                )
+
     def outlive_owner(self) -> None:
-        """A detached tensor must keep the owner's memory, but not its graph."""
+        """Keep the owner's memory but not its graph, as a detached tensor must."""
         if self._values is None:
             owner = self._owner()
             assert owner is not None
             detached = [part.detach() for part in owner.tensors]
-            self._values = Parts(detached, owner.axis, owner.partition, owner.shape, owner.strides)
+            self._values = Parts(detached, owner.layout)
 
     def make_whole(self) -> int:
         members, values = self.members(), self._values or self._owner()
         assert values is not None
         nbytes, device_0 = values.nbytes, values.partition.device_0 if values.partition.ranks[0] else None
         with _torch.outside_transforms(), torch.inference_mode(values.tensors[0].is_inference()), torch.enable_grad():
-            memory = movement.joined_values(values.tensors, values.axis, values.strides, device_0)
+            memory = movement.joined_values(values.tensors, values.axis, values.layout.strides, device_0)
             try:
                 for member in members:
                     member.take_whole(memory)
@@ -223,10 +246,14 @@ class Aliases:
         return nbytes
 
     def follow_hidden_edit(self) -> None:
-        """On one device, backward computes with what was written past the version counter. Here it reads the parts."""
+        """Repeat on the parts an edit of the whole that went past the version counter.
+
+        Backward reads the parts, and on one device it would compute with the new values.
+        """
         assert self._saved is not None
         memory, version, parts, axis = self._saved
         if _torch.version(memory) == version:
+            self.refuse_hidden_edit()
             for part, rows in zip(parts, memory.split_with_sizes([p.shape[axis] for p in parts], axis), strict=True):
                 part.copy_(rows)
 
@@ -237,13 +264,16 @@ _by_memory: "weakref.WeakValueDictionary[int | None, Aliases]" = weakref.WeakVal
 
 
 def note_edits(tensors: Sequence[Tensor]) -> None:
-    """These plain tensors were edited in place."""
-    for tensor in tensors if _by_memory else ():
+    """Pass in-place edits of these plain tensors on to the parts that they were gathered from."""
+    if not _by_memory:
+        return
+    for tensor in tensors:
         if aliases := _by_memory.get(_torch.storage_key(tensor)):
             aliases.follow_hidden_edit()
 
 
 def now() -> int:
+    """A number that is larger at each call. It orders the making and the gathering of spread tensors."""
     return next(_clock)
 
 

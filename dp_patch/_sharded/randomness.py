@@ -1,11 +1,13 @@
-"""Random draws. One seed gives all devices the same numbers, so the others' are derived from device 0's."""
+"""Random draws on several devices. One seed gives them all the same numbers, so the others' derive from device 0's."""
 
-import contextlib
 import hashlib
+import itertools
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterable
+from typing import Any
 
 import torch
+from torch import Tensor
 
 from dp_patch import _torch
 from dp_patch._sharded.partition import Partition
@@ -13,49 +15,47 @@ from dp_patch._sharded.partition import Partition
 _generators_in_use = threading.RLock()
 
 
-class _Records(threading.local):
-    open: tuple[list[object], ...] = ()
+class Generators:
+    """Borrows the generators of the devices after the first, until :meth:`give_back`."""
+
+    def __init__(self) -> None:
+        self._earlier_states: dict[torch.device, Tensor] = {}
+
+    def draw(self, partition: Partition, pending: Iterable[Any], *, may_spare_device_0: bool = False) -> list[Any]:
+        """Compute the pending results, while each device has a stream that depends only on the state of device 0's.
+
+        So a seed repeats a run, and a checkpoint, which restores only that generator, repeats its draws.
+        The state lives on the host: reading it waits for no device.
+
+        Args:
+            may_spare_device_0: the other devices might draw though device 0 does not.
+        """
+        first, seeded = _torch.generator_of(partition.device_0), []
+        with _generators_in_use:
+            start = _torch.state_bytes(first)
+            seed = int.from_bytes(hashlib.blake2b(start, digest_size=7).digest(), "little")
+            for device in partition.other_devices:
+                generator, seed = _torch.generator_of(device), seed + 1
+                if device not in self._earlier_states:
+                    self._earlier_states[device] = generator.get_state()
+                seeded.append((generator.manual_seed(seed), seed))
+            results = list(pending)
+            if may_spare_device_0 and _torch.state_bytes(first) == start and any(itertools.starmap(_has_drawn, seeded)):
+                advance(partition.device_0)
+        return results
+
+    def give_back(self) -> None:
+        """Leave the generators as they were before the first draw."""
+        while self._earlier_states:
+            with _generators_in_use:
+                device, state = self._earlier_states.popitem()
+                _torch.generator_of(device).set_state(state)
 
 
-_records = _Records()
+def advance(device_0: torch.device) -> None:
+    """Move device 0's generator on, or the next operator would give the other devices the same streams."""
+    torch.rand((), device=device_0)
 
 
-@contextlib.contextmanager
-def recorded(*, anew: bool) -> Iterator[list[object]]:
-    """Gives a list of how this thread's draws are shared out, since the numbers depend on that.
-
-    Args:
-        anew: keep them out of the lists that are open already.
-    """
-    earlier, record = _records.open, list[object]()
-    try:
-        _records.open = (record,) if anew else (*earlier, record)
-        yield record
-    finally:
-        _records.open = earlier
-
-
-@contextlib.contextmanager
-def independent_draws(partition: Partition, shape: object = None) -> Iterator[None]:
-    """Inside, each device draws a stream of its own that depends only on the state of device 0's generator.
-
-    So a seed repeats a run, and a checkpoint, which restores only that generator, repeats its draws.
-    The state lives on the host: reading it waits for no device.
-    """
-    for record in _records.open:
-        record.append((partition.ranks, partition.sizes, shape))
-    device_0 = _torch.generator_of(partition.device_0)
-    others = {device: _torch.generator_of(device) for device in partition.places if device != partition.device_0}
-    with _generators_in_use:
-        start = _torch.state_bytes(device_0)
-        digest = hashlib.blake2b(start, digest_size=7).digest()
-        saved = [(generator, generator.get_state()) for generator in others.values()]
-        try:
-            for number, generator in enumerate(others.values()):
-                generator.manual_seed(int.from_bytes(digest, "little") + number)
-            yield
-        finally:
-            for generator, state in saved:
-                generator.set_state(state)
-        if _torch.state_bytes(device_0) == start:  # or the next operator would get the same streams
-            torch.rand((), device=partition.device_0)
+def _has_drawn(generator: torch.Generator, seed: int) -> bool:
+    return _torch.state_bytes(generator) != _torch.state_bytes(generator.manual_seed(seed))

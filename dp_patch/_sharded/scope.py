@@ -1,57 +1,97 @@
 """What operators on spread tensors need from their surroundings."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Container, Hashable, Iterable, Sequence
+from typing import Any, TypeVar
 
 from torch import Tensor, nn
 
 from dp_patch._sharded import movement
-from dp_patch._sharded.partition import Partition, even_partition
+from dp_patch._sharded.partition import Partition
+from dp_patch._sharded.randomness import Generators
+from dp_patch._sharded.splitting import Splitter
 from dp_patch._transport.link import copy_to
 
-Candidate = tuple[Tensor, int]  # a plain operand, and an axis along which the operator could be shared out
+Made = TypeVar("Made")
 
 
 class Scope:
     """The surroundings outside any exact call: nothing new is split, and nothing is kept or counted.
 
+    So a random operator draws one device's numbers there. It has to: a repeated pass may bring a plain tensor in place
+    of a spread one, and we would not see that draw.
+
     Attributes:
+        splitter: picks the axis along which a plain tensor is split.
+        from_weights: the ids of the model's weights, and of the tensors that were computed from those alone.
         moves_host_tensors: a CPU tensor that meets one on a GPU is moved, instead of being an error.
     """
 
+    splitter: Splitter | None = None
+    from_weights: Container[int] = frozenset()
     moves_host_tensors = False
 
-    def choose_split(self, candidates: Sequence[Candidate], optional: bool) -> tuple[int, Partition] | None:
-        """Which candidate to split for a costly operator, and how. An ``optional`` one has little work to share."""
-        return None
-
-    def balanced(self, partition: Partition) -> Partition:
-        """The partition on which a costly operator should run, given its operand's."""
-        return partition if partition.is_balanced else even_partition(partition.devices, partition.total)
+    def draw(self, partition: Partition, pending: Iterable[Any], *, may_spare_device_0: bool = False) -> list[Any]:
+        """Compute the pending results of the parts so that no two draw the same numbers."""
+        generators = Generators()
+        try:
+            return generators.draw(partition, pending, may_spare_device_0=may_spare_device_0)
+        finally:
+            generators.give_back()
 
     def is_weight(self, tensor: Tensor) -> bool:
         return isinstance(tensor, nn.Parameter)
 
-    def copies(self, tensor: Tensor, partition: Partition) -> Sequence[Tensor]:
-        """A plain tensor on each device that the partition reaches, by rank."""
+    def copies(self, tensor: Tensor, partition: Partition, is_cast: bool = False) -> Sequence[Tensor]:
+        """A plain tensor on each device that the partition reaches, by rank.
+
+        Args:
+            is_cast: it is for an operator that autocast runs in its lower precision.
+        """
         return copy_to(tensor, partition.devices[: partition.reach])
 
     def cut(self, tensor: Tensor, axis: int, partition: Partition) -> Sequence[Tensor]:
         return movement.cut(tensor, axis, partition)
 
+    def once(self, make: Callable[..., Made], *arguments: Hashable) -> Made:
+        """``make(*arguments)``, which the other operators of an exact call may then get too."""
+        return make(*arguments)
+
+    def note_repeatable(self, function: Any, arguments: Any, tensors: Sequence[Tensor], result: Any) -> None:
+        """Take note that each device could compute this result from its copies of these plain operands."""
+
+    def note_new(self, result: Any) -> None:
+        """Take note that this result is the call's own, and may be there to be filled."""
+
+    def note_computed(self, operands: Sequence[Tensor], result: Any) -> None:
+        """Take note that an operator that makes no view has returned this for these plain operands."""
+
+    def spread_if_new(self, tensor: Tensor, axis: int, partition: Partition) -> bool:
+        """Turn a plain tensor into a spread one, if the call has made it. False if it stays plain."""
+        return False
+
+    def note_unknown(self, tensors: Sequence[Tensor]) -> None:
+        """Take note that code of which we know nothing has had these real tensors."""
+
+    def note_watched(self, tensor: Tensor) -> None:
+        """Take note that the user may want to see all of this plain tensor's gradient."""
+
     def note_write(self, tensors: Sequence[Tensor]) -> None:
-        """These plain tensors may have been changed in any way."""
+        """Take note that the values of these plain tensors may have changed."""
 
     def note_backward(self) -> None:
         pass
 
-    def note_work(self, amount: int, partition: Partition | None) -> None:
-        """Multiply-adds that were shared out by this partition, or done on device 0."""
+    def note_work(self, amount: int, partition: Partition) -> None:
+        """Count multiply-adds that were shared out by this partition."""
+
+    def note_unshared(self, amount: int, operator: object, operands: Sequence[Tensor]) -> None:
+        """Count multiply-adds that device 0 has done alone."""
 
     def note_gather(self, operator: object, nbytes: int) -> None:
         pass
 
     def note_transform(self) -> None:
-        """An operator ran under a ``torch.func`` transform, or with forward-mode derivatives."""
+        """Take note that an operator ran under a ``torch.func`` transform, or with forward-mode derivatives."""
 
 
 OUTSIDE = Scope()

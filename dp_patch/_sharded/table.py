@@ -2,20 +2,24 @@
 
 import functools
 import inspect
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from types import FunctionType
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from dp_patch._sharded.operation import Axes, Key, NoRule, Operation, Rule
+from dp_patch._sharded.operands import Operand, replace
+from dp_patch._sharded.operation import Axes, Key, Operation, Rule
+from dp_patch._sharded.plans import Call, NoRule, Plan
 
-Apply = Callable[[Operation], Any]
+Apply = Callable[[Operation], Plan]
 
 RULES: dict[object, Rule] = {}
 # Functions that take their arguments as given, since they are about the spread tensor itself and not its values.
 HANDLERS: dict[object, Callable[..., Any]] = {}
+# The names that were given a rule, but that this torch lacks. Older releases lack some; a test finds the misspelt.
+UNKNOWN_NAMES: list[str] = []
 
 _NAMESPACES: dict[str, Any] = {
     "torch": torch,
@@ -50,10 +54,12 @@ def define(names: str, parameters: str, apply: Apply, *, in_place: bool = False,
         **traits: fields of :class:`Rule`.
     """
     for name in names.split():
-        for function in functions_named(name):
-            RULES[function] = _rule_for(function, parameters, apply, traits)
+        if not (functions := list(functions_named(name))):
+            UNKNOWN_NAMES.append(name)
+        for function in functions:
+            RULES[function] = rule_for(function, parameters, apply, traits)
         for function in functions_named(f"{name}_") if in_place else ():
-            RULES[function] = _rule_for(function, parameters, apply, {**traits, "writes": (0,)})
+            RULES[function] = rule_for(function, parameters, apply, {**traits, "writes": (0,)})
 
 
 def rule(names: str, parameters: str = "input", **traits: Any) -> Callable[[Apply], Apply]:
@@ -66,7 +72,7 @@ def rule(names: str, parameters: str = "input", **traits: Any) -> Callable[[Appl
     return register
 
 
-def _rule_for(function: Any, parameters: str, apply: Apply, traits: dict[str, Any]) -> Rule:
+def rule_for(function: Any, parameters: str, apply: Apply, traits: dict[str, Any]) -> Rule:
     positions = _own_positions(function) or _positions(parameters)
     if "inplace" in positions:
         traits = {"writes": (0,), "writes_if": "inplace", **traits}
@@ -91,7 +97,7 @@ def _own_positions(function: Any) -> dict[Key, int] | None:
     return {name: position for position, name in enumerate(names) if name != "out"}
 
 
-def no_rule(operation: Operation) -> Any:
+def no_rule(operation: Operation) -> Plan:
     """For an operator of which we only know what it reads and writes."""
     raise NoRule
 
@@ -113,12 +119,52 @@ def broadcast(ndim: int, result_ndim: int) -> Axes:
 
 
 def ndim_of(value: object) -> int:
-    return value.ndim if isinstance(value, Tensor) else 0
+    return value.ndim if type(value) is Operand else 0
 
 
 def dims_of(dim: Any, ndim: int) -> tuple[int, ...]:
     """One axis or several, counted from the front."""
-    dims = dim if isinstance(dim, list | tuple) else (dim,)
-    if not all(type(own) is int and -ndim <= own < ndim for own in dims):
+    axes = dim if isinstance(dim, list | tuple) else (dim,)
+    if not all(type(axis) is int and -ndim <= axis < ndim for axis in axes):
         raise NoRule
-    return tuple(own % ndim for own in dims)
+    return tuple(axis % ndim for axis in axes)
+
+
+def with_numbers(operation: Operation, numbers: Sequence[Operand] = ()) -> Plan:
+    """For a call that has tensors in place of integers: read them, and plan anew. By default, all after the first."""
+    arguments = operation.args, operation.kwargs
+    numbers = numbers or list(filter(is_number, operation.operands[1:]))
+    if not numbers:
+        raise NoRule
+
+    def plan(call: Call) -> Any:
+        args, kwargs = replace(
+            arguments, Operand, lambda operand: int(call[operand]) if operand in numbers else call[operand]
+        )
+        return call.dispatch(call.function, *args, **kwargs)
+
+    return plan
+
+
+def with_whole_samples(operation: Operation) -> Plan | None:
+    """For a call that uses ``batch[i]``: gather that batch for good, and plan anew.
+
+    A sample stays on its device only while it is asked no more than its shape and the like.
+    """
+    samples = [operand for operand in operation.operands if operand.layout and operand.layout.partition.is_one_sample]
+    if not samples or operation.rule.is_query:
+        return None
+    arguments = operation.args, operation.kwargs
+
+    def plan(call: Call) -> Any:
+        for sample in call[samples]:
+            call.make_whole(sample)
+        args, kwargs = call[arguments]
+        return call.dispatch(call.function, *args, **kwargs)
+
+    return plan
+
+
+def is_number(value: object) -> bool:
+    """Whether this is a tensor that serves as an integer."""
+    return type(value) is Operand and not value.ndim and value.dtype in (torch.int64, torch.int32)

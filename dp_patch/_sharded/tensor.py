@@ -1,49 +1,56 @@
-"""The tensor that the model sees. It has the whole batch's shape, and no memory of its own."""
+"""The tensors that the model sees. They have the whole batch's shape, and no memory of their own."""
 
 import copy
 import functools
+import inspect
 import weakref
-from collections.abc import Callable, Sequence
-from typing import Any, ClassVar
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, TypeGuard
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from dp_patch import _torch
+from dp_patch import _python, _sharded, _torch  # its neighbours import this module, so they are looked up late
 from dp_patch._sharded import geometry
 from dp_patch._sharded.partition import Partition
 from dp_patch._sharded.parts import Parts
 
 NO_MEMORY = (
     "dp_patch: native code asked for the memory of a tensor whose rows lie on several devices. If the kernel treats "
-    "rows independently, wrap the function that calls it in dp_patch.rowwise(). Otherwise pass it "
-    'tensor.as_subclass(torch.Tensor), which is whole, or use mode="replicas".'
+    "rows independently, give dp_patch.rowwise() the function that calls it, or that part of the model. Otherwise "
+    "pass it tensor.as_subclass(torch.Tensor), which is whole."
 )
 
 # Every spread tensor, by its id. A WeakValueDictionary would add a tenth to the host time of each operator.
-live: "dict[int, weakref.ref[Sharded]]" = {}
+live: "dict[int, weakref.ref[StandIn]]" = {}
+
+_ENCODER_CODE = getattr(inspect.unwrap(nn.TransformerEncoder.forward), "__code__", None)
+_NOWHERE: Any = None  # the partition of a tensor that was never spread
 
 
-class Sharded(Tensor):
+class StandIn(Tensor):
     """Stands for a tensor on device 0. Operators reach it through ``__torch_function__``, above autograd.
 
     What models ask for most is answered here at once. All else goes through ``dispatch``.
     """
 
-    __slots__ = ("_parts",)
     _parts: Parts
 
-    # Set by the modules that handle operators, which import this one.
-    run_function: ClassVar[Callable[..., Any]]
-    run_native: ClassVar[Callable[..., Any]]
+    def __new__(cls, *args: Any, **kwargs: Any) -> Any:
+        """``type(x)(...)`` makes a plain tensor, as it does on one device."""
+        return Tensor(*map(whole_of, args), **kwargs)
+
+    def _in_own_class(self, whole: Tensor) -> Tensor:
+        """The plain tensor, in the class that this one would have on one device."""
+        return whole
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return cls.run_function(func, types, args, kwargs or {})
+        return _sharded.dispatch.run(func, types, args, kwargs or {})
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        return cls.run_native(func, args, kwargs or {})
+        return _sharded.native.run(func, args, kwargs or {})
 
     @staticmethod
     def _leave_devices() -> None:
@@ -51,10 +58,17 @@ class Sharded(Tensor):
         for tensor in all_spread():
             tensor._parts.make_whole()
 
+    @classmethod
+    @functools.cache
+    def attribute_for_compiler(cls) -> str:
+        """The name under which compiled code finds the whole tensor. It is added once the compiler is loaded."""
+        cls._compiler_input = property(_torch.never_compiled(_whole_with_attributes))  # type: ignore[attr-defined]
+        return "_compiler_input"
+
     @property
     def shape(self) -> torch.Size:  # type: ignore[override]
         parts = self._parts
-        return parts.shape if parts.whole is None else parts.whole.shape
+        return parts.layout.shape if parts.whole is None else whole_for_tracer(self).shape
 
     @property
     def ndim(self) -> int:  # type: ignore[override]
@@ -62,12 +76,24 @@ class Sharded(Tensor):
 
     @property
     def dtype(self) -> torch.dtype:  # type: ignore[override]
-        return example_of(self).dtype
+        parts = self._parts
+        return parts.layout.dtype if parts.whole is None else parts.whole.dtype
 
     @property
     def device(self) -> torch.device:  # type: ignore[override]
         parts = self._parts
-        return parts.partition.device_0 if parts.whole is None else parts.whole.device
+        return parts.layout.partition.device_0 if parts.whole is None else parts.whole.device
+
+    @property
+    def is_nested(self) -> bool:  # type: ignore[override]
+        """Never. ``nn.TransformerEncoder`` asks this just before it decides to put zeros in the padded places.
+
+        It does so only for plain tensors, so it is handed the whole one. Under a mode it would not in any case.
+        """
+        caller = next(_python.callers()).f_back
+        if caller and caller.f_code is _ENCODER_CODE and not _torch.function_modes():
+            _python.rebind_locals(caller, self, whole_of(self))
+        return False
 
     def size(self, dim: Any = None) -> Any:  # type: ignore[override]
         shape = self.shape
@@ -85,7 +111,16 @@ class Sharded(Tensor):
         return self.shape[0] if self.shape else len(whole_of(self))
 
     def as_subclass(self, cls: Any) -> Any:
-        return whole_of(self).as_subclass(cls)
+        return _sharded.subclasses.converted(self, cls)
+
+    def tolist(self) -> Any:
+        return Tensor.tolist(_whole_if_unasked(self))
+
+    def numpy(self, **options: Any) -> Any:  # type: ignore[override]
+        return Tensor.numpy(_whole_if_unasked(self), **options)
+
+    def data_ptr(self) -> int:
+        return Tensor.data_ptr(_whole_if_unasked(self))
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
         whole = _with_own_attributes(self)
@@ -97,7 +132,80 @@ class Sharded(Tensor):
         return _with_own_attributes(self).__reduce_ex__(protocol)
 
 
-def _with_own_attributes(tensor: Sharded) -> Tensor:
+class Sharded(StandIn):
+    """The usual stand-in, and the only one that rules and plans get to see."""
+
+    __slots__ = ("_parts",)
+
+    def __getattr__(self, name: str) -> Any:
+        """Complete an instance that torch has made from a plain tensor, as ``plain.as_subclass(type(x))`` does."""
+        if name != "_parts":
+            return object.__getattribute__(self, name)
+        whole = _torch.plain_alias_of(self)
+        parts = self._parts = Parts((), geometry.Layout(whole.shape, whole.stride(), whole.dtype, 0, _NOWHERE))
+        parts.whole, parts.history, parts.version = whole, whole.grad_fn, _torch.version(whole)
+        note_live(self)
+        return parts
+
+
+class Cover(StandIn):
+    """A stand-in that has to be of another class. It keeps a :class:`Sharded`, which takes its place in operators."""
+
+    _sharded_beneath: Sharded
+
+    @property
+    def _parts(self) -> Parts:  # type: ignore[override]
+        return uncovered(self)._parts  # type: ignore[no-any-return]
+
+
+_BENEATH = "_sharded_beneath"
+
+
+def blank_cover(kind: type, tensor: Sharded) -> Any:
+    """An instance of a class of covers that looks like this spread tensor to native code."""
+    layout, like = tensor._parts.layout, tensor._parts.tensors[0]
+    return _torch.tensor_without_memory(kind, layout.shape, layout.strides, like, NO_MEMORY)
+
+
+def put_over(cover: Cover, tensor: Sharded) -> None:
+    object.__setattr__(cover, _BENEATH, tensor)
+    note_live(cover)
+
+
+def uncovered(value: Any) -> Any:
+    """The :class:`Sharded` beneath a :class:`Cover`. Any other value is returned as it is."""
+    if not issubclass(type(value), Cover):
+        return value
+    try:
+        return object.__getattribute__(value, _BENEATH)
+    except AttributeError:  # torch has made it from a plain tensor
+        with _torch.natively(), _torch.keeping_history():
+            put_over(value, tensor := _torch.plain_alias_of(value).as_subclass(Sharded))
+        return tensor
+
+
+def without_cover(value: Any) -> Any:
+    """For code that knows only :class:`Sharded`. A cover that shows a class keeps that, and becomes whole for it."""
+    return whole_of(value) if hasattr(type(value), "_shown_class") else uncovered(value)
+
+
+def attributes_of(tensor: StandIn) -> dict[str, Any]:
+    """Those that the program has set on it."""
+    return {name: value for name, value in vars(tensor).items() if name != _BENEATH}
+
+
+def _whole_if_unasked(tensor: StandIn) -> Tensor:
+    """For a method that is no operator, and so has no ``__torch_dispatch__`` to fall back on."""
+    return tensor if _torch.subclasses_are_asked() else whole_of(tensor)
+
+
+def _whole_with_attributes(tensor: StandIn) -> Tensor:
+    whole: Tensor = whole_of(tensor)
+    vars(whole).update(attributes_of(tensor))
+    return whole
+
+
+def _with_own_attributes(tensor: StandIn) -> Tensor:
     """The plain tensor that is saved or copied in its place."""
     parts = tensor._parts
     if parts.is_stored:  # the graph is the replicas', and stock would have copied nothing of it
@@ -106,24 +214,40 @@ def _with_own_attributes(tensor: Sharded) -> Tensor:
     else:
         whole = whole_of(tensor)
         whole = whole.detach().requires_grad_(tensor.requires_grad) if tensor.is_leaf else whole
-    vars(whole).update(vars(tensor))
+    vars(whole).update(attributes_of(tensor))
     return whole
+
+
+_set_parts = vars(Sharded)["_parts"].__set__  # past the patch on `Tensor.__setattr__`
 
 
 def wrap(parts: Parts) -> Sharded:
     # It claims a gradient where the parts need one, so that native code leaves a trace that `native` can refuse.
-    tensor: Sharded = _torch.tensor_without_memory(Sharded, parts.shape, parts.strides, parts.tensors[0], NO_MEMORY)
-    tensor._parts = parts
-    live[id(tensor)] = weakref.ref(tensor, functools.partial(live.pop, id(tensor)))
+    layout = parts.layout
+    tensor: Sharded = _torch.tensor_without_memory(Sharded, layout.shape, layout.strides, parts.tensors[0], NO_MEMORY)
+    _set_parts(tensor, parts)
+    note_live(tensor)
     return tensor
 
 
-def all_spread() -> list[Sharded]:
+def note_live(tensor: StandIn) -> None:
+    live[id(tensor)] = weakref.ref(tensor, functools.partial(live.pop, id(tensor)))
+
+
+def is_stand_in(value: object) -> TypeGuard[StandIn]:
+    return issubclass(type(value), StandIn)
+
+
+def has_stand_in(values: Iterable[object]) -> bool:
+    return any(issubclass(kind, StandIn) for kind in set(map(type, values)))
+
+
+def all_spread() -> list[StandIn]:
     return [tensor for reference in list(live.values()) if (tensor := reference()) is not None]
 
 
 def from_parts(tensors: Sequence[Tensor], axis: int, partition: Partition) -> Sharded:
-    return wrap(Parts.of(tensors, axis, partition))
+    return wrap(Parts(tensors, geometry.layout_of_parts(tensors, axis, partition)))
 
 
 def parts_of(value: object) -> Parts | None:
@@ -132,16 +256,24 @@ def parts_of(value: object) -> Parts | None:
 
 
 def whole_of(value: Any) -> Any:
-    """The plain tensor that stands behind a spread one from now on. Any other value is returned as it is."""
-    if type(value) is not Sharded:
+    """The real tensor that stands behind a spread one from now on. Any other value is returned as it is."""
+    if not issubclass(type(value), StandIn):
         return value
     value._parts.make_whole()
-    return value._parts.whole
+    return value._in_own_class(value._parts.whole)
+
+
+def whole_for_tracer(tensor: StandIn) -> Tensor:
+    """The whole tensor. After ``disable()`` no patch keeps the stand-in from being a trace's input, so link the two."""
+    whole: Tensor = whole_of(uncovered(tensor)) if tensor._parts.whole is None else tensor._parts.whole
+    if id(tensor) not in live and _torch.is_tracing():
+        _torch.trace_as_same(tensor, whole)
+    return whole
 
 
 def plain_tensors_of(value: Any) -> Sequence[Any]:
     """Its parts if it is spread, and otherwise the plain value alone."""
-    parts = parts_of(value)
+    parts = parts_of(uncovered(value))
     return parts.tensors if parts else [whole_of(value)]
 
 
@@ -151,10 +283,10 @@ def example_of(tensor: Sharded) -> Tensor:
     return parts.tensors[0] if parts.whole is None else parts.whole
 
 
-def meta_like(tensor: Sharded) -> Tensor:
+def meta_like(tensor: StandIn) -> Tensor:
     """A plain tensor of the same shape, strides and dtype, perhaps without memory."""
     parts = tensor._parts
-    return geometry.meta_tensor(parts.shape, parts.strides, tensor.dtype) if parts.whole is None else parts.whole
+    return parts.layout.meta_tensor() if parts.whole is None else parts.whole
 
 
 def map_operands(function: Callable[[Tensor], Any], value: Any) -> Any:
@@ -175,3 +307,11 @@ def operands_in(value: Any) -> list[Tensor]:
         return [value]
     items = value if isinstance(value, list | tuple) else value.values() if type(value) is dict else ()
     return [tensor for item in items for tensor in operands_in(item)]
+
+
+def with_originals(result: Any, originals: dict[int, Tensor]) -> Any:
+    """An operator's result, with the original in place of each tensor whose id is among these."""
+    if not originals or (isinstance(result, tuple) and originals.keys().isdisjoint(map(id, operands_in(result)))):
+        return result
+    restored = map_operands(lambda tensor: originals.get(id(tensor), tensor), result)
+    return type(result)(restored) if isinstance(result, tuple) else restored

@@ -1,51 +1,147 @@
 """How each call of one module sends its weights and gets its gradients back, whichever way the call is run."""
 
 import weakref
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Iterable, Sequence
+from dataclasses import dataclass, field
+from itertools import compress, filterfalse
+from operator import attrgetter
 
 import torch
 from torch import Tensor
 
+from dp_patch import _torch
 from dp_patch._common import options
 from dp_patch._common.call_log import CallLog
-from dp_patch._transport.alignment import offsets_in_stock, send_aligned
-from dp_patch._transport.copies import bytes_in, send
+from dp_patch._common.warnings import add_note
+from dp_patch._transport import packing
+from dp_patch._transport.copies import bytes_in, offsets_in_stock, send, send_aligned
+from dp_patch._transport.fingerprint import can_fingerprint
 from dp_patch._transport.held import HeldGradients
-from dp_patch._transport.kept import KeptCopies
-from dp_patch._transport.link import Route
+from dp_patch._transport.kept import Kept, KeptCopies
+from dp_patch._transport.link import Route, link
+from dp_patch._transport.reduction import Reduction
+from dp_patch._transport.schedule import Schedules
+from dp_patch._transport.streams import is_capturing
+
+# Fewer bytes are sent in about the time that it takes to start the kernels of a check and wait for them.
+LEAST_BYTES_KEPT = 1 << 24
+_CALLS_BETWEEN_RETRIES = 100
+
+_requires_grad, _dtype, _nbytes = attrgetter("requires_grad"), attrgetter("dtype"), attrgetter("nbytes")
 
 
-@dataclass(frozen=True)
+class _Restless:
+    """The weights that need no gradient and change all the same, as an averaged teacher's do, by their ids."""
+
+    def __init__(self) -> None:
+        self.resting: set[int] = set()  # they are sent without a check
+        self._suspects: set[int] = set()  # they had changed at their last check
+        self._calls_left = 0
+
+    def note_call(self) -> None:
+        self._calls_left -= 1
+        if self._calls_left == 0:  # one more change is enough to put them back
+            self._suspects, self.resting = self._suspects | self.resting, set()
+
+    def note_check(self, unchanged: Collection[int], changed: Collection[int]) -> None:
+        if again := self._suspects.intersection(changed):
+            self._calls_left = self._calls_left if self.resting else _CALLS_BETWEEN_RETRIES
+            self.resting = self.resting | again
+        self._suspects = self._suspects.difference(unchanged).union(changed)
+
+
+@dataclass(eq=False)
 class Transport:
-    """How one call moves weights and gradients."""
+    """How one call moves weights and gradients.
+
+    Attributes:
+        closes: its backward delivers the gradients that are waiting.
+        overlaps: it may use side streams.
+        kept: where copies are kept, unless the call neither finds nor leaves any.
+        usable: the parameters whose kept copies it may use, by their ids.
+        staying: the ids of those whose copies are kept after it.
+        restless: given where copies are kept only because their weights are not expected to change.
+    """
 
     differentiable: bool
     route: Route
-    closes: bool  # its backward delivers those that are waiting
-    kept: KeptCopies | None  # only weights that changed are sent
-    log: CallLog
+    closes: bool
+    overlaps: bool
+    channel: "Channel"
+    kept: KeptCopies | None = None
+    usable: dict[int, Tensor] = field(default_factory=dict)
+    staying: set[int] = field(default_factory=set)
+    restless: _Restless | None = None
 
-    def send_parameters(
-        self, sources: Sequence[Tensor], devices: Sequence[torch.device], *, aligned: bool = False
-    ) -> list[list[Tensor]]:
-        """Copies without a graph, for each device after the first.
+    def check_kept(self) -> dict[int, Kept]:
+        """The copies that this call need not send, by the id of their weight. It waits for the devices: ask once."""
+        if self.kept is None:
+            return {}
+        found, changed = self.kept.check(self.usable)
+        self.usable = {}
+        if self.restless is not None:
+            self.restless.note_check(found, changed)
+            self.staying -= self.restless.resting
+        self.kept.keep_only(self.staying)
+        return found
 
-        They are packed as stock packs all of a model's. One who sends a part of the model needs them ``aligned``.
-        """
-        if not self.kept:
-            return self.send_buffers(sources, devices, aligned=aligned)
-        rows, sent = self.kept.refresh(sources, devices, [0] * len(sources) if aligned else offsets_in_stock(sources))
-        self.log.bytes_sent += bytes_in(sent)
-        self.log.bytes_skipped += bytes_in(sources) * (len(devices) - 1) - bytes_in(sent)
-        return rows
+    def note_gradients(self, keys: Collection[int]) -> None:
+        """Take note that the call needs these weights' gradients. It may have begun under ``no_grad``."""
+        if self.kept is not None and self.restless is not None:
+            self.staying.difference_update(keys)
+            self.kept.forget(keys)
 
-    def send_buffers(
-        self, sources: Sequence[Tensor], devices: Sequence[torch.device], *, aligned: bool = False
-    ) -> list[list[Tensor]]:
-        """As for parameters, but never skipped."""
-        self.log.bytes_sent += bytes_in(sources) * (len(devices) - 1)
-        return (send_aligned if aligned else send)(sources, devices)
+    def send_parameters(self, sources: Sequence[Tensor], devices: Sequence[torch.device]) -> list[list[Tensor]]:
+        """For replicas: copies of all parameters for each device after the first, aligned as stock's would be."""
+        if self.kept is None or len(devices) == 1:
+            return self.send_buffers(sources, devices)
+        self.kept.expose()
+        found, offsets, others = self.check_kept(), offsets_in_stock(sources), len(devices) - 1
+        columns: list[Sequence[Tensor]] = [()] * len(sources)
+        # Weights that may change at other times get separate buckets, or some would pin outdated copies of others.
+        groups: dict[tuple[bool, bool], list[int]] = {}
+        for position, (source, offset) in enumerate(zip(sources, offsets, strict=True)):
+            kept = found.get(id(source))
+            if kept is not None and kept.layout == offset and len(kept.copies) >= others:
+                columns[position] = kept.copies[:others]
+                self.channel.log.bytes_skipped += source.nbytes * others
+            else:
+                stays = id(source) in self.staying and can_fingerprint(source)
+                groups.setdefault((stays, source.requires_grad), []).append(position)
+        del found
+        for (stays, _), positions in groups.items():
+            group, layouts = [sources[position] for position in positions], [offsets[place] for place in positions]
+            self.kept.forget(list(map(id, group)))
+            rows = send_aligned(group, devices, layouts)
+            self.channel.log.bytes_sent += bytes_in(group) * others
+            if stays:
+                self.kept.keep(group, layouts, rows)
+            for position, copies in zip(positions, zip(*rows, strict=True), strict=True):
+                columns[position] = copies
+        # New tensor objects, because each call gives them a graph of their own.
+        with _torch.outside_inference_mode(grad=False):
+            return [list(map(Tensor.detach, row)) for row in zip(*columns, strict=True)]
+
+    def send_buffers(self, sources: Sequence[Tensor], devices: Sequence[torch.device]) -> list[list[Tensor]]:
+        """Copies without a graph, for each device after the first. Unlike parameters, they are always sent."""
+        self.channel.log.bytes_sent += bytes_in(sources) * (len(devices) - 1)
+        return send(sources, devices)
+
+    def link_parameters(self, sources: Sequence[Tensor], rows: Sequence[Sequence[Tensor]]) -> list[Sequence[Tensor]]:
+        """For replicas: connect each device's copies to leaves. Once backward reaches any, all get a gradient."""
+        is_large = len(rows) > 1 and bytes_in(sources) > packing.ONE_BUCKET_BYTES
+        if not (self.overlaps and is_large and all(map(can_fingerprint, sources))):
+            return link(sources, rows, self.route, zeros_if_unused=True)
+        reduction = Reduction(sources, [row[0].device for row in rows], self.route, zeros_if_unused=True)
+        order: list[int] = []
+        linked: list[list[Tensor]] = [[] for _ in rows]
+        for columns in packing.buckets_of(tuple(map(_dtype, sources)), tuple(map(_nbytes, sources))):
+            order += columns
+            bucket = reduction.link(columns, [list(map(row.__getitem__, columns)) for row in rows])
+            for row, copies in zip(linked, bucket, strict=True):
+                row += copies
+        places = sorted(range(len(order)), key=order.__getitem__)
+        return [list(map(row.__getitem__, places)) for row in linked]
 
     def close_after(self, outputs: Iterable[Tensor]) -> None:
         """If this call ends a ``no_sync`` window, let a backward through any of these deliver what is held."""
@@ -59,22 +155,69 @@ class Channel:
     def __init__(self, log: CallLog) -> None:
         self.held = HeldGradients()
         self.log = log
-        # By the id of the first weight that an exact call needed: the ids of all that it did. A stale one costs bytes.
-        self.used_weights: dict[int, list[int]] = {}
+        self.schedules = Schedules()
         self._kept: KeptCopies | None = None
+        self._restless = _Restless()
         self._in_window = False
 
-    def open(self, parameters: Iterable[Tensor], differentiable: bool, no_sync: bool) -> Transport:
+    def open(
+        self,
+        parameters: Collection[Tensor],
+        devices: Sequence[torch.device],
+        differentiable: bool,
+        no_sync: bool,
+    ) -> Transport:
         """The transport of the next call."""
-        always_kept = options.value_of("broadcast") == "changed"
         in_window = no_sync or self._in_window or bool(self.held)
         self._in_window = no_sync or (in_window and not differentiable and bool(self.held))
-        kept = (self._kept or KeptCopies()) if always_kept or in_window else None
-        if kept:
-            kept.keep_only(parameters)
-        self._kept = kept if always_kept or self._in_window else None
         route = Route(weakref.ref(self.held), hold=no_sync)
-        return Transport(differentiable, route, in_window and not no_sync, kept, self.log)
+        # A graph replays kernels, not our decisions, and a check would wait for devices that are not running.
+        is_captured = is_capturing(devices[0])
+        overlaps = options.value_of("overlap") == "on" and not is_captured
+        transport = Transport(differentiable, route, in_window and not no_sync, overlaps, self)
+        if is_captured:
+            return transport
+
+        broadcast = options.value_of("broadcast")
+        if broadcast == "changed" or self._in_window:
+            staying = parameters
+        elif broadcast == "auto":
+            staying = self._worth_keeping(parameters, differentiable and torch.is_grad_enabled())
+            transport.restless = self._restless
+        else:
+            staying = ()
+        usable = parameters if in_window else staying
+        if usable:
+            is_fit = self._kept is not None and self._kept.serves(devices)
+            transport.kept = self._kept if is_fit else KeptCopies(devices)
+            transport.usable = dict(zip(map(id, usable), usable, strict=True))
+            transport.staying = set(map(id, staying))
+        elif self._kept is not None:
+            self._kept.keep_only(())
+        self._kept = transport.kept if staying else None
+        return transport
+
+    def _worth_keeping(self, parameters: Collection[Tensor], with_grad: bool) -> Collection[Tensor]:
+        """The parameters that need no gradient in this call and do not keep changing, if they are large enough."""
+        steady = list(filterfalse(_requires_grad, parameters) if with_grad else parameters)
+        if not steady:
+            return ()
+        self._restless.note_call()
+        if resting := self._restless.resting:
+            steady = list(compress(steady, (id(weight) not in resting for weight in steady)))
+        return steady if bytes_in(steady) >= LEAST_BYTES_KEPT else ()
 
     def free_copies(self) -> None:
-        self._kept, self._in_window = None, False
+        kept, self._kept, self._in_window = self._kept, None, False
+        if kept is not None:
+            kept.keep_only(())  # a graph may hold on to its call's transport
+
+    def explain_failure(self, error: BaseException) -> None:
+        """If a call has run out of memory while ``broadcast="auto"`` keeps copies, say how to do without them."""
+        is_by_default = options.value_of("broadcast") == "auto" and not self._in_window
+        if is_by_default and self._kept is not None and not self._kept.is_empty and _torch.is_out_of_memory(error):
+            add_note(
+                error,
+                "dp_patch keeps copies of the weights that need no gradient on the other devices between calls. "
+                'dp_patch.release(model) frees them, and under broadcast="always" none are kept.',
+            )

@@ -8,7 +8,7 @@ scrambled with its number, and summed.
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import accumulate
 from operator import attrgetter
 from typing import NamedTuple
@@ -72,35 +72,59 @@ class Plan:
         blocks = list(_blocks_of(tensors, limit))
         self._blocks = [(dtype, _padded(pieces)) for dtype, pieces in blocks]
         sizes = [size for _, pieces in blocks for _, _, size in pieces]
-        pieces = [piece for _, own in self._blocks for piece in own]
+        pieces = [piece for _, block in self._blocks for piece in block]
         self.order = [piece.position for piece in pieces]
         self._ends = list(accumulate(size + piece.padding for size, piece in zip(sizes, pieces, strict=True)))
+        self._dtypes = [tensor.dtype for tensor in tensors]
         self._constants: dict[torch.device, _Constants] = {}
 
     def fingerprints(self, tensors: Sequence[Tensor]) -> Tensor:
-        """One int64 for each entry of ``order``. The tensors are on one device."""
-        device = tensors[0].device
+        """One int64 for each entry of ``order``. The tensors are on one device, and are cast to the plan's dtypes."""
+        return self.fingerprints_of(self.blocks(tensors), tensors[0].device)
+
+    def blocks(self, tensors: Sequence[Tensor]) -> Iterator[Sequence[Tensor]]:
+        """The flat tensors that make up each block. They are views of those that are contiguous and need no cast."""
+        zeros, dtypes = self._constants_on(tensors[0].device).zeros, self._dtypes
+
+        def cast(position: int) -> Tensor:
+            tensor = tensors[position]
+            return tensor if tensor.dtype is dtypes[position] else tensor.to(dtypes[position])
+
+        bytes_at = functools.lru_cache(1)(lambda position: _bytes_of(cast(position)))  # which may copy
+        for dtype, pieces in self._blocks:
+            parts = []
+            for position, span, padding in pieces:
+                tensor = bytes_at(position)[span] if span else cast(position)
+                parts.append(tensor if tensor.ndim == 1 else tensor.flatten())
+                if padding:
+                    parts.append(zeros[dtype, padding])
+            yield parts
+
+    def fingerprints_of(self, blocks: Iterable[Sequence[Tensor]], device: torch.device) -> Tensor:
         with _torch.outside_inference_mode(grad=False), torch.autocast(device.type, enabled=False):
             if not self.order:
                 return torch.zeros(0, dtype=torch.int64, device=device)
-            own = self._constants.get(device) or self._constants.setdefault(device, self._constants_on(device))
-            bytes_at = functools.lru_cache(1)(lambda position: _bytes_of(tensors[position]))  # which may copy
-            products = [_product(_joined(tensors, bytes_at, *block, own.zeros), own.key) for block in self._blocks]
-            rows = torch.cat(products).view(torch.int64).mul_(own.weights).sum(1)
+            constants = self._constants_on(device)
+            products = [_product(_joined(parts), constants.key) for parts in blocks]
+            rows = torch.cat(products).view(torch.int64).mul_(constants.weights).sum(1)
             rows = _scramble(rows.add_(torch.arange(len(rows), device=device), alpha=_MULTIPLIERS[0]))
-            if own.last_rows is None:
+            if constants.last_rows is None:
                 return rows.sum(0, keepdim=True)
-            totals = rows.cumsum(0)[own.last_rows]
+            totals = rows.cumsum(0).index_select(0, constants.last_rows)
             return totals.diff(prepend=totals.new_zeros(1))
 
     def _constants_on(self, device: torch.device) -> _Constants:
+        return self._constants.get(device) or self._constants.setdefault(device, self._new_constants(device))
+
+    def _new_constants(self, device: torch.device) -> _Constants:
         noise = _scramble(torch.arange(1, _ROW_BYTES + _KEY_COLUMNS // 2 + 1, device=device))
         key = noise[:_ROW_BYTES].view(torch.int8).view(_KEY_COLUMNS, _ROW_BYTES).t()  # the layout that cuBLAS wants
         blank = torch.zeros(_TILE_BYTES + _ROW_BYTES, dtype=torch.int8, device=device)
         paddings = {(dtype, piece.padding) for dtype, pieces in self._blocks for piece in pieces if piece.padding}
         zeros = {(dtype, size): blank[:size].view(dtype) for dtype, size in paddings}
         last_rows = [end // _ROW_BYTES - 1 for end in self._ends]
-        ends = torch.tensor(last_rows, device="cpu").to(device, non_blocking=True) if len(last_rows) > 1 else None
+        table = torch.tensor(last_rows, dtype=torch.int32, device="cpu")
+        ends = table.to(device, non_blocking=True) if len(last_rows) > 1 else None
         return _Constants(key, noise[_ROW_BYTES:] * 2 + 1, zeros, ends)
 
 
@@ -130,32 +154,22 @@ def _blocks_of(tensors: Sequence[Tensor], limit: int) -> Iterator[tuple[torch.dt
 
 
 def _padded(block: list[_Sized]) -> list[_Piece]:
-    """No row holds bytes of two tensors, and the block is a whole number of tiles."""
+    """Pad the pieces, so that no row holds bytes of two tensors and the block is a whole number of tiles."""
     pieces = [_Piece(position, span, -size % _ROW_BYTES) for position, span, size in block]
     total = sum(size + -size % _ROW_BYTES for _, _, size in block)
     return [*pieces[:-1], pieces[-1]._replace(padding=pieces[-1].padding + -total % _TILE_BYTES)]
 
 
-def _joined(
-    tensors: Sequence[Tensor],
-    bytes_at: Callable[[int], Tensor],
-    dtype: torch.dtype,
-    pieces: list[_Piece],
-    zeros: dict[tuple[torch.dtype, int], Tensor],
-) -> Tensor:
+def _joined(parts: Sequence[Tensor]) -> Tensor:
     """The rows of a block."""
-    parts = []
-    for position, span, padding in pieces:
-        tensor = bytes_at(position)[span] if span else tensors[position]
-        parts.append(tensor if tensor.ndim == 1 else tensor.flatten())
-        if padding:
-            parts.append(zeros[dtype, padding])
-    flat = _bytes_of(torch.cat(parts) if len(parts) > 1 else parts[0])
+    if len(parts) > 1:
+        return torch.cat(list(parts)).view(torch.int8).view(-1, _ROW_BYTES)
+    flat = parts[0] if parts[0].dtype is torch.int8 else _bytes_of(parts[0])
     return (flat.clone() if flat.data_ptr() % 16 else flat).view(-1, _ROW_BYTES)
 
 
 def _bytes_of(tensor: Tensor) -> Tensor:
-    """In logical order, so that the memory format plays no part."""
+    """The tensor's bytes in logical order, so that the memory format plays no part."""
     flat = tensor.detach().resolve_conj().resolve_neg().contiguous().view(-1)
     if flat.stride(0) != 1:  # a single element counts as contiguous whatever its stride
         flat = flat.as_strided((1,), (1,))
@@ -163,7 +177,10 @@ def _bytes_of(tensor: Tensor) -> Tensor:
 
 
 def _product(rows: Tensor, key: Tensor) -> Tensor:
-    """By torch's kernel for bytes, where the device has one and it has proved right. Both ways give the same."""
+    """Multiply the rows by the key, exactly.
+
+    It uses torch's kernel for bytes where the device has one and it has proved right. Both ways give the same.
+    """
     device = rows.device
     if device not in _multiplies_bytes:
         sample, is_right = key.t().repeat(4, 1), False
@@ -186,7 +203,7 @@ def _unless_unsupported() -> Iterator[None]:
 
 
 def _float_product(rows: Tensor, key: Tensor) -> Tensor:
-    """Bytes are exact even in TF32 and bfloat16, whose sums are float32."""
+    """The same product in floats. Bytes are exact even in TF32 and bfloat16, whose sums are float32."""
     return (rows.float() @ key.float()).int()
 
 
@@ -214,4 +231,4 @@ def same_bits(tensors: Sequence[Tensor]) -> bool:
         return all(other == first or str(other) == str(first) for other in others)  # NaN is unequal to itself
     plan = Plan(dense[:1])
     fingerprints = [plan.fingerprints([tensor]) for tensor in dense]
-    return len({tuple(own.tolist()) for own in fingerprints}) == 1
+    return len({tuple(fingerprint.tolist()) for fingerprint in fingerprints}) == 1

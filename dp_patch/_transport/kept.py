@@ -1,123 +1,167 @@
 """Parameter copies that stay on their devices, and are sent again only when they differ from the source."""
 
 import threading
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass
 from itertools import compress
+from operator import attrgetter
 
 import torch
 from torch import Tensor
 
 from dp_patch import _torch
-from dp_patch._transport.alignment import aligned_clone, send_aligned
-from dp_patch._transport.fingerprint import Plan, can_fingerprint, form_of
-
-Place = tuple[int, torch.device]  # a device with its rank, since it may be listed twice
+from dp_patch._transport.copies import aligned_clone
+from dp_patch._transport.fingerprint import Plan
+from dp_patch._transport.streams import CurrentStreams
 
 _OUTDATED = 0  # in a shipment, in place of an id
+
+_form_of = attrgetter("dtype", "shape", "layout", "device", "__class__")
+_dtype = attrgetter("dtype")
+
+
+@dataclass(eq=False, slots=True)
+class Kept:
+    """The copies of one weight.
+
+    Attributes:
+        form: the source's, when they were made.
+        layout: how the sender has laid them out in memory. A call that wants another layout sends them again.
+        copies: for each device after the first. They may be in a lower precision than the source.
+    """
+
+    form: object
+    layout: object
+    copies: Sequence[Tensor]
+
+
+@dataclass
+class _Comparison:
+    """What can be reused for as long as the same copies are kept.
+
+    Attributes:
+        plan, source_plan: read the copies, and the sources in their own precision.
+        blocks: each device's copies, as the plan reads them. None if reading has to rearrange them.
+        stamp: the sources' fingerprints when the copies were last found to match, if nobody can have written to those.
+    """
+
+    entries: list[Kept]
+    plan: Plan
+    source_plan: Plan
+    blocks: list[list[Sequence[Tensor]]] | None = None
+    stamp: Tensor | None = None
 
 
 class KeptCopies:
     """Compares copy and source afresh on every call, so it does not matter who wrote to which, or how.
 
-    For the same reason it does no harm if the id of a dead source has passed to another tensor.
+    For the same reason it does no harm if the id of a dead source has passed to another tensor. The copies are made,
+    used and freed on the same streams, so a call on other streams needs another instance.
     """
 
-    def __init__(self) -> None:
-        self._copies: dict[Place, dict[int, Tensor]] = {}  # by the id of their source
-        self._forms: dict[int, object] = {}
-        self._plans: dict[int, tuple[list[object], Plan]] = {}  # by the id of their first source
-        self._members: set[int] = set()
+    def __init__(self, devices: Sequence[torch.device]) -> None:
+        self._devices, self._streams = list(devices), CurrentStreams(devices)
+        self._entries: dict[int, Kept] = {}  # by the id of their source
         self._shipments: list[dict[int, int]] = []  # for copies that share buckets: their bytes, by their source's id
+        self._comparison: _Comparison | None = None
+        self._are_exposed = False
         self._lock = threading.RLock()  # its own, so that no other model waits for this one's devices
 
-    def keep_only(self, sources: Iterable[Tensor]) -> None:
-        """Let the next :meth:`refresh` free the copies of tensors that have left the model."""
-        self._members = set(map(id, sources))
+    @property
+    def is_empty(self) -> bool:
+        return not self._entries
 
-    def refresh(
-        self, sources: Sequence[Tensor], devices: Sequence[torch.device], offsets: Sequence[int]
-    ) -> tuple[list[list[Tensor]], list[Tensor]]:
-        """Up-to-date copies for each device after the first, and every tensor that had to be sent for that."""
+    def serves(self, devices: Sequence[torch.device]) -> bool:
+        return list(devices) == self._devices[: len(devices)] and self._streams.are_current()
+
+    def expose(self) -> None:
+        """Take note that the program's own code gets the copies. It may write to them, now or at any later time."""
+        self._are_exposed = True
+
+    def check(self, sources: Mapping[int, Tensor]) -> tuple[dict[int, Kept], list[int]]:
+        """The copies that are up to date, and the ids of the sources that have changed. It takes one host sync.
+
+        All other copies are dropped. They are never overwritten: a graph may have saved them.
+        """
         with self._lock, _torch.outside_inference_mode(grad=False):
-            for key in self._forms.keys() - self._members:
-                self._forget(key)
-            for source, offset in zip(sources, offsets, strict=True):
-                form = form_of(source), type(source), offset
-                if self._forms.get(id(source)) != form or not can_fingerprint(source):
-                    self._forget(id(source))
-                    self._forms[id(source)] = form
-            return self._refresh(sources, devices, dict(zip(map(id, sources), offsets, strict=True)))
+            reach = max((len(kept.copies) for kept in self._entries.values()), default=0)
+            self.forget(
+                [
+                    key
+                    for key, kept in self._entries.items()
+                    if key not in sources or len(kept.copies) < reach or kept.form != _form_of(sources[key])
+                ]
+            )
+            self._unpin()
+            changed = self._changed_among(list(self._entries), sources) if self._entries else []
+            if changed:
+                self.forget(changed)
+                self._unpin()
+            return dict(self._entries), changed
 
-    def _refresh(
-        self, sources: Sequence[Tensor], devices: Sequence[torch.device], offsets: dict[int, int]
-    ) -> tuple[list[list[Tensor]], list[Tensor]]:
-        places = list(enumerate(devices))[1:]
-        rows = [self._copies.setdefault(place, {}) for place in places]
-        self._drop_stale(sources, [row for row in rows if row])
-        self._unpin(rows)
+    def keep(self, sources: Sequence[Tensor], layouts: Iterable[object], rows: Sequence[Sequence[Tensor]]) -> None:
+        """Keep copies that have travelled together, and that the current streams may use."""
+        entries = map(Kept, map(_form_of, sources), layouts, zip(*rows, strict=True))
+        with self._lock:
+            self.forget(list(map(id, sources)))
+            self._entries.update(zip(map(id, sources), entries, strict=True))
+            self._comparison = None
+            self._shipments.append({id(source): copy.nbytes for source, copy in zip(sources, rows[0], strict=True)})
 
-        # Frozen and trainable weights get separate buckets, or the former would pin outdated copies of the latter.
-        groups: dict[tuple[bool, tuple[Place, ...]], list[Tensor]] = {}
-        everywhere = _in_all(rows)
-        for source in sources if rows else ():
-            if id(source) not in everywhere:
-                lacking = tuple(place for place, row in zip(places, rows, strict=True) if id(source) not in row)
-                groups.setdefault((source.requires_grad, lacking), []).append(source)
-        sent: list[Tensor] = []
-        for (_, lacking), group in groups.items():
-            targets = [devices[0], *(device for _, device in lacking)]
-            fresh = send_aligned(group, targets, [offsets[id(source)] for source in group])
-            for place, copies in zip(lacking, fresh, strict=True):
-                self._copies[place].update(zip(map(id, group), copies, strict=True))
-            sent += group * len(lacking)
-            self._shipments.append({id(source): source.nbytes for source in group if can_fingerprint(source)})
-        # New tensor objects, because each call gives them a graph of their own.
-        return [[row[id(source)].detach() for source in sources] for row in rows], sent
+    def forget(self, keys: Collection[int]) -> None:
+        with self._lock:
+            gone = self._entries.keys() & keys
+            if not gone:
+                return
+            self._comparison = None
+            for key in gone:
+                del self._entries[key]
+            for shipment in self._shipments:
+                shipment[_OUTDATED] = shipment.get(_OUTDATED, 0) + sum(map(shipment.pop, gone & shipment.keys()))
+            self._shipments = [shipment for shipment in self._shipments if len(shipment) > 1]
 
-    def _drop_stale(self, sources: Sequence[Tensor], rows: Sequence[dict[int, Tensor]]) -> None:
-        """Copies are replaced, never overwritten: a live graph may have saved them."""
-        comparable, everywhere = [], _in_all(rows)
-        for source in sources if rows else ():
-            if id(source) in everywhere:
-                comparable.append(source)
-            else:
-                for row in rows:
-                    row.pop(id(source), None)
-        if not comparable:
-            return
-        plan = self._plan_for(comparable)
-        device_0 = plan.fingerprints(comparable)
-        others = [plan.fingerprints([row[id(source)] for source in comparable]).to(device_0.device) for row in rows]
-        differs = (torch.stack(others) != device_0).any(0).tolist()  # the host sync
-        for position in compress(plan.order, differs):
-            for row in rows:
-                row.pop(id(comparable[position]), None)
+    def keep_only(self, keys: Collection[int]) -> None:
+        with self._lock:
+            self.forget(self._entries.keys() - keys)
 
-    def _unpin(self, rows: Sequence[dict[int, Tensor]]) -> None:
-        """One copy keeps its whole bucket alive. So those of a shipment that is mostly outdated leave theirs."""
-        current, shipments, self._shipments = rows[0].keys() if rows else set[int](), self._shipments, []
+    def _changed_among(self, keys: list[int], sources: Mapping[int, Tensor]) -> list[int]:
+        comparison, weights = self._comparison, list(map(sources.__getitem__, keys))
+        if comparison is None:
+            entries = list(self._entries.values())
+            copies = [kept.copies[0] for kept in entries]
+            plan, is_cast = Plan(copies), list(map(_dtype, copies)) != list(map(_dtype, weights))
+            comparison = self._comparison = _Comparison(entries, plan, Plan(weights) if is_cast else plan)
+        plan, earlier = comparison.source_plan, comparison.stamp
+        stamp = None if self._are_exposed else plan.fingerprints(weights)
+        if earlier is not None and stamp is not None:
+            differs = stamp != earlier
+        else:
+            plan = comparison.plan
+            expected = stamp if stamp is not None and plan is comparison.source_plan else plan.fingerprints(weights)
+            found = [fingerprints.to(expected.device) for fingerprints in _fingerprints_of_copies(comparison)]
+            differs = (torch.stack(found) != expected).any(0)
+        changed = {keys[position] for position in compress(plan.order, differs.tolist())}  # the host sync
+        comparison.stamp = stamp
+        return list(changed)
+
+    def _unpin(self) -> None:
+        """Clone the copies that are left of a mostly outdated shipment. Each would keep its whole bucket alive."""
+        shipments, self._shipments = self._shipments, []
         for shipment in shipments:
-            outdated = shipment.keys() - current
-            shipment[_OUTDATED] = sum(map(shipment.pop, outdated))  # which takes in the earlier total
-            if 2 * shipment[_OUTDATED] <= sum(shipment.values()):
-                self._shipments += [shipment] * (len(shipment) > 1)
+            if 2 * shipment.get(_OUTDATED, 0) <= sum(shipment.values()):
+                self._shipments.append(shipment)
                 continue
-            for row in rows:
-                row.update({key: aligned_clone(row[key]) for key in shipment if key in row})
-
-    def _plan_for(self, sources: Sequence[Tensor]) -> Plan:
-        forms = [self._forms[id(source)] for source in sources]
-        known = self._plans.get(id(sources[0]))  # an exact call may ask for its weights in several buckets
-        if known is None or known[0] != forms:
-            known = self._plans[id(sources[0])] = forms, Plan(sources)
-        return known[1]
-
-    def _forget(self, key: int) -> None:
-        self._forms.pop(key, None)
-        self._plans.pop(key, None)
-        for row in self._copies.values():
-            row.pop(key, None)
+            self._comparison = None
+            for key in shipment.keys() - {_OUTDATED}:
+                kept = self._entries[key]
+                self._entries[key] = Kept(kept.form, kept.layout, list(map(aligned_clone, kept.copies)))
 
 
-def _in_all(rows: Sequence[dict[int, Tensor]]) -> set[int]:
-    return set(rows[0]).intersection(*rows[1:]) if rows else set()
+def _fingerprints_of_copies(comparison: _Comparison) -> list[Tensor]:
+    plan = comparison.plan
+    if comparison.blocks is None:
+        rows = list(zip(*(kept.copies for kept in comparison.entries), strict=True))
+        if not plan.order or not all(map(Tensor.is_contiguous, rows[0])):
+            return list(map(plan.fingerprints, rows))
+        comparison.blocks = [list(plan.blocks(row)) for row in rows]
+    return [plan.fingerprints_of(blocks, blocks[0][0].device) for blocks in comparison.blocks]

@@ -1,17 +1,22 @@
 """Connecting the copies of a tensor to it, so that their gradients add up on device 0."""
 
+import functools
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import chain
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
 
 from dp_patch import _torch
 from dp_patch._transport.copies import add_up, moved
 from dp_patch._transport.held import HeldGradients
+from dp_patch._transport.streams import CurrentStreams, lend_to_default_stream
+
+_missed = WeakIdKeyDictionary()  # for each weight, the last backward that brought it no gradient
 
 
 @dataclass
@@ -35,37 +40,63 @@ class _Link(_torch.OwnFunction):
         ctx: Any, rows: Sequence[Sequence[Tensor]], route: Route | None, zeros_if_unused: bool, *sources: Tensor
     ) -> tuple[Tensor, ...]:
         ctx.count, ctx.route, ctx.devices = len(sources), route, [row[0].device for row in rows]
+        ctx.streams, ctx.dtypes = CurrentStreams(ctx.devices), [source.dtype for source in sources]
         ctx.set_materialize_grads(zeros_if_unused)
         return tuple(chain.from_iterable(rows))
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
-        used, rows = _used_columns(gradients, ctx.count, ctx.devices)
-        held, device_0 = None, ctx.devices[0]
-        if route := ctx.route:
-            route.was_taken, held = True, route.held()
-        if not used:
-            totals: Sequence[Tensor] = ()
-        elif held is None or not (route.hold or held):
-            totals = add_up(rows, device_0)
-        else:
-            edges = ctx.next_functions
-            totals = (held.hold if route.hold else held.close)([edges[column][0] for column in used], rows, device_0)
-        return None, None, None, *map(dict(zip(used, totals, strict=True)).get, range(ctx.count))
+        count, nodes = ctx.count, [node for node, _ in ctx.next_functions]
+        rows = [dict(enumerate(gradients[start : start + count])) for start in range(0, len(gradients), count)]
+        if type(None) in map(type, gradients):
+            rows = [{column: gradient for column, gradient in row.items() if gradient is not None} for row in rows]
+        if ctx.route:
+            ctx.route.was_taken = True
+        with ctx.streams.restored():
+            totals = sum_columns(rows, ctx.devices, nodes, ctx.route)
+            return None, None, None, *hand_over(totals, ctx.dtypes, nodes, ctx.devices[0])
 
 
-def _used_columns(
-    gradients: Sequence[Any], count: int, devices: Sequence[torch.device]
-) -> tuple[Sequence[int], list[Sequence[Tensor]]]:
-    """The sources that any device has a gradient for, and each device's gradients for those."""
-    rows = [gradients[start : start + count] for start in range(0, len(gradients), count)]
-    if all(gradient is not None for gradient in gradients):
-        return range(count), rows
-    examples = {column: row[column] for column in range(count) for row in rows if row[column] is not None}
-    return list(examples), [
-        [torch.zeros_like(like, device=device) if row[c] is None else row[c] for c, like in examples.items()]
+def hand_over(
+    totals: dict[int, Tensor], dtypes: Sequence[torch.dtype], nodes: Sequence[Any], device_0: torch.device
+) -> list[Tensor | None]:
+    """What a backward returns for these nodes, given the sums of those that have any by their positions."""
+    if not torch.is_grad_enabled() and _torch.is_plain_backward():  # the engine would cast them one by one
+        narrow = [column for column, total in totals.items() if total.dtype is not dtypes[column]]
+        widened = _torch.copies_of([totals[column] for column in narrow], [dtypes[column] for column in narrow])
+        totals.update(zip(narrow, widened, strict=True))
+    lend_to_default_stream(totals.values(), device_0)
+    if len(totals) < len(nodes):
+        for column in set(range(len(nodes))).difference(totals):
+            _spare_hooks(nodes[column])
+    return list(map(totals.get, range(len(nodes))))
+
+
+def sum_columns(
+    rows: Sequence[Mapping[int, Any]], devices: Sequence[torch.device], nodes: Sequence[Any], route: Route | None
+) -> dict[int, Tensor]:
+    """Add up the devices' gradients on the current streams, but for what the route holds back or has held.
+
+    Each row has one device's, by the position of their weight's node. A weight that none has one for is left out.
+    """
+    examples: dict[int, Tensor] = {}
+    for row in reversed(rows):
+        examples.update(row)
+    if not examples:
+        return {}
+    used = sorted(examples)
+    full = [
+        list(map(row.__getitem__, used))
+        if len(row) == len(used)
+        else [row[column] if column in row else torch.zeros_like(examples[column], device=device) for column in used]
         for row, device in zip(rows, devices, strict=True)
     ]
+    held = route.held() if route else None
+    if route is None or held is None or not (route.hold or held):
+        totals = add_up(full, devices[0])
+    else:
+        totals = (held.hold if route.hold else held.close)(list(map(nodes.__getitem__, used)), full, devices[0])
+    return dict(zip(used, totals, strict=True))
 
 
 def link(
@@ -77,9 +108,45 @@ def link(
 
 
 def copy_to(tensor: Tensor, devices: Sequence[torch.device]) -> Sequence[Tensor]:
-    """One tensor that is no weight on each of these devices. The copies do not keep it alive."""
+    """Copy a tensor that is no weight to each of these devices. The copies do not keep it alive."""
     values = tensor.detach()
     copies = [values, *(moved(values, device).detach() for device in devices[1:])]
     if tensor.requires_grad and torch.is_grad_enabled():
         return [row[0] for row in link([tensor], [[copy] for copy in copies], None, zeros_if_unused=False)]
     return copies
+
+
+def _spare_hooks(node: Any) -> None:
+    """Keep the running backward from calling the hooks of this node's weight, unless a gradient comes another way.
+
+    Backward comes to an unused weight that has travelled with others, with None for a gradient, and torch calls its
+    hooks. On one device it would not.
+    """
+    weight = getattr(node, "variable", None)
+    if weight is None or not _torch.has_gradient_hooks(weight):
+        return
+    _guard(_torch.gradient_hooks_of(weight), _unless_none)
+    _guard(_torch.accumulation_hooks_of(weight), _unless_missed)
+
+    def note(gradients: Sequence[Tensor | None]) -> None:
+        handle.remove()
+        if gradients[0] is None:
+            _missed[weight] = _torch.current_backward()
+
+    handle = node.register_prehook(note)
+
+
+def _guard(hooks: dict[int, Any] | None, guard: Callable[..., Any]) -> None:
+    if not hooks:
+        return
+    for key, hook in list(hooks.items()):
+        if getattr(hook, "func", None) is not guard and not _torch.counts_gradients(hook):
+            hooks[key] = functools.partial(guard, hook)
+
+
+def _unless_none(hook: Callable[[Tensor], Any], gradient: Tensor | None) -> Any:
+    return None if gradient is None else hook(gradient)
+
+
+def _unless_missed(hook: Callable[[Tensor], Any], weight: Tensor) -> Any:
+    return None if _missed.get(weight) == _torch.current_backward() else hook(weight)

@@ -1,7 +1,9 @@
 """What is to be compared: a call, and how to run it on one device and on all."""
 
+import dataclasses
 import functools
 from collections.abc import Callable, Sequence
+from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,9 +13,12 @@ from torch import nn
 from dp_patch import _torch
 from dp_patch._common import options
 from dp_patch._common.arguments import tensors_among
-from dp_patch._exact.arguments import bring_to_device_0
+from dp_patch._common.placement import Placement
+from dp_patch._exact.arguments import on_device_0
 from dp_patch._replicas.run import jobs
-from dp_patch._wrapper.forward import is_written_for_replicas, run_forward
+from dp_patch._wrapper import without_wrapper
+from dp_patch._wrapper.forward import is_written_for_replicas, run_forward, set_driver
+from dp_patch._wrapper.machine import devices_in_use, exists, listed_placement
 
 Run = Callable[[Any, Any, Any], Any]  # (a copy of the model, args, kwargs) -> output
 
@@ -23,8 +28,9 @@ class Call:
     """One call of a model.
 
     Attributes:
+        is_exact: on all devices it is meant to run as an exact call.
         name: of the method.
-        is_exact: on all devices it runs as an exact call.
+        is_wrapped_by_us: the user has given ``model.module``.
     """
 
     model: nn.Module
@@ -36,41 +42,101 @@ class Call:
     is_exact: bool
     dim: int
     name: str = "forward"
+    is_wrapped_by_us: bool = False
+
+
+@dataclass
+class Visits:
+    """The ways to several devices that one run has come to.
+
+    Attributes:
+        stays_on_one_device: it must take none of them.
+        devices_of_the_functional: those that it has asked of ``torch.nn.parallel.data_parallel``.
+        has_reached_our_forward: the forward of a subclass has called ``DataParallel``'s.
+    """
+
+    stays_on_one_device: bool = False
+    devices_of_the_functional: Sequence[torch.device] = ()
+    has_reached_our_forward: bool = False
+
+
+visits: ContextVar[Visits | None] = ContextVar("visits", default=None)
+
+
+def stays_on_one_device() -> bool:
+    """Whether this is the run to compare with, in which no call of a module may be shared out."""
+    return (current := visits.get()) is not None and current.stays_on_one_device
 
 
 def call_of(model: nn.Module, args: Any, kwargs: Any, exactly: bool | None = None) -> Call:
-    """The forward of a wrapper, or of a model with wrappers in it. A framework has decided ``exactly`` already."""
-    wrappers = wrappers_in(model)
-    ids = max((wrapper.device_ids for wrapper in wrappers), key=len)
-    devices = _torch.devices_of(ids) if ids else []
+    """The forward of a wrapper, or of a model with wrappers in it.
+
+    Any other model runs as the option ``devices`` would run it, or else is wrapped for all devices. A framework has
+    decided ``exactly`` already.
+    """
+    if not (wrappers := wrappers_in(model)):
+        if placement := without_wrapper.placement_for(model):
+            run = functools.partial(without_wrapper.run, placement, type(model).__call__)
+            return call_by(run, model, "forward", args, kwargs, placement, is_exact=True)
+        return dataclasses.replace(call_of(_wrapped_for_all_devices(model), args, kwargs), is_wrapped_by_us=True)
+    devices = max(map(devices_in_use, wrappers), key=len)
     wants_exact = options.current is not None and options.value_of("mode") == "exact" if exactly is None else exactly
     is_exact = wants_exact and not any(map(is_written_for_replicas, wrappers))
-    # Stock's scatter moves all CPU tensors, also on one device. An exact call leaves some where they are.
-    needs_scatter = not is_exact and any(tensor.is_cpu for tensor in tensors_among((args, kwargs)))
-    is_bare = model is wrappers[0] and not (needs_scatter or has_own_forward(model) or is_written_for_replicas(model))
-    on_all = _forward if exactly is None else functools.partial(run_forward, exactly=exactly)
-    return Call(
-        model,
-        args,
-        kwargs,
-        devices,
-        _bare if is_bare else _on_first_device,
-        on_all,
-        is_exact,
-        wrappers[0].dim if ids else 0,
-    )
+    # With `exactly`, the call has come past the wrapper's hooks and its own forward.
+    adds_code = exactly is None and (has_own_forward(wrappers[0]) or any(vars(model)[name] for name in _torch.HOOKS))
+    if model is wrappers[0] and not (adds_code or is_written_for_replicas(model)):
+        on_one: Run = functools.partial(_without_wrapper, is_exact)
+    else:
+        on_one = _as_it_is if exactly is None else _by_plain_forward
+    on_all = _on_all_devices if exactly is None else functools.partial(run_forward, exactly=exactly)
+    return Call(model, args, kwargs, devices, _alone(on_one), on_all, is_exact, wrappers[0].dim if devices else 0)
+
+
+def call_by(
+    run: Run, model: nn.Module, name: str, args: Any, kwargs: Any, placement: Placement, *, is_exact: bool
+) -> Call:
+    """A call of a model without a wrapper. ``run`` makes it on the placement's devices, for any copy of the model."""
+
+    def on_one_device(twin: nn.Module, args: Any, kwargs: Any) -> Any:
+        if name != "forward":  # a step gets its arguments where the framework has put them
+            return getattr(twin, name)(*args, **kwargs)
+        with on_device_0(args, kwargs, placement.devices[0], moves_all=not is_exact) as (args, kwargs):
+            return twin(*args, **kwargs)
+
+    return Call(model, args, kwargs, placement.devices, _alone(on_one_device), run, is_exact, placement.dim, name)
+
+
+def for_the_functional(call: Call, devices: Sequence[torch.device]) -> Call:
+    """The call of a model that has turned out to use ``data_parallel``, and so needs no wrapper of ours."""
+    if not call.is_wrapped_by_us:
+        return call
+    on_all = functools.partial(_without_wrapper, call.is_exact)
+    return dataclasses.replace(call, devices=devices, on_all_devices=on_all)
+
+
+def idle_devices(call: Call) -> list[torch.device]:
+    """The devices that the model's wrappers list and the machine has, if the model lies on none of them."""
+    wrappers = [wrapper for wrapper in wrappers_in(call.model) if wrapper.device_ids]
+    devices = [device for wrapper in wrappers for device in listed_placement(wrapper).devices if exists(device)]
+    return devices if set(devices).isdisjoint(call.devices) else []
+
+
+def may_divide_unseen(call: Call) -> bool:
+    """Whether a wrapper may run its replicas by means that a trial cannot watch."""
+    wrappers = wrappers_in(call.model)
+    return any(map(is_written_for_replicas, wrappers)) or (not options.current and any(map(has_own_forward, wrappers)))
+
+
+def rows_of(call: Call) -> int | None:
+    """The longest batch axis among the arguments."""
+    tensors = [tensor for tensor in tensors_among((call.args, call.kwargs)) if -tensor.ndim <= call.dim < tensor.ndim]
+    if any(tensor.is_nested for tensor in tensors):
+        return None
+    return max((tensor.shape[call.dim] for tensor in tensors), default=None)
 
 
 def wrappers_in(model: nn.Module) -> list[Any]:
     return [module for module in model.modules() if isinstance(module, _torch.DataParallel)]
-
-
-def wrapped_for_all_devices(model: nn.Module) -> Any:
-    """The model's own device comes first. The wrapper is built around a stand-in, since it may move its module."""
-    first = next((weight.device.index for weight in model.parameters() if not weight.is_cpu), 0)
-    wrapper = _torch.DataParallel(nn.Identity(), sorted(_torch.all_device_ids() or (), key=lambda own: own != first))
-    wrapper.module = model
-    return wrapper
 
 
 def has_own_forward(wrapper: Any) -> bool:
@@ -78,24 +144,61 @@ def has_own_forward(wrapper: Any) -> bool:
     return any("forward" in vars(owner) for owner in (wrapper, *subclasses))
 
 
-def _forward(model: Any, args: Any, kwargs: Any) -> Any:
-    for wrapper in wrappers_in(model) if options.current is None else ():
-        if not is_written_for_replicas(wrapper):
+def _wrapped_for_all_devices(model: nn.Module) -> Any:
+    """A wrapper over all devices, with the model's own first.
+
+    It is built around a stand-in, since it may move its module.
+    """
+    first = next((weight.device.index for weight in model.parameters() if not weight.is_cpu), 0)
+    wrapper = _torch.DataParallel(
+        nn.Identity(), sorted(_torch.all_device_ids() or (), key=lambda index: index != first)
+    )
+    wrapper.module = model
+    return wrapper
+
+
+def _on_all_devices(model: Any, args: Any, kwargs: Any) -> Any:
+    for wrapper in wrappers_in(model):
+        if options.current is None and not is_written_for_replicas(wrapper):
             wrapper.parallel_apply = functools.partial(_stock_apply, wrapper)
+        elif options.current is not None and has_own_forward(wrapper):
+            set_driver(wrapper, _noted_forward)
     return model(*args, **kwargs)
 
 
 def _stock_apply(wrapper: Any, replicas: Sequence[nn.Module], args: Any, kwargs: Any) -> Any:
-    """With dp_patch disabled, stock's threads must be told about the comparison."""
+    """Stock's ``parallel_apply``, with its threads told about the comparison. For when dp_patch is disabled."""
     return _torch.DataParallel.parallel_apply(wrapper, jobs.observed(replicas), args, kwargs)
 
 
-def _on_first_device(model: Any, args: Any, kwargs: Any) -> Any:
-    for wrapper in wrappers_in(model):
-        wrapper.device_ids = wrapper.device_ids[:1]
+def _noted_forward(wrapper: Any, args: Any, kwargs: Any) -> Any:
+    if current := visits.get():
+        current.has_reached_our_forward = True
+    return run_forward(wrapper, args, kwargs, exactly=options.value_of("mode") == "exact")
+
+
+def _alone(run: Run) -> Run:
+    """Make ``run`` keep every wrapper in the model, and the functional form, on its first device."""
+
+    def run_alone(model: Any, args: Any, kwargs: Any) -> Any:
+        if current := visits.get():
+            current.stays_on_one_device = True
+        for wrapper in wrappers_in(model):
+            wrapper.device_ids = wrapper.device_ids[:1]
+        return run(model, args, kwargs)
+
+    return run_alone
+
+
+def _as_it_is(model: Any, args: Any, kwargs: Any) -> Any:
     return model(*args, **kwargs)
 
 
-def _bare(wrapper: Any, args: Any, kwargs: Any) -> Any:
-    args, kwargs = bring_to_device_0((args, kwargs), wrapper.src_device_obj)
-    return wrapper.module(*args, **kwargs)
+def _by_plain_forward(wrapper: Any, args: Any, kwargs: Any) -> Any:
+    return _torch.DataParallel.forward(wrapper, *args, **kwargs)
+
+
+def _without_wrapper(is_exact: bool, wrapper: Any, args: Any, kwargs: Any) -> Any:
+    """Stock's scatter moves all CPU tensors, also on one device. An exact call leaves some where they are."""
+    with on_device_0(args, kwargs, devices_in_use(wrapper)[0], moves_all=not is_exact) as (args, kwargs):
+        return wrapper.module(*args, **kwargs)

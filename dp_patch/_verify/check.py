@@ -1,95 +1,147 @@
 """One comparison, from top to bottom."""
 
-import dataclasses
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
 
 from dp_patch import _torch
 from dp_patch._common import warnings
-from dp_patch._common.arguments import tensors_among
-from dp_patch._common.values import is_tensor
 from dp_patch._verify import report
-from dp_patch._verify.calls import Call
+from dp_patch._verify.calls import Call, may_divide_unseen, rows_of
+from dp_patch._verify.comparison import Comparison
 from dp_patch._verify.copies import CannotCopy, free_copies
-from dp_patch._verify.generators import Generators
-from dp_patch._verify.judge import Difference, Judge, precision_of
-from dp_patch._verify.noise import Noise
+from dp_patch._verify.judge import Difference
+from dp_patch._verify.noise import Generators
 from dp_patch._verify.report import Verdict
-from dp_patch._verify.trace import Culprit, Trace
-from dp_patch._verify.trial import run_trial
+from dp_patch._verify.trace import Culprit
+from dp_patch._verify.trial import CallFailed, Trial
 
-_NOISE_NOT_ROUNDING = 0.1  # of an output's scale
+# Of the nudges. Strong ones could hide a fault, so they wait until float64 has shown that there is none in the logic.
+_GENTLE, _FURTHER, _STRONG = (1,), (2, 2), (2, 2, 4)
+_NOT_COMPARABLE = 0.1  # of an output's scale, in this share of its entries
+
+
+class _SecondOpinion(NamedTuple):
+    """The comparison in float64, with its differences beyond rounding and within it."""
+
+    comparison: Comparison
+    faults: list[Difference]
+    rounded: list[Difference]
 
 
 def check(call: Call) -> Verdict:
     if len(call.devices) < 2:
-        remedy = "Give the wrapper two or more device_ids. On one GPU, device_ids=[0, 0] will do."
-        return report.unverified(call, "the call runs on one device anyway", remedy)
-    if _has_one_row(call):
+        return report.has_one_device(call)
+    if rows_of(call) == 1:
         return report.unverified(call, "one row runs on one device", "Verify a batch with a row for each device.")
-    generators, token = Generators(call.devices), warnings.is_rehearsal.set(True)
+    generators = Generators(call.devices)
     try:
-        with _torch.uncompiled():
+        with warnings.rehearsal(), _torch.uncompiled(), _torch.outside_saved_tensor_hooks():
             return _compare(call, generators)
     except CannotCopy as error:
         remedy = "Remove it for this call, or leave it out in the class's __getstate__."
         return report.unverified(call, f"the model cannot be copied: copy.deepcopy fails for {error}", remedy)
-    except Exception as error:
+    except CallFailed as failure:
+        return report.unverified(call, "the call fails on one device", "Make it work there first.", failure.error)
+    except Exception as error:  # under --verify, the program must go on
         if _torch.is_out_of_memory(error):
-            cause = "the batch does not fit on one device, beside a copy of the model and its gradients"
-            return report.unverified(call, cause, "Verify a smaller batch. Two rows for each device are enough.")
-        return report.unverified(call, "the call fails on one device", "Make it work there first.", error)
+            return report.is_too_large(call)
+        return report.unverified(call, "the check itself has failed", report.PLEASE_REPORT, error)
     finally:
-        warnings.is_rehearsal.reset(token)
         generators.restore()
         free_copies()
 
 
-def _has_one_row(call: Call) -> bool:
-    tensors = [own for own in tensors_among((call.args, call.kwargs)) if -own.ndim <= call.dim < own.ndim]
-    return bool(tensors) and all(not own.is_nested and own.shape[call.dim] == 1 for own in tensors)
-
-
 def _compare(call: Call, generators: Generators) -> Verdict:
-    noise = Noise()
-    expected, replay = run_trial(call, call.on_one_device, noise), Noise(noise.record)
-    generators.restore()
+    comparison = Comparison(call, generators)
+    call, expected = comparison.call, comparison.expected
+    if expected.was_divided:
+        return report.divides_by_itself(call)
     try:
-        trial = run_trial(call, call.on_all_devices, replay)
+        trial = comparison.on_all_devices()
+    except CallFailed as failure:
+        return report.fails(call, failure.trial, failure.error)
+
+    differences = comparison.judge.differences(trial)
+    faults = comparison.beyond_rounding(differences, _GENTLE)
+    is_clear = not faults and all(item.is_near_zero for item in differences)
+    is_narrow = comparison.precision in (torch.float16, torch.bfloat16)  # so that a small fault passes for rounding
+    second = _in_float64(comparison, generators) if is_narrow or not is_clear else None
+    if second and second.faults:
+        places = {item[:2] for item in second.faults}
+        shown = [item for item in differences if item[:2] in places] or second.faults
+        return _differs(second.comparison, trial, shown)
+    if second and _may_overflow(comparison):
+        faults = [item for item in faults if item.kind != "gradients" or item.gap.size < torch.inf]
+    if faults := comparison.beyond_rounding(faults, _STRONG if second else _FURTHER, is_capped=bool(second)):
+        return _differs(comparison, trial, faults)
+    return _agrees_if_compared(comparison, second, trial, [item for item in differences if not item.is_near_zero])
+
+
+def _in_float64(first: Comparison, generators: Generators) -> _SecondOpinion | None:
+    """Compare again where rounding is a billion times smaller. None if the model cannot run so."""
+    if first.precision is torch.float64:
+        return None
+    try:
+        comparison = Comparison(first.call, generators, is_wide=True)
+        differences = comparison.judge.differences(comparison.on_all_devices())
+        if comparison.expected.is_differentiated != first.expected.is_differentiated:
+            return None
+        faults = comparison.beyond_rounding(differences, _GENTLE + _FURTHER[:1])
+        rounded = [item for item in differences if not item.is_near_zero]
+        is_blind = not faults and (comparison.without_numbers() or _results(comparison.unrepeatable(rounded)))
+        return None if is_blind else _SecondOpinion(comparison, faults, rounded)
     except Exception as error:
-        if _torch.is_out_of_memory(error):
-            raise
-        return report.fails(call, error)
-    call = dataclasses.replace(call, is_exact=trial.was_exact)
-    if expected.backward_error:
-        expected.gradients.clear()
-        trial.gradients.clear()
-    elif trial.backward_error:
-        return report.fails(call, trial.backward_error)
-    precision = precision_of(call, noise.dtypes)
-    judge = Judge(expected, precision)
-    if differences := judge.differences(trial, strict=True):
-        again = run_trial(call, call.on_one_device, Noise(noise.record), nudge=precision)
-        differences = judge.beyond_spread(differences, again)
-    if differences:
-        culprit = _trace(call, generators, noise, judge) or _owner_of(differences, expected.owners | trial.owners)
-        return report.differs(call, culprit, differences, replay.is_complete)
-    excused = judge.differences(trial)
-    if any(own.kind == "outputs" and own.gap.size > _NOISE_NOT_ROUNDING * own.gap.scale for own in excused):
-        cause = "two runs on one device differ as much, by noise that cannot be repeated"
-        return report.unverified(call, cause, "Turn that noise off, as eval() may, and verify again.")
-    has_gradients = any(map(is_tensor, expected.gradients.values()))
-    return report.agrees(call, has_gradients, excused, judge.unused_weights(trial), expected.backward_error)
+        if isinstance(error, CallFailed) or _torch.is_out_of_memory(error):
+            return None
+        raise
 
 
-def _owner_of(differences: list[Difference], owners: dict[str, str]) -> Culprit:
-    """Backward starts at the last layer."""
+def _differs(comparison: Comparison, trial: Trial, differences: Sequence[Difference]) -> Verdict:
+    culprit = comparison.first_difference() or _owner_of(differences, comparison.expected.owners | trial.owners)
+    return report.differs(comparison.call, trial, culprit, differences, comparison.had_same_noise)
+
+
+def _owner_of(differences: Sequence[Difference], owners: dict[str, str]) -> Culprit:
+    """Blame the module that owns the first difference. Among gradients that is the last, where backward starts."""
     first = differences[-1] if differences[0].kind == "gradients" else differences[0]
     return Culprit(owners.get(first.place, ""), report.describe(first))
 
 
-def _trace(call: Call, generators: Generators, noise: Noise, judge: Judge) -> Culprit | None:
-    """Both runs again, with a hook on every module."""
-    traces = Trace(), Trace()
-    for run, trace in zip((call.on_one_device, call.on_all_devices), traces, strict=True):
-        generators.restore()
-        run_trial(call, run, Noise(noise.record), trace)
-    return traces[1].first_difference(traces[0], judge.describe)
+def _agrees_if_compared(
+    comparison: Comparison, second: _SecondOpinion | None, trial: Trial, rounded: Sequence[Difference]
+) -> Verdict:
+    """No fault was found. That is a pass only if there were results in which one would have shown."""
+    call = comparison.call
+    if not (trial.was_divided or may_divide_unseen(call)):
+        remedy = "Verify a call that passes two or more rows through the wrapper."
+        return report.unverified(call, "this call ran on one device", remedy)
+    compared_in_float64 = ["gradients"] if second and _may_overflow(comparison) else []
+    if blank := [(kind, place) for kind, place in comparison.without_numbers() if kind not in compared_in_float64]:
+        return report.has_no_numbers(call, comparison.expected, blank)
+    if not comparison.has_results():
+        return report.unverified(call, "the call returns nothing and changes nothing", "Return what it computes.")
+    unsettled = second.rounded if second else rounded
+    noisy = (second.comparison if second else comparison).unrepeatable(unsettled)
+    if _results(noisy):
+        return report.is_noisy(call, _results(noisy))
+    if lost := list(filter(_is_lost_in_rounding, unsettled)):
+        return report.is_unstable(call, lost)
+    places = {item[:2] for item in noisy}
+    return report.agrees(comparison, trial, [item for item in rounded if item[:2] not in places], noisy)
+
+
+def _may_overflow(comparison: Comparison) -> bool:
+    """No ``GradScaler`` tunes our mix of the outputs, so its gradients can overflow where the program's do not."""
+    return comparison.precision is torch.float16
+
+
+def _is_lost_in_rounding(difference: Difference) -> bool:
+    gap = difference.gap
+    return difference.kind == "outputs" and gap.size > _NOT_COMPARABLE * gap.scale and gap.share > _NOT_COMPARABLE
+
+
+def _results(differences: Sequence[Difference]) -> list[Difference]:
+    """Without those in state, where a model may keep a time or an address."""
+    return [item for item in differences if item.kind != "state"]

@@ -18,13 +18,17 @@ from dp_patch._replicas.state.hidden import hidden_in
 from dp_patch._replicas.state.module_data import stored_of
 from dp_patch._replicas.tracker import REGISTRIES
 
-# For frameworks: what a module of some class lacks once it is copied. Each gets the module and its copy.
-completers: dict[type, Callable[[Any, Any], None]] = {}
+_completers: dict[type, Callable[[Any, Any], None]] = {}
 _copies: weakref.WeakSet[nn.Module] = weakref.WeakSet()
 
 
 class CannotCopy(Exception):
-    """It names what cannot be copied."""
+    """The model or an argument cannot be copied. The message names the part at fault."""
+
+
+def complete_copies_of(kind: type, complete: Callable[[Any, Any], None]) -> None:
+    """Have ``complete(module, copy)`` supply what a framework's module of this class lacks once it is copied."""
+    _completers[kind] = complete
 
 
 def copy_of(model: nn.Module, args: Any, kwargs: Any) -> tuple[Any, Any, Any]:
@@ -47,7 +51,7 @@ def copy_of(model: nn.Module, args: Any, kwargs: Any) -> tuple[Any, Any, Any]:
     for module, twin in pairs:
         _copy_replicas_values(module, twin, memo)
     _lead_closures_to_the_copy([twin for _, twin in pairs], memo)
-    for kind, complete in completers.items():
+    for kind, complete in _completers.items():
         for module, twin in pairs:
             if isinstance(module, kind):
                 complete(module, twin)
@@ -56,7 +60,7 @@ def copy_of(model: nn.Module, args: Any, kwargs: Any) -> tuple[Any, Any, Any]:
 
 
 def free_copies() -> None:
-    """One that refers to itself would keep its device memory until the next collection."""
+    """Collect the earlier copies. One that refers to itself would keep its device memory until the next collection."""
     if _copies:
         _python.collect_garbage()
         _copies.clear()
@@ -68,10 +72,12 @@ def _without_graphs(model: nn.Module, arguments: Any) -> dict[int, Any]:
     held = [tensor for value in values for tensor in (*tensors_in(value).values(), *hidden_in(value))]
     given = [*tensors_among(arguments), *hidden_in(arguments)]
     memo = {id(tensor): tensor.detach().clone() for tensor in held if _has_graph(tensor)}
-    lazy = (own for own in model.buffers() if isinstance(own, nn.UninitializedBuffer))
-    memo |= {id(own): nn.UninitializedBuffer(device=own.data.device, dtype=own.dtype) for own in lazy}  # type: ignore[call-arg]
+    lazy = (buffer for buffer in model.buffers() if isinstance(buffer, nn.UninitializedBuffer))
+    memo |= {id(buffer): nn.UninitializedBuffer(device=buffer.data.device, dtype=buffer.dtype) for buffer in lazy}  # type: ignore[call-arg]
     with torch.enable_grad():  # an argument stays an inner node, which the forward may edit in place
-        return memo | {id(own): own.detach().clone().requires_grad_().clone() for own in given if _has_graph(own)}
+        return memo | {
+            id(value): value.detach().clone().requires_grad_().clone() for value in given if _has_graph(value)
+        }
 
 
 def _has_graph(value: Any) -> bool:
@@ -97,19 +103,22 @@ def _first_uncopyable(model: nn.Module, args: Any, kwargs: Any) -> str:
 
 
 def _copy_replicas_values(module: nn.Module, twin: nn.Module, memo: dict[int, Any]) -> None:
-    """A deep copy has only what the source shows. Where that is not all, the next call would start from more."""
-    for name, own in stored_of(twin).items():
+    """Give the twin the values that replicas have stored on the module.
+
+    A deep copy has only what the source shows, and the next call may start from more.
+    """
+    for name, copied in stored_of(twin).items():
         stored = stored_of(module)[name]
         if stored.catch_up_with(vars(module)[name]) and all(entry.axis is None for entry in stored.recent):
             for tensor in (*tensors_in(stored.parts).values(), *hidden_in(stored.parts)):
                 if _has_graph(tensor):
                     memo.setdefault(id(tensor), tensor.detach().clone())
             with _torch.outside_inference_mode(grad=False):
-                own.parts = [copy.deepcopy(part, memo) for part in stored.parts]
+                copied.parts = [copy.deepcopy(part, memo) for part in stored.parts]
 
 
 def _lead_closures_to_the_copy(modules: list[nn.Module], memo: dict[int, Any]) -> None:
-    """``deepcopy`` shares functions, with all that they close over."""
+    """Make the copy's closures refer to the copy. ``deepcopy`` shares functions, with all that they close over."""
     tracer = Tracer(lambda node: memo.get(id(node), node) is not node)
     translator = Translator(lambda node: memo[id(node)])
     for attributes in map(vars, modules):

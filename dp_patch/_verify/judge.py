@@ -1,37 +1,29 @@
 """Deciding which gaps between two runs are differences, and which are rounding or noise."""
 
-from collections.abc import Iterator
+import math
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from dp_patch._common.values import MISSING, is_tensor
-from dp_patch._verify.calls import Call
-from dp_patch._verify.trial import Trial
+from dp_patch._verify.trial import KINDS, Trial
 from dp_patch._verify.values import TOLERANCES, Gap, gap_between, largest_entry
 
-# A value that should be zero is all rounding. So a scale counts as at least this, and a gradient's as at least this
-# share of the largest gradient's.
+# A value that should be zero is all rounding. That is likely of one below this, and of a gradient below this share of
+# the largest. So their differences need to be further beyond the spread, and are not worth a word if they are not.
 _SMALLEST_SCALE, _SMALLEST_GRADIENT = 0.01, 0.1
-_TIMES_THE_SPREAD = 10
-_CUDNN_LAYERS = (
-    nn.Conv1d,
-    nn.Conv2d,
-    nn.Conv3d,
-    nn.ConvTranspose1d,
-    nn.ConvTranspose2d,
-    nn.ConvTranspose3d,
-    nn.RNNBase,
-)
+_TIMES_THE_SPREAD, _TIMES_NEAR_ZERO = 4, 30
 
 
 class Difference(NamedTuple):
     """One place at which two runs differ."""
 
-    kind: str  # a field of `Trial`
+    kind: str  # one of `KINDS`
     place: str
     gap: Gap
+    is_near_zero: bool
 
 
 class Judge:
@@ -39,57 +31,47 @@ class Judge:
 
     def __init__(self, expected: Trial, precision: torch.dtype) -> None:
         self._expected, self._least = expected, TOLERANCES[precision]
-        largest = max((largest_entry(own) for own in expected.gradients.values() if is_tensor(own)), default=0.0)
-        self._floors = {"outputs": _SMALLEST_SCALE, "state": _SMALLEST_SCALE, "gradients": _SMALLEST_GRADIENT * largest}
+        largest = max((largest_entry(grad) for grad in expected.gradients.values() if is_tensor(grad)), default=0.0)
+        self._floors = dict.fromkeys(KINDS, _SMALLEST_SCALE) | {"gradients": _SMALLEST_GRADIENT * largest}
 
-    def differences(self, trial: Trial, *, strict: bool = False) -> list[Difference]:
-        """``strict`` takes state at its own dtype: statistics average away the rounding of narrower activations."""
-        return [own for own in self._gaps(trial, strict) if own.gap.is_difference(self._floors[own.kind])]
+    def differences(self, trial: Trial) -> list[Difference]:
+        """The places at which the trial differs by more than the last digits."""
+        places = [(kind, place) for kind in KINDS for place in getattr(self._expected, kind) | getattr(trial, kind)]
+        return [item for item in self._gaps(trial, places) if item.gap.is_difference()]
 
-    def beyond_spread(self, differences: list[Difference], again: Trial) -> list[Difference]:
-        """Those that are far larger than between two runs on one device."""
-        spread = {own[:2]: own.gap.size for own in self._gaps(again, strict=False)}
-        return [own for own in differences if own.gap.size > _TIMES_THE_SPREAD * spread.get(own[:2], 0.0)]
+    def beyond_spread(self, differences: Sequence[Difference], again: Trial, *, is_capped: bool) -> list[Difference]:
+        """The differences that are far larger than those between two runs on one device.
+
+        ``is_capped`` counts none as larger than its value's scale: rounding that leaves no digit can give anything.
+        """
+        spreads, beyond = self._gaps(again, [(item.kind, item.place) for item in differences]), []
+        for item, spread in zip(differences, spreads, strict=True):
+            size = min(item.gap.size, item.gap.scale or math.inf) if is_capped else item.gap.size
+            if size > (_TIMES_NEAR_ZERO if item.is_near_zero else _TIMES_THE_SPREAD) * spread.gap.size:
+                beyond.append(item)
+        return beyond
 
     def describe(self, value: Tensor, expected: Tensor) -> str | None:
-        """None if they agree."""
+        """How a tensor differs from the expected one, in words. None if they agree."""
         gap = gap_between(value, expected, self._least)
         return gap.description if gap.is_difference(_SMALLEST_SCALE) else None
 
     def unused_weights(self, trial: Trial) -> list[str]:
-        """Those that get zeros where one device gives no gradient."""
+        """The weights that get zeros where one device gives no gradient."""
         expected = self._expected.gradients
-        return [place for place, own in trial.gradients.items() if is_tensor(own) and expected.get(place, 0) is None]
+        return [place for place, grad in trial.gradients.items() if is_tensor(grad) and expected.get(place, 0) is None]
 
-    def _gaps(self, trial: Trial, strict: bool) -> Iterator[Difference]:
-        for kind in self._floors:
-            values, expected = getattr(trial, kind), getattr(self._expected, kind)
-            for place in {**expected, **values}:
-                one, other = values.get(place, MISSING), expected.get(place, MISSING)
-                one, other = _with_zeros(one, other) if kind == "gradients" else (one, other)
-                is_strict = strict and kind == "state" and is_tensor(other) and other.numel() > 1
-                yield Difference(kind, place, gap_between(one, other, 0.0 if is_strict else self._least))
+    def _gaps(self, trial: Trial, places: Sequence[tuple[str, str]]) -> Iterator[Difference]:
+        for kind, place in places:
+            one, other = getattr(trial, kind).get(place, MISSING), getattr(self._expected, kind).get(place, MISSING)
+            one, other = _with_zeros(one, other) if kind == "gradients" else (one, other)
+            # Statistics average away the rounding of narrower activations, so state counts at its own dtype.
+            is_strict = kind == "state" and is_tensor(other) and other.numel() > 1
+            gap = gap_between(one, other, min(self._least, TOLERANCES[torch.float32]) if is_strict else self._least)
+            yield Difference(kind, place, gap, not gap.is_difference(self._floors[kind]))
 
 
 def _with_zeros(one: Any, other: Any) -> tuple[Any, Any]:
     if one is None and is_tensor(other):
         return torch.zeros_like(other), other
     return (one, torch.zeros_like(one)) if other is None and is_tensor(one) else (one, other)
-
-
-def precision_of(call: Call, dtypes: set[torch.dtype]) -> torch.dtype:
-    """The coarsest dtype in a run's arithmetic."""
-    used = {weight.dtype for weight in call.model.parameters()} | (dtypes & {torch.float16, torch.bfloat16})
-    if _may_use_tf32(call):
-        used.add(torch.float16)  # which has as many digits
-    return max(used & TOLERANCES.keys(), key=TOLERANCES.__getitem__, default=torch.float64)
-
-
-def _may_use_tf32(call: Call) -> bool:
-    if torch.version.cuda is None or torch.cuda.get_device_capability(call.devices[0]) < (8, 0):
-        return False
-    uses_cudnn = any(isinstance(module, _CUDNN_LAYERS) for module in call.model.modules())
-    try:
-        return bool(torch.backends.cuda.matmul.allow_tf32 or (uses_cudnn and torch.backends.cudnn.allow_tf32))
-    except RuntimeError:  # the program has chosen a precision by torch's newer settings
-        return True

@@ -41,17 +41,13 @@ class Trace:
     def __init__(self) -> None:
         self._tensors: dict[Event, dict[int, dict[str, Tensor]]] = defaultdict(dict)
         self._running: dict[Event, str] = {}
-        self._thread, self._is_on = _Thread(), True
+        self._thread = _Thread()
 
     def watch(self, model: nn.Module) -> None:
         for path, module in named_modules(model):
             if not _torch.is_scripted(type(module)):
                 module.register_forward_pre_hook(functools.partial(self._enter, path))
                 module.register_forward_hook(functools.partial(self._leave, path))
-
-    def stop(self) -> None:
-        """Before a checkpoint runs its modules again."""
-        self._is_on = False
 
     @contextlib.contextmanager
     def replica(self, rank: int) -> Iterator[None]:
@@ -65,9 +61,11 @@ class Trace:
 
     def first_difference(self, expected: "Trace", differs: Callable[[Tensor, Tensor], str | None]) -> Culprit | None:
         for event, reference in expected._tensors.items():
-            shards = [own for _, own in sorted(self._tensors.get(event, {}).items())]
-            for place, whole in reference[0].items() if shards else ():
-                for value in _candidates([own.get(place) for own in shards], whole):
+            shards = [shard for _, shard in sorted(self._tensors.get(event, {}).items())]
+            if not shards:
+                continue
+            for place, whole in reference[0].items():
+                for value in _candidates([shard.get(place) for shard in shards], whole):
                     if description := differs(value, whole):
                         subject = f"what it passes to `{event.path}`" if event.is_entry else "its output"
                         return Culprit(expected._running[event], f"{subject} {description}")
@@ -84,11 +82,10 @@ class Trace:
 
     def _note(self, path: str, is_entry: bool, value: Any) -> None:
         thread = self._thread
-        if self._is_on:
-            event = Event(path, is_entry, thread.counts[path, is_entry])
-            thread.counts[path, is_entry] += 1
-            self._running[event] = thread.running[-1]
-            self._tensors[event][thread.rank] = {place: own for place, own in flattened("", value) if is_tensor(own)}
+        event = Event(path, is_entry, thread.counts[path, is_entry])
+        thread.counts[path, is_entry] += 1
+        self._running[event] = thread.running[-1]
+        self._tensors[event][thread.rank] = {place: item for place, item in flattened("", value) if is_tensor(item)}
 
 
 def _candidates(parts: Sequence[Tensor | None], whole: Tensor) -> list[Tensor]:
@@ -101,6 +98,6 @@ def _candidates(parts: Sequence[Tensor | None], whole: Tensor) -> list[Tensor]:
 
 
 def named_modules(model: nn.Module) -> list[tuple[str, nn.Module]]:
-    """By their paths within the wrapped module. Wrappers are left out."""
+    """The modules by their paths within the wrapped module. Wrappers are left out."""
     inner = model.module if isinstance(model, _torch.DataParallel) else model
     return [(path, module) for path, module in inner.named_modules() if not isinstance(module, _torch.DataParallel)]

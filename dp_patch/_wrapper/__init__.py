@@ -1,1 +1,1 @@
-"""What ``DataParallel`` gains: a forward that picks the way, the model's attributes, and its checkpoints."""
+"""What ``DataParallel`` gains: a forward that picks devices and way, and the model's names, keys and programs."""

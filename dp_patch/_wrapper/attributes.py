@@ -1,4 +1,4 @@
-"""The model's attributes and methods, through its wrapper."""
+"""The model's attributes, methods and items, through its wrapper."""
 
 import contextlib
 import functools
@@ -13,7 +13,9 @@ from torch import nn
 
 from dp_patch import _python, _torch
 from dp_patch._common.values import MISSING
-from dp_patch._wrapper import forward
+from dp_patch._wrapper import forward, machine
+
+_OF_CONTAINERS = ("__len__", "__getitem__", "__setitem__", "__delitem__")
 
 _standing_alone: ContextVar[tuple[int, ...]] = ContextVar("standing_alone", default=())  # ids of wrappers
 # For each wrapper: the functions that run its model's methods as exact calls, by the method's function.
@@ -50,13 +52,43 @@ def delete_attribute(wrapper: Any, name: str) -> None:
 
 
 def list_attributes(wrapper: Any) -> list[str]:
-    model = vars(wrapper).get(_torch.CHILDREN, {}).get("module")
-    models = (name for name in (dir(model) if model is not None else ()) if _model_behind(wrapper, name) is not None)
-    return sorted({*nn.Module.__dir__(wrapper), *models})
+    names = {name for name in nn.Module.__dir__(wrapper) if name not in _OF_CONTAINERS or hasattr(wrapper, name)}
+    if (model := _model_of(wrapper)) is not None:
+        shown = (name for name in dir(model) if _model_behind(wrapper, name) is not None)
+        # The tracer would compile such a method as the wrapper's own.
+        names.update(name for name in shown if not _torch.is_exported_method(type(model), name))
+    return sorted(names)
+
+
+class _NoContainerError(TypeError, AttributeError):
+    """``len()`` and indexing must raise the first, as in stock, and ``hasattr`` goes by the second."""
+
+
+class _ContainerMethod:
+    """A special method that a wrapper has only if its model does. Python looks for those on the type."""
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+
+    def __get__(self, wrapper: Any, owner: type | None = None) -> Any:
+        if wrapper is None:
+            return self
+        if (inherited := getattr(super(_torch.DataParallel, wrapper), self._name, None)) is not None:
+            return inherited  # from a later base of a subclass
+        model = _model_of(wrapper)
+        if hasattr(type(model), self._name) and (method := getattr(model, self._name, None)) is not None:
+            return method
+        raise _NoContainerError(f"{type(wrapper).__name__} has no {self._name}, since its model has none")
+
+
+def _is_true(wrapper: Any) -> bool:
+    """Without this, ``if model:`` would ask for the length."""
+    inherited = getattr(super(_torch.DataParallel, wrapper), "__bool__", None)
+    return True if inherited is None else bool(inherited())
 
 
 def _apply(wrapper: Any, fn: Callable[[nn.Module], Any]) -> Any:
-    """It visits the model itself, so what it does to the wrapper must not reach the model again."""
+    """``Module.apply``. It visits the model itself, so what it does to the wrapper must not reach the model again."""
 
     def visit(module: nn.Module) -> None:
         with _alone(wrapper) if module is wrapper else contextlib.nullcontext():
@@ -66,7 +98,7 @@ def _apply(wrapper: Any, fn: Callable[[nn.Module], Any]) -> Any:
 
 
 def _registering(name: str) -> Callable[..., Any]:
-    """These methods refuse a name that seems to be taken."""
+    """Make a ``Module`` method that sees only the wrapper's names. It would refuse one of the model's as taken."""
 
     @functools.wraps(getattr(nn.Module, name))
     def method(wrapper: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -90,18 +122,21 @@ def _model_behind(wrapper: Any, name: str) -> Any:
     """The model, unless the name is one that it must not answer for the wrapper."""
     if (name.startswith("__") and name.endswith("__")) or name.startswith(_torch.OWN_MARKS):
         return None
-    if id(wrapper) in _standing_alone.get():
-        return None
     # A property of a subclass gets here if it raises an AttributeError.
-    return None if hasattr(type(wrapper), name) else vars(wrapper).get(_torch.CHILDREN, {}).get("module")
+    return None if hasattr(type(wrapper), name) else _model_of(wrapper)
+
+
+def _model_of(wrapper: Any) -> Any:
+    """The model, or None while the wrapper has none or stands alone."""
+    return None if id(wrapper) in _standing_alone.get() else vars(wrapper).get(_torch.CHILDREN, {}).get("module")
 
 
 def _owner_of(wrapper: Any, name: str) -> Any:
     """The model, if a write to this name is meant for it."""
-    model, own = _model_behind(wrapper, name), vars(wrapper)
-    if model is None or name in own or _torch.IS_REPLICA in own or _is_written_by_itself(wrapper):
+    model, attributes = _model_behind(wrapper, name), vars(wrapper)
+    if model is None or name in attributes or _torch.IS_REPLICA in attributes or _is_written_by_itself(wrapper):
         return None
-    is_registered = any(name in own[table] for table in (_torch.PARAMETERS, _torch.BUFFERS, _torch.CHILDREN))
+    is_registered = any(name in attributes[table] for table in (_torch.PARAMETERS, _torch.BUFFERS, _torch.CHILDREN))
     is_the_models = inspect.getattr_static(model, name, MISSING) is not MISSING or hasattr(model, name)
     return model if is_the_models and not is_registered else None
 
@@ -116,17 +151,18 @@ def _is_written_by_itself(wrapper: Any) -> bool:
 
 
 def _is_its_method_already(model: nn.Module, name: str, value: Any) -> bool:
-    """As in ``dp.generate = dp.module.generate``, which programs written for stock do."""
+    """Whether this assignment changes nothing, as ``dp.generate = dp.module.generate`` in a program for stock."""
     return type(value) is MethodType and name not in vars(model) and value == getattr(model, name)
 
 
 def _is_read_only(model: nn.Module, name: str) -> bool:
-    """Such as ``device``, which programs written for stock put on the wrapper."""
+    """Whether it is a property without a setter, such as ``device``, which programs for stock put on the wrapper."""
     attribute = inspect.getattr_static(type(model), name, None)
     return isinstance(attribute, property) and attribute.fset is None
 
 
 def _on_every_device(wrapper: Any, method: MethodType) -> Any:
+    """The model's method as an exact call, where the wrapper and the mode allow that."""
     if len(wrapper.device_ids) < 2 or not forward.steps_are_exact() or forward.is_written_for_replicas(wrapper):
         return method
 
@@ -140,7 +176,7 @@ def _on_every_device(wrapper: Any, method: MethodType) -> Any:
 
 
 def _as_exact_call(function: Callable[..., Any], wrapper: Any) -> Callable[..., Any]:
-    reference, placement = weakref.ref(wrapper), forward.placement_of(wrapper)._replace(no_sync=False)
+    reference, listed = weakref.ref(wrapper), machine.listed_placement(wrapper)._replace(no_sync=False)
 
     @functools.wraps(function)
     def call(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
@@ -149,7 +185,7 @@ def _as_exact_call(function: Callable[..., Any], wrapper: Any) -> Callable[..., 
             return method(*args, **kwargs)
         if alive is not None and (alive.module is module or module in alive.module.modules()):
             return forward.call_method(alive.module, method, args, kwargs, forward.placement_of(alive))
-        return forward.call_method(module, method, args, kwargs, placement)
+        return forward.call_method(module, method, args, kwargs, machine.fitted_for_method(listed, module))
 
     return call
 
@@ -159,6 +195,9 @@ METHODS = {
     "__setattr__": set_attribute,
     "__delattr__": delete_attribute,
     "__dir__": list_attributes,
+    # No `__iter__`: programs tell a model from a list of models by that. A loop falls back on `__getitem__`.
+    **{name: _ContainerMethod(name) for name in _OF_CONTAINERS},
+    "__bool__": _is_true,
     "apply": _apply,
     **{name: _registering(name) for name in ("add_module", "register_buffer", "register_parameter")},
 }

@@ -21,16 +21,17 @@ def load_state_dict(
 
 
 def _fitted(state: Mapping[str, Any], module: nn.Module) -> Mapping[str, Any]:
-    """Keys are renamed only if none matches as it is, and some do afterwards."""
+    """Add or remove the prefix, if no key matches the module as it is and some do afterwards."""
     renamings = [_without_prefix] * any(key.startswith(_PREFIX) for key in state)
     renamings += [_with_prefix] * isinstance(module, _torch.DataParallel)
     if not renamings:
         return state
     tensors = chain(module.named_parameters(remove_duplicate=False), module.named_buffers(remove_duplicate=False))
-    own = {name for name, _ in tensors}
-    for rename in renamings if own.isdisjoint(state) else ():
-        if not own.isdisjoint(map(rename, state)):
-            return _renamed(state, rename)
+    names = {name for name, _ in tensors}
+    if names.isdisjoint(state):
+        for rename in renamings:
+            if not names.isdisjoint(map(rename, state)):
+                return _renamed(state, rename)
     return state
 
 

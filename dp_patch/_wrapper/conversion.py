@@ -7,29 +7,30 @@ from torch import nn
 
 from dp_patch import _torch
 from dp_patch._common import warnings
-from dp_patch._replicas import parameter
-from dp_patch._replicas.pool import all_pools, live
+from dp_patch._record import all_records
+from dp_patch._replicas import parameter, pool
 from dp_patch._replicas.replica_dicts import is_replica
 from dp_patch._transport import held
 
 
 def apply(wrapped: Callable[..., Any], module: nn.Module, /, fn: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """Convert a module's tensors. Held gradients are delivered first, and a model that leaves device 0 is released."""
     if is_replica(module):
         parameter.convert(module, fn)
         attributes = vars(module)
         # torch would take these for leaves, and move them off their replica's device.
-        own, attributes[_torch.PARAMETERS] = attributes[_torch.PARAMETERS], {}
+        parameters, attributes[_torch.PARAMETERS] = attributes[_torch.PARAMETERS], {}
         try:
             return wrapped(module, fn, *args, **kwargs)
         finally:
-            attributes[_torch.PARAMETERS] = own
+            attributes[_torch.PARAMETERS] = parameters
 
-    pools = [pool for pool in all_pools() if id(module) in pool.members] if live else ()
+    records = [record for record in all_records() if id(module) in record.members]
     held.deliver_for(module.parameters(recurse=False))  # while they still have the device and dtype of the shares
     result = wrapped(module, fn, *args, **kwargs)
-    for pool in pools:
+    for record in records:
         tensors = (*module.parameters(recurse=False), *module.buffers(recurse=False))
-        if id(module) in pool.members and any(tensor.device not in pool.devices[:1] for tensor in tensors):
+        if id(module) in record.members and any(tensor.device not in record.devices[:1] for tensor in tensors):
             with warnings.Postponed():
-                pool.release(left_device=True)
+                pool.release(record, left_device=True)
     return result

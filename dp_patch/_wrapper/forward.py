@@ -1,5 +1,6 @@
 """What replaces ``DataParallel.forward`` and ``data_parallel``: it picks the way in which a call is run."""
 
+import contextlib
 import weakref
 from collections.abc import Callable, Sequence
 from itertools import takewhile
@@ -9,18 +10,21 @@ from torch import nn
 
 from dp_patch import _torch
 from dp_patch._common import options
+from dp_patch._common.arguments import map_arguments
 from dp_patch._common.placement import Placement, check_devices
 from dp_patch._common.values import identical
-from dp_patch._exact.arguments import bring_to_device_0
+from dp_patch._common.warnings import EXACT_REMEDY, advising, exact_remedy
+from dp_patch._exact.arguments import on_device_0
 from dp_patch._exact.call import call as exact_call
 from dp_patch._exact.model import Model
 from dp_patch._exact.scope import current_mode
 from dp_patch._patching import without_our_wrapper
 from dp_patch._replicas import by_steps
 from dp_patch._replicas.call import call as call_on_replicas
-from dp_patch._replicas.pool import pool_of
 from dp_patch._replicas.replica_dicts import is_replica
 from dp_patch._replicas.running import current_replica
+from dp_patch._wrapper import machine, one_device
+from dp_patch._wrapper.construction import needing_a_module
 from dp_patch._wrapper.no_sync import is_inside_no_sync
 
 Wrapper: TypeAlias = "nn.DataParallel[Any]"
@@ -29,33 +33,73 @@ _STEPS = ("scatter", "replicate", "parallel_apply", "gather")
 _FUNCTIONS = ("scatter_kwargs", "replicate", "parallel_apply", "gather")
 _last_stock_steps: list[Any] = []
 
-# For the wrappers that a framework calls: what does so in place of the forward. None may refer to its wrapper.
+# What a framework runs in place of a wrapper's forward. It must not refer to that wrapper.
 Driver = Callable[[Wrapper, tuple[Any, ...], dict[str, Any]], Any]
-drivers: weakref.WeakKeyDictionary[nn.Module, Driver] = weakref.WeakKeyDictionary()
-# For `--verify`: it gets what `run_forward` is about to do.
-observer: Callable[[Wrapper, tuple[Any, ...], dict[str, Any], bool], None] | None = None
+# Gets the arguments of `run_forward` before each call.
+Observer = Callable[[Wrapper, tuple[Any, ...], dict[str, Any], bool], None]
+_drivers: weakref.WeakKeyDictionary[nn.Module, Driver] = weakref.WeakKeyDictionary()
+_observers: list[Observer] = []
+
+
+def set_driver(wrapper: Wrapper, driver: Driver) -> None:
+    _drivers[wrapper] = driver
+
+
+def remove_driver(wrapper: Wrapper) -> None:
+    _drivers.pop(wrapper, None)
+
+
+def has_driver(wrapper: Wrapper) -> bool:
+    return wrapper in _drivers
+
+
+def add_observer(observer: Observer) -> None:
+    _observers.append(observer)
+
+
+def forward(wrapped: Callable[..., Any], wrapper: Wrapper, /, *args: Any, **kwargs: Any) -> Any:
+    if _torch.is_exporting_strictly() and not one_device.has_own_scatter(wrapper):
+        return wrapper.module(*args, **kwargs)  # the compiler reads this, and could not follow the rest
+    return _forward(wrapped, wrapper, args, kwargs)
 
 
 @_torch.hidden_from_compiler
-def forward(wrapped: Callable[..., Any], wrapper: Wrapper, /, *args: Any, **kwargs: Any) -> Any:
+def _forward(wrapped: Callable[..., Any], wrapper: Wrapper, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    model = wrapper.module
+    if not isinstance(model, nn.Module):
+        with needing_a_module(model):
+            return wrapped(wrapper, *args, **kwargs)
     if wrapper.device_ids and is_replica(wrapper):
-        return wrapper.module(*args, **kwargs)  # nested: the outer wrapper has split the batch already
-    if len(wrapper.device_ids) < 2:
+        return model(*args, **kwargs)  # nested: the outer wrapper has split the batch already
+    if len(wrapper.device_ids) < 2 and not _torch.is_recorded(model) and _suits_stock(wrapper, model):
         return wrapped(wrapper, *args, **kwargs)
     with _torch.profiled("DataParallel.forward"):
-        if drivers and wrapper in drivers:
-            return drivers[wrapper](wrapper, args, kwargs)
+        if _drivers and wrapper in _drivers:
+            return _drivers[wrapper](wrapper, args, kwargs)
         return run_forward(wrapper, args, kwargs, exactly=_wants_exact())
 
 
 def run_forward(wrapper: Wrapper, args: tuple[Any, ...], kwargs: dict[str, Any], *, exactly: bool) -> Any:
-    if observer is not None:
+    model = wrapper.module
+    if _torch.is_recorded(model):
+        return one_device.record(wrapper, args, kwargs)
+    listed = machine.listed_placement(wrapper)
+    placement = machine.fitted(listed, model)
+    if placement is not listed:
+        machine.warn_of_changes(listed, placement, model)
+    if len(placement.devices) < 2:
+        return one_device.call(wrapper, args, kwargs, placement)
+    for observer in _observers:
         observer(wrapper, args, kwargs, exactly)
     if exactly and not is_written_for_replicas(wrapper):
-        return _forward_exactly(wrapper.module, args, kwargs, placement_of(wrapper))
+        return _forward_exactly(model, args, kwargs, placement)
     if _has_stock_steps(wrapper):
-        return call_on_replicas(wrapper.module, None, args, kwargs, placement_of(wrapper))
-    return by_steps.forward(wrapper, args, kwargs, is_inside_no_sync(wrapper))
+        return call_on_replicas(model, None, args, kwargs, placement)
+    with (
+        advising(exact_remedy() if is_written_for_replicas(wrapper) else EXACT_REMEDY),
+        contextlib.nullcontext(wrapper) if placement is listed else machine.wrapper_for(wrapper, placement) as fitting,
+    ):
+        return by_steps.forward(fitting, args, kwargs, placement.no_sync)
 
 
 @_torch.hidden_from_compiler
@@ -69,41 +113,63 @@ def data_parallel(
     dim: int = 0,
     module_kwargs: dict[str, Any] | None = None,
 ) -> Any:
+    if not isinstance(module, nn.Module):
+        with needing_a_module(module):
+            return wrapped(module, inputs, device_ids, output_device, dim, module_kwargs)
     ids = (_torch.all_device_ids() if device_ids is None else device_ids) if _wants_exact() else None
     if not ids or len(ids) < 2 or is_replica(module):
-        return wrapped(module, inputs, device_ids, output_device, dim, module_kwargs)
+        with advising(EXACT_REMEDY):
+            return wrapped(module, inputs, device_ids, output_device, dim, module_kwargs)
     args = inputs if isinstance(inputs, tuple) else () if inputs is None else (inputs,)
     placement = Placement(tuple(_torch.devices_of(ids)), dim, output_device)
     return _forward_exactly(module, args, module_kwargs or {}, placement)
 
 
+def scatter(wrapped: Callable[..., Any], wrapper: Wrapper, /, inputs: Any, kwargs: Any, device_ids: Any) -> Any:
+    """Replace the wrapper's ``scatter``, for subclasses with a forward or a scatter of their own.
+
+    Such a forward uses as many of its devices as there are shards, so it can do without the last ones.
+    """
+    if len(device_ids) == 1 and _torch.is_recording():  # stock's would put a call into Python in the program
+        inputs, kwargs = map_arguments(one_device.mover_to(_torch.devices_of(device_ids)[0]), (inputs, kwargs or {}))
+        return (inputs,), (kwargs,)
+    if len(device_ids) > 1 and "src_device_obj" in vars(wrapper):  # a subclass need not have run stock's `__init__`
+        devices = _torch.devices_of(device_ids, wrapper.src_device_obj.type)
+        count = sum(map(machine.exists, devices))
+        if 0 < count < len(devices) and all(map(machine.exists, devices[:count])):
+            machine.warn_of_missing(devices, wrapper.module)
+            device_ids = device_ids[:count]
+    return wrapped(wrapper, inputs, kwargs, device_ids)
+
+
 def replicate(wrapped: Callable[..., Any], wrapper: Wrapper, /, *args: Any, **kwargs: Any) -> Any:
-    """The wrapper's method, for subclasses with a forward of their own."""
+    """Replace the wrapper's ``replicate``, for subclasses with a forward of their own."""
     request = by_steps.Request(None, getattr(wrapper, "dim", 0), is_inside_no_sync(wrapper))
     return by_steps.with_request(request, wrapped, wrapper, *args, **kwargs)
 
 
 @_torch.hidden_from_compiler
 def call_method(module: nn.Module, method: Callable[..., Any], args: Any, kwargs: Any, placement: Placement) -> Any:
-    """Any function that uses ``module``, as an exact call. Where that cannot be, it runs as it is.
+    """Run any function that uses ``module`` as an exact call. Where that cannot be, it runs as it is.
 
     It gets its arguments where its caller has put them, and returns on device 0.
     """
-    if current_replica() is not None or current_mode() is not None:
+    is_nested = current_replica() is not None or current_mode() is not None
+    if is_nested or len(placement.devices) < 2 or _torch.is_recorded(module):
         return method(*args, **kwargs)
     model = Model.of(module)
     if not any(weight.device == placement.devices[0] for weight in model.weights()):
         return method(*args, **kwargs)
-    return _call_exactly(model, method, args, kwargs, placement._replace(output_device=None))
+    return exact_call(model, method, args, kwargs, placement._replace(output_device=None))
 
 
 def placement_of(wrapper: Wrapper) -> Placement:
-    devices = tuple(_torch.devices_of(wrapper.device_ids, wrapper.src_device_obj.type))
-    return Placement(devices, wrapper.dim, wrapper.output_device, is_inside_no_sync(wrapper))
+    """Where a method of the wrapper's model runs."""
+    return machine.fitted_for_method(machine.listed_placement(wrapper), wrapper.module)
 
 
 def steps_are_exact() -> bool:
-    """For frameworks' steps, and the wrapper's other methods."""
+    """Whether frameworks' steps, and methods of the model other than ``forward``, run as exact calls."""
     return options.current is not None and options.value_of("mode") != "replicas"
 
 
@@ -114,12 +180,23 @@ def is_written_for_replicas(wrapper: Wrapper) -> bool:
     subclasses = takewhile(lambda kind: kind is not _torch.DataParallel, type(wrapper).__mro__)
     stock = vars(_torch.DataParallel)
     return any(
-        own.get(name, stock[name]) is not stock[name] for own in map(vars, (wrapper, *subclasses)) for name in _STEPS
+        namespace.get(name, stock[name]) is not stock[name]
+        for namespace in map(vars, (wrapper, *subclasses))
+        for name in _STEPS
     )
 
 
+def _suits_stock(wrapper: Wrapper, model: nn.Module) -> bool:
+    """Whether a wrapper with at most one device finds that device, with the model on it."""
+    if not wrapper.device_ids:
+        return True
+    device, weight = wrapper.src_device_obj, _torch.first_weight_of(model)
+    is_there = machine.exists(device) if weight is None else weight.device == device
+    return is_there and wrapper.device_ids[0] in (device.index, device)
+
+
 def _has_stock_steps(wrapper: Wrapper) -> bool:
-    """Whether nobody, other libraries included, expects to see them called."""
+    """Whether scatter, replicate, parallel_apply and gather are all torch's, so nobody expects to see them called."""
     steps = [vars(_torch.DataParallel)[name] for name in _STEPS]
     steps += map(vars(_torch.parallel_module("data_parallel")).get, _FUNCTIONS)
     steps.append(_torch.parallel_module("scatter_gather").scatter)
@@ -141,11 +218,5 @@ def _forward_exactly(module: nn.Module, args: Any, kwargs: Any, placement: Place
         return module(*args, **kwargs)  # nested: the outer call shares this out too
     model = Model.of(module)
     check_devices(model.weights(), device_0)
-    args, kwargs = bring_to_device_0((args, kwargs), device_0)
-    return _call_exactly(model, module, args, kwargs, placement)
-
-
-def _call_exactly(model: Model, function: Callable[..., Any], args: Any, kwargs: Any, placement: Placement) -> Any:
-    pool = pool_of(model.source)
-    pool.note_exact_call(model.modules, placement.devices)
-    return exact_call(model, pool.channel, function, args, kwargs, placement)
+    with on_device_0(args, kwargs, device_0) as (args, kwargs):
+        return exact_call(model, module, args, kwargs, placement)

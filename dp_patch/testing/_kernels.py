@@ -42,6 +42,7 @@ def _describe(operator: Any) -> tuple[Callable[..., Any], bool, bool]:
     is_missing = name in _CUDA_ONLY and not torch._C._dispatch_has_kernel_for_dispatch_key(name, "CPU")
     # torch 2.1 hands us the number in `x | 1` as it is, but will not take it back for the same overload.
     kernel = operator.overloadpacket if name.startswith("aten::bitwise_") else operator
+    kernel = _histogram if operator is torch.ops.aten.histc.default else kernel
     return (
         _CUDA_ONLY[name] if is_missing else kernel,
         torch.Tag.nondeterministic_seeded in operator.tags,
@@ -90,6 +91,12 @@ def _call_in_float32(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any
                 if id(wide) in narrow:
                     narrow[id(wide)].resize_(wide.shape).copy_(wide)
     return tree_map_only(Tensor, restore, result)
+
+
+def _histogram(values: Tensor, *args: Any, **kwargs: Any) -> Any:
+    """A GPU also counts integers."""
+    counts = torch.ops.aten.histc.default(values if values.is_floating_point() else values.double(), *args, **kwargs)
+    return counts.to(values.dtype)
 
 
 def _unscale(gradients: list[Tensor], found_inf: Tensor, inverse_scale: Tensor) -> None:

@@ -6,7 +6,7 @@ from contextlib import _GeneratorContextManager, contextmanager
 
 import torch
 
-from . import _autograd, _backends, _comm, _constructors, _runtime, _serialization, _threads
+from . import _autograd, _backends, _batch_norm, _comm, _constructors, _runtime, _serialization, _threads
 from ._machine import Machine
 from ._memory import spans_devices
 from ._patches import Patches
@@ -102,4 +102,5 @@ def start(n: int) -> Iterator[tuple[Patches, Machine]]:
         patches.callback(_in_use.release)
         machine = Machine(n)
         patches.callback(machine.stop)
+        _batch_norm.install(patches)
         yield patches, machine

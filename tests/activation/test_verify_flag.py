@@ -23,6 +23,37 @@ PLAIN = """
             model(torch.randn(8, 3).cuda()).square().sum().backward()
         print([own.tolist() for own in (*model.state_dict().values(), *(p.grad for p in model.parameters()))])
 """
+KINDS = """
+    import torch
+    from torch import nn
+    from torch.nn.parallel import data_parallel
+    from torch.utils.checkpoint import checkpoint
+
+    import dp_patch
+
+    class OwnForward(nn.DataParallel):
+        def forward(self, x):
+            shards = self.scatter([x], {}, self.device_ids)[0]
+            return self.gather(self.parallel_apply(self.replicate(self.module, self.device_ids), shards, None), 0)
+
+    torch.manual_seed(0)
+    x, ways = torch.randn(8, 3).cuda(), [
+        lambda net, x: nn.DataParallel(net)(x),
+        lambda net, x: data_parallel(net, x),
+        lambda net, x: OwnForward(net)(x),
+        lambda net, x: checkpoint(nn.DataParallel(net), x, use_reentrant=False),
+    ]
+    dp_patch.disable()
+    print("__call__" in vars(nn.DataParallel))
+    dp_patch.enable()
+    for call in ways:
+        net = nn.Sequential(nn.Linear(3, 5), nn.BatchNorm1d(5)).cuda()
+        for _ in range(2):
+            with torch.no_grad():
+                call(net.eval(), x)
+            (call(net.train(), x) ** 3).sum().backward()
+        print([weight.grad.tolist() for weight in net.parameters()])
+"""
 LIGHTNING = """
     import pytorch_lightning as pl
     import torch
@@ -100,6 +131,37 @@ def test_each_wrapper_is_reported_once(reports):
         "Sequential.forward: the result on 2 devices (replicas) is not one device's.",
         "Linear.forward: the outputs, gradients and state on 2 devices (replicas) agree with one device's.",
     ]
+
+
+def test_training_is_reported_after_an_evaluation_however_the_model_is_called(reports):
+    evaluation_and_training = [
+        "Sequential.forward: the outputs and state on 2 devices (replicas) agree with one device's.",
+        "Sequential.forward: the result on 2 devices (replicas) is not one device's.",
+    ]
+    assert reports(KINDS) == evaluation_and_training * 4
+
+
+def test_a_slice_that_is_taken_at_every_step_is_reported_once(reports):
+    program = """
+    import torch
+    from torch import nn
+
+    import dp_patch
+
+    dp_patch.enable(devices="all")
+    net = nn.Sequential(nn.Linear(3, 5), nn.Tanh(), nn.Linear(5, 2)).cuda()
+    for _ in range(3):
+        print(net[1:](net[:1](torch.ones(8, 3).cuda())).shape)
+    """
+    assert len(reports(program)) == 2
+
+
+@needs("pytorch_lightning")
+def test_what_a_step_logs_is_compared(reports):
+    centred = "dp_patch.rowwise(lambda h: h - h.mean(0))(self.layers(x)).square().mean()"
+    program = LIGHTNING.replace("self.layers(x).mean()", centred).replace("(False, True)", "[False]")
+    first = reports("\n    import dp_patch" + program)[0]
+    assert first == "Net.validation_step: the result on 2 devices (an exact call) is not one device's."
 
 
 @needs("pytorch_lightning")

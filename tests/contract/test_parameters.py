@@ -351,3 +351,12 @@ def test_functional_call_of_a_model_that_holds_the_wrapper_uses_the_given_weight
         return out, gradients(net), model(x), [type(p) for p in net.parameters()]
 
     assert_like_one_device(script, devices)
+
+
+def test_parameter_new_stays_a_static_method(patched):
+    net = model_with(lambda self, x: self.layer(x))
+    nn.DataParallel(net, patched)(rows())
+    assert isinstance(vars(nn.Parameter)["__new__"], staticmethod)
+    for owner in (nn.Parameter, net.layer.weight):
+        made = owner.__new__(nn.Parameter, torch.ones(2), False)
+        assert type(made) is nn.Parameter and made.tolist() == [1, 1] and not made.requires_grad

@@ -371,9 +371,9 @@ def test_own_replication_is_asked_on_every_call_and_keeps_its_marks(devices):
     {
         "lazy module": lambda: nn.LazyLinear(WIDTH, device="cuda"),
         "lazy buffers": lambda: nn.LazyBatchNorm1d(affine=False, device="cuda"),
-        "on the host": lambda: nn.Linear(FEATURES, WIDTH),
+        "partly on the host": lambda: nn.Sequential(nn.Linear(FEATURES, FEATURES), linear()),
         "on another device": lambda: nn.Sequential(linear(), nn.Linear(WIDTH, 1).cuda(1)),
-        "buffer on the host": lambda: nn.BatchNorm1d(FEATURES, affine=False),
+        "buffer on the host": lambda: nn.Sequential(nn.BatchNorm1d(FEATURES, affine=False), linear()),
     },
 )
 @each(

@@ -15,7 +15,7 @@ from helpers import (
     model_with,
     rows,
 )
-from scripts import each, on_devices, train
+from scripts import each, on_devices, train, warns_once
 from torch import nn
 
 import dp_patch
@@ -186,8 +186,11 @@ def test_change_of_memory_format_gives_the_outputs_of_stock(devices):
 def test_write_on_any_device_lasts_only_if_that_is_device_0(skipping, write, device):
     net = showing(rows())
     model, before = nn.DataParallel(net, skipping), net.weight.detach().clone()
-    with net.register_forward_hook(
-        lambda self, *call: (self.weight.device.index == device and write(self.weight), None)[1]
+    with (
+        net.register_forward_hook(
+            lambda self, *call: (self.weight.device.index == device and write(self.weight), None)[1]
+        ),
+        warns_once("different results on different devices"),
     ):
         model(None)
     assert_equal(net.weight, before + (device == 0))

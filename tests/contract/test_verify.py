@@ -4,7 +4,9 @@ import copy
 import os
 import random
 import threading
-from collections import OrderedDict
+import time
+from collections import OrderedDict, deque
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -13,6 +15,7 @@ import torch.nn.functional as F
 from helpers import FEATURES, ROWS, WIDTH, assert_equal, model_with, rows
 from scripts import OwnForward, each, on_devices, put, warns_once
 from torch import nn
+from torch.nn.parallel import data_parallel
 from torch.utils.checkpoint import checkpoint
 
 import dp_patch
@@ -115,6 +118,12 @@ NOISE = {
     "rrelu": lambda h: F.rrelu(h, training=True),
     "a rejection loop": redraw_until_small,
     "checkpointed dropout": lambda h: checkpoint(lambda h: F.dropout(h).square(), h, use_reentrant=False),
+    "a draw after dropout": lambda h: F.dropout(h, 0.1) * torch.rand((), device=h.device),
+    "a draw after declared dropout": lambda h: (
+        dp_patch.rowwise(lambda h: F.dropout(h))(h) * torch.rand((), device=h.device)
+    ),
+    "a mask of coins": lambda h: h.masked_fill(torch.empty_like(h).bernoulli_(0.6).bool(), 0),
+    "a choice of function": lambda h: random.choice([torch.sin, torch.cos, torch.tanh])(h),
     "Python's": lambda h: h * random.uniform(1, 2),
     "NumPy's": lambda h: h + torch.tensor(np.random.randn(len(h), WIDTH) * np.random.beta(2, 2)).to(h),
 }
@@ -132,8 +141,6 @@ def test_noise_is_no_difference_and_hides_none(devices, mode, noise):
 
 @pytest.mark.distinct_devices
 def test_noise_that_cannot_be_given_to_both_runs_is_named(devices):
-    recomputed = layers(noise=lambda h: checkpoint(lambda h: h * torch.rand_like(h), h, use_reentrant=True))
-    assert (report := verify(recomputed, devices, "replicas")) and "Not compared" in str(report), report
     from_outside = layers(noise=lambda h: h * torch.tensor(list(os.urandom(WIDTH))).to(h))
     assert_says(verify(from_outside, devices, "replicas"), "two runs on one device differ as much", "eval()")
     shuffled = layers(noise=lambda h: h[torch.randperm(len(h))])
@@ -295,3 +302,301 @@ def test_no_copy_keeps_device_memory(simulation, mode):
     before = list(map(torch.cuda.memory_allocated, range(4)))
     verify(net, list(range(4)), mode, x)
     assert list(map(torch.cuda.memory_allocated, range(4))) == before
+
+
+def assert_agrees(report):
+    assert report and "Not compared" not in str(report), report
+
+
+# Rounding
+
+
+def at_the_mean(dtype):
+    """A batch whose first row is the mean of all, so that rounding decides on which side of it that row falls."""
+    x = rows(48).to(dtype)
+    x[0] = x[1:].mean(0)
+    return x
+
+
+def dead_channels():
+    layer = nn.Linear(FEATURES, 4)
+    nn.init.zeros_(layer.weight)
+    return nn.Sequential(layer, nn.BatchNorm1d(4), nn.ReLU())
+
+
+ON_THE_BRINK = {
+    "a ReLU": lambda: nn.Sequential(nn.Linear(FEATURES, 2), nn.BatchNorm1d(2), nn.ReLU()),
+    "a step": lambda: model_with(lambda self, x: (h := self.layer(x)) * (h > h.mean(0))),
+    "dead channels": dead_channels,
+    "an output that is zero": lambda: model_with(lambda self, x: centre(self.layer(x)).sum(0)),
+}
+
+
+@on_devices(3)
+@pytest.mark.parametrize("dtype", [torch.float64, torch.float32, torch.bfloat16], ids=str)
+@each("build", ON_THE_BRINK)
+def test_what_rounding_decides_is_no_fault(devices, build, dtype):
+    for _ in range(3):
+        assert_agrees(verify(build().to("cuda", dtype), devices, "exact", at_the_mean(dtype)))
+
+
+def deep_blocks(count):
+    return nn.Sequential(
+        *(own for _ in range(count) for own in (nn.Linear(WIDTH, WIDTH), nn.BatchNorm1d(WIDTH), nn.ReLU()))
+    )
+
+
+def test_a_fault_is_found_and_named_where_rounding_leaves_no_digit(devices):
+    wrong = dp_patch.rowwise(lambda h: h + 0.01 * h.mean(0))
+    with torch.autocast("cuda", dtype=torch.bfloat16):
+        assert_agrees(verify(layers(deep=deep_blocks(25)), devices, "exact"))
+        assert verify(layers(deep=deep_blocks(25), wrong=wrong), devices, "exact").module == "wrong"
+
+
+def test_a_fault_that_only_a_narrow_type_has_is_found(devices):
+    wrong = dp_patch.rowwise(lambda h: h.flip(0) if h.dtype is torch.bfloat16 else h)
+    with torch.autocast("cuda", dtype=torch.bfloat16):
+        assert verify(layers(wrong=wrong), devices, "exact").module == "wrong"
+
+
+def test_a_model_that_casts_is_compared_in_float64_too(devices):
+    def forward(self, x):
+        h = self.layer(x.float())
+        return torch.zeros(len(h), WIDTH, device=h.device).index_add_(
+            0, torch.arange(len(h), device=h.device), h.float() + 0.02 * h.mean()
+        )
+
+    with torch.autocast("cuda", dtype=torch.bfloat16):
+        assert not verify(model_with(forward), devices, "replicas")
+
+
+def test_float32_inside_a_float64_model_is_no_fault(devices):
+    net = layers(narrow=lambda h: centre(h.float()).double()).double()
+    assert_agrees(verify(net, devices, "exact", rows().double()))
+
+
+def test_gradients_that_overflow_float16_are_compared_in_float64(devices):
+    def forward(self, x):
+        return (h := self.layer(x)) + (h - h.detach()) * 6e4 * 6e4
+
+    assert verify(model_with(forward).half(), devices, "exact", rows().half())
+
+
+@in_both_modes
+def test_small_values_are_compared_at_their_own_scale(devices, mode):
+    wrong = dp_patch.rowwise(lambda h: centre(h))
+    assert not verify(model_with(lambda self, x: wrong(self.layer(x)) * 1e-9), devices, mode)
+    faint = dp_patch.rowwise(lambda h: CentresItsGradient.apply(h))
+    net = model_with(lambda self, x: self.layer(x) + 1e-7 * faint(self.other(x)), other=nn.Linear(FEATURES, WIDTH))
+    assert verify(net, devices, mode).module == "other"
+
+
+# Noise
+
+
+@in_both_modes
+def test_a_draw_after_a_recurrent_layer_s_dropout_is_no_difference(devices, mode):
+    def forward(self, x):
+        return self.steps(x)[0] * torch.rand((), device=x.device)
+
+    net = model_with(forward, steps=nn.GRU(FEATURES, 4, 2, batch_first=True, dropout=0.3))
+    assert_agrees(verify(net, devices, mode, rows(ROWS, 2, FEATURES)))
+
+
+@pytest.mark.distinct_devices
+@in_both_modes
+@pytest.mark.parametrize("is_reentrant", [True, False])
+def test_a_checkpoint_s_draws_are_repeated_and_hide_no_gradient(devices, mode, is_reentrant):
+    def noise(h):
+        return checkpoint(lambda h: h * torch.rand_like(h), h, use_reentrant=is_reentrant)
+
+    assert_agrees(verify(layers(noise=noise), devices, mode))
+    wrong = dp_patch.rowwise(lambda h: CentresItsGradient.apply(h))
+    assert_says(verify(layers(noise=noise, wrong=wrong), devices, mode), "is not one device's")
+
+
+DRAWS_FROM_THE_BATCH = {
+    "probabilities": lambda h: torch.multinomial(centre(h).softmax(1), 1),
+    "a mean": lambda h: torch.normal(centre(h), 1.0),
+    "a number": lambda h: torch.empty_like(h).normal_(0, h.std().item()),
+    "a bound": lambda h: h[torch.randint(len(h), (len(h),), device=h.device)],
+    "NumPy's": lambda h: torch.tensor(np.random.normal(0, h.std().item(), h.shape)).to(h),
+    "a mask of coins": lambda h: centre(h).masked_fill(torch.empty_like(h).bernoulli_(0.6).bool(), 0),
+}
+
+
+@each("draw", DRAWS_FROM_THE_BATCH)
+def test_a_replayed_draw_hides_no_difference_in_what_it_depends_on(devices, draw):
+    net = model_with(lambda self, x: draw(self.layer(x).detach()))
+    assert_says(verify(net, devices, "replicas"), "is not one device's")
+    assert_agrees(verify(net, devices, "exact"))
+
+
+def test_a_clock_in_the_state_is_mentioned(devices):
+    net = model_with(lambda self, x: (put(self, "started", time.perf_counter_ns()), self.layer(x))[1])
+    report = verify(net, devices, "exact")
+    assert report and "Not compared, since two runs on one device differ there too: `started`" in str(report)
+
+
+# What is not compared does not pass
+
+NO_NUMBERS = {
+    "NaN": (lambda self, x: self.layer(x) * torch.nan, "NaN or infinite values in `output`"),
+    "infinity": (lambda self, x: self.layer(x).detach().abs() / 0, "NaN or infinite values in `output`"),
+    "one output of two": (lambda self, x: (self.layer(x), x * torch.nan), "values in `output[1]`"),
+    "gradients": (lambda self, x: (self.layer(x) * 0).sqrt(), "the gradient of `layer.weight`"),
+    "state": (lambda self, x: (put(self, "kept", self.layer.bias.detach() * torch.nan), x)[1], "values in `kept`"),
+    "nothing": (lambda self, x: (self.layer(x), None)[1], "returns nothing and changes nothing"),
+}
+
+
+@in_both_modes
+@each("case", NO_NUMBERS)
+def test_results_without_numbers_do_not_pass(devices, mode, case):
+    assert_says(verify(model_with(case[0]), devices, mode), case[1])
+
+
+def test_a_placeholder_and_some_nan_stand_in_nobody_s_way(devices):
+    net = model_with(lambda self, x: (self.layer(x), x.log()), best=torch.inf, unset=torch.full((2,), torch.nan))
+    assert (report := verify(net, devices, "exact")) and "there is NaN in `output[1]`" in str(report)
+
+
+def test_an_output_that_cannot_be_read_does_not_pass(devices):
+    net = model_with(lambda self, x: (x, (row for row in self.layer(x))))
+    assert_says(verify(net, devices, "exact"), "cannot look into `output[1]`")
+
+
+class Helper:
+    def __init__(self, value):
+        self.value = value
+
+    def __call__(self):
+        return self.value
+
+
+HIDING_PLACES = {
+    "objects in objects": lambda h: SimpleNamespace(a=SimpleNamespace(b=SimpleNamespace(c=h))),
+    "a callable object": Helper,
+    "a closure": lambda h: lambda: h,
+    "a deque": lambda h: deque([h]),
+    "an object as a key": lambda h: {object(): h, object(): 0},
+}
+
+
+@each("hide", HIDING_PLACES)
+def test_results_are_compared_wherever_they_lie(devices, hide):
+    for function, agrees in ((centre, True), (dp_patch.rowwise(lambda h: centre(h)), False)):
+        returns = model_with(lambda self, x: (x, hide(self.function(self.layer(x)))), function=function)
+        keeps = model_with(lambda self, x: put(self, "kept", hide(self.function(self.layer(x)))), function=function)
+        assert [bool(verify(net, devices, "exact")) for net in (returns, keeps)] == [agrees] * 2
+
+
+@in_both_modes
+def test_the_gradient_of_a_stored_loss_is_compared(devices, mode):
+    wrong = dp_patch.rowwise(lambda h: CentresItsGradient.apply(h))
+    net = model_with(lambda self, x: (put(self, "penalty", wrong(self.layer(x))), x)[1])
+    assert_says(verify(net, devices, mode), "the gradient of `layer.weight`")
+
+
+def test_large_outputs_do_not_drown_the_gradient_of_a_loss(devices):
+    wrong = dp_patch.rowwise(lambda h: CentresItsGradient.apply(h))
+
+    def forward(self, x):
+        h = self.layer(x)
+        return h.repeat(1, 300), wrong(h).square().mean()
+
+    assert_says(verify(model_with(forward), devices, "exact", rows(200)), "gradients: ")
+
+
+def test_gradients_are_compared_after_a_backward_inside_the_call(devices):
+    def forward(self, x):
+        self.other(x).sum().backward()
+        return dp_patch.rowwise(lambda h: CentresItsGradient.apply(h))(self.layer(x))
+
+    assert verify(model_with(forward, other=nn.Linear(FEATURES, 2)), devices, "exact").module == "layer"
+
+
+EDITS = {
+    "in place": (lambda batch: batch["x"].mul_(2), "`argument 0['x']` differs"),
+    "a new key": (lambda batch: batch.update(doubled=batch["x"] * 2), "argument 0"),
+    "a removed key": (lambda batch: batch.pop("extra"), "argument 0"),
+}
+
+
+@pytest.mark.distinct_devices
+@pytest.mark.parametrize("extra_is_on_host", [False, True])
+@each("edit", EDITS)
+def test_edits_of_the_arguments_are_compared(devices, edit, extra_is_on_host):
+    net = model_with(lambda self, batch: (edit[0](batch), self.layer(batch["x"]))[1])
+    batch = {"x": rows(), "extra": rows().cpu() if extra_is_on_host else rows()}
+    before = copy.deepcopy(batch)
+    assert_says(verify(net, devices, "replicas", batch), "arguments: ", edit[1])
+    assert_agrees(verify(net, devices, "exact", batch))
+    assert_equal(batch, before, exact=True)
+
+
+@pytest.mark.distinct_devices
+@in_both_modes
+def test_a_model_that_calls_the_functional_form_is_compared_with_one_device(devices, mode):
+    def build(**middle):
+        return model_with(lambda self, x: data_parallel(self.main, x, devices), main=layers(**middle))
+
+    with dp_patch.enabled(mode=mode):
+        assert dp_patch.verify(build(drop=nn.Dropout()), rows())
+        assert dp_patch.verify(build(wrong=dp_patch.rowwise(lambda h: centre(h))), rows()).module == "main.wrong"
+
+
+@pytest.mark.distinct_devices
+def test_a_call_that_has_no_run_on_one_device_or_none_on_several_does_not_pass(patched):
+    wraps = model_with(lambda self, x: nn.DataParallel(self.main, patched)(x), main=layers(centre=centre))
+    assert_says(dp_patch.verify(wraps, rows()), "there is no run on one", "nn.DataParallel(part)")
+    assert dp_patch.verify(nn.DataParallel(wraps.main, patched), rows()).module == "centre"
+    bypasses = model_with(lambda self, x: self.main.module(x), main=nn.DataParallel(layers(), patched))
+    assert_says(dp_patch.verify(bypasses, rows()), "this call ran on one device")
+    assert_says(dp_patch.verify(nn.Linear(FEATURES, 2), rows()), "Move it to cuda:0")
+
+
+def test_a_hook_on_the_wrapper_runs_on_one_device_too(patched):
+    model = nn.DataParallel(layers(), patched)
+    model.register_forward_hook(lambda module, args, output: output * 2)
+    assert_agrees(dp_patch.verify(model, rows()))
+
+
+# Advice
+
+
+class OwnGather(nn.DataParallel):
+    def gather(self, outputs, device):
+        return super().gather(outputs, device)
+
+
+class CallsSuper(nn.DataParallel):
+    def forward(self, x):
+        return super().forward(x)
+
+
+@in_both_modes
+@pytest.mark.parametrize(
+    ("wrapper", "advice", "mended"),
+    [
+        (OwnGather, "Use a plain nn.DataParallel", nn.DataParallel),
+        (OwnForward, "Let it call super().forward()", CallsSuper),
+    ],
+)
+def test_a_wrapper_that_stays_on_replicas_is_told_what_to_change(devices, mode, wrapper, advice, mended):
+    report = verify(layers(centre=centre), devices, mode, wrapper=wrapper)
+    assert_says(report, "(replicas)", advice)
+    assert ('mode="exact"' in str(report)) is (mode != "exact")
+    assert_agrees(verify(layers(centre=centre), devices, "exact", wrapper=mended))
+
+
+def test_advice_names_nothing_that_is_in_force(devices):
+    assert "super()" not in str(verify(layers(centre=centre), devices, "auto", wrapper=CallsSuper))
+    for noise in (lambda h: h[torch.randperm(len(h))], lambda h: h * torch.tensor(list(os.urandom(WIDTH))).to(h)):
+        report = verify(layers(noise=noise).eval(), devices, "replicas")
+        assert not report and "eval()" not in str(report)
+
+    def never_fits(h):
+        raise torch.cuda.OutOfMemoryError("CUDA out of memory.")
+
+    assert_says(verify(layers(large=never_fits), devices, "auto", rows(4)), "smaller samples")

@@ -479,18 +479,16 @@ def _loss_and_slope(block, devices):
 
 @pytest.mark.parametrize(
     "block",
-    [lambda self, h: F.dropout(h) + h[0], lambda self, h: F.dropout((self.head.bias * 2)[None].repeat(ROWS, 1)) + h],
-    ids=["its input becomes whole", "repeated queries"],
+    [
+        lambda self, h: F.dropout(h) + h[0],
+        lambda self, h: F.dropout((self.head.bias * 2)[None].repeat(ROWS, 1)) + h,
+        _hooked_if_possible,
+    ],
+    ids=["its input becomes whole", "repeated queries", "a hook only with gradients"],
 )
 def test_a_reentrant_checkpoint_draws_the_same_mask_again(block, exact):
     loss, slope = _loss_and_slope(block, exact)
     assert slope == pytest.approx(2 * loss, rel=1e-4)
-
-
-@pytest.mark.distinct_devices
-def test_a_reentrant_checkpoint_that_cannot_draw_the_same_mask_says_so(exact):
-    with pytest.raises(RuntimeError, match="use_reentrant=False"):
-        _loss_and_slope(_hooked_if_possible, exact)
 
 
 def test_second_derivative_of_a_norm_with_a_device_of_zeros(devices):

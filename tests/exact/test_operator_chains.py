@@ -1,9 +1,10 @@
-"""Random chains of operators, views and in-place edits give the same values and gradients, spread or plain."""
+"""Random chains of operators, views, edits, hooks and draws give the same values and gradients, spread or plain."""
 
 import random
 
 import pytest
 import torch
+import torch.nn.functional as F
 from exact_kit import Runs, spread
 from helpers import assert_equal
 from torch import nn
@@ -44,7 +45,36 @@ def _rule_less(tensor):
     return torch.special.bessel_j0(tensor.detach()) + tensor
 
 
+def _views_of_views(dice, tensor):
+    for _ in range(dice.randint(2, 12)):
+        axis = _axis(dice, tensor)
+        tensor = dice.choice([tensor.movedim(axis, 0), tensor.unsqueeze(axis).squeeze(axis), tensor[...]])
+    return _narrowed(dice, tensor)
+
+
+def _hooked(dice, tensor):
+    """A hook may change the gradient of a tensor that has not been used yet."""
+    fresh, factor = tensor * 1, dice.choice([-1, 2])
+    fresh.register_hook(lambda gradient: gradient * factor + gradient.mean())
+    return fresh
+
+
+def _watched(dice, tensor):
+    if not tensor.is_leaf:  # asking renews an edited view's node, without which torch itself crashes here
+        tensor.register_hook(lambda gradient: None)
+    return tensor
+
+
+def _without_gradients(dice, tensor):
+    with torch.no_grad():
+        return dice.choice(OPERATORS)(dice, tensor * 1) * 1
+
+
 OPERATORS = [
+    _views_of_views,
+    _hooked,
+    _watched,
+    _without_gradients,
     _narrowed,
     _indexed,
     lambda dice, a: a.transpose(_axis(dice, a), _axis(dice, a)),
@@ -76,13 +106,13 @@ OPERATORS = [
 BINARY = [_assigned, lambda dice, a, b: a + b, lambda dice, a, b: a.add_(b * 2), lambda dice, a, b: a.copy_(b + 0)]
 
 
-def run_chain(seed, first, skipped):
+def run_chain(seed, first, skipped, operators=OPERATORS):
     """Every tensor of the chain. A plain run adds the steps that torch refuses to `skipped`."""
     pool, is_plain = [first], type(first) is torch.Tensor
     for step in range(STEPS):
         dice = random.Random(f"{seed} {step}")
         operands = [dice.choice(pool[-4:]), *([dice.choice(pool)] if dice.random() < 0.25 else [])]
-        operator = dice.choice(OPERATORS if len(operands) == 1 else BINARY)
+        operator = dice.choice(operators if len(operands) == 1 else BINARY)
         if step in skipped:
             continue
         try:
@@ -134,3 +164,38 @@ def test_views_that_are_left_behind_are_found(exact, monkeypatch):
     monkeypatch.setattr(parts.Parts, "add_view", lambda self, view, step, detached=False: view)
     with pytest.raises(AssertionError, match="seed"):
         check(range(4 * CHAINS), exact)
+
+
+DRAWS = [
+    lambda dice, a: F.dropout(a * 1, 0.3),
+    lambda dice, a: F.dropout(a * 1, 0.3, inplace=True),
+    lambda dice, a: a + torch.randn_like(a),
+    lambda dice, a: a * torch.bernoulli(a.detach().sigmoid()),
+    lambda dice, a: a * torch.empty_like(a).uniform_(),
+]
+
+
+@pytest.mark.filterwarnings("ignore::dp_patch.DataParallelWarning")
+@pytest.mark.parametrize("start", range(0, 2 * CHAINS, CHAINS))
+def test_chains_repeat_their_draws_however_they_are_spread(start, exact):
+    """Each chain is run from one generator state: along each axis, and once without gradients and so without hooks."""
+    operators, model, drew = [*OPERATORS, *DRAWS * 3], nn.DataParallel(Runs(), exact), 0
+    for seed in range(start, start + CHAINS):
+        leaf, skipped, runs = torch.randn(SHAPE, dtype=torch.float64).cuda().requires_grad_(), set(), []
+        run_chain(seed, leaf.clone(), skipped, operators)  # a step that torch refuses may have drawn already
+        state = torch.cuda.get_rng_state()
+        for axis in (None, 0, 1, 2):
+            first = leaf.clone() if axis is None else spread(leaf, axis, exact)
+            torch.cuda.set_rng_state(state)
+            runs.append([own.detach().cpu() for own in model(run_chain, seed, first, skipped, operators)])
+        drew += not torch.equal(state, torch.cuda.get_rng_state())
+        torch.cuda.set_rng_state(state)
+        hookless = [
+            (lambda dice, a: a * 1) if own is _hooked else (lambda dice, a: a) if own is _watched else own
+            for own in operators
+        ]
+        with torch.no_grad():
+            runs.append([own.cpu() for own in model(run_chain, seed, spread(leaf, 0, exact), skipped, hookless)])
+        for run in runs[1:]:
+            assert_equal(run, runs[0], where=f"seed {seed}")
+    assert drew > CHAINS / 2

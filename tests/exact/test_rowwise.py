@@ -50,7 +50,14 @@ def _into_a_plain_tensor(self, h):
     return h * result
 
 
+def _from_a_filled_tensor(self, h):
+    padded = torch.zeros(ROWS, 2 * WIDTH, device=h.device)
+    padded[:, :WIDTH] = h
+    return decorated(padded)
+
+
 USES = {
+    "a tensor that the forward has filled": _from_a_filled_tensor,
     "a function": lambda self, h: decorated(h),
     "a plain tensor with rows": lambda self, h: dp_patch.rowwise(kernel)(h, scale=torch.arange(ROWS).cuda()[:, None]),
     "a weight": lambda self, h: dp_patch.rowwise(kernel)(h, self.head.bias),
@@ -104,10 +111,9 @@ def test_an_edit_of_what_all_rows_share_is_refused(exact):
         nn.DataParallel(model_with(lambda self, x: count(self.layer(x), torch.zeros(WIDTH).cuda())), exact)(rows())
 
 
-@pytest.mark.parametrize("value", [nn.ReLU(), nn.ReLU, 3], ids=["module", "class", "number"])
-def test_takes_only_functions(value):
+def test_takes_only_what_can_be_called():
     with pytest.raises(TypeError, match="takes a function"):
-        dp_patch.rowwise(value)
+        dp_patch.rowwise(3)
 
 
 class WithMethod(nn.Linear):

@@ -52,7 +52,8 @@ def test_the_marker_sets_the_mode():
 @pytest.mark.parametrize("step", ["scatter", "replicate", "parallel_apply", "gather"])
 def test_a_subclass_with_a_step_of_its_own_stays_on_replicas(step, exact):
     own = {step: lambda self, *args: getattr(nn.DataParallel, step)(self, *args)}
-    assert not is_exact(type("Own", (nn.DataParallel,), own)(model_with(across), exact))
+    with pytest.warns(dp_patch.DataParallelWarning, match="stays on replicas"):
+        assert not is_exact(type("Own", (nn.DataParallel,), own)(model_with(across), exact))
     assert is_exact(type("Plain", (nn.DataParallel,), {})(model_with(across), exact))
 
 
@@ -124,9 +125,11 @@ def test_an_edit_of_a_host_tensor_is_not_lost_on_a_copy(exact):
         nn.DataParallel(model, exact)(rows(), torch.zeros(ROWS, 9))
 
 
-def test_weights_on_the_wrong_device_get_stocks_error(exact):
+def test_weights_on_several_devices_get_stocks_error(exact):
+    model = model_with(across)
+    model.head = nn.Linear(1, 1)
     with pytest.raises(RuntimeError, match="module must have its parameters and buffers on device cuda:0"):
-        nn.DataParallel(model_with(across).cpu(), exact)(rows())
+        nn.DataParallel(model, exact)(rows())
 
 
 BAD = {

@@ -15,6 +15,16 @@ for side in ("encoder", "decoder"):
     SEQ2SEQ |= {f"{side}_layers": 1, f"{side}_attention_heads": 2, f"{side}_ffn_dim": 48}
 SPEECH = {**TEXT, "conv_dim": (8, 8), "conv_stride": (3, 2), "conv_kernel": (4, 3), "num_conv_pos_embeddings": 4}
 SPEECH |= {"num_conv_pos_embedding_groups": 2}
+T5 = {"d_kv": 6, "d_ff": 48, "decoder_start_token_id": 0, "num_decoder_layers": 2, **TEXT}
+EXPERTS = {"num_experts_per_tok": 2, "moe_intermediate_size": 48}
+MIXTURES = {
+    "mixtral": {"num_local_experts": 4},
+    "qwen2_moe": {**EXPERTS, "num_experts": 12, "num_experts_per_tok": 6, "shared_expert_intermediate_size": 16},
+    "gpt_oss": {"num_local_experts": 8, "num_experts_per_tok": 2, "sliding_window": 4},
+    "deepseek_v3": {**EXPERTS, "n_routed_experts": 8, "n_group": 2, "topk_group": 1, "first_k_dense_replace": 0}
+    | {"kv_lora_rank": 8, "q_lora_rank": 8, "qk_rope_head_dim": 16, "qk_nope_head_dim": 8, "v_head_dim": 8}
+    | {"num_key_value_heads": 2},
+}
 
 
 def words():
@@ -64,6 +74,26 @@ def two_towers(family, **config):
         return text() | images() | {"return_loss": True}
 
     return auto("", family, inputs, text_config=TEXT, vision_config=VISION, **config)
+
+
+def resnet(*stages):
+    return {"model_type": "resnet", "embedding_size": 8, "hidden_sizes": [8] * 4, "depths": [1] * 4} | {
+        "out_indices": list(stages)
+    }
+
+
+def detector(family, *stages, **config):
+    sizes = {name: value for name, value in SEQ2SEQ.items() if name.startswith(("d_", "encoder_", "decoder_"))}
+    sizes |= {"decoder_layers": 2, "num_queries": 6, "backbone_config": resnet(*stages)}
+    return auto("ForObjectDetection", family, lambda: images(64), **sizes | config)
+
+
+def mixture(family, implementation):
+    def make():
+        config = hf.AutoConfig.for_model(family, **DECODER | MIXTURES[family])
+        return hf.AutoModelForCausalLM.from_config(config, experts_implementation=implementation), labelled_text()
+
+    return make
 
 
 def unet(conditional):
@@ -162,7 +192,11 @@ ARCHITECTURES = {
     "gemma2": causal("gemma2", **DECODER),
     "phi3": causal("phi3", **DECODER),
     "mamba": causal("mamba", use_cache=False, state_size=4, **TEXT),
-    "t5": auto("ForSeq2SeqLM", "t5", labelled_text, d_kv=6, d_ff=48, decoder_start_token_id=0, **TEXT),
+    "t5": auto("ForSeq2SeqLM", "t5", labelled_text, **T5),
+    "switch": auto(
+        "ForSeq2SeqLM", "switch_transformers", labelled_text, num_experts=4, num_sparse_encoder_layers=2, **T5
+    ),
+    "jetmoe": causal("jetmoe", num_key_value_heads=1, kv_channels=16, **TEXT),
     "bart": auto("ForSeq2SeqLM", "bart", labelled_text, **SEQ2SEQ),
     "xlnet": causal("xlnet", d_model=32, n_head=2, d_head=16, d_inner=48, n_layer=2, vocab_size=WORDS),
     "vit": classifier("vit", **VISION),
@@ -183,11 +217,38 @@ ARCHITECTURES = {
         num_attention_heads=[1, 2, 5, 2],
         decoder_hidden_size=6,
     ),
+    "detr": detector("detr", 4),
+    "deformable detr": detector("deformable_detr", 3, 4, num_feature_levels=2),
+    "upernet": auto(
+        "ForSemanticSegmentation",
+        "upernet",
+        lambda: images(64) | {"labels": torch.randint(2, (ROWS, 64, 64))},
+        backbone_config=resnet(1, 2, 3, 4),
+        hidden_size=8,
+        use_auxiliary_head=False,
+    ),
+    "sam": auto(
+        "",
+        "sam",
+        lambda: images(32) | {"input_points": torch.rand(ROWS, 1, 2, 2) * 32},
+        vision_config={**VISION, "image_size": 32, "output_channels": 32, "num_pos_feats": 16, "mlp_dim": 16}
+        | {"window_size": 2, "global_attn_indexes": [1]},
+        prompt_encoder_config={"hidden_size": 32, "image_size": 32, "patch_size": 8},
+        mask_decoder_config={"hidden_size": 32, "mlp_dim": 16, "num_attention_heads": 2, "iou_head_hidden_dim": 8},
+    ),
+    "videomae": auto(
+        "ForVideoClassification",
+        "videomae",
+        lambda: {"pixel_values": torch.randn(ROWS, 4, 3, 24, 24)} | classes(),
+        num_frames=4,
+        **VISION,
+    ),
     "clip": two_towers("clip", projection_dim=6),
     "siglip": two_towers("siglip"),
     "wav2vec2": auto("ForCTC", "wav2vec2", sound, **SPEECH),
     "hubert": auto("ForCTC", "hubert", sound, ctc_loss_reduction="mean", **SPEECH),
     "wavlm": auto("ForCTC", "wavlm", sound, **SPEECH),
+    "conformer": auto("ForCTC", "wav2vec2-conformer", sound, conv_depthwise_kernel_size=3, **SPEECH),
     "whisper": auto(
         "ForSpeechSeq2Seq",
         "whisper",
@@ -202,4 +263,21 @@ ARCHITECTURES = {
     "diffusion transformer": diffusion_transformer,
     "dcgan": lambda: (Dcgan(), {"noise": torch.randn(ROWS, 5, 1, 1), "real": torch.randn(ROWS, 3, 12, 12)}),
     "stylegan": lambda: (Modulated(), {"noise": torch.randn(ROWS, 5)}),
+}
+
+STATIC = {"cache_implementation": "static", "disable_compile": True}
+LINEAR_ATTENTION = {f"linear_{name}_head_dim": 8 for name in ("key", "value")}
+LINEAR_ATTENTION |= {f"linear_num_{name}_heads": 2 for name in ("key", "value")}
+LINEAR_ATTENTION |= {"layer_types": ["linear_attention", "full_attention"], "mlp_only_layers": [0, 1]}
+# Each has a model with its kind of cache, and the options of `generate`.
+GENERATORS = {
+    "dynamic cache": (causal("llama", **DECODER), {"repetition_penalty": 1.2}),
+    "beams": (causal("llama", **DECODER), {"num_beams": 3}),
+    "static cache": (causal("llama", **DECODER), STATIC),
+    "sliding window": (causal("mistral", sliding_window=4, **DECODER), {}),
+    "static sliding window": (causal("gemma2", sliding_window=12, **DECODER), STATIC),
+    "encoder and decoder": (ARCHITECTURES["bart"], {"num_beams": 2}),
+    "state space": (causal("mamba", state_size=4, **TEXT), {}),
+    "linear attention": (causal("qwen3_next", **DECODER, **LINEAR_ATTENTION), {}),
+    "experts": (mixture("mixtral", "eager"), {}),
 }

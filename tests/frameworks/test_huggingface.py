@@ -8,8 +8,8 @@ from pathlib import Path
 
 import pytest
 import torch
-from exact_kit import devices_seen_by
-from helpers import assert_equal, assert_like_one_device
+from exact_kit import devices_seen_by, is_spread
+from helpers import assert_equal, assert_like_one_device, recorded_warnings
 from torch import nn
 
 import dp_patch
@@ -50,8 +50,8 @@ def make_trainer(tmp_path, monkeypatch):
             tmp_path,
             per_device_train_batch_size=6 // gpus,
             per_device_eval_batch_size=6 // gpus,
-            **{"optim": "sgd", "learning_rate": 0.5, "num_train_epochs": 1, "logging_steps": 1} | options,
-            save_strategy="no",
+            **{"optim": "sgd", "learning_rate": 0.5, "num_train_epochs": 1, "logging_steps": 1, "save_strategy": "no"}
+            | options,
             report_to=[],
             disable_tqdm=True,
             dataloader_pin_memory=False,
@@ -268,6 +268,194 @@ def test_on_replicas_it_trains_as_under_stock(gpus, make_trainer, reason):
 
     patched = trained(dp_patch.enabled(mode="replicas" if reason == "mode" else "auto"))
     assert_equal(patched, trained(dp_patch.disabled()))
+
+
+def read_memory(h):
+    """As an extension does, which asks neither the tensor's class nor a mode."""
+    if is_spread(h):
+        with torch._C.DisableTorchFunction():
+            torch._C._to_dlpack(h)
+    return h
+
+
+class ReadsItsGradient(torch.autograd.Function):
+    forward = staticmethod(lambda ctx, h: h.clone())
+    backward = staticmethod(lambda ctx, gradient: read_memory(gradient))
+
+
+KERNELS = {
+    "in the forward": read_memory,
+    "in the backward": ReadsItsGradient.apply,
+    "that would lose the gradient": lambda h: torch.Tensor(h) if is_spread(h) else h,
+}
+
+
+class Kernel(nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
+
+    def forward(self, h):
+        return self.function(h)
+
+
+class Counts(nn.BatchNorm1d):
+    """It keeps state in each of the usual ways, and draws."""
+
+    def __init__(self):
+        super().__init__(5)
+        self.register_buffer("rebound", torch.zeros(()))
+        self.calls = 0
+
+    def forward(self, h):
+        self.rebound, self.calls = self.rebound + 1, self.calls + 1
+        return nn.functional.dropout(super().forward(h), 0.2, self.training)
+
+
+def llama_with(*layers):
+    model = llama(use_cache=False)
+    model.model.norm = nn.Sequential(model.model.norm, *layers)
+    return model
+
+
+class OwnStep(transformers.Trainer):
+    def training_step(self, model, inputs, *count):
+        model.train()
+        loss = model(labels=inputs.pop("labels"), **inputs).loss.mean()
+        self.accelerator.backward(loss)
+        return loss.detach()
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"gradient_accumulation_steps": 2}, {"kind": OwnStep}, {"eval_on_start": True, "eval_strategy": "epoch"}],
+    ids=["plain", "accumulation", "a step of its own", "evaluation first"],
+)
+@pytest.mark.parametrize("kernel", KERNELS)
+def test_a_step_that_meets_an_undeclared_kernel_is_repeated_on_replicas(gpus, make_trainer, kernel, options):
+    def trained(mode):
+        torch.manual_seed(0)
+        model = llama_with(counts := Counts(), Kernel(KERNELS[kernel]))
+        model.__class__ = type("Own", (type(model),), {})  # a warning comes once for each class
+        with dp_patch.enabled(mode=mode), recorded_warnings() as messages:
+            trainer = make_trainer(model, texts(30)[6:], gpus, **options)
+            trainer.train()
+            hits = dp_patch.explain(model).cache_hits
+            trainer.evaluate()
+            assert dp_patch.explain(model).cache_hits > hits
+        return (dict(model.state_dict()), counts.calls), messages
+
+    got, messages = trained("auto")
+    if "eval_on_start" not in options or kernel == "in the forward":  # or that evaluation was exact
+        assert_equal(got, trained("replicas")[0])
+    assert sum("repeated its step" in message for message in messages) == 1
+    assert not any('mode="exact"' in message for message in messages)
+
+
+@pytest.mark.parametrize("kernel", KERNELS)
+def test_the_advice_to_declare_the_kernel_gives_one_gpus_result(assert_like_one_gpu, kernel):
+    assert_like_one_gpu(lambda: llama_with(dp_patch.rowwise(Kernel(KERNELS[kernel]))), texts(12))
+
+
+def test_a_librarys_layers_may_be_declared_by_their_class(assert_like_one_gpu):
+    def model():
+        net = llama()
+        mlp = net.model.layers[0].mlp
+        mlp.__class__, mlp.act_fn = dp_patch.rowwise(type("Own", (type(mlp),), {})), Kernel(read_memory)
+        return net
+
+    assert_like_one_gpu(model, texts(13), gradient_checkpointing=True, gradient_accumulation_steps=2)
+
+
+def test_a_wrapped_model_falls_back_too(gpus, make_trainer):
+    def trained(mode):
+        torch.manual_seed(0)
+        model = nn.DataParallel(llama_with(Counts(), Kernel(read_memory)).cuda())
+        with dp_patch.enabled(mode=mode), recorded_warnings():
+            make_trainer(model, texts(18)[6:], gpus).train()
+        return dict(model.state_dict())
+
+    assert_equal(trained("auto"), trained("replicas"))
+
+
+def test_a_wrapped_model_trains_in_mixed_precision(results, gpus):
+    expected = results(llama, texts(13), 1, dp_patch.disabled, fp16=True)
+    got = results(lambda: nn.DataParallel(llama().cuda()), texts(13), gpus, fp16=True)
+    torch.testing.assert_close(got[1:], expected[1:], rtol=0, atol=5e-3)
+
+
+def test_in_exact_mode_an_undeclared_kernel_raises(gpus, make_trainer):
+    with dp_patch.enabled(mode="exact"), pytest.raises(RuntimeError) as caught:
+        make_trainer(llama_with(Kernel(read_memory)), texts(6), gpus).train()
+    assert "rowwise" in " ".join([str(caught.value), *getattr(caught.value, "__notes__", ())])
+
+
+def test_another_error_in_the_first_step_is_not_repeated(gpus, make_trainer):
+    def fail(h):
+        calls.append(h)
+        raise RuntimeError("the user's own")
+
+    calls = []
+    with dp_patch.enabled(), pytest.raises(RuntimeError, match="the user's own"):
+        make_trainer(llama_with(Kernel(fail)), texts(6), gpus).train()
+    assert len(calls) == 1
+
+
+class Tagger(nn.Module):
+    """A plain module, whose label has an unusual name."""
+
+    def __init__(self):
+        super().__init__()
+        self.table = nn.Embedding(20, 20)
+
+    def get_input_embeddings(self):
+        return self.table
+
+    def forward(self, input_ids, tag_labels):
+        logits = self.table(input_ids)
+        return {"loss": nn.functional.cross_entropy(logits.mT, tag_labels), "logits": logits}
+
+
+def tagged(count):
+    return [{"input_ids": text["input_ids"], "tag_labels": text["labels"], "spare": 1} for text in texts(count)]
+
+
+@pytest.mark.parametrize("options", [{}, {"gradient_accumulation_steps": 2}], ids=["plain", "accumulation"])
+@pytest.mark.parametrize("make", [llama, Tagger])
+def test_a_wrapped_model_trains_and_evaluates_as_the_model(results, gpus, make, options):
+    data = texts(13) if make is llama else tagged(13)
+    state, *got = results(lambda: nn.DataParallel(make().cuda()), data, gpus, **options)
+    state = {key.removeprefix("module."): value for key, value in state.items()}
+    assert_equal((state, *got), results(make, data, 1, dp_patch.disabled, **options))
+
+
+def test_a_model_init_may_return_a_wrapper(gpus, make_trainer):
+    with dp_patch.enabled():
+        options = {"model_init": lambda: nn.DataParallel(Tagger().cuda())}
+        trainer = make_trainer(None, tagged(6), gpus, trainer_options=options)
+        trainer.train()
+        assert "eval_loss" in trainer.evaluate() and type(trainer.model) is nn.DataParallel
+
+
+def test_a_wrapped_model_is_saved_and_resumed_as_the_model(gpus, make_trainer, tmp_path):
+    load_file = pytest.importorskip("safetensors.torch").load_file
+    options = {"save_strategy": "epoch", "eval_strategy": "epoch", "load_best_model_at_end": True}
+    with dp_patch.enabled():
+        first, second = (nn.DataParallel(Tagger().cuda()) for _ in range(2))
+        make_trainer(first, tagged(6), gpus, **options).train()
+        assert list(load_file(tmp_path / "checkpoint-1/model.safetensors")) == ["table.weight"]
+        make_trainer(second, tagged(6), gpus)._load_from_checkpoint(str(tmp_path / "checkpoint-1"))
+    assert_equal(second.state_dict(), first.state_dict())
+
+
+def test_a_wrapped_model_stays_the_users_wrapper(gpus, make_trainer):
+    wrapper, (text,) = nn.DataParallel(Tagger().cuda()), tagged(1)
+    with dp_patch.enabled():
+        (trainer := make_trainer(wrapper, tagged(6), gpus)).train()
+        assert trainer.model is wrapper
+        with pytest.warns(UserWarning, match="gather along dimension 0"):
+            output = wrapper(text["input_ids"].repeat(4, 1).cuda(), text["tag_labels"].repeat(4, 1).cuda())
+    assert output["loss"].shape == (gpus,)
 
 
 def test_disable_leaves_a_stock_wrapper(gpus, make_trainer):

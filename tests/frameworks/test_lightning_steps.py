@@ -330,6 +330,17 @@ def test_step_end_hooks_match_one_device_for_even_shards(devices, step_end):
 
 
 @only_1_9
+def test_in_exact_mode_a_step_end_hook_is_named_as_what_keeps_replicas(devices):
+    def fit(**hooks):
+        module = type("Module", (Regression,), hooks)
+        run(lambda make_trainer: fitted(module(), make_trainer()), 2, lambda: dp_patch.enabled(mode="exact"))
+
+    with pytest.raises(dp_patch.DataParallelWarning, match=r"remove the hook training_step_end\.$"):
+        fit(training_step_end=lambda self, losses: losses.mean())
+    fit()
+
+
+@only_1_9
 def test_step_end_gets_one_value_per_device_as_in_stock(devices):
     class Module(Regression):
         def training_step_end(self, losses):

@@ -363,12 +363,12 @@ def test_replicas_may_call_a_wrapper_from_outside_the_model(devices):
 class _Interrupter:
     """Raises `KeyboardInterrupt` at one line of dp_patch on this thread, counted from the start."""
 
-    def __init__(self, at):
-        self.at, self.lines, self.package = at, 0, os.path.dirname(dp_patch.__file__)
+    def __init__(self, at, files):
+        self.at, self.files, self.lines, self.package = at, files, 0, os.path.dirname(dp_patch.__file__)
 
     def __call__(self, frame, event, argument):
         name = frame.f_code.co_filename
-        if not name.startswith(self.package) or "testing" in name:
+        if not name.startswith(self.package) or "testing" in name or not name.endswith(self.files):
             return None
         # A tracer can raise between a block and its `__exit__`, where Python lets no signal through.
         text = linecache.getline(name, frame.f_lineno).lstrip()
@@ -379,19 +379,21 @@ class _Interrupter:
         return self
 
 
+def _interrupted(model, x, at, files=".py"):
+    """Returns how many lines of those files the call got to."""
+    previous = sys.gettrace()
+    with contextlib.suppress(KeyboardInterrupt):
+        try:
+            sys.settrace(interrupter := _Interrupter(at, files))
+            model(x)
+        finally:
+            sys.settrace(previous)
+    return interrupter.lines
+
+
 @pytest.mark.parametrize("mode", ["replicas", "exact"])
 @pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
 def test_ctrl_c_at_any_line_leaves_the_next_call_working(devices, mode, request):
-    def interrupted(at):
-        previous = sys.gettrace()
-        with contextlib.suppress(KeyboardInterrupt):
-            try:
-                sys.settrace(interrupter := _Interrupter(at))
-                model(x)
-            finally:
-                sys.settrace(previous)
-        return interrupter.lines
-
     def forward(self, x):
         self.calls += 1
         self.features = self.step(x) + self.table
@@ -404,10 +406,34 @@ def test_ctrl_c_at_any_line_leaves_the_next_call_working(devices, mode, request)
     with dp_patch.enabled(mode=mode):
         model(x)
         stride = 1 if request.config.getoption("--exhaustive") else 23
-        for at in range(1, interrupted(-1), stride):
-            interrupted(at)
+        for at in range(1, _interrupted(model, x, -1), stride):
+            _interrupted(model, x, at)
             calls, expected = net.calls, net.layer(x) + net.table
             assert type(expected) is torch.Tensor and torch.is_grad_enabled(), f"line {at}"
             assert_equal([model(x), net.features, net.calls], [expected, expected, calls + 1], where=f"line {at}")
         with pytest.warns(dp_patch.DataParallelWarning), dp_patch.enabled(mode="replicas"):
             nn.DataParallel(model_with(lambda self, x: setattr(self, "total", x.sum())), devices)(x)
+
+
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
+def test_ctrl_c_while_an_exact_call_patches_or_restores_a_class_leaves_it_as_it_was(devices):
+    class OnParts(nn.Linear):
+        def forward(self, h):
+            seen.append(len(h))
+            return super().forward(h)
+
+    def patched_names():
+        return [dict(vars(kind)) for kind in (OnParts, nn.TransformerEncoder, nn.RNNBase)]
+
+    seen, x = [], rows()
+    net = model_with(lambda self, x: self.part(self.layer(x)), part=dp_patch.rowwise(OnParts)(WIDTH, 2))
+    model, before = nn.DataParallel(net, devices), patched_names()
+    files = "_patching.py", "patch_table.py", "rowwise.py", os.path.join("_exact", "scope.py")
+    with dp_patch.enabled(mode="exact"):
+        model(x)
+        for at in range(1, _interrupted(model, x, -1, files) + 1):
+            _interrupted(model, x, at, files)
+            assert patched_names() == before, f"line {at}"
+            seen.clear()
+            model(x)
+            assert len(seen) == 2 and sum(seen) == len(x), f"line {at}"

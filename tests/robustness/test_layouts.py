@@ -119,10 +119,10 @@ def test_one_model_moves_from_layout_to_layout(devices, broadcast):
 
 
 @pytest.mark.devices(3)
-def test_a_model_on_the_wrong_device_gets_stocks_error(devices):
+def test_a_model_on_several_devices_gets_stocks_error(devices):
     def message():
         with pytest.raises(RuntimeError) as caught:
-            nn.DataParallel(Stateful().cuda(), [1, 2])(rows())
+            nn.DataParallel(nn.Sequential(Stateful().cuda(), Stateful().cuda(1)), [1, 2])(rows())
         return str(caught.value)
 
     expected = message()

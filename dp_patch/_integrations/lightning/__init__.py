@@ -6,7 +6,7 @@ from dp_patch._integrations.lightning import log, rehearsal, version_1, version_
 from dp_patch._patching import Patches
 from dp_patch._replicas.state.declarations import provide_rules
 from dp_patch._replicas.state.rules import RULES
-from dp_patch._verify.copies import completers
+from dp_patch._verify.copies import complete_copies_of
 
 # These belong to the run and not to the model, even where they hold its parameters or the ids of its modules.
 _RUN_STATE = (
@@ -24,7 +24,7 @@ _RUN_STATE = (
 def apply(package: ModuleType, patches: Patches) -> None:
     module = package.LightningModule
     patches.on_undo(provide_rules(module, lambda _: dict.fromkeys(_RUN_STATE, RULES["stock"])))
-    completers[module] = rehearsal.complete
+    complete_copies_of(module, rehearsal.complete)
     patches.wrap(module, "log", log.log)
     patches.wrap(module, "log_dict", log.log_dict)
     version = version_1 if hasattr(package.strategies, "DataParallelStrategy") else version_2

@@ -6,15 +6,16 @@ from collections.abc import Callable
 from typing import Any
 
 from dp_patch._integrations.proxy import With
+from dp_patch._verify.trial import count_as_output
 
-_WITHOUT_EFFECT = ("log", "log_dict", "print", "toggle_optimizer", "untoggle_optimizer", "clip_gradients")
+_WITHOUT_EFFECT = ("print", "toggle_optimizer", "untoggle_optimizer", "clip_gradients")
 
 
 def complete(module: Any, twin: Any) -> None:
     trainer = vars(module).get("_trainer")
     if trainer is None:
         return
-    vars(twin).update(dict.fromkeys(_WITHOUT_EFFECT, _nothing))
+    vars(twin).update(dict.fromkeys(_WITHOUT_EFFECT, _nothing), log=_log, log_dict=_log_dict)
     copies = dict(zip(map(id, module.parameters()), twin.parameters(), strict=False))
     idle = functools.partial(_idle_optimizer, copies)
     configs = [With(config, scheduler=_idle_scheduler(config.scheduler)) for config in trainer.lr_scheduler_configs]
@@ -69,6 +70,15 @@ def _idle_optimizer(copies: dict[int, Any], optimizer: Any) -> Any:
 
 def _idle_scheduler(scheduler: Any) -> Any:
     return With(scheduler, step=_nothing)
+
+
+def _log(name: str, value: Any, *args: Any, **kwargs: Any) -> None:
+    count_as_output(name, value)
+
+
+def _log_dict(dictionary: Any, *args: Any, **kwargs: Any) -> None:
+    for name, value in dictionary.items():
+        count_as_output(name, value)
 
 
 def _run_closure(closure: Callable[[], Any] | None = None, **options: Any) -> Any:

@@ -7,10 +7,11 @@ from collections.abc import Callable, Iterator
 from types import ModuleType
 from typing import Any
 
+from dp_patch._common import warnings
 from dp_patch._integrations.lightning import run
 from dp_patch._patching import Patches
 from dp_patch._torch import DataParallel
-from dp_patch._wrapper.forward import drivers, run_forward, steps_are_exact
+from dp_patch._wrapper.forward import run_forward, set_driver, steps_are_exact
 from dp_patch._wrapper.no_sync import is_inside_no_sync, no_sync
 
 Wrapped = Callable[..., Any]
@@ -54,12 +55,27 @@ def _step(is_overridden: Wrapped, method: str, wrapped: Wrapped, strategy: Any, 
         args = strategy.lightning_module.transfer_batch_to_device(args, strategy.root_device, 0)
     elif has_step_end or _has_own_wrapper(strategy) or not steps_are_exact():
         if (wrapper := _wrapper_of(strategy)) is not None:
-            drivers[wrapper] = _on_replicas
-        with no_sync(wrapper) if is_inside_no_sync(strategy) else contextlib.nullcontext():
+            set_driver(wrapper, _on_replicas)
+        with (
+            no_sync(wrapper) if is_inside_no_sync(strategy) else contextlib.nullcontext(),
+            _advising(strategy, f"{method}_end" if has_step_end else None),
+        ):
             return wrapped(strategy, *args, **kwargs)
     if to_double := getattr(type(strategy.model), "_move_float_tensors_to_double", None):  # precision=64
         args, kwargs = to_double((args, kwargs))
     return run.exact_step(strategy, method, args, kwargs)
+
+
+@contextlib.contextmanager
+def _advising(strategy: Any, hook: str | None) -> Iterator[None]:
+    """Name what keeps a step on replicas, where that is not the mode."""
+    if not (hook or _has_own_wrapper(strategy)):
+        yield
+        return
+    obstacle = f"the hook {hook}" if hook else "the strategy's own DataParallel"
+    with warnings.advising(warnings.exact_after(f"remove {obstacle}")):
+        warnings.warn_stays_on_replicas(type(strategy.lightning_module), f"of {obstacle}")
+        yield
 
 
 _on_replicas = functools.partial(run_forward, exactly=False)

@@ -23,7 +23,7 @@ class Translation:
     def __init__(self, replica_set: ReplicaSet) -> None:
         self._replica_set = replica_set
         self._private_containers: list[dict[int, Any]] = [{} for _ in replica_set.replicas]
-        self.tracer = replica_set.snapshot.tracer(replica_set.snapshot.tracker.dead_ends)
+        self.tracer = replica_set.snapshot.tracer(replica_set.snapshot.tracker.dead_ends, skips_searched=True)
 
     def add_private_container(self, container: object, key: Key) -> None:
         """Let references to the source's ``container`` lead to the copy that each replica has under ``key``."""

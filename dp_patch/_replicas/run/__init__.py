@@ -54,14 +54,12 @@ def run_calls(
 
 
 def _outputs_of(outcomes: list[Outcome], sets: Sequence[ReplicaSet]) -> list[Any]:
-    """Or the first failure, with a note if an attribute is its likely cause."""
+    """Or the first failure, with notes on its likely causes."""
     failure = next((outcome for outcome in outcomes if outcome.error is not None), None)
     if failure is None or failure.error is None:
         return [outcome.output for outcome in outcomes]
     try:
-        for replica_set in sets:
-            with replica_set.locked():
-                diagnosis.annotate(failure.error, replica_set, failure.names_in_code)
+        diagnosis.annotate(failure.error, sets, failure.names_in_code, len(outcomes))
         raise failure.error
     finally:
         outcomes.clear()

@@ -8,7 +8,7 @@ import torch
 from dp_patch import _torch
 from dp_patch._common.values import is_tensor
 from dp_patch._common.walk import TooLarge, zip_leaves
-from dp_patch._common.warnings import EXACT_REMEDY, warn_once, was_announced
+from dp_patch._common.warnings import exact_remedy, warn_once, was_announced
 from dp_patch._replicas.replica_set import ReplicaSet
 from dp_patch._replicas.state.compare import equal_constants
 
@@ -22,7 +22,7 @@ def warn_if_nothing_was_split(replica_set: ReplicaSet, shards: Sequence[Any], ou
     site = replica_set.module_layout.site(0, "forward")
     if outputs[0] is not None and not was_announced(site, "unsplit") and _are_alike(shards):
         problem = f"ran on {len(shards)} devices, each with the same arguments, since none of them could be split"
-        warn_once(site, problem, f"The outputs are repeated that often. {EXACT_REMEDY}", topic="unsplit")
+        warn_once(site, problem, f"The outputs are repeated that often. {exact_remedy()}", topic="unsplit")
 
 
 def _are_alike(shards: Sequence[Any]) -> bool:
@@ -52,5 +52,5 @@ class Generators:
         is_one_seed = len(states) == 2 and states[0] == states[1]
         if is_one_seed and all(_torch.state_bytes(own) != states[0] for own in self._generators):
             problem = "drew the same random numbers on several devices, because they have one seed"
-            remedy = f"Noise and dropout masks then repeat from shard to shard. {EXACT_REMEDY}"
+            remedy = f"Noise and dropout masks then repeat from shard to shard. {exact_remedy()}"
             warn_once(self._site, problem, f"{remedy} Or give each device a seed of its own.", topic="seed")

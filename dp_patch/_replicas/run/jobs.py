@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from dp_patch import _torch
+from dp_patch import _python, _torch
 from dp_patch._replicas import running
 from dp_patch._replicas.run import workers
 from dp_patch._replicas.running import RunningReplica
@@ -37,10 +37,14 @@ def run_jobs(
 ) -> list[Outcome]:
     state = workers.CallerState(devices)
     outcomes = [Outcome() for _ in modules]
-    rows = zip(outcomes, observed(modules), shards, devices, replicas, strict=True)
+    modules = observed(modules)
+    if len(modules) > 1:  # a lone one runs on this thread
+        modules = [functools.partial(_python.watched_like_a_new_thread, module) for module in modules]
+    rows = zip(outcomes, modules, shards, devices, replicas, strict=True)
     jobs: list[workers.Job] = [functools.partial(_run_one, state, number, *row) for number, row in enumerate(rows)]
     if len(jobs) == 1:
-        jobs.pop()()
+        with getattr(torch, devices[0].type).device(devices[0].index):
+            jobs.pop()()
     else:
         workers.run_all(jobs, devices)
     return outcomes

@@ -24,8 +24,7 @@ class CallerState:
     """The thread-local settings of the caller, to be taken on by a replica's thread."""
 
     def __init__(self, devices: Sequence[torch.device]) -> None:
-        self._backend = getattr(torch, devices[0].type)
-        self._stream_api = getattr(torch, "accelerator", self._backend)  # the same calls, but faster
+        self._stream_api = getattr(torch, "accelerator", getattr(torch, devices[0].type))  # the same calls, but faster
         self._streams = {device: self._stream_api.current_stream(device.index) for device in devices}
         self._grad, self._inference = torch.is_grad_enabled(), torch.is_inference_mode_enabled()
         self._autocast = {kind: _torch.autocast_state(kind) for kind in (devices[0].type, "cpu")}
@@ -34,23 +33,32 @@ class CallerState:
 
     def run(self, device: torch.device, function: Callable[[], Result]) -> Result:
         """Call ``function`` on ``device``. Everything is set anew, whatever an earlier forward left on this thread."""
-        with self._backend.device(device.index):
-            self._stream_api.set_stream(self._streams[device])
-            autocast = [
-                kind for kind, (enabled, _) in self._autocast.items() if enabled or _torch.autocast_state(kind)[0]
-            ]
-            if not autocast and not self._inference and self._default_device is None:
-                torch.set_grad_enabled(self._grad)
-                return function()
-            with contextlib.ExitStack() as stack:
-                stack.enter_context(torch.inference_mode(self._inference))
-                stack.enter_context(torch.set_grad_enabled(self._grad))
-                if (default := self._default_device) is not None:
-                    stack.enter_context(_torch.with_default_device(device if default == self._device_0 else default))
-                for kind in autocast:
-                    enabled, dtype = self._autocast[kind]
-                    stack.enter_context(torch.autocast(kind, dtype, enabled, self._autocast_cache))
-                return function()
+        self._stream_api.set_stream(self._streams[device])  # which makes its device current too, and leaves it so
+        autocast = self._take_autocast_defaults()
+        if not autocast and not self._inference and self._default_device is None:
+            torch.set_grad_enabled(self._grad)
+            return function()
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(torch.inference_mode(self._inference))
+            stack.enter_context(torch.set_grad_enabled(self._grad))
+            if (default := self._default_device) is not None:
+                stack.enter_context(_torch.with_default_device(device if default == self._device_0 else default))
+            for kind in autocast:
+                enabled, dtype = self._autocast[kind]
+                stack.enter_context(torch.autocast(kind, dtype, enabled, self._autocast_cache))
+            return function()
+
+    def _take_autocast_defaults(self) -> list[str]:
+        """Set what a bare ``torch.autocast`` starts from. Returns the device types that either thread has it on for."""
+        torch.set_autocast_cache_enabled(self._autocast_cache)
+        switched_on = []
+        for kind, (enabled, dtype) in self._autocast.items():
+            enabled_here, dtype_here = _torch.autocast_state(kind)
+            if dtype_here != dtype:
+                _torch.set_autocast_dtype(kind, dtype)
+            if enabled or enabled_here:
+                switched_on.append(kind)
+        return switched_on
 
 
 class _Pool:

@@ -48,6 +48,13 @@ class Axes:
             self.produced[path] = tuple(parts[0].shape)
         return axis
 
+    def advice(self, site: Site, condition: str, path: Path, axis: int, batch: Batch) -> str:
+        """The line that declares this batch axis. A placeholder of another length could not be split along it."""
+        shape = self.fixed.get(path)
+        if shape is not None and not (axis < len(shape) and batch.split_of(shape[axis])):
+            condition += ", start it as None, and"
+        return site.advice(condition, f"dp_patch.Split(dim={axis})")
+
     def _guess(self, path: Path, parts: Sequence[Tensor], batch: Batch, warn_at: Site | None) -> int | None:
         known = self.known.get(path)
         if known is not None and _matches(parts, known, batch):
@@ -62,21 +69,21 @@ class Axes:
         if alike and self.fixed.get(path) == shape:
             return None
         axis = candidates[0]
-        split = f"dp_patch.Split(dim={axis})"
         if alike and same_bits(parts):
             problem = (
                 f"has shape {shape}, whose axis {axis} is as long as a shard, but is the same on every device. "
                 'Rule "auto" takes it to have no batch axis'
             )
             if warn_at:
-                advice = warn_at.advice("has a row for each sample", split)
+                advice = self.advice(warn_at, "has a row for each sample", path, axis, batch)
                 warn_guess(warn_at, problem, f'If it is one table for all, declare it "auto". {advice}')
             return None
         if warn_at and len(candidates) > 1 and axis != batch.dim % len(shape):
             problem = (
                 f'has shape {shape}, in which axes {candidates} are as long as a shard. Rule "auto" joins axis {axis}'
             )
-            warn_guess(warn_at, problem, warn_at.advice("has no other axis that follows the batch", split))
+            advice = self.advice(warn_at, "has no other axis that follows the batch", path, axis, batch)
+            warn_guess(warn_at, problem, advice)
         return axis
 
 

@@ -70,7 +70,8 @@ def provide_rules(kind: type, provider: Provider) -> Callable[[], None]:
     entry = (kind, provider)
 
     def withdraw() -> None:
-        _providers.remove(entry)
+        if entry in _providers:
+            _providers.remove(entry)
         module_data.announce_change()
 
     _providers.append(entry)

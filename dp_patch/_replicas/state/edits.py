@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from dp_patch import _torch
 from dp_patch._common.values import MISSING, compound_mask, fields_of, identical, is_array, is_container, is_tensor
-from dp_patch._sharded.tensor import Sharded
+from dp_patch._sharded.tensor import is_stand_in
 from dp_patch._transport.fingerprint import bits_of
 
 # It is checked on every call. Of a longer container, it looks inside only this many items, from the end.
@@ -62,7 +62,7 @@ class EditDetector:
         pending, seen = deque([(top, not self._weak)]), set[int]()
         while pending and len(seen) < _MOST_OBJECTS:
             value, keeps = pending.popleft()
-            if id(value) in seen or type(value) is Sharded:  # an edit of a spread tensor is an edit of its parts
+            if id(value) in seen or is_stand_in(value):  # an edit of a spread tensor is an edit of its parts
                 continue
             seen.add(id(value))
             if is_tensor(value):

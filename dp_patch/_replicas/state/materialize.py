@@ -10,14 +10,14 @@ from dp_patch._common.values import MISSING, refill
 from dp_patch._common.walk import TooLarge, map_tensors, zip_leaves
 from dp_patch._common.warnings import Site, warn
 from dp_patch._replicas.state import module_data
-from dp_patch._sharded.tensor import Sharded, whole_of
+from dp_patch._sharded.tensor import Sharded, is_stand_in, whole_of
 
 
 def materialize(modules: Iterable[nn.Module], *, detach: bool = False) -> None:
     """With ``detach``, the graphs go too, since they hold memory on the other devices."""
     for module in modules:
         stored = module_data.stored_of(module)
-        spread = [name for name, value in vars(module).items() if type(value) is Sharded]  # as exact calls leave them
+        spread = [name for name, value in vars(module).items() if is_stand_in(value)]  # as exact calls leave them
         for name in vars(module).keys() & {*stored, *spread}:
             _make_plain(module, name, detach)
         for name, own in stored.items():  # each replica will get its own again, where others' values are shared

@@ -5,11 +5,12 @@ import copy
 import weakref
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Any, SupportsIndex
+from typing import Any
 
 from torch import nn
 
 from dp_patch import _torch
+from dp_patch._common.marks import Marks
 from dp_patch._common.values import MISSING, is_tensor
 from dp_patch._common.walk import tensors_in
 from dp_patch._replicas.state.axes import Axes
@@ -50,13 +51,8 @@ class ModuleData:
 with_stored: "weakref.WeakValueDictionary[int, nn.Module]" = weakref.WeakValueDictionary()
 
 
-class _DataHolder(set[str]):
-    """Stands in for a module's set of non-persistent buffers, and pickles as that plain set.
-
-    An attribute of our own would show in ``vars()`` and pickles. A global table would keep alive any model
-    that refers to itself, as through a bound method. And this is the one table of a module that no hook
-    handle points at, so it can be exchanged.
-    """
+class _DataHolder(Marks):
+    """What replicas need to know of a module, in the same place as its marks."""
 
     __slots__ = ("data", "owner", "pool")
 
@@ -65,9 +61,6 @@ class _DataHolder(set[str]):
         self.data = ModuleData()
         self.pool: Any = None
         self.owner: weakref.ref[nn.Module] | None = None
-
-    def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[Any, ...]:
-        return set, (list(self),)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "_DataHolder":
         """It is copied before the module's own attributes, so here we can see to it that they lose their graphs."""
@@ -82,9 +75,6 @@ class _DataHolder(set[str]):
             twin.data.stored = dict(_copies_of_stored(owner, memo))
             with_stored[id(new_owner)] = new_owner
         return twin
-
-    def __repr__(self) -> str:
-        return repr(set(self))
 
 
 def _copies_of_stored(module: nn.Module, memo: dict[int, Any]) -> Iterator[tuple[str, StoredValue]]:

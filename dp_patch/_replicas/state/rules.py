@@ -20,7 +20,7 @@ from dp_patch._common.values import (
     weighted_mean,
 )
 from dp_patch._common.walk import Budget, TooLarge, map_tensors
-from dp_patch._common.warnings import Site
+from dp_patch._common.warnings import Site, exact_remedy
 
 # (the value before the call, the replicas' values, their weights) -> the value after it
 Reduction = Callable[[Any, Sequence[Any], Sequence[int]], Any]
@@ -179,7 +179,7 @@ class _Reducer:
         return map_tensors(value, lambda tensor: moved_to(tensor, self._device_0))
 
     def _error(self, problem: str) -> ValueError:
-        remedy = 'Choose another rule, or use mode="exact".'
+        remedy = f"Choose another rule. {exact_remedy()}"
         return ValueError(f'{self._site} is declared "{self._rule.label}", but {problem}. {remedy}')
 
 

@@ -15,7 +15,7 @@ from dp_patch import _torch
 from dp_patch._common.values import moved_to, weighted_mean
 from dp_patch._replicas.state.axes import can_concatenate, sizes_along
 from dp_patch._replicas.state.batch import Batch
-from dp_patch._sharded.partition import partition_of
+from dp_patch._sharded.partition import dealer_for
 from dp_patch._sharded.tensor import Sharded, from_parts, parts_of, whole_of
 from dp_patch._transport.fingerprint import bits_of
 
@@ -48,7 +48,7 @@ class StoredTensor:
         """The tensor that one device would hold."""
         parts, axis = self.parts, self.axis
         if axis is not None and len(parts) > 1 and (sizes := sizes_along(parts, axis)) and _can_spread(parts, devices):
-            spread = from_parts(parts, axis, partition_of(tuple(devices), tuple(range(len(parts))), sizes))
+            spread = from_parts(parts, axis, dealer_for(tuple(devices)).partition(tuple(range(len(parts))), sizes))
             spread._parts.note_stored()
             return spread
         return self._joined(devices[0])

@@ -14,7 +14,7 @@ from dp_patch._replicas.replica import Changes
 from dp_patch._replicas.replica_set import ReplicaSet, Step
 from dp_patch._replicas.running import RunningReplica, run_deferred
 from dp_patch._replicas.state.batch import Batch
-from dp_patch._replicas.write_back import buffers, handles, shared, structure
+from dp_patch._replicas.write_back import buffers, handles, shared, structure, weight_edits
 from dp_patch._replicas.write_back.attributes import AttributeWrites
 from dp_patch._replicas.write_back.translation import BackTranslator
 
@@ -30,6 +30,7 @@ def record_baseline(replica_set: ReplicaSet) -> None:
 def record_tensors(replica_set: ReplicaSet) -> None:
     buffers.record(replica_set)
     structure.record(replica_set)
+    weight_edits.record(replica_set)
     replica_set.shared_before = shared.before_first_call(replica_set)
 
 
@@ -47,6 +48,7 @@ def write_back(replica_set: ReplicaSet, running: Sequence[RunningReplica], outpu
     if replica_set.transport.closes:
         replica_set.transport.close_after(tensors_in(outputs).values())
     run_deferred(running)
+    weight_edits.warn_if_they_differ(replica_set, running)  # outside the lock, since it may wait for the devices
 
 
 def drop_writes(replica_set: ReplicaSet) -> None:
@@ -84,7 +86,8 @@ def _take_all(steps: Sequence[Step]) -> None:
 def _finish(replica_set: ReplicaSet, batch: Batch, changes: Sequence[Changes]) -> None:
     """Let go of the values from before the call. Through their graphs they could hold every earlier call's."""
     replica_set.runs += 1
-    replica_set.log.last_batch, replica_set.shared_before = batch, {}
+    replica_set.last_batch.append(batch)
+    replica_set.shared_before = {}
     for replica, own in zip(replica_set.replicas, changes, strict=False):
         replica.accept(own)
     for sent in (*replica_set.attributes.values(), *replica_set.buffers.values()):

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from dp_patch import _torch
-from dp_patch._common.values import MISSING, Path, is_atomic, is_mutable, is_tensor, refill
+from dp_patch._common.values import MISSING, Path, identical, is_atomic, is_mutable, is_tensor, refill
 from dp_patch._common.walk import TooLarge, map_tensors, visit, warn_too_large
 from dp_patch._replicas import references
 from dp_patch._replicas.layout import attributes_of
@@ -27,7 +27,7 @@ from dp_patch._replicas.tracker import BOOKKEEPING, REGISTRIES, Key, Needs
 from dp_patch._replicas.write_back import lost_writes
 from dp_patch._replicas.write_back.buffers import BufferWrites
 from dp_patch._replicas.write_back.structure import StructureWrites
-from dp_patch._replicas.write_back.translation import BackTranslator
+from dp_patch._replicas.write_back.translation import STORED_IN_VMAP, BackTranslator, was_batched
 from dp_patch._replicas.write_back.views import WeightViews
 from dp_patch._sharded.tensor import whole_of
 
@@ -87,6 +87,10 @@ class AttributeWrites:
         if any(name in self._replicas[0].tables[kind][position] for kind in REGISTRIES):
             return self._plan_registered(key, values[0])
         parts = [translator.restore(value, key) for translator, value in zip(self._translators, values, strict=True)]
+        refers = not identical(parts, values)
+        if refers and was_batched(values, parts):
+            replica_set.note(key, "stock", STORED_IN_VMAP)
+            return []
         old = sent.source if sent else before
         changed_meanwhile = not self._is_same(position, current, before)
         if rule.reduce:
@@ -96,7 +100,6 @@ class AttributeWrites:
         if changed_meanwhile:
             replica_set.note(key, rule.label, "changed on the source during the call, which wins")
             return []
-        refers = any(part is not value for part, value in zip(parts, values, strict=True))
         if sent and sent.stored and not (writers or sent.becomes_own or any(s.changed() for s in sent.own_detectors)):
             parts += sent.stored.parts[len(parts) :]  # those who sat out have missed nothing
         if self._inference:  # what is cached now must be fit for training

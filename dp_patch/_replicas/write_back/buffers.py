@@ -21,7 +21,7 @@ from dp_patch._replicas.state.batch import Batch
 from dp_patch._replicas.state.inference import clone_inference_tensors
 from dp_patch._replicas.tables import differing_names
 from dp_patch._replicas.tracker import Key
-from dp_patch._replicas.write_back.translation import BackTranslator
+from dp_patch._replicas.write_back.translation import STORED_IN_VMAP, BackTranslator, unwrapped, was_batched
 from dp_patch._transport.fingerprint import same_bits
 
 
@@ -109,8 +109,11 @@ class BufferWrites:
 
     def _new_value(self, key: Key, old: Any) -> Any:
         replica_set, rule, sent = self._replica_set, self._replica_set.rule(key), self._replica_set.buffers.get(key)
-        parts = [replica.tables[_torch.BUFFERS][key[0]].get(key[1], MISSING) for replica in self._replicas]
-        device_0 = replica_set.devices[0]
+        values = [replica.tables[_torch.BUFFERS][key[0]].get(key[1], MISSING) for replica in self._replicas]
+        parts, device_0 = list(map(unwrapped, values)), replica_set.devices[0]
+        if was_batched(values, parts):
+            replica_set.note(key, "stock", STORED_IN_VMAP)
+            return old
         if rule.reduce:
             replica_set.note(key, rule.label, "declared")
             replica_set.buffers.setdefault(key, SentValue(rule, old, []))  # in case they run again
@@ -147,7 +150,7 @@ class BufferWrites:
                 f'is a buffer whose axis {axis} is as long as a shard. Rule "auto" concatenates it, which shapes the '
                 "state_dict"
             )
-            warn_guess(site, problem, site.advice("has a row for each sample", f"dp_patch.Split(dim={axis})"))
+            warn_guess(site, problem, axes.advice(site, "has a row for each sample", (), axis, self._batch))
         return axis
 
     def _store(self, key: Key, old: Any, new: Any) -> None:

@@ -1,16 +1,20 @@
-"""From a replica to the source: references to the model."""
+"""From a replica to the source: references to the model, and tensors that were stored inside a transform."""
 
 import functools
+from collections.abc import Sequence
 from typing import Any
 
 from torch import Tensor
 
+from dp_patch import _torch
 from dp_patch._common.values import is_atomic
 from dp_patch._common.walk import TooLarge, warn_too_large
 from dp_patch._replicas import references
 from dp_patch._replicas.replica import Replica
 from dp_patch._replicas.replica_set import ReplicaSet
 from dp_patch._replicas.tracker import Key
+
+STORED_IN_VMAP = "stored inside vmap, and has no value outside it, so the write is dropped"
 
 
 class BackTranslator:
@@ -42,9 +46,13 @@ class BackTranslator:
         return next((original for original, copy in made if copy is value), value)
 
     def restore(self, value: Any, key: Key) -> Any:
-        if (type(value) is Tensor and id(value) not in self._tensors) or is_atomic(value):
+        """``value`` as the source can hold it. A tensor that ``vmap`` has batched becomes None."""
+        if type(value) is Tensor:
+            if id(value) not in self._tensors and not _torch.has_outlived_transform(value):
+                return value
+        elif is_atomic(value):
             return value
-        tracer = references.Tracer(self.is_member, searched=self._replica_set.snapshot.tracker.own_searched)
+        tracer = references.Tracer(self._must_be_replaced, searched=self._replica_set.snapshot.tracker.own_searched)
         try:
             if not tracer.trace(value, may_be_helper=True):
                 return value
@@ -55,4 +63,21 @@ class BackTranslator:
         self._replica_set.aliased.update(
             id(self._tensors[member]) for member in tracer.route if member in self._tensors
         )
-        return references.Translator(self.counterpart).translate(value, tracer)
+        return references.Translator(self._replacement).translate(value, tracer)
+
+    def _must_be_replaced(self, value: object) -> bool:
+        return self.is_member(value) or (type(value) is Tensor and _torch.has_outlived_transform(value))
+
+    def _replacement(self, value: Any) -> Any:
+        value = unwrapped(value)
+        return self.counterpart(value) if self.is_member(value) else value
+
+
+def unwrapped(value: Any) -> Any:
+    """``value``, or if a transform has wrapped it, the tensor that it stands for. None if there is no such tensor."""
+    return _torch.without_transforms(value) if type(value) is Tensor else value
+
+
+def was_batched(values: Sequence[Any], results: Sequence[Any]) -> bool:
+    """Whether unwrapping or restoring found one of the replicas' values to be a tensor that ``vmap`` has batched."""
+    return any(result is None and type(value) is Tensor for value, result in zip(values, results, strict=True))

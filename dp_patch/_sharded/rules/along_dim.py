@@ -1,13 +1,18 @@
 """Operators that look along some axes, keep the number of axes, and treat all others alike."""
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
-from dp_patch._sharded.operation import EVERYWHERE, Key, NoRule, Operation
+from dp_patch._sharded import movement
+from dp_patch._sharded.operands import Operand, replace
+from dp_patch._sharded.operation import EVERYWHERE, Key, Operation
+from dp_patch._sharded.plans import Call, NoRule, Plan
 from dp_patch._sharded.table import all_but, define, dims_of, ndim_of, rule
+from dp_patch._sharded.tensor import from_parts
 
 
-def along(operation: Operation, default: Any = None, name: str = "dim", matching: str = "", whole: str = "") -> Any:
+def along(operation: Operation, default: Any = None, name: str = "dim", matching: str = "", whole: str = "") -> Plan:
     """``matching`` names the operands that have the input's rows, and ``whole`` those that every part needs."""
     ndim = operation.get(0).ndim
     dims = dims_of(operation.get(name, default), ndim)
@@ -18,14 +23,14 @@ def along(operation: Operation, default: Any = None, name: str = "dim", matching
     return operation.share(axes | dict.fromkeys(whole.split(), EVERYWHERE))
 
 
-def _along(default: Any = None, **options: Any) -> Any:
+def _along(default: Any = None, **options: Any) -> Callable[[Operation], Plan]:
     return functools.partial(along, default=default, **options)
 
 
 define("softmax log_softmax softmin special.softmax special.log_softmax", "input dim dtype", _along())
 define("cumsum cumprod", "input dim * dtype", _along(), in_place=True)
 define("cummax cummin logcumsumexp", "input dim", _along())
-define("sort argsort", "input dim descending * stable", _along(-1))
+define("argsort", "input dim descending * stable", _along(-1))
 define("topk", "input k dim largest sorted", _along(-1))
 define("roll", "input shifts dims", _along(name="dims"))
 define("normalize", "", _along(1))
@@ -35,9 +40,6 @@ define("gather", "input dim index * sparse_grad", _along(matching="index"))
 define("take_along_dim", "input indices dim", _along(matching="indices"))
 define("scatter scatter_add", "input dim index src * value reduce", _along(matching="index src"), in_place=True)
 define("scatter_reduce", "input dim index src reduce * include_self", _along(matching="index src"), in_place=True)
-define(
-    "index_add index_copy", "input dim index source * alpha", _along(matching="source", whole="index"), in_place=True
-)
 define("index_fill", "input dim index value", _along(whole="index value"), in_place=True)
 define("linalg.cross", "input other * dim", _along(-1, matching="other"))
 define("cross", "input other dim", _along(matching="other"))
@@ -48,8 +50,24 @@ define("fft.fftn fft.ifftn fft.rfftn fft.irfftn", "input s dim norm", _along())
 define("fft.fftshift fft.ifftshift", "input dim", _along())
 
 
+@rule("sort", "input dim descending * stable")
+def _sort(operation: Operation) -> Plan:
+    layout = operation.spread()
+    if len(layout.shape) > 1 or layout.dtype.is_floating_point:
+        return along(operation, -1)
+
+    def plan(call: Call) -> Any:
+        """Sorted ids, such as the tokens' experts, go on to pick rows of weights. So they are spread again."""
+        args, kwargs = replace((operation.args, operation.kwargs), Operand, lambda ids: call.gathered(call[ids]))
+        result = call.function(*args, **kwargs)
+        parts = [part.clone() for part in movement.cut(result.values, 0, layout.partition)]
+        return type(result)((from_parts(parts, 0, layout.partition), result.indices))
+
+    return plan
+
+
 @rule("flip", "input dims")
-def _flip(operation: Operation) -> Any:
+def _flip(operation: Operation) -> Plan:
     if len(operation.args) > 2:
         operation.args[1:] = [operation.args[1:]]
     return along(operation, name="dims")

@@ -2,14 +2,21 @@
 
 from typing import Any
 
-from dp_patch._sharded.operation import EVERYWHERE, Axes, Key, NoRule, Operation, Sharing
+from dp_patch._sharded.operation import EVERYWHERE, Axes, Key, Operation
+from dp_patch._sharded.plans import (
+    Assemble,
+    Call,
+    NoRule,
+    Plan,
+    Sharing,
+)
 from dp_patch._sharded.table import ndim_of, rule
 
 
 @rule(
     "F.scaled_dot_product_attention", "query key value attn_mask dropout_p is_causal * scale enable_gqa", is_costly=True
 )
-def _scaled_dot_product(operation: Operation) -> Any:
+def _scaled_dot_product(operation: Operation) -> Plan:
     ranks = {key: ndim_of(operation.get(key)) for key in ("query", "key", "value", "attn_mask")}
     batch = max(ranks.values()) - 2
     operation.terms, operation.draws = 2 * operation.get("key").shape[-2], bool(operation.get("dropout_p"))
@@ -25,11 +32,11 @@ _WEIGHTS = (
 )
 
 
-@rule("F.multi_head_attention_forward", is_costly=True)
-def _multi_head(operation: Operation) -> Any:
+@rule("F.multi_head_attention_forward", is_costly=True, autocasts=True)
+def _multi_head(operation: Operation) -> Plan:
     """Its operands are time first. A mask with three axes has the heads of each sample in a row."""
     query, mask = operation.get("query"), operation.get("attn_mask")
-    operation.terms = 4 * query.shape[-1] + 2 * len(operation.get("key"))
+    operation.terms = 4 * query.shape[-1] + 2 * operation.get("key").shape[0]
     operation.draws = bool(operation.get("training") and operation.get("dropout_p"))
     if query.ndim != 3:
         raise NoRule
@@ -42,5 +49,9 @@ def _multi_head(operation: Operation) -> Any:
         operation.set("attn_mask", operation.distribute(mask, (0, None, None), Sharing(0, by_head)))
     elif mask is not None:
         operation.set("attn_mask", operation.copies(mask, partition))
-    outputs, weights = zip(*operation.each(partition), strict=True)
-    return operation.assemble(outputs, sharing), operation.assemble(weights, Sharing(0, partition))
+
+    def finish(results: list[Any], call: Call) -> Any:
+        outputs, weights = zip(*results, strict=True)
+        return Assemble(*sharing)(outputs, call), Assemble(0, partition)(weights, call)
+
+    return operation.on_parts(partition, finish)

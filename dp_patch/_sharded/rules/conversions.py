@@ -6,109 +6,134 @@ import torch
 from torch import Tensor
 
 from dp_patch import _torch
-from dp_patch._sharded.operation import NoRule, Operation
+from dp_patch._sharded.operands import Operand, replace
+from dp_patch._sharded.operation import Operation
+from dp_patch._sharded.plans import (
+    Assemble,
+    Call,
+    NoRule,
+    OnParts,
+    OwnParts,
+    Plan,
+    first_operand,
+)
 from dp_patch._sharded.rules.pointwise import pointwise
-from dp_patch._sharded.table import define, rule
-from dp_patch._sharded.tensor import example_of, from_parts, map_operands, meta_like, parts_of, whole_of
+from dp_patch._sharded.table import define, no_rule, rule
+from dp_patch._sharded.tensor import example_of, whole_of
 
 _OPTIONS = "dtype device layout requires_grad pin_memory memory_format"
 
 define("float double half bfloat16 long int short char byte bool cfloat cdouble", "input * memory_format", pointwise)
 
 
-def _stand_in(tensor: Any) -> Any:
-    """A plain tensor with the dtype and device of a spread one."""
-    return torch.empty(0, dtype=tensor.dtype, device=tensor.device) if parts_of(tensor) else tensor
-
-
 def _resolved(device: Any) -> torch.device:
-    """With its index."""
+    """The device with its index, which may be whichever is current."""
     device = torch.device(device)
     if device.index is None and device.type == "cuda":
         return torch.device("cuda", torch.cuda.current_device())
     return device  # type: ignore[no-any-return]
 
 
-def _converted(operation: Operation, device: Any, dtype: Any, memory_format: Any, copy: bool = False) -> Any:
-    tensor = operation.get(0)
-    parts = operation.spread()
-    if device is not None and _resolved(device) != tensor.device:
-        return parts.gather(_resolved(device)).to(dtype=dtype, memory_format=memory_format or torch.preserve_format)
-    if memory_format in (None, torch.preserve_format):
-        return tensor if dtype in (None, tensor.dtype) and not copy else _copied(operation, dtype, None)
-    meta_tensor = meta_like(tensor)
-    is_same = meta_tensor.to(dtype=dtype, memory_format=memory_format, copy=copy) is meta_tensor
-    return tensor if is_same else _copied(operation, dtype, memory_format)
+def _converted(operation: Operation, device: Any, dtype: Any, memory_format: Any, copy: bool = False) -> Plan:
+    tensor, memory_format = operation.get(0), memory_format or torch.preserve_format
+    if tensor.layout is None:  # only what it is to match is spread
+        options = {"device": device, "dtype": dtype, "copy": copy, "memory_format": memory_format}
+        return lambda call: call.dispatch(Tensor.to, call[tensor], **options)
+    blank = tensor.layout.meta_tensor()
+    stay: Plan = first_operand
+    if blank.to(dtype=dtype, memory_format=memory_format, copy=copy) is not blank:
+        operation.function, operation.args, operation.kwargs = Tensor.to, [tensor], {"dtype": dtype, "copy": True}
+        if memory_format != torch.preserve_format:
+            operation.kwargs["memory_format"] = memory_format
+        stay = pointwise(operation)
+    if device is None or device == tensor.device:
+        return stay
 
+    def stay_or_leave(call: Call) -> Any:
+        if (destination := _resolved(device)) == tensor.device:
+            return stay(call)
+        return call[tensor]._parts.gather(destination).to(dtype=dtype, memory_format=memory_format)
 
-def _copied(operation: Operation, dtype: Any, memory_format: Any) -> Any:
-    options = {"dtype": dtype, "copy": True} | ({"memory_format": memory_format} if memory_format else {})
-    operation.function, operation.args, operation.kwargs = Tensor.to, [operation.get(0)], options
-    return pointwise(operation)
+    return stay_or_leave
 
 
 @rule("Tensor.to", f"input * {_OPTIONS} non_blocking copy tensor")
-def _to(operation: Operation) -> Any:
-    tensor, *args = operation.args
-    args, kwargs = list(map(_stand_in, args)), {name: _stand_in(value) for name, value in operation.kwargs.items()}
-    if not parts_of(tensor):
-        return tensor.to(*args, **kwargs)
+def _to(operation: Operation) -> Plan:
+    args, kwargs = operation.args[1:], dict(operation.kwargs)
     copy = kwargs.pop("copy", False)
     if len(args) > 2 and type(args[-1]) is type(args[-2]) is bool:
         copy = args.pop()
+    if other := args.pop(0) if args and type(args[0]) is Operand else kwargs.pop("tensor", None):
+        args = [other.device, other.dtype, *args]
     return _converted(operation, *_torch.parse_to(*args, **kwargs), copy=copy)
 
 
 @rule("Tensor.type_as", "input other")
-def _type_as(operation: Operation) -> Any:
-    tensor, other = operation.get(0), operation.get("other")
-    if not parts_of(tensor):
-        return tensor.type_as(_stand_in(other))
+def _type_as(operation: Operation) -> Plan:
+    other = operation.get("other")
     return _converted(operation, other.device, other.dtype, None)
 
 
 @rule("Tensor.cuda", "input device non_blocking * memory_format")
-def _cuda(operation: Operation) -> Any:
+def _cuda(operation: Operation) -> Plan:
     device = operation.get("device")
     return _converted(operation, "cuda" if device is None else device, None, operation.get("memory_format"))
 
 
 @rule("Tensor.cpu", "input * memory_format")
-def _cpu(operation: Operation) -> Any:
+def _cpu(operation: Operation) -> Plan:
     return _converted(operation, "cpu", None, operation.get("memory_format"))
 
 
 @rule("Tensor.type", "input dtype non_blocking")
-def _type(operation: Operation) -> Any:
+def _type(operation: Operation) -> Plan:
     tensor, kind = operation.get(0), operation.get("dtype")
     if kind is None:
-        return example_of(tensor).type()
-    example = _stand_in(tensor).type(kind)
+        return lambda call: example_of(call[tensor]).type()
+    example = _empty_like(tensor).type(kind)
     return _converted(operation, example.device, example.dtype, None)
 
 
+def _empty_like(operand: Operand) -> Tensor:
+    """A plain tensor with its dtype and device."""
+    return torch.empty(0, dtype=operand.dtype, device=operand.device)
+
+
 @rule("Tensor.contiguous", "input * memory_format")
-def _contiguous(operation: Operation) -> Any:
-    tensor, memory_format = operation.get(0), operation.get("memory_format", torch.contiguous_format)
-    if meta_like(tensor).is_contiguous(memory_format=memory_format):
-        return tensor
-    parts = operation.spread()
-    return from_parts([part.clone(memory_format=memory_format) for part in parts.use()], parts.axis, parts.partition)
+def _contiguous(operation: Operation) -> Plan:
+    layout, memory_format = operation.spread(), operation.get("memory_format", torch.contiguous_format)
+    if layout.meta_tensor().is_contiguous(memory_format=memory_format):
+        return first_operand
+    finish = Assemble(layout.axis, layout.partition)
+    return OnParts(Tensor.clone, layout.partition, [OwnParts(0)], {"memory_format": memory_format}, finish)
 
 
-@rule("empty_like zeros_like ones_like full_like", f"input fill_value * {_OPTIONS}")
-def like(operation: Operation) -> Any:
-    device = operation.kwargs.pop("device", None)
-    if device is not None and _resolved(device) != operation.spread().partition.device_0:
-        raise NoRule
+@rule("empty_like zeros_like ones_like full_like", f"input fill_value * {_OPTIONS}", is_blank=True)
+def _like(operation: Operation) -> Plan:
+    device, device_0 = operation.kwargs.pop("device", None), operation.spread().partition.device_0
     if operation.kwargs.get("layout") not in (None, torch.strided):
         raise NoRule
-    return pointwise(operation)
+    plan = pointwise(operation)
+
+    def if_on_device_0(call: Call) -> Any:
+        if _resolved(device) != device_0:
+            raise NoRule
+        return plan(call)
+
+    return plan if device is None else if_on_device_0
 
 
-@rule("new new_empty new_zeros new_ones new_full new_tensor", f"input size fill_value * data {_OPTIONS}")
-def _new(operation: Operation) -> Any:
+@rule("new new_empty new_zeros new_ones new_full new_tensor", f"input size fill_value * data {_OPTIONS}", is_blank=True)
+def _new(operation: Operation) -> Plan:
     """The result has nothing to do with the rows, so it is plain."""
-    tensor, *args = operation.args
-    # `new(other)` shares the memory of `other`.
-    return operation.function(_stand_in(tensor), *map(whole_of, args), **map_operands(whole_of, operation.kwargs))
+    tensor, function, others = operation.get(0), operation.function, (operation.args[1:], operation.kwargs)
+
+    def plan(call: Call) -> Any:
+        args, kwargs = replace(others, Operand, lambda other: whole_of(call[other]))  # `new(other)` shares its memory
+        return function(_empty_like(tensor) if tensor.layout else call[tensor], *args, **kwargs)
+
+    return plan
+
+
+define("torch.empty torch.zeros torch.ones torch.full", f"size fill_value * {_OPTIONS}", no_rule, is_blank=True)
+define("torch.rand torch.randn", f"size * {_OPTIONS}", no_rule, is_blank=True)

@@ -1,271 +1,479 @@
 """``tensor[index]``, reading and writing, and the operators that pick rows by number or by mask."""
 
+import dataclasses
+import functools
 import operator
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from dp_patch._sharded.operation import Axes, NoRule, Operation, PerPart, Sharing
-from dp_patch._sharded.partition import MOST_PARTS_PER_DEVICE, Partition, partition_of
-from dp_patch._sharded.rules.views import Call, rearranged
-from dp_patch._sharded.table import all_but, broadcast, dims_of, rule
-from dp_patch._sharded.tensor import from_parts, parts_of
+from dp_patch._sharded import geometry
+from dp_patch._sharded.operands import Operand, find
+from dp_patch._sharded.operation import Axes, Operation
+from dp_patch._sharded.partition import MOST_PARTS_PER_DEVICE, Partition
+from dp_patch._sharded.plans import Assemble, Call, Listed, NoRule, OnParts, OwnParts, PerPart, Plan, Sharing
+from dp_patch._sharded.rules.along_dim import along
+from dp_patch._sharded.rules.pointwise import pointwise
+from dp_patch._sharded.rules.routing import Route
+from dp_patch._sharded.rules.views import View, one_sample, rearranged
+from dp_patch._sharded.table import all_but, broadcast, dims_of, is_number, rule, with_numbers
+from dp_patch._sharded.tensor import from_parts
 
 _ALL = slice(None)
 _INDEX_TYPES = (torch.int64, torch.int32, torch.bool)
+_MOST_PICKS = 16  # of each row, for which the rows are exchanged. Beyond that, gathering them moves far less.
 
 
-@dataclass(frozen=True)
-class _Slicing:
-    """An index without tensors. Slices are given as triples, which can be hashed."""
-
-    entries: tuple[Any, ...]
-
-    def __call__(self, tensor: Tensor) -> Tensor:
-        return tensor[tuple(slice(*entry) if type(entry) is tuple else entry for entry in self.entries)]
-
-
-def _entry(value: Any) -> Any:
-    if value is None or value is Ellipsis or type(value) is int:
-        return value
-    if type(value) is slice:
-        return slice(*(own if own is None else operator.index(own) for own in (value.start, value.stop, value.step)))
-    if type(value) is list and value and all(type(item) is int for item in value):
-        return torch.tensor(value, device="cpu")
-    if isinstance(value, Tensor):
-        if value.dtype not in _INDEX_TYPES or (value.ndim == 0 and value.dtype is torch.bool):
-            raise NoRule
-        return value if value.ndim else int(value)
-    if isinstance(value, bool) or getattr(value, "ndim", 0) > 0:
+def _integer(value: Any) -> int:
+    if isinstance(value, bool) or not hasattr(value, "__index__") or getattr(value, "ndim", 0) > 0:
         raise NoRule
     return operator.index(value)
+
+
+def _entry(operation: Operation, value: Any) -> Any:
+    """One entry of an index, as None, Ellipsis, an int, a slice of ints, or an operand on device 0."""
+    if value is None or value is Ellipsis:
+        return value
+    if type(value) is slice:
+        return slice(*(bound if bound is None else _integer(bound) for bound in (value.start, value.stop, value.step)))
+    if type(value) is list and value and all(type(item) is int for item in value):
+        like = Operand(0, torch.Size([len(value)]), torch.int64, _device_0(operation))
+        return operation.prepared(lambda call: torch.tensor(value, device=like.device), like)
+    if type(value) is not Operand:
+        return _integer(value)
+    if value.dtype not in _INDEX_TYPES or not value.ndim:
+        raise NoRule
+    return _on_device_0(operation, value)
+
+
+def _device_0(operation: Operation) -> torch.device:
+    return next(operand.device for operand in operation.operands if operand.layout)
+
+
+def _on_device_0(operation: Operation, operand: Operand) -> Operand:
+    """Indices, and a value that is assigned, may be on the host."""
+    if not operand.is_cpu:
+        return operand
+    moved = dataclasses.replace(operand, device=_device_0(operation))
+    return operation.prepared(lambda call: call[operand].to(moved.device), moved)
 
 
 def _width(entry: Any) -> int:
     """How many axes of the indexed tensor it takes up."""
     if entry is None or entry is Ellipsis:
         return 0
-    return entry.ndim if isinstance(entry, Tensor) and entry.dtype is torch.bool else 1
+    return entry.ndim if type(entry) is Operand and entry.dtype is torch.bool else 1
 
 
-def _entries(index: Any, ndim: int) -> list[Any]:
+def _entries(operation: Operation) -> list[Any]:
     """The index with every axis spelled out."""
-    entries = list(map(_entry, index if isinstance(index, tuple) else (index,)))
+    index = operation.get("index")
+    entries = [_entry(operation, value) for value in (index if isinstance(index, tuple) else (index,))]
     dots = [position for position, entry in enumerate(entries) if entry is Ellipsis] or [len(entries)]
-    spare = ndim - sum(map(_width, entries))
+    spare = operation.get(0).ndim - sum(map(_width, entries))
     if len(dots) > 1 or spare < 0:
         raise NoRule
     entries[dots[0] : dots[0] + 1] = [_ALL] * spare
     return entries
 
 
-def _sliced(tensor: Tensor, entries: Sequence[Any]) -> Tensor:
-    """The view that is left to do the indexing by tensors on. As in torch, numbers and slices come first."""
-    basic = [own for entry in entries for own in ([_ALL] * _width(entry) if isinstance(entry, Tensor) else [entry])]
-    parts = parts_of(tensor)
-    if parts is None:
-        return tensor[tuple(basic)]
-    position = [position for position, entry in enumerate(basic) if entry is not None][parts.axis]
-    rows = basic[position]
+def _has_operands(entries: Sequence[Any]) -> bool:
+    return any(type(entry) is Operand for entry in entries)
+
+
+def _with_numbers_in_index(operation: Operation) -> Plan | None:
+    """If tensors serve as integers in the index, the plan that reads them and starts anew."""
+    index = operation.get("index")
+    numbers = list(filter(is_number, find(index, Operand)))
+    return with_numbers(operation, numbers) if numbers else None
+
+
+def _slicing(operation: Operation, entries: Sequence[Any]) -> tuple[Plan, Operand]:
+    """The plan for an index's numbers and slices, which come first as in torch, and a description of its result."""
+    tensor = operation.get(0)
+    basic = [each for entry in entries for each in ([_ALL] * _width(entry) if type(entry) is Operand else [entry])]
+    if tensor.layout is None:
+        shape = geometry.meta_tensor(tensor.shape, [0] * tensor.ndim)[tuple(basic)].shape
+        return lambda call: call[tensor][tuple(basic)], dataclasses.replace(tensor, shape=shape)
+    axis, total = tensor.layout.axis, tensor.layout.partition.total
+    position = [position for position, entry in enumerate(basic) if entry is not None][axis]
+    rows, basic[position] = basic[position], _ALL
     if type(rows) is not slice or rows.step not in (None, 1):
         raise NoRule
-    start, stop, _ = rows.indices(parts.partition.total)
-    if stop - start != parts.partition.total:
-        parts = rearranged(parts, Call(Tensor.narrow, (parts.axis, start, max(stop - start, 0))))._parts
-    basic[position] = _ALL
-    triples = tuple((own.start, own.stop, own.step) if type(own) is slice else own for own in basic)
-    return rearranged(parts, _Slicing(triples))  # type: ignore[no-any-return]
+    start, stop, _ = rows.indices(total)
+    if stop - start != total:
+        tensor = operation.prepared(*_view(tensor, lambda whole: whole.narrow(axis, start, max(stop - start, 0))))
+    return _view(tensor, operator.itemgetter(tuple(basic)))
+
+
+def _view(tensor: Operand, step: Any) -> tuple[Plan, Operand]:
+    assert tensor.layout
+    view = rearranged(tensor.layout, step, tensor.slot)
+    assert type(view) is View
+    return view, Operand.spread(0, view.layout)
 
 
 class _Lookup:
     """Indexing by tensors, with nothing else but whole axes in between.
 
     Attributes:
-        entries: a tensor or a full slice each.
+        entries: an operand or a full slice each.
         first: the axis of the result at which the indices' own axes begin.
         rank: how many of those there are.
         axes: of the indexed tensor.
     """
 
     def __init__(self, entries: Sequence[Any]) -> None:
-        self.entries: list[Any] = [own if isinstance(own, Tensor) else _ALL for own in entries if type(own) is not int]
-        self.positions = [position for position, entry in enumerate(self.entries) if entry is not _ALL]
-        self.indices: list[Tensor] = [self.entries[position] for position in self.positions]
+        self.entries: list[Any] = [
+            entry if type(entry) is Operand else _ALL for entry in entries if type(entry) is not int
+        ]
+        positions = [position for position, entry in enumerate(self.entries) if entry is not _ALL]
+        self.indices: list[Operand] = [self.entries[position] for position in positions]
+        self.has_mask = any(index.dtype is torch.bool for index in self.indices)
         self.rank = max(1 if index.dtype is torch.bool else index.ndim for index in self.indices)
-        self.first = self.positions[0] if self.positions[-1] - self.positions[0] < len(self.positions) else 0
+        self.first = positions[0] if positions[-1] - positions[0] < len(positions) else 0
         self.ndim = len(self.entries) - len(self.indices) + self.rank
         kept = iter([*range(self.first), *range(self.first + self.rank, self.ndim)])
-        self.axes: Axes = [own for e in self.entries for own in ([next(kept)] if e is _ALL else [None] * _width(e))]
+        self.axes: Axes = [
+            axis for entry in self.entries for axis in ([next(kept)] if entry is _ALL else [None] * _width(entry))
+        ]
 
-    def axes_of(self, index: Tensor) -> Axes:
+    def axes_of(self, index: Operand) -> Axes:
         return () if index.dtype is torch.bool else broadcast(index.ndim, self.first + self.rank)
 
-    def per_part(self, indices: Sequence[Sequence[Tensor]]) -> PerPart:
-        rows = (dict(zip(self.positions, row, strict=True)) for row in zip(*indices, strict=True))
-        return PerPart(tuple(row.get(position, _ALL) for position in range(len(self.entries))) for row in rows)
+    def index_with(self, indices: Sequence[PerPart | Tensor]) -> tuple[Any, ...]:
+        """The index, with these in place of its tensors."""
+        remaining = iter(indices)
+        return tuple(_ALL if entry is _ALL else next(remaining) for entry in self.entries)
 
-    def lone_mask(self, tensor: Tensor) -> tuple[Tensor, Partition] | None:
-        """The index, if it is a mask whose first axis is the one that is split, with the partition to follow."""
+    def distributed(self, operation: Operation, sharing: Sharing) -> tuple[Any, ...]:
+        if self.has_mask and self.first <= sharing.axis < self.first + self.rank:
+            raise NoRule
+        return self.index_with(
+            [operation.distribute(index, self.axes_of(index), sharing, broadcasts=True) for index in self.indices]
+        )
+
+    def numbers_along(self, axis: int) -> Operand:
+        """The index for this axis of the tensor, if it is a list of row numbers along the result's ``first`` axis."""
+        if self.has_mask:
+            raise NoRule
+        numbers: Operand = self.entries[axis]
+        if numbers.ndim != self.rank or any(length != 1 for length in numbers.shape[1:]):
+            raise NoRule
+        return numbers
+
+    def partition_of_lone_mask(self, tensor: Operand) -> Partition | None:
+        """The partition to follow, if the index is one mask whose first axis is the one that is split."""
         mask = self.indices[0]
-        if len(self.indices) > 1 or mask.dtype is not torch.bool:
+        if len(self.indices) > 1 or not self.has_mask:
             return None
-        parts, axis = (parts_of(tensor), self.first) if parts_of(tensor) else (parts_of(mask), 0)
-        if parts is None or parts.axis != axis or mask.shape != tensor.shape[self.first : self.first + mask.ndim]:
+        layout, axis = (tensor.layout, self.first) if tensor.layout else (mask.layout, 0)
+        if layout is None or layout.axis != axis or mask.shape != tensor.shape[self.first : self.first + mask.ndim]:
             return None
-        return mask, parts.partition
+        return layout.partition
 
 
-def _at_home(index: Tensor, partition: Partition) -> Tensor:
-    """Indices may be on the host."""
-    return index.to(partition.device_0) if index.is_cpu else index
-
-
-def _distribute_indices(operation: Operation, lookup: _Lookup, sharing: Sharing) -> PerPart:
-    indices = [_at_home(index, sharing.partition) for index in lookup.indices]
-    if (
-        any(index.dtype is torch.bool for index in indices)
-        and lookup.first <= sharing.axis < lookup.first + lookup.rank
-    ):
-        raise NoRule
-    return lookup.per_part(
-        [operation.distribute(own, lookup.axes_of(own), sharing, broadcasts=True) for own in indices]
-    )
-
-
-def _of_any_lengths(results: Sequence[Tensor], axis: int, partition: Partition) -> Tensor:
-    """For parts whose lengths depend on the data. An empty part must not drop out of the graph, so then all join."""
+def _of_any_lengths(axis: int, partition: Partition, results: Sequence[Tensor], call: Call) -> Tensor:
+    """Join parts whose lengths depend on the data. An empty one must not drop out of the graph, so then all gather."""
     sizes = tuple(result.shape[axis] for result in results)
     if 0 in sizes or sum(sizes) < 2:
         return torch.cat([result.to(partition.device_0) for result in results], axis)
-    return from_parts(results, axis, partition_of(partition.devices, partition.ranks, sizes))
+    return from_parts(results, axis, partition.dealer.partition(partition.ranks, sizes))
 
 
-def _rows_by_number(operation: Operation, tensor: Tensor, lookup: _Lookup) -> Tensor:
-    """An index along the split axis. Each run of rows that one device holds is looked up there. It takes a sync."""
-    parts = parts_of(tensor)
-    assert parts is not None
-    old = parts.partition
-    if any(index.dtype is torch.bool for index in lookup.indices):
+def _routed(
+    operation: Operation, operand: Operand, axis: int, numbers: Operand, partition: Partition
+) -> Callable[[Call, Route], PerPart]:
+    """What gives each part its share of an index or a value, whose ``axis`` meets the row numbers if it has one."""
+    if operand.device != partition.device_0 or not operand.is_dense:
         raise NoRule
-    numbers = _at_home(operation.gathered(lookup.entries[parts.axis]), old)
-    if numbers.ndim != lookup.rank or numbers.numel() != len(numbers) or len(numbers) < 2:
+    if operand is numbers:
+        return lambda call, route: Listed(route.local_numbers())
+    if axis >= 0 and operand.shape[axis] == numbers.shape[0]:
+        return lambda call, route: Listed(route.to_owners(call, call[operand], axis))
+    if axis >= 0 and operand.shape[axis] != 1:
         raise NoRule
-    numbers = torch.where(numbers < 0, numbers + old.total, numbers)
-    owners = torch.bucketize(numbers.flatten().cpu(), torch.tensor([*old.starts, old.total], device="cpu"), right=True)
-    runs, counts = (own.tolist() for own in (owners - 1).unique_consecutive(return_counts=True))
-    if len(runs) > MOST_PARTS_PER_DEVICE * len(old.devices) or not 0 <= min(runs) <= max(runs) < len(old.sizes):
-        raise NoRule
-    sharing = Sharing(lookup.first, partition_of(old.devices, tuple(old.ranks[run] for run in runs), tuple(counts)))
-    own_numbers = [
-        own - old.starts[run] for own, run in zip(operation.rows(numbers, 0, sharing.partition), runs, strict=True)
-    ]
-    indices = [
-        own_numbers
-        if position == parts.axis
-        else operation.distribute(_at_home(index, old), lookup.axes_of(index), sharing, broadcasts=True)
-        for position, index in zip(lookup.positions, lookup.indices, strict=True)
-    ]
-    tensors = parts.use()
-    return from_parts(
-        [tensors[run][index] for run, index in zip(runs, lookup.per_part(indices), strict=True)], *sharing
-    )
+    copies = operation.copies(operand, partition)
+    return lambda call, route: copies
 
 
-def _look_up(operation: Operation, tensor: Tensor, lookup: _Lookup) -> Tensor:
-    if found := lookup.lone_mask(tensor):
-        mask, partition = found
-        rows = operation.rows(tensor, lookup.first, partition)
-        indices = lookup.per_part([operation.rows(_at_home(mask, partition), 0, partition)])
-        return _of_any_lengths(list(map(operator.getitem, rows, indices)), lookup.first, partition)
-    parts = parts_of(tensor)
-    if parts and lookup.axes[parts.axis] is None:
+def _routed_index(
+    operation: Operation, lookup: _Lookup, numbers: Operand, partition: Partition
+) -> Callable[[Call, Route], tuple[Any, ...]]:
+    shares = [_routed(operation, index, index.ndim - lookup.rank, numbers, partition) for index in lookup.indices]
+    return lambda call, route: lookup.index_with([share(call, route) for share in shares])
+
+
+def _dealt_out(operation: Operation, partition: Partition, count: int) -> Partition:
+    """The partition for so many new rows, on the devices of this one."""
+    splitter = operation.splitter
+    if splitter is not None and splitter.devices == partition.devices:
+        return splitter.partition_for(count)
+    return partition.dealer.deal(count)
+
+
+def _rows_by_number(
+    operation: Operation, tensor: Operand, lookup: _Lookup, pick: Any = operator.getitem, *, wraps: bool = True
+) -> Plan:
+    """An index along the split axis. Each row is looked up where it lies, by ``pick(part, index)``.
+
+    Long runs of rows stay on their devices. Rows that are mixed more finely are dealt out anew.
+    """
+    assert tensor.layout
+    old, numbers = tensor.layout.partition, lookup.numbers_along(tensor.layout.axis)
+    count = numbers.shape[0]
+    picks, spare = divmod(count, old.total)
+    is_reordering = 0 < picks <= _MOST_PICKS and not spare  # such as a shuffle, or tokens sorted by their experts
+
+    def from_one_part(call: Call, route: Route, run: int) -> Any:
+        indices = [
+            route.numbers - old.starts[run] if index is numbers else call.gathered(call[index])
+            for index in lookup.indices
+        ]
+        if any(index.device != old.device_0 for index in indices):
+            raise NoRule
+        index = lookup.index_with([index.to(old.places[run]) for index in indices])
+        return pick(call[tensor]._parts.use()[run], index).to(old.device_0)
+
+    def in_runs(call: Call, route: Route, runs: list[int], counts: list[int]) -> Any:
+        sharing = Sharing(lookup.first, old.dealer.partition(tuple(old.ranks[run] for run in runs), tuple(counts)))
+        rows = zip(call.rows(route.numbers, 0, sharing.partition), runs, strict=True)
+        local_numbers = Listed([part - old.starts[run] for part, run in rows])
+        indices = [
+            local_numbers
+            if index is numbers
+            else operation.distribute(index, lookup.axes_of(index), sharing, broadcasts=True)
+            for index in lookup.indices
+        ]
+        parts = call[tensor]._parts.use()
+        args = Listed([parts[run] for run in runs]), lookup.index_with(indices)
+        return OnParts(pick, sharing.partition, args, {}, Assemble(*sharing))(call)
+
+    def exchanged(call: Call, route: Route) -> Any:
+        new, index = _dealt_out(operation, old, count), _routed_index(operation, lookup, numbers, old)(call, route)
+        served = OnParts(pick, old, [OwnParts(tensor.slot), index], {}, lambda results, _: results)(call)
+        return Assemble(lookup.first, new)(route.from_owners(served, lookup.first, new), call)
+
+    def plan(call: Call) -> Any:
+        route = Route(call.gathered(call[numbers]), old, wraps=wraps)
+        if found := route.runs(MOST_PARTS_PER_DEVICE * len(old.devices)):
+            runs, counts = found
+            if count < 2:
+                return from_one_part(call, route, runs[0] if runs else 0)
+            # A reordered batch is put back into the batch's shape later, which ragged parts would not survive.
+            if not is_reordering or len(runs) == 1 or not any(map(operator.mod, counts, (old.sizes[i] for i in runs))):
+                return in_runs(call, route, runs, counts)
+        if picks and not is_reordering:
+            raise NoRule
+        return exchanged(call, route)
+
+    return plan
+
+
+def _look_up(operation: Operation, tensor: Operand, lookup: _Lookup) -> Plan:
+    if partition := lookup.partition_of_lone_mask(tensor):
+        index = lookup.index_with([operation.rows(lookup.indices[0], 0, partition)])
+        args = operation.rows(tensor, lookup.first, partition), index
+        return OnParts(
+            operator.getitem, partition, args, {}, functools.partial(_of_any_lengths, lookup.first, partition)
+        )
+    if tensor.layout and lookup.axes[tensor.layout.axis] is None:
         return _rows_by_number(operation, tensor, lookup)
     sharing = operation.choose([(tensor, lookup.axes), *((index, lookup.axes_of(index)) for index in lookup.indices)])
-    rows, indices = operation.distribute(tensor, lookup.axes, sharing), _distribute_indices(operation, lookup, sharing)
-    return operation.assemble(list(map(operator.getitem, rows, indices)), sharing)  # type: ignore[no-any-return]
+    args = operation.distribute(tensor, lookup.axes, sharing), lookup.distributed(operation, sharing)
+    return OnParts(operator.getitem, sharing.partition, args, {}, Assemble(*sharing))
 
 
-@rule("Tensor.__getitem__", "input index", is_view=True)
-def _get_item(operation: Operation) -> Any:
-    tensor = operation.get(0)
-    entries = _entries(operation.get("index"), tensor.ndim)
-    if not any(isinstance(entry, Tensor) for entry in entries):
-        return _sliced(tensor, entries)
+def _sliced(operation: Operation, entries: Sequence[Any]) -> Operand:
+    """The view that is left to do the indexing by tensors on."""
+    is_whole = all(entry == _ALL or type(entry) is Operand for entry in entries)
+    return operation.get(0) if is_whole else operation.prepared(*_slicing(operation, entries))  # type: ignore[no-any-return]
+
+
+@rule("Tensor.__getitem__", "input index", is_view=True, picks_weights=True)
+def _get_item(operation: Operation) -> Plan:
+    if plan := _with_numbers_in_index(operation):
+        return plan  # so `experts[number]` becomes a view that each device can make of its own copy
+    if not any(operand.layout for operand in operation.operands):
+        raise NoRule
+    entries = _entries(operation)
+    if not _has_operands(entries):
+        layout, by_axis = operation.spread(), [entry for entry in entries if entry is not None]
+        if type(row := by_axis[layout.axis]) is int and len(entries) == len(by_axis) == by_axis.count(_ALL) + 1:
+            return one_sample(layout, row)
+        return _slicing(operation, entries)[0]
     try:
-        return _look_up(operation, _sliced(tensor, entries), _Lookup(entries))
+        look_up = _look_up(operation, _sliced(operation, entries), _Lookup(entries))
     except NoRule:
         raise NoRule(copies=True) from None
 
+    def copying(call: Call) -> Any:
+        try:
+            return look_up(call)
+        except NoRule:
+            raise NoRule(copies=True) from None
+
+    return copying
+
 
 @rule("Tensor.__setitem__", "input index value", writes=(0,))
-def _set_item(operation: Operation) -> None:
-    value, edited = operation.get("value"), operation.get(0)
+def _set_item(operation: Operation) -> Plan:
+    if plan := _with_numbers_in_index(operation):
+        return plan
     operation.spread()
-    entries = _entries(operation.get("index"), edited.ndim)
-    if not isinstance(value, Tensor | int | float | complex):
+    value, entries = operation.get("value"), _entries(operation)
+    if not isinstance(value, Operand | int | float | complex):
         raise NoRule
-    view = _sliced(edited, entries)
-    parts = parts_of(view)
-    assert parts is not None
+    view = operation.target = _sliced(operation, entries)
+    return _put(operation, view, entries, value)
+
+
+@rule("index_put", "input indices values accumulate", in_place=True)
+def _index_put(operation: Operation) -> Plan:
+    tensor, indices, values = map(operation.get, ("input", "indices", "values"))
+    if not (tensor.layout and indices and all(type(index) is Operand for index in indices)):
+        raise NoRule
+    entries = [_entry(operation, index) for index in indices]
+    spare = tensor.ndim - sum(map(_width, entries))
+    if spare < 0 or (values.is_cpu and values.ndim):
+        raise NoRule
+    function, accumulates = operation.function, operation.get("accumulate", False)
+    operation.function = lambda part, index, value: function(part, index[: len(indices)], value, accumulates)
+    return _put(operation, tensor, [*entries, *[_ALL] * spare], values)
+
+
+def _put(operation: Operation, tensor: Operand, entries: Sequence[Any], value: Any) -> Plan:
+    """Call the function with each part of the tensor, and what that needs of the index's tensors and of the value."""
+    assert tensor.layout
+    own = sharing = Sharing(tensor.layout.axis, tensor.layout.partition)
+    lookup = _Lookup(entries) if _has_operands(entries) else None
     index: Any = Ellipsis
-    sharing, ndim = Sharing(parts.axis, parts.partition), view.ndim
-    if any(isinstance(entry, Tensor) for entry in entries):
-        lookup = _Lookup(entries)
-        ndim = lookup.ndim
-        if found := lookup.lone_mask(view):
-            if isinstance(value, Tensor) and value.ndim >= ndim - lookup.first:
-                raise NoRule  # it has a row for each place where the mask is true
-            sharing = Sharing(lookup.first, parts.partition)
-            index = lookup.per_part([operation.rows(_at_home(found[0], sharing.partition), 0, sharing.partition)])
-        elif (axis := lookup.axes[parts.axis]) is None:
-            raise NoRule
-        else:
-            sharing = Sharing(axis, parts.partition)
-            index = _distribute_indices(operation, lookup, sharing)
-    if isinstance(value, Tensor):
+    ndim, operation.kwargs = lookup.ndim if lookup else tensor.ndim, {}
+    if type(value) is Operand:
         if value.ndim > ndim:
             raise NoRule
-        value = operation.distribute(
-            _at_home(value, sharing.partition), broadcast(value.ndim, ndim), sharing, broadcasts=True
-        )
-    operation.args, operation.target = [PerPart(parts.use()), index, value], view
-    operation.each(sharing.partition)
-    operation.target = edited
+        value = _on_device_0(operation, value)
+    if lookup:
+        if lookup.partition_of_lone_mask(tensor):
+            if type(value) is Operand and value.ndim >= ndim - lookup.first:
+                raise NoRule  # it has a row for each place where the mask is true
+            sharing = Sharing(lookup.first, own.partition)
+            index = lookup.index_with([operation.rows(lookup.indices[0], 0, own.partition)])
+        elif (axis := lookup.axes[own.axis]) is None:
+            return _put_by_number(operation, tensor, lookup, value, own)
+        else:
+            sharing = Sharing(axis, own.partition)
+            index = lookup.distributed(operation, sharing)
+    if type(value) is Operand:
+        value = operation.distribute(value, broadcast(value.ndim, ndim), sharing, broadcasts=True)
+    operation.args = [OwnParts(tensor.slot), index, value]
+    return operation.assembled(own)
+
+
+def _put_by_number(operation: Operation, tensor: Operand, lookup: _Lookup, value: Any, own: Sharing) -> Plan:
+    """An index along the split axis. Each row of the value goes to the part that it is written to."""
+    numbers = lookup.numbers_along(own.axis)
+    index, share = _routed_index(operation, lookup, numbers, own.partition), None
+    if type(value) is Operand:
+        share = _routed(operation, value, lookup.first + value.ndim - lookup.ndim, numbers, own.partition)
+
+    def plan(call: Call) -> Any:
+        route, twin = Route(call.gathered(call[numbers]), own.partition, wraps=True), operation.with_arguments()
+        twin.args = [OwnParts(tensor.slot), index(call, route), share(call, route) if share else value]
+        return twin.assembled(own)(call)
+
+    return plan
 
 
 @rule("index_select", "input dim index")
-def _index_select(operation: Operation) -> Any:
+def _index_select(operation: Operation) -> Plan:
     tensor, index = operation.get(0), operation.get("index")
     (dim,) = dims_of(operation.get("dim"), tensor.ndim)
-    parts = parts_of(tensor)
-    if parts and parts.axis == dim:
-        if index.ndim != 1 or index.dtype is torch.bool or bool((index < 0).any()):
+    if not (tensor.layout and tensor.layout.axis == dim):
+        return operation.share({"input": all_but(tensor.ndim, dim), "index": (dim,) * index.ndim})
+    if index.ndim != 1 or not _are_row_numbers(index, tensor):
+        raise NoRule
+    lookup = _Lookup([*[_ALL] * dim, index, *[_ALL] * (tensor.ndim - dim - 1)])
+    return _rows_by_number(operation, tensor, lookup, lambda part, own: part.index_select(dim, own[dim]), wraps=False)
+
+
+def _are_row_numbers(index: Operand, tensor: Operand) -> bool:
+    return index.dtype in (torch.int64, torch.int32) and index.device == tensor.device
+
+
+@rule("index_add index_copy", "input dim index source * alpha", in_place=True)
+@rule("index_reduce", "input dim index source reduce * include_self", in_place=True)
+def _write_rows(operation: Operation) -> Plan:
+    tensor, index, source = map(operation.get, ("input", "index", "source"))
+    (dim,) = dims_of(operation.get("dim"), tensor.ndim)
+    lead = tensor.layout or source.layout
+    if not (lead and lead.axis == dim):
+        return along(operation, matching="source", whole="index")
+    if source.ndim != tensor.ndim or index.shape != (source.shape[dim],) or not _are_row_numbers(index, tensor):
+        raise NoRule
+    if tensor.layout:
+        partition = lead.partition
+    elif operation.splitter and operation.splitter.batch_in(tensor.shape[dim]):
+        partition = _dealt_out(operation, lead.partition, tensor.shape[dim])
+        if operation.target:
+            operation.filling = Sharing(dim, partition)
             raise NoRule
-        return _rows_by_number(operation, tensor, _Lookup([*[_ALL] * dim, index, *[_ALL] * (tensor.ndim - dim - 1)]))
-    return operation.share({"input": all_but(tensor.ndim, dim), "index": (dim,) * index.ndim})
+    else:
+        raise NoRule
+    operation.set(0, operation.rows(tensor, dim, partition))
+    numbers, rows = (_routed(operation, *pair, index, partition) for pair in ((index, 0), (source, dim)))
+
+    def plan(call: Call) -> Any:
+        route = Route(call.gathered(call[index]), partition, wraps=False)
+        twin = operation.with_arguments(index=numbers(call, route), source=rows(call, route))
+        return twin.assembled(Sharing(dim, partition))(call)
+
+    return plan
+
+
+@rule("nonzero argwhere", "input * as_tuple")
+def _nonzero(operation: Operation) -> Plan:
+    """Their order runs through all the parts, so device 0 finds them. It needs only one byte of each element."""
+    if operation.spread().dtype is torch.bool:
+        raise NoRule
+    options = {"as_tuple": True} if operation.get("as_tuple") else {}
+    return lambda call: call.function(call.gathered(call.dispatch(Tensor.bool, call.tensors[0])), **options)
+
+
+@rule("where", "condition input other")
+def _where(operation: Operation) -> Plan:
+    return _nonzero(operation) if len(operation.args) + len(operation.kwargs) == 1 else pointwise(operation)
 
 
 @rule("masked_select", "input mask")
-def _masked_select(operation: Operation) -> Any:
-    tensor, mask = operation.call(torch.broadcast_tensors, operation.get(0), operation.get("mask"))
-    if mask.dtype is not torch.bool or (parts_of(tensor) or operation.spread("mask")).axis:
+def _masked_select(operation: Operation) -> Plan:
+    tensor, mask = operation.get(0), operation.get("mask")
+    if tensor.shape != mask.shape:
+        return lambda call: call.dispatch(
+            torch.masked_select, *call.dispatch(torch.broadcast_tensors, *call[tensor, mask])
+        )
+    if mask.dtype is not torch.bool or (tensor.layout or mask.layout).axis:
         raise NoRule
     return _look_up(operation, tensor, _Lookup([mask]))
 
 
 @rule("masked_scatter", "input mask source", in_place=True)
-def _masked_scatter(operation: Operation) -> Any:
+def _masked_scatter(operation: Operation) -> Plan:
     """Each part takes as many elements of the source as its rows of the mask have places for."""
-    parts, mask = operation.spread(), operation.get("mask")
-    if parts.axis or torch.broadcast_shapes(mask.shape, parts.shape) != parts.shape:
+    layout, mask, source = operation.spread(), operation.get("mask"), operation.get("source")
+    if layout.axis or torch.broadcast_shapes(mask.shape, layout.shape) != layout.shape:
         raise NoRule
-    source = operation.gathered(operation.get("source")).reshape(-1)
-    masks = operation.rows(operation.call(Tensor.expand, mask, parts.shape), 0, parts.partition)
-    counts = [int(own.sum()) for own in masks]
-    pieces = source[: sum(counts)].split_with_sizes(counts)
-    operation.set("source", PerPart(piece.to(own.device) for piece, own in zip(pieces, masks, strict=True)))
-    operation.set("mask", masks)
-    return operation.share({"input": all_but(len(parts.shape))})
+    operation.set(0, OwnParts(operation.get(0).slot))
+
+    def plan(call: Call) -> Any:
+        masks = call.rows(call.dispatch(Tensor.expand, call[mask], layout.shape), 0, layout.partition)
+        counts = [int(part.sum()) for part in masks]
+        pieces = call.gathered(call[source]).reshape(-1)[: sum(counts)].split_with_sizes(counts)
+        sources = Listed([piece.to(part.device) for piece, part in zip(pieces, masks, strict=True)])
+        return operation.with_arguments(mask=Listed(masks), source=sources).assembled(Sharing(0, layout.partition))(
+            call
+        )
+
+    return plan

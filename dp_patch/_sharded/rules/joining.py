@@ -7,121 +7,148 @@ import torch
 from torch import Tensor
 
 from dp_patch._sharded import geometry, movement
-from dp_patch._sharded.operation import Axes, NoRule, Operation, PerPart, Sharing
-from dp_patch._sharded.partition import MOST_PARTS_PER_DEVICE, Partition, even_partition, partition_of
-from dp_patch._sharded.table import all_but, broadcast, dims_of, rule
-from dp_patch._sharded.tensor import from_parts, parts_of, plain_tensors_of
+from dp_patch._sharded.operands import Operand
+from dp_patch._sharded.operation import Axes, Operation
+from dp_patch._sharded.partition import MOST_PARTS_PER_DEVICE, Partition
+from dp_patch._sharded.plans import (
+    Assemble,
+    Call,
+    Listed,
+    NoRule,
+    OwnParts,
+    Plan,
+    Sharing,
+)
+from dp_patch._sharded.table import all_but, broadcast, dims_of, rule, with_numbers
+from dp_patch._sharded.tensor import from_parts, plain_tensors_of
 
 
-def _side_by_side(operation: Operation, tensors: Sequence[Tensor], axes: Axes) -> Any:
-    operands = [(tensor, axes if tensor.ndim == len(axes) else ()) for tensor in tensors]
-    sharing = operation.choose(operands)
-    columns = [operation.distribute(tensor, own, sharing) for tensor, own in operands]
-    operation.set(0, PerPart(map(list, zip(*columns, strict=True))))
-    return operation.assemble(operation.each(sharing.partition), sharing)
+def _side_by_side(operation: Operation, operands: Sequence[Operand], axes: Axes) -> Plan:
+    pairs = [(operand, axes if operand.ndim == len(axes) else ()) for operand in operands]
+    sharing = operation.choose(pairs)
+    operation.set(0, [operation.distribute(*pair, sharing) for pair in pairs])
+    return operation.assembled(sharing)
 
 
-def _one_after_another(operation: Operation, tensors: Sequence[Tensor], axis: int, lead: Partition) -> Tensor:
+def _one_after_another(operands: Sequence[Operand], axis: int, lead: Partition) -> Plan:
     """Along the split axis. The rows stay where they are, so each device holds a part of each operand."""
+
+    def partition_for(operand: Operand) -> Partition:
+        layout = operand.layout
+        if layout and layout.axis == axis and layout.partition.devices == lead.devices:
+            return layout.partition
+        return lead.dealer.deal(operand.shape[axis])
+
+    filled = [(operand, partition_for(operand)) for operand in operands if operand.shape[axis]]
+    ranks = tuple(rank for _, partition in filled for rank in partition.ranks)
+    joined = lead.dealer.partition(ranks, tuple(size for _, partition in filled for size in partition.sizes))
+    has_too_many = len(ranks) > MOST_PARTS_PER_DEVICE * len(lead.devices)
+    final = lead.dealer.deal(joined.total) if has_too_many else joined
     # Joining each part to none of the others' rows gives it their common dtype, and their need of a gradient.
-    nothing = torch.cat([plain_tensors_of(own)[0].narrow(axis, 0, 0).to(lead.device_0) for own in tensors], axis)
-    pieces, ranks, sizes = [], list[int](), list[int]()
-    for tensor in (tensor for tensor in tensors if tensor.shape[axis]):
-        parts = parts_of(tensor)
-        is_aligned = parts is not None and parts.partition.devices == lead.devices
-        partition = parts.partition if parts and is_aligned else even_partition(lead.devices, tensor.shape[axis])
-        for part, device in zip(operation.rows(tensor, axis, partition), partition.places, strict=True):
-            pieces.append(torch.cat([part, nothing.to(device)], axis))
-        ranks += partition.ranks
-        sizes += partition.sizes
-    partition = partition_of(lead.devices, tuple(ranks), tuple(sizes))
-    if len(ranks) > MOST_PARTS_PER_DEVICE * len(lead.devices):
-        even = even_partition(lead.devices, partition.total)
-        pieces, partition = movement.repartitioned(pieces, axis, partition, even), even
-    return from_parts(pieces, axis, partition)
+    empty_shape = geometry.with_length(operands[0].shape, axis, 0)
+
+    def plan(call: Call) -> Any:
+        examples = [plain_tensors_of(tensor)[0] for tensor in call[operands]]
+        nothing = torch.cat(
+            [example.narrow(axis, 0, 0).reshape(empty_shape).to(lead.device_0) for example in examples], axis
+        )
+        pieces = [
+            torch.cat([part, nothing.to(device)], axis)
+            for operand, partition in filled
+            for part, device in zip(call.rows(call[operand], axis, partition), partition.places, strict=True)
+        ]
+        return from_parts(movement.repartitioned(pieces, axis, joined, final) if has_too_many else pieces, axis, final)
+
+    return plan
 
 
 @rule("cat concat concatenate", "tensors dim")
-def _cat(operation: Operation) -> Any:
-    tensors = operation.get(0)
-    lead = max(filter(None, map(parts_of, tensors)), key=lambda parts: parts.shape.numel())
+def _cat(operation: Operation) -> Plan:
+    operands = operation.get(0)
+    lead = max((operand.layout for operand in operands if operand.layout), key=lambda layout: layout.shape.numel())
     ndim = len(lead.shape)
     (dim,) = dims_of(operation.get("dim", 0), ndim)
-    if any(tensor.ndim != ndim and tensor.shape != (0,) for tensor in tensors):
+    if any(operand.ndim != ndim and operand.shape != (0,) for operand in operands):
         raise NoRule
     if dim != lead.axis:
-        return _side_by_side(operation, tensors, all_but(ndim, dim))
+        return _side_by_side(operation, operands, all_but(ndim, dim))
     shape = geometry.with_length(lead.shape, dim, 0)
-    if any(tensor.ndim != ndim or geometry.with_length(tensor.shape, dim, 0) != shape for tensor in tensors):
+    if any(operand.ndim != ndim or geometry.with_length(operand.shape, dim, 0) != shape for operand in operands):
         raise NoRule
-    tensors = [own if (parts_of(own) or lead).axis == dim else operation.gathered(own) for own in tensors]
-    return _one_after_another(operation, tensors, dim, lead.partition)
+    return _one_after_another(operands, dim, lead.partition)
 
 
 @rule("stack", "tensors dim")
-def _stack(operation: Operation) -> Any:
-    tensors = operation.get(0)
-    ndim = tensors[0].ndim
+def _stack(operation: Operation) -> Plan:
+    operands = operation.get(0)
+    ndim = operands[0].ndim
     (dim,) = dims_of(operation.get("dim", 0), ndim + 1)
-    if any(tensor.shape != tensors[0].shape for tensor in tensors):
+    if any(operand.shape != operands[0].shape for operand in operands):
         raise NoRule
-    return _side_by_side(operation, tensors, [axis + (axis >= dim) for axis in range(ndim)])
+    return _side_by_side(operation, operands, [axis + (axis >= dim) for axis in range(ndim)])
 
 
 @rule("repeat tile", "input * repeats dims", is_costly=True)
-def _repeat(operation: Operation) -> Any:
+def _repeat(operation: Operation) -> Plan:
+    if len(operation.operands) > 1:
+        return with_numbers(operation)
     tensor = operation.get(0)
-    given = operation.args[1:] or list(operation.kwargs.values())
+    given = operation.args[1:] or [value for value in operation.kwargs.values() if value is not tensor]
     counts = [int(count) for count in (given[0] if isinstance(given[0], list | tuple) else given)]
     if len(counts) < tensor.ndim and operation.function is not Tensor.repeat:
         counts = [1] * (tensor.ndim - len(counts)) + counts
     if len(counts) < tensor.ndim:
         raise NoRule
-    parts = parts_of(tensor)
-    if parts is None:
+    if tensor.layout is None or _is_table_for_each_sample(operation, tensor, counts):
         return _one_for_each_sample(operation, tensor, counts)
-    axis = parts.axis + len(counts) - tensor.ndim
+    axis = tensor.layout.axis + len(counts) - tensor.ndim
     times, counts[axis] = counts[axis], 1
+    if times < 1:
+        raise NoRule
     operation.args, operation.kwargs = [tensor, counts], {}
     once = operation.share({0: broadcast(tensor.ndim, len(counts))})
-    return once if times == 1 else operation.call(torch.cat, [once] * times, axis)
+    return once if times == 1 else lambda call: call.dispatch(torch.cat, [once(call)] * times, axis)
 
 
-def _one_for_each_sample(operation: Operation, tensor: Tensor, counts: list[int]) -> Any:
+def _is_table_for_each_sample(operation: Operation, tensor: Operand, counts: list[int]) -> bool:
+    """Such as a grid of positions, which a product has split along an axis that is not the batch's."""
+    lengths = operation.splitter.lengths if operation.splitter else ()
+    is_single = len(counts) > tensor.ndim or tensor.shape[0] == 1
+    is_by_sample = operation.spread().partition.total in lengths
+    return is_single and counts[0] in lengths and not is_by_sample and tensor.dtype.is_floating_point
+
+
+def _one_for_each_sample(operation: Operation, tensor: Operand, counts: list[int]) -> Plan:
     """Learned queries or a first image. Each device repeats them for its own rows, so that only one is sent."""
     axis = next((axis for axis, count in enumerate(counts) if count > 1), None)
-    if axis is None or not tensor.is_floating_point():
+    if axis is None or not tensor.dtype.is_floating_point:
         raise NoRule
-    repeats = tensor.detach().new_empty(()).expand(counts[axis])
+    repeats = Operand(tensor.slot, torch.Size([counts[axis]]), tensor.dtype, tensor.device)
     samples = operation.choose([(repeats, (axis,))], optional=True).partition
-    operation.args = [
-        operation.copies(tensor, samples),
-        PerPart(geometry.with_length(tuple(counts), axis, n) for n in samples.sizes),
-    ]
-    operation.kwargs = {}
-    results = operation.each(samples)
-    partition = samples.resized(samples.total * results[0].shape[axis] // samples.sizes[0])
+    partition = samples.resized(samples.total * ((1,) * (len(counts) - tensor.ndim) + tuple(tensor.shape))[axis])
     if partition is None:
         raise NoRule
-    return operation.assemble(results, Sharing(axis, partition))
+    by_part = Listed([geometry.with_length(tuple(counts), axis, size) for size in samples.sizes])
+    operation.args, operation.kwargs = [operation.copies(tensor, samples), by_part], {}
+    return operation.on_parts(samples, Assemble(axis, partition))
 
 
 @rule("repeat_interleave", "input repeats dim * output_size")
-def _repeat_interleave(operation: Operation) -> Any:
-    parts, repeats = operation.spread(), operation.get("repeats")
-    (dim,) = dims_of(operation.get("dim"), len(parts.shape))
-    if dim != parts.axis:
-        return operation.share({0: all_but(len(parts.shape), dim), "repeats": ()})
-    partition = parts.partition.resized(parts.partition.total * repeats) if type(repeats) is int else None
+def _repeat_interleave(operation: Operation) -> Plan:
+    layout, repeats = operation.spread(), operation.get("repeats")
+    (dim,) = dims_of(operation.get("dim"), len(layout.shape))
+    if dim != layout.axis:
+        return operation.share({0: all_but(len(layout.shape), dim), "repeats": ()})
+    partition = layout.partition.resized(layout.partition.total * repeats) if type(repeats) is int else None
     if partition is None or operation.kwargs.pop("output_size", None) not in (None, partition.total):
         raise NoRule
-    operation.set(0, PerPart(parts.use()))
-    return operation.assemble(operation.each(partition), Sharing(dim, partition))
+    operation.set(0, OwnParts(operation.get(0).slot))
+    return operation.assembled(Sharing(dim, partition))
 
 
 @rule("hstack vstack", "tensors")
-def _stack_along(operation: Operation) -> Any:
-    tensors = operation.get(0)
-    if any(tensor.ndim < 2 for tensor in tensors):
+def _stack_along(operation: Operation) -> Plan:
+    operands = operation.get(0)
+    if any(operand.ndim < 2 for operand in operands):
         raise NoRule
-    return operation.call(torch.cat, tensors, int(operation.function is torch.hstack))
+    return lambda call: call.dispatch(torch.cat, call[operands], int(call.function is torch.hstack))

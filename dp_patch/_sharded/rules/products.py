@@ -1,19 +1,23 @@
 """Matrix products and embeddings. These are where a plain tensor is first split."""
 
+import dataclasses
+import itertools
 import math
 import string
 from collections.abc import Sequence
 from typing import Any
 
-from torch import Tensor
+import torch
 
-from dp_patch._sharded.operation import EVERYWHERE, SUMMED, Axes, Key, NoRule, Operation, PerPart
+from dp_patch import _torch
+from dp_patch._sharded.operation import EVERYWHERE, Axes, Key, Operation
+from dp_patch._sharded.plans import SUMMED, Call, Computed, Listed, NoRule, Plan
 from dp_patch._sharded.table import all_but, broadcast, dims_of, leading, ndim_of, rule
 from dp_patch._sharded.tensor import whole_of
 
 
-@rule("F.linear", "input weight bias", is_costly=True)
-def _linear(operation: Operation) -> Any:
+@rule("F.linear", "input weight bias", is_costly=True, autocasts=True)
+def _linear(operation: Operation) -> Plan:
     shape = operation.get(0).shape
     operation.terms = shape[-1]
     if ndim_of(operation.get("bias")) > 1:
@@ -22,7 +26,7 @@ def _linear(operation: Operation) -> Any:
 
 
 @rule("bilinear", "input1 input2 weight bias", is_costly=True)
-def _bilinear(operation: Operation) -> Any:
+def _bilinear(operation: Operation) -> Plan:
     ndim = operation.get(0).ndim
     operation.terms = math.prod(operation.get("weight").shape[1:])
     axes = leading(ndim, ndim - 1)
@@ -42,7 +46,7 @@ def _product_axes(left: int, right: int, inner: int | None) -> tuple[Axes, Axes,
     )
 
 
-def _product(operation: Operation, left: Key, right: Key, added: Key | None = None) -> Any:
+def _product(operation: Operation, left: Key, right: Key, added: Key | None = None) -> Plan:
     first, second = operation.get(left), operation.get(right)
     operation.terms = first.shape[-1]
     if first.shape[-1] != second.shape[-2 if second.ndim > 1 else 0]:
@@ -51,28 +55,107 @@ def _product(operation: Operation, left: Key, right: Key, added: Key | None = No
     axes = {left: left_axes, right: right_axes}
     if added is not None:
         axes[added] = broadcast(operation.get(added).ndim, ndim)
-    elif operation.function.__name__ == "bmm" and len(first) != len(second):
+    elif operation.function.__name__ == "bmm" and first.shape[0] != second.shape[0]:
         raise NoRule
-    sharing = operation.align(axes, broadcasts=True, optional=operation.terms == 1)
-    return operation.assemble(operation.each(sharing.partition), sharing)
+    return operation.share(axes, broadcasts=True, optional=operation.terms == 1)
 
 
-@rule("matmul Tensor.__matmul__", "input other", is_costly=True)
-def _matmul(operation: Operation) -> Any:
+@rule("matmul Tensor.__matmul__ linalg.matmul", "input other", is_costly=True, autocasts=True)
+def _matmul(operation: Operation) -> Plan:
     return _product(operation, 0, 1)
 
 
-@rule("mm bmm mv", "input mat2", is_costly=True)
-def _mm(operation: Operation) -> Any:
+@rule("mm bmm", "input mat2", is_costly=True, autocasts=True)
+@rule("mv", "input vec")  # which reads each element once, so sending them would take longer
+def _mm(operation: Operation) -> Plan:
     return _product(operation, 0, 1)
 
 
-@rule("addmm baddbmm addmv", "input batch1 batch2 * beta alpha", is_costly=True)
-def _added_product(operation: Operation) -> Any:
+@rule("addmm baddbmm addmv", "input batch1 batch2 * beta alpha", is_costly=True, autocasts=True)
+def _added_product(operation: Operation) -> Plan:
     first, second = operation.get(1), operation.get(2)
-    if first.ndim == 3 and len(first) != len(second):
+    if first.ndim == 3 and first.shape[0] != second.shape[0]:
         raise NoRule
     return _product(operation, 1, 2, added=0)
+
+
+@rule("addbmm", "input batch1 batch2 * beta alpha", is_costly=True, autocasts=True)
+def _added_products(operation: Operation) -> Plan:
+    added, first, second = map(operation.get, range(3))
+    if first.ndim != 3 or second.ndim != 3 or added.ndim > 2:
+        raise NoRule
+    operation.terms = first.shape[0] * first.shape[2]
+    return operation.share({0: broadcast(added.ndim, 2), 1: (None, 0, None), 2: (None, None, 1)}, broadcasts=True)
+
+
+@rule(_torch.GROUPED_PRODUCT, "input mat2 offs bias out_dtype", is_costly=True)
+def grouped_product(operation: Operation) -> Plan:
+    """Rows that are sorted by expert, each times its expert's matrix. ``offs`` has the end of each expert's rows."""
+    rows, experts, ends = operation.get(0), operation.get(1), operation.get("offs")
+    operation.terms = rows.shape[-1]
+    if experts.ndim != 3 or rows.ndim != (3 if ends is None else 2) or operation.get("bias") is not None:
+        raise NoRule
+    # The kernel wants each row on a 16-byte boundary. Other widths need gaps, which a part loses when it is sent.
+    if any(width * rows.dtype.itemsize % 16 for width in experts.shape[1:]):
+        raise NoRule
+    function = operation.function
+    if ends is None:
+        sharing = operation.align({0: (0, 1, None), 1: (0, None, None)})
+    else:
+        sharing = operation.align({0: (0, None), 1: EVERYWHERE})
+        partition, copies = sharing.partition, operation.copies(ends, sharing.partition)
+
+        def local_ends(call: Call) -> list[torch.Tensor]:
+            spans = zip(copies.values(call), partition.starts, partition.sizes, strict=True)
+            return [(copy - start).clamp_(0, size) for copy, start, size in spans]
+
+        operation.set("offs", Computed(local_ends))
+    if operation.args:
+        operation.function = lambda part, *args, **kwargs: function(part.contiguous(), *args, **kwargs)
+    return operation.assembled(sharing)
+
+
+def _contraction(operation: Operation, left_dims: Any, right_dims: Any) -> Plan:
+    """These axes are summed in pairs. The result has the other axes of the first operand, then those of the second."""
+    first, second = operation.get(0), operation.get(1)
+    left, right = dims_of(left_dims, first.ndim), dims_of(right_dims, second.ndim)
+    if len(left) != len(right):
+        raise NoRule
+    operation.terms, free = math.prod(first.shape[dim] for dim in left), itertools.count()
+    inner = SUMMED if len(left) == 1 else None
+    axes: dict[Key, Axes] = {
+        key: [inner if axis in summed else next(free) for axis in range(operand.ndim)]
+        for key, operand, summed in ((0, first, left), (1, second, right))
+    }
+    return operation.share(axes, optional=operation.terms == 1)
+
+
+@rule("tensordot", is_costly=True)
+def _tensordot(operation: Operation) -> Plan:
+    dims = operation.get("dims", 2)
+    if type(dims) is int and dims >= 0:
+        dims = list(range(-dims, 0)), list(range(dims))
+    if not isinstance(dims, list | tuple) or len(dims) != 2:
+        raise NoRule
+    return _contraction(operation, *dims)
+
+
+@rule("inner", "input other", is_costly=True)
+def _inner(operation: Operation) -> Plan:
+    return _contraction(operation, -1, -1)
+
+
+@rule("linalg.multi_dot", "tensors", is_costly=True)
+def _multi_dot(operation: Operation) -> Plan:
+    """By the rows of the first matrix."""
+    first, *others = operation.get(0)
+    if first.ndim != 2 or not others or not all(other.ndim and other.shape.numel() for other in others):
+        raise NoRule
+    operation.terms = sum(other.shape.numel() for other in others) // math.prod(others[-1].shape[1:])
+    sharing = operation.choose([(first, (0, None))])
+    copies = [operation.copies(other, sharing.partition) for other in others]
+    operation.set(0, [operation.rows(first, 0, sharing.partition), *copies])
+    return operation.assembled(sharing)
 
 
 def _einsum_axes(equation: str, ranks: Sequence[int]) -> list[Axes]:
@@ -92,33 +175,32 @@ def _einsum_axes(equation: str, ranks: Sequence[int]) -> list[Axes]:
     return [[output.index(name) if name in output else inner for name in term] for term in terms]
 
 
-@rule("einsum", "equation", is_costly=True)
-def _einsum(operation: Operation) -> Any:
+@rule("einsum", "equation", is_costly=True, autocasts=True)
+def _einsum(operation: Operation) -> Plan:
     equation, *operands = operation.args
     if len(operands) == 1 and isinstance(operands[0], list | tuple):
         operands = list(operands[0])
     if len(operands) == 1:
         # It may be no more than a permutation, which gives a view.
-        return operation.function(equation, *map(whole_of, operands))
+        return lambda call: call.function(equation, whole_of(call[operands[0]]))
     axes = _einsum_axes(equation, [operand.ndim for operand in operands])
     operation.terms = max(
-        math.prod(length for length, axis in zip(operand.shape, own, strict=True) if axis in (None, SUMMED))
-        for operand, own in zip(operands, axes, strict=True)
+        math.prod(length for length, axis in zip(operand.shape, its_axes, strict=True) if axis in (None, SUMMED))
+        for operand, its_axes in zip(operands, axes, strict=True)
     )
     operation.args = [equation, *operands]
-    sharing = operation.align(dict(enumerate(axes, 1)), broadcasts=True, optional=operation.terms == 1)
-    return operation.assemble(operation.each(sharing.partition), sharing)
+    return operation.share(dict(enumerate(axes, 1)), broadcasts=True, optional=operation.terms == 1)
 
 
-@rule("outer", "input vec2")
-def _outer(operation: Operation) -> Any:
+@rule("outer ger", "input vec2")
+def _outer(operation: Operation) -> Plan:
     if operation.get(0).ndim != 1 or operation.get(1).ndim != 1:
         raise NoRule
     return operation.share({0: (0,), 1: (1,)})
 
 
 @rule("cdist", "x1 x2 p compute_mode", is_costly=True)
-def _cdist(operation: Operation) -> Any:
+def _cdist(operation: Operation) -> Plan:
     first, second = operation.get(0), operation.get(1)
     operation.terms, batch = first.shape[-1], max(first.ndim, second.ndim) - 2
     axes: dict[Any, Any] = {
@@ -128,7 +210,7 @@ def _cdist(operation: Operation) -> Any:
     return operation.share(axes, broadcasts=True)
 
 
-def _distance(operation: Operation, dim: Any, keeps_dim: bool) -> Any:
+def _distance(operation: Operation, dim: Any, keeps_dim: bool) -> Plan:
     ranks = [operation.get(key).ndim for key in (0, 1)]
     ndim = max(ranks)
     (dim,) = dims_of(dim, ndim)
@@ -137,12 +219,20 @@ def _distance(operation: Operation, dim: Any, keeps_dim: bool) -> Any:
 
 
 @rule("cosine_similarity", "x1 x2 dim eps")
-def _cosine_similarity(operation: Operation) -> Any:
+def _cosine_similarity(operation: Operation) -> Plan:
     return _distance(operation, operation.get("dim", 1), keeps_dim=False)
 
 
+@rule("linalg.vecdot", "x y * dim")
+def _vecdot(operation: Operation) -> Plan:
+    shape = max(operation.get(0).shape, operation.get(1).shape, key=len)
+    (dim,) = dims_of(operation.get("dim", -1), len(shape))
+    operation.terms = shape[dim]
+    return _distance(operation, dim, keeps_dim=False)
+
+
 @rule("pairwise_distance", "x1 x2 p eps keepdim")
-def _pairwise_distance(operation: Operation) -> Any:
+def _pairwise_distance(operation: Operation) -> Plan:
     return _distance(operation, -1, keeps_dim=operation.get("keepdim", False))
 
 
@@ -153,49 +243,53 @@ def _refuse_batch_wide_options(operation: Operation) -> None:
 
 
 @rule("F.embedding", is_costly=True, writes=("weight",), writes_if="max_norm")
-def _embedding(operation: Operation) -> Any:
+def _embedding(operation: Operation) -> Plan:
     _refuse_batch_wide_options(operation)
-    sharing = operation.align({0: all_but(operation.get(0).ndim), "weight": EVERYWHERE}, optional=True)
-    return operation.assemble(operation.each(sharing.partition), sharing)
+    return operation.share({0: all_but(operation.get(0).ndim), "weight": EVERYWHERE}, optional=True)
 
 
 @rule("F.embedding_bag", is_costly=True, writes=("weight",), writes_if="max_norm")
-def _embedding_bag(operation: Operation) -> Any:
+def _embedding_bag(operation: Operation) -> Plan:
     _refuse_batch_wide_options(operation)
     words, offsets = operation.get(0), operation.get("offsets")
     if offsets is None:
         if words.ndim != 2:
             raise NoRule
         return operation.share({0: (0, None), "per_sample_weights": (0, None), "weight": EVERYWHERE})
-    bounds = offsets.tolist()
-    if operation.get("include_last_offset"):
-        offsets = offsets[:-1]
-    else:
-        bounds.append(len(words))
-    if words.ndim != 1 or bounds[0] != 0 or bounds[-1] != len(words):
+    bags = dataclasses.replace(offsets, layout=None)
+    has_end = bool(operation.get("include_last_offset"))
+    if words.ndim != 1 or offsets.ndim != 1:
         raise NoRule
-    sharing = operation.choose([(offsets, (0,))])
-    partition = sharing.partition
-    spans = [
-        (bounds[start], bounds[start + size]) for start, size in zip(partition.starts, partition.sizes, strict=True)
-    ]
-    for key in ("input", "per_sample_weights"):
-        if isinstance(flat := operation.get(key), Tensor):
-            flat = operation.gathered(flat)
-            operation.set(
-                key, PerPart(flat[a:b].to(device) for (a, b), device in zip(spans, partition.places, strict=True))
-            )
-    operation.set(
-        "offsets", PerPart(own - a for own, (a, _) in zip(operation.rows(offsets, 0, partition), spans, strict=True))
-    )
+    bags.shape = torch.Size([offsets.shape[0] - has_end])
+    sharing = operation.choose([(bags, (0,))])
+    partition = operation.partition = sharing.partition
     operation.set("include_last_offset", False)
     operation.set("weight", operation.copies(operation.get("weight"), partition))
-    return operation.assemble(operation.each(partition), sharing)
+
+    def plan(call: Call) -> Any:
+        """Each part gets the words of its bags. Finding out which those are takes a sync."""
+        starts = call.gathered(call[offsets])
+        bounds = starts.tolist() + [words.shape[0]] * (not has_end)
+        if bounds[0] != 0 or bounds[-1] != words.shape[0]:
+            raise NoRule
+        spans = [
+            slice(bounds[row], bounds[row + size]) for row, size in zip(partition.starts, partition.sizes, strict=True)
+        ]
+        rows = call.rows(starts[: partition.total], 0, partition)
+        arguments = {"offsets": Listed([row - span.start for row, span in zip(rows, spans, strict=True)])}
+        for name in ("input", "per_sample_weights"):
+            if (flat := call.gathered(call[operation.get(name)])) is not None:
+                arguments[name] = Listed(
+                    [flat[span].to(device) for span, device in zip(spans, partition.places, strict=True)]
+                )
+        return operation.with_arguments(**arguments).assembled(sharing)(call)
+
+    return plan
 
 
 @rule("F.one_hot", "input num_classes")
-def _one_hot(operation: Operation) -> Any:
+def _one_hot(operation: Operation) -> Plan:
     indices = operation.get(0)
     if operation.get("num_classes", -1) == -1:
-        operation.set("num_classes", int(indices.max()) + 1)
+        return lambda call: call.dispatch(call.function, call[indices], int(call[indices].max()) + 1)
     return operation.share({0: all_but(indices.ndim)})

@@ -4,24 +4,30 @@ import functools
 import math
 from typing import Any
 
-from dp_patch._sharded.operation import EVERYWHERE, Key, NoRule, Operation, PerPart, Sharing
+from dp_patch._sharded.operands import Operand, find
+from dp_patch._sharded.operation import EVERYWHERE, Key, Operation
 from dp_patch._sharded.partition import Partition
-from dp_patch._sharded.table import define, leading, no_rule, rule
-from dp_patch._sharded.tensor import parts_of
+from dp_patch._sharded.plans import (
+    Assemble,
+    Listed,
+    NoRule,
+    Plan,
+)
+from dp_patch._sharded.table import define, leading, no_rule, rule, with_numbers
 
 
-def _convolution(operation: Operation, transposed: bool) -> Any:
+def _convolution(operation: Operation, transposed: bool) -> Plan:
     ndim, kernel = operation.get(0).ndim, operation.get("weight").shape
     operation.terms = math.prod(kernel[2:]) * (kernel[0] // operation.get("groups", 1) if transposed else kernel[1])
     if ndim != len(kernel):  # it has no batch axis
         raise NoRule
-    groups, kernels = operation.get("groups", 1), parts_of(operation.get("weight"))
+    groups, kernels = operation.get("groups", 1), operation.get("weight").layout
     if kernels and kernels.axis == 0 and (by_group := kernels.partition.resized(groups)):
         return _by_groups(operation, by_group, kernel[1] * groups if transposed else kernel[0])
     return operation.share({0: leading(ndim, 1), "weight": EVERYWHERE, "bias": EVERYWHERE})
 
 
-def _by_groups(operation: Operation, groups: Partition, channels: int) -> Any:
+def _by_groups(operation: Operation, groups: Partition, channels: int) -> Plan:
     """StyleGAN gives each sample kernels of its own by folding the batch into the groups."""
 
     def in_groups(length: int) -> Partition:
@@ -33,11 +39,11 @@ def _by_groups(operation: Operation, groups: Partition, channels: int) -> Any:
     for key, axis in (("input", 1), ("weight", 0), ("bias", 0)):
         if (tensor := operation.get(key)) is not None:
             operation.set(key, operation.rows(tensor, axis, in_groups(tensor.shape[axis])))
-    operation.set("groups", PerPart(groups.sizes))
-    return operation.assemble(operation.each(groups), Sharing(1, in_groups(channels)))
+    operation.set("groups", Listed(groups.sizes))
+    return operation.on_parts(groups, Assemble(1, in_groups(channels)))
 
 
-def _on_last(operation: Operation, count: int, also: str | None = None) -> Any:
+def _on_last(operation: Operation, count: int, also: str | None = None) -> Plan:
     ndim = operation.get(0).ndim
     keys: list[Key] = [0, also] if also else [0]
     return operation.share(dict.fromkeys(keys, leading(ndim, ndim - count)))
@@ -52,13 +58,42 @@ define(
     "input weight bias stride padding dilation groups",
     functools.partial(_convolution, transposed=False),
     is_costly=True,
+    autocasts=True,
 )
 define(
     "conv_transpose1d conv_transpose2d conv_transpose3d",
     "input weight bias stride padding output_padding groups dilation",
     functools.partial(_convolution, transposed=True),
     is_costly=True,
+    autocasts=True,
 )
+
+
+@rule(
+    "convolution",
+    "input weight bias stride padding dilation transposed output_padding groups",
+    is_costly=True,
+    autocasts=True,
+)
+def _any_convolution(operation: Operation) -> Plan:
+    return _convolution(operation, operation.get("transposed"))
+
+
+@rule("conv_tbc", "input weight bias pad", is_costly=True, autocasts=True)
+def _time_first_convolution(operation: Operation) -> Plan:
+    if not operation.args or operation.get(0).ndim != 3:
+        raise NoRule
+    operation.terms = math.prod(operation.get("weight").shape[:2])
+    function = operation.function
+
+    def on_contiguous(part: Any, *args: Any, **kwargs: Any) -> Any:
+        """The kernel takes nothing else. Backward through the flat view makes the gradient so too."""
+        result = function(part.contiguous(), *args, **kwargs)
+        return result.view(-1).view(result.shape)
+
+    operation.function = on_contiguous
+    return operation.share({0: (None, 1, None), "weight": EVERYWHERE, "bias": EVERYWHERE})
+
 
 _POOLS = "avg_pool{0}d max_pool{0}d lp_pool{0}d adaptive_avg_pool{0}d adaptive_max_pool{0}d"
 _POOL_OPTIONS = (
@@ -78,14 +113,24 @@ define(
 define("det logdet inverse matrix_exp linalg.det linalg.inv linalg.cholesky linalg.matrix_exp", "input", _last(2))
 
 
+@rule("linalg.solve linalg.solve_triangular", "A B * left upper unitriangular")
+def _solve(operation: Operation) -> Plan:
+    ndim = operation.get(0).ndim
+    if operation.get(1).ndim != ndim:  # or the shapes would decide whether the right side holds vectors
+        raise NoRule
+    return operation.share(dict.fromkeys((0, 1), leading(ndim, ndim - 2)), broadcasts=True)
+
+
 @rule("F.interpolate F.local_response_norm channel_shuffle native_channel_shuffle", "input groups")
-def _each_sample(operation: Operation) -> Any:
+def _each_sample(operation: Operation) -> Plan:
     return operation.share({0: leading(operation.get(0).ndim, 1)})
 
 
 @rule("F.pad constant_pad_nd", "input pad mode value")
-def _pad(operation: Operation) -> Any:
+def _pad(operation: Operation) -> Plan:
     ndim, amounts = operation.get(0).ndim, operation.get("pad")
+    if find(amounts, Operand):
+        return with_numbers(operation)
     touched = {ndim - 1 - place // 2 for place, amount in enumerate(amounts) if amount}
     if operation.get("mode", "constant") in ("reflect", "replicate", "circular"):
         touched.update(range(ndim - len(amounts) // 2, ndim))
@@ -93,28 +138,34 @@ def _pad(operation: Operation) -> Any:
 
 
 @rule("F.grid_sample")
-def _grid_sample(operation: Operation) -> Any:
+def _grid_sample(operation: Operation) -> Plan:
     return operation.share({key: leading(operation.get(key).ndim, 1) for key in ("input", "grid")})
 
 
 @rule("F.affine_grid")
-def _affine_grid(operation: Operation) -> Any:
+def _affine_grid(operation: Operation) -> Plan:
     size = list(operation.get("size"))
     sharing = operation.align({0: leading(operation.get(0).ndim, 1)})
     if size[0] != sharing.partition.total:
         raise NoRule
-    operation.set("size", PerPart([rows, *size[1:]] for rows in sharing.partition.sizes))
-    return operation.assemble(operation.each(sharing.partition), sharing)
+    operation.set("size", Listed([[rows, *size[1:]] for rows in sharing.partition.sizes]))
+    return operation.assembled(sharing)
 
 
 @rule("torch.stft Tensor.stft")
-def _stft(operation: Operation) -> Any:
+def _stft(operation: Operation) -> Plan:
     if operation.get(0).ndim != 2:
         raise NoRule
     return operation.share({0: (0, None), "window": EVERYWHERE})
 
 
 @rule("bucketize", "input boundaries * out_int32 right")
-def _bucketize(operation: Operation) -> Any:
+def _bucketize(operation: Operation) -> Plan:
     ndim = operation.get(0).ndim
     return operation.share({0: leading(ndim, ndim), "boundaries": EVERYWHERE})
+
+
+@rule("isin", "elements test_elements * assume_unique invert")
+def _is_in(operation: Operation) -> Plan:
+    ndim = len(operation.spread().shape)
+    return operation.share({0: leading(ndim, ndim), 1: EVERYWHERE})

@@ -2,222 +2,259 @@
 
 import functools
 import math
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+import operator
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from dp_patch import _torch
 from dp_patch._sharded import geometry
-from dp_patch._sharded.operation import NoRule, Operation
-from dp_patch._sharded.partition import Partition, partition_of
+from dp_patch._sharded.geometry import Layout
+from dp_patch._sharded.operation import Operation
+from dp_patch._sharded.partition import Partition
 from dp_patch._sharded.parts import Parts, Step
-from dp_patch._sharded.table import rule
-from dp_patch._sharded.tensor import from_parts, meta_like, parts_of, wrap
+from dp_patch._sharded.plans import Assemble, Call, NoRule, Plan, first_operand
+from dp_patch._sharded.table import rule, with_numbers
+from dp_patch._sharded.tensor import wrap
+
+Viewer = Callable[[Sequence[Tensor]], Sequence[Tensor]]  # gives a view's parts from those of its base
 
 
-class Call(NamedTuple):
-    """A view with its arguments. It can be hashed, and repeated on the whole tensor later."""
+@dataclass(slots=True)
+class View:
+    """The plan of one view of the operand in ``slot``.
 
-    function: Any
-    args: tuple[Any, ...] = ()
-    kwargs: tuple[tuple[str, Any], ...] = ()
+    Attributes:
+        step: makes the same view of a whole tensor, for when the parts are given up.
+    """
 
-    @classmethod
-    def of(cls, operation: Operation) -> "Call":
-        if not operation.args:
-            raise NoRule
-        kwargs = tuple((name, _fixed(value)) for name, value in operation.kwargs.items())
-        return cls(operation.function, _fixed(operation.args[1:]), kwargs)
+    layout: Layout
+    step: Step
+    viewer: Viewer
+    slot: int = 0
+    is_some_rows: bool = False
+    is_detached: bool = False
 
-    def __call__(self, tensor: Tensor) -> Any:
-        return self.function(tensor, *self.args, **dict(self.kwargs))
+    def __call__(self, call: Call) -> Tensor:
+        base = call.tensors[self.slot]._parts
+        return self.of(base, self.viewer(base.tensors))
+
+    def of(self, base: Parts, tensors: Sequence[Tensor]) -> Tensor:
+        parts = Parts(tensors, self.layout)
+        if self.is_some_rows:
+            parts.is_some_rows = True
+        return wrap(base.add_view(parts, self.step, detached=self.is_detached))
 
 
-def _fixed(value: Any) -> Any:
-    if type(value) is int or value is None or isinstance(value, torch.dtype):
-        return value
-    if isinstance(value, list | tuple):
-        return tuple(map(_fixed, value))
-    if isinstance(value, bool) or (isinstance(value, Tensor) and value.ndim):
+def _layout_like(whole: Tensor, axis: int, partition: Partition) -> Layout:
+    return geometry.layout_of(whole.shape, whole.stride(), whole.dtype, axis, partition)
+
+
+def _on_each(step: Step) -> Viewer:
+    return lambda parts: list(map(step, parts))
+
+
+def _view_rule(names: str, parameters: str = "input") -> Callable[[Callable[[Operation, Step], Plan]], Any]:
+    """:func:`rule` for a view. Beside the operation, it gets the function that makes this view of any tensor."""
+
+    def register(plan_for: Callable[[Operation, Step], Plan]) -> Any:
+        def apply(operation: Operation) -> Plan:
+            if len(operation.operands) > 1:
+                return with_numbers(operation)
+            if not operation.args:
+                raise NoRule
+            function, args, kwargs = operation.function, operation.args[1:], operation.kwargs
+            if getattr(Tensor, name := function.__name__, None) is function:  # the same, without a frame for each part
+                return plan_for(operation, operator.methodcaller(name, *args, **kwargs))
+            return plan_for(operation, lambda tensor: function(tensor, *args, **kwargs))  # type: ignore[misc]
+
+        return rule(names, parameters, is_view=True)(apply)
+
+    return register
+
+
+def rearranged(layout: Layout, step: Step, slot: int = 0) -> Plan:
+    """For views that keep the rows apart, and whose arguments fit a part as well as the whole.
+
+    torch is asked what becomes of the split axis, with a probe in which a step along that axis is 1, and a step along
+    any other is longer than that axis.
+    """
+    axis, period = layout.axis, 2 * layout.partition.total
+    real = step(layout.meta_tensor())
+    probed = step(
+        geometry.meta_tensor(layout.shape, [1 if each == axis else period for each in range(len(layout.shape))])
+    )
+    if isinstance(real, Tensor):
+        return _one_view(layout, step, real, probed, slot)
+    steps = [functools.partial(_one_of, step, index) for index in range(len(real))]
+    views, kind = [_one_view(layout, *row, slot) for row in zip(steps, real, probed, strict=True)], type(real)
+    if any(view.layout.partition is not layout.partition for view in views) or len(views) == 1:
+        return lambda call: kind([view(call) for view in views])
+
+    def plan(call: Call) -> Any:
+        base = call.tensors[slot]._parts
+        columns = zip(*map(step, base.tensors), strict=True)
+        return kind([view.of(base, column) for view, column in zip(views, columns, strict=True)])
+
+    return plan
+
+
+def _one_of(step: Step, index: int, tensor: Tensor) -> Tensor:
+    return step(tensor)[index]
+
+
+def _one_view(base: Layout, step: Step, real: Tensor, probe: Tensor, slot: int) -> View:
+    old, period = base.partition, 2 * base.partition.total
+    moving = [axis for axis, stride in enumerate(probe.stride()) if stride % period and probe.shape[axis] > 1]
+    if len(moving) != 1 or probe.stride(moving[0]) != 1:
         raise NoRule
-    return value.__index__()
-
-
-class _Outcome(NamedTuple):
-    """One result of a view: its geometry, and what has become of the split axis."""
-
-    shape: torch.Size
-    strides: geometry.Strides
-    axis: int
-    start: int
-
-
-@functools.lru_cache(maxsize=8192)
-def _outcomes(call: Any, shape: torch.Size, strides: geometry.Strides, axis: int) -> tuple[type, list[_Outcome]] | None:
-    """Asks torch. In the probe, a step along the split axis is 1, and one along any other is longer than that axis."""
-    real, length = call(geometry.meta_tensor(shape, strides)), shape[axis]
-    probed = call(geometry.meta_tensor(shape, [1 if own == axis else 2 * length for own in range(len(shape))]))
-    outcomes = []
-    for view, probe in [(real, probed)] if isinstance(real, Tensor) else zip(real, probed, strict=True):
-        moving = [own for own, step in enumerate(probe.stride()) if step % (2 * length) and probe.shape[own] > 1]
-        if len(moving) != 1 or probe.stride(moving[0]) != 1:
-            return None
-        outcomes.append(_Outcome(view.shape, view.stride(), moving[0], int(probe.storage_offset()) % (2 * length)))
-    return type(real), outcomes
-
-
-def view_of(
-    parts: Parts, tensors: Sequence[Tensor], axis: int, partition: Partition, like: Any, step: Any, **options: bool
-) -> Tensor:
-    """The spread view with these parts, which has the shape and strides of ``like``."""
-    if tensors[0].shape != geometry.with_length(like.shape, axis, partition.sizes[0]):
+    axis, length = moving[0], real.shape[moving[0]]
+    if (
+        axis == base.axis
+        and real.stride() == base.strides
+        and real.shape == geometry.with_length(base.shape, axis, length)
+    ):
+        # A run of rows consists of some of the parts, and of pieces of others.
+        pieces = list(old.overlaps(int(probe.storage_offset()) % period, length))
+        ranks, sizes = tuple(old.ranks[index] for index, _, _ in pieces), tuple(count for _, _, count in pieces)
+        layout = _layout_like(real, axis, old if length == old.total else old.dealer.partition(ranks, sizes))
+        return View(
+            layout,
+            step,
+            lambda parts: [parts[index].narrow(axis, first, count) for index, first, count in pieces],
+            slot,
+            is_some_rows=length < old.total,
+        )
+    if length != old.total or not all(
+        _fits_part(base, step, size, geometry.with_length(real.shape, axis, size)) for size in set(old.sizes)
+    ):
         raise NoRule
-    return wrap(parts.add_view(Parts(tensors, axis, partition, like.shape, like.strides), step, **options))
+    return View(_layout_like(real, axis, old), step, _on_each(step), slot)
 
 
-def rearranged(parts: Parts, call: Any) -> Any:
-    """For views that keep the rows apart, and whose arguments fit a part as well as the whole."""
-    found = _outcomes(call, parts.shape, parts.strides, parts.axis)
-    if found is None:
+def one_sample(base: Layout, row: int) -> View:
+    """One row along the split axis, as a single part. Programs often take it only for its shape."""
+    axis, old = base.axis, base.partition
+    if not -old.total <= row < old.total:
         raise NoRule
-    kind, outcomes = found
-    steps = [call] if kind is Tensor else [functools.partial(_one_of, call, index) for index in range(len(outcomes))]
-    if any(outcome.shape[outcome.axis] != parts.partition.total for outcome in outcomes):
-        views = [_some_rows(parts, outcome, step) for outcome, step in zip(outcomes, steps, strict=True)]
-    else:
-        results = [call(part) for part in parts.tensors]
-        columns = [results] if kind is Tensor else zip(*results, strict=True)
-        views = [
-            view_of(parts, column, outcome.axis, parts.partition, outcome, step)
-            for column, outcome, step in zip(columns, outcomes, steps, strict=True)
-        ]
-    return views[0] if kind is Tensor else kind(views)
-
-
-def _one_of(call: Call, index: int, tensor: Tensor) -> Tensor:
-    return call(tensor)[index]  # type: ignore[no-any-return]
-
-
-def _some_rows(parts: Parts, outcome: _Outcome, step: Step) -> Tensor:
-    """A run of rows consists of some of the parts, and of pieces of others."""
-    axis, length = parts.axis, outcome.shape[outcome.axis]
-    if outcome.axis != axis or outcome.shape != geometry.with_length(parts.shape, axis, length):
+    step = operator.methodcaller("select", axis, row)
+    real = step(base.meta_tensor())
+    if real.numel() < 2:
         raise NoRule
-    old = parts.partition
-    pieces = list(old.overlaps(outcome.start, length))
-    partition = partition_of(old.devices, tuple(old.ranks[i] for i, _, _ in pieces), tuple(n for _, _, n in pieces))
-    tensors = [parts.tensors[index].narrow(axis, first, count) for index, first, count in pieces]
-    view = view_of(parts, tensors, axis, partition, outcome, step)
-    view._parts.is_some_rows = True  # type: ignore[attr-defined]
-    return view
+    ((index, first, _),) = old.overlaps(row % old.total, 1)
+    length = max(real.shape)
+    layout = _layout_like(real, real.shape.index(length), old.dealer.partition((old.ranks[index],), (length,), length))
+    return View(layout, step, lambda parts: [parts[index].select(axis, first)], is_some_rows=True)
 
 
-@rule(
+def _fits_part(base: Layout, step: Step, size: int, expected: torch.Size) -> bool:
+    """Whether the view's arguments mean the same for a part of this size."""
+    try:
+        return (
+            step(geometry.meta_tensor(geometry.with_length(base.shape, base.axis, size), base.strides)).shape
+            == expected
+        )
+    except (RuntimeError, IndexError):
+        return False
+
+
+@_view_rule(
     "transpose swapaxes swapdims t permute movedim moveaxis Tensor.T Tensor.mT unsqueeze select narrow unbind chunk "
     "split split_with_sizes tensor_split diagonal Tensor.unfold",
     "input * dim dim0 dim1 dim2 dims axis0 axis1 source destination index start length chunks sections indices "
     "split_size split_sizes offset dimension size step",
-    is_view=True,
 )
-def _rearrange(operation: Operation) -> Any:
-    return rearranged(operation.spread(), Call.of(operation))
+def _rearrange(operation: Operation, step: Step) -> Plan:
+    return rearranged(operation.spread(), step)
 
 
-class _Geometry(NamedTuple):
-    shape: torch.Size
-    strides: geometry.Strides
-    is_view: bool
-    is_itself: bool
-
-
-@functools.lru_cache(maxsize=8192)
-def _geometry_after(call: Call, shape: torch.Size, strides: geometry.Strides, dtype: torch.dtype) -> _Geometry:
+def _after(layout: Layout, step: Step) -> tuple[Tensor, Tensor]:
+    """Tensors without memory that stand for the whole operand, and for what the step makes of it."""
     with torch.inference_mode(False):  # or views would not say that they are
-        before = geometry.meta_tensor(shape, strides, dtype)
-        after = call(before)
-        return _Geometry(after.shape, after.stride(), after is before or after._is_view(), after is before)
+        before = layout.meta_tensor()
+        return before, step(before)
 
 
-def _geometry_of(parts: Parts, call: Call) -> _Geometry:
-    return _geometry_after(call, parts.shape, parts.strides, parts.tensors[0].dtype)
-
-
-@functools.lru_cache(maxsize=8192)
-def _split_after_reshape(old: torch.Size, axis: int, partition: Partition, new: torch.Size) -> Any:
+def _split_after_reshape(old: Layout, shape: torch.Size) -> tuple[int, Partition] | None:
     """The split survives if the axes before it keep their product, and no cut falls inside a new row."""
-    before = math.prod(old[:axis])
-    for new_axis, length in enumerate(new):
-        if math.prod(new[:new_axis]) == before and length > 1 and (resized := partition.resized(length)):
-            return new_axis, resized, [geometry.with_length(new, new_axis, size) for size in resized.sizes]
+    before = math.prod(old.shape[: old.axis])
+    for axis, length in enumerate(shape):
+        if math.prod(shape[:axis]) == before and length > 1 and (resized := old.partition.resized(length)):
+            return axis, resized
     return None
 
 
-def _reshaped(parts: Parts, call: Call) -> Tensor:
-    after = _geometry_of(parts, call)
-    found = _split_after_reshape(parts.shape, parts.axis, parts.partition, after.shape) if after.shape.numel() else None
-    if found is None:
-        raise NoRule(copies=not after.is_view)
-    axis, partition, shapes = found
-    if after.is_view:
-        return view_of(parts, list(map(Tensor.view, parts.tensors, shapes)), axis, partition, after, call)
-    copies = (part.clone(memory_format=torch.contiguous_format) for part in parts.use())
-    return from_parts(list(map(Tensor.view, copies, shapes)), axis, partition)
-
-
-@rule(
-    "view reshape flatten unflatten ravel squeeze",
-    "input * size shape start_dim end_dim dim sizes dtype",
-    is_view=True,
-)
-def _reshape(operation: Operation) -> Any:
-    call = Call.of(operation)
-    if torch.dtype in map(type, (*operation.args, *operation.kwargs.values())):
+@_view_rule("view reshape flatten unflatten ravel squeeze", "input * size shape start_dim end_dim dim sizes dtype")
+def _reshape(operation: Operation, step: Step) -> Plan:
+    if any(type(value) is torch.dtype for _, value in operation.arguments()):
         raise NoRule
-    parts = operation.spread()
-    return operation.get(0) if _geometry_of(parts, call).is_itself else _reshaped(parts, call)
+    before, after = _after(operation.spread(), step)
+    if after is before:
+        return first_operand
+    found = _split_after_reshape(operation.spread(), after.shape) if after.numel() else None
+    if found is None:
+        raise NoRule(copies=not _torch.is_view(after))
+    axis, partition = found
+    shapes, assemble = [geometry.with_length(after.shape, axis, size) for size in partition.sizes], Assemble(*found)
+    if _torch.is_view(after):
+        return View(_layout_like(after, *found), step, lambda parts: list(map(Tensor.view, parts, shapes)))
+
+    def copy(call: Call) -> Any:
+        copies = (part.clone(memory_format=torch.contiguous_format) for part in call.tensors[0]._parts.use())
+        return assemble(list(map(Tensor.view, copies, shapes)), call)
+
+    return copy
 
 
-@rule("expand broadcast_to", "input * size", is_view=True)
-def _expand(operation: Operation) -> Any:
-    return _expanded(operation.spread(), Call.of(operation))
-
-
-def _expanded(parts: Parts, call: Call) -> Tensor:
-    after = _geometry_of(parts, call)
-    axis = parts.axis + len(after.shape) - len(parts.shape)
-    shapes = (geometry.with_length(after.shape, axis, size) for size in parts.partition.sizes)
-    return view_of(parts, list(map(Tensor.expand, parts.tensors, shapes)), axis, parts.partition, after, call)
+@_view_rule("expand broadcast_to", "input * size")
+def _expand(operation: Operation, step: Step) -> Plan:
+    layout = operation.spread()
+    after = _after(layout, step)[1]
+    axis = layout.axis + after.ndim - len(layout.shape)
+    shapes = [geometry.with_length(after.shape, axis, size) for size in layout.partition.sizes]
+    return View(
+        _layout_like(after, axis, layout.partition), step, lambda parts: list(map(Tensor.expand, parts, shapes))
+    )
 
 
 @rule("view_as reshape_as expand_as", "input other", is_view=True)
-def _shaped_as(operation: Operation) -> Any:
-    method = getattr(Tensor, operation.function.__name__.removesuffix("_as"))
-    return operation.call(method, operation.get(0), operation.get("other").shape)
+def _shaped_as(operation: Operation) -> Plan:
+    method, shape = getattr(Tensor, operation.function.__name__.removesuffix("_as")), operation.get("other").shape
+    return lambda call: call.dispatch(method, call.tensors[0], shape)
 
 
 @rule("broadcast_tensors", "", is_view=True)
-def _broadcast_tensors(operation: Operation) -> Any:
-    shape = operation.function(*(meta_like(own) if parts_of(own) else own.to("meta") for own in operation.args))[
-        0
-    ].shape
-    return tuple(own if own.shape == shape else operation.call(Tensor.expand, own, shape) for own in operation.args)
-
-
-@rule("view_as_real view_as_complex real imag conj resolve_conj resolve_neg", is_view=True)
-def _complex_view(operation: Operation) -> Any:
-    parts, call = operation.spread(), Call.of(operation)
-    after = _geometry_of(parts, call)
-    if parts.axis >= len(after.shape) or parts.tensors[0].is_conj() or parts.tensors[0].is_neg():
-        raise NoRule
-    if after.is_itself:
-        return operation.get(0)
-    return view_of(parts, [call(part) for part in parts.tensors], parts.axis, parts.partition, after, call)
-
-
-@rule("detach Tensor.data", is_view=True)
-def _detach(operation: Operation) -> Any:
-    parts, call = operation.spread(), Call.of(operation)
-    return view_of(
-        parts, [call(part) for part in parts.tensors], parts.axis, parts.partition, parts, call, detached=True
+def _broadcast_tensors(operation: Operation) -> Plan:
+    shape = torch.broadcast_shapes(*(operand.shape for operand in operation.operands))
+    return lambda call: tuple(
+        tensor if tensor.shape == shape else call.dispatch(Tensor.expand, tensor, shape) for tensor in call.tensors
     )
+
+
+@_view_rule("view_as_real view_as_complex real imag conj resolve_conj resolve_neg")
+def _complex_view(operation: Operation, step: Step) -> Plan:
+    layout = operation.spread()
+    before, after = _after(layout, step)
+    if layout.axis >= after.ndim:
+        raise NoRule
+    view = (
+        first_operand
+        if after is before
+        else View(_layout_like(after, layout.axis, layout.partition), step, _on_each(step))
+    )
+
+    def plan(call: Call) -> Any:
+        part = call.tensors[0]._parts.tensors[0]
+        if part.is_conj() or part.is_neg():  # which a layout does not tell
+            raise NoRule
+        return view(call)
+
+    return plan
+
+
+@_view_rule("detach Tensor.data")
+def _detach(operation: Operation, step: Step) -> Plan:
+    return View(operation.spread(), step, _on_each(step), is_detached=True)

@@ -1,0 +1,95 @@
+"""Buffers and caches that a forward makes and then fills. The first write of a spread tensor spreads them too.
+
+Until then they are plain, so one that is meant for a native kernel stays fit for that. The program goes on with the
+object that it holds, which has become a :class:`Cover`.
+"""
+
+import functools
+import weakref
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from dp_patch import _sharded, _torch
+from dp_patch._sharded.operands import replace
+from dp_patch._sharded.partition import Partition
+from dp_patch._sharded.tensor import Cover, Sharded, blank_cover, from_parts, parts_of, put_over
+
+
+class _View(NamedTuple):
+    """How a view was made of ``args[0]``."""
+
+    function: Any
+    args: Sequence[Any]
+    kwargs: dict[str, Any]
+
+
+class NewTensors:
+    """The plain tensors that one call has made blank, what it has computed from them, and views of those.
+
+    No other tensor may be replaced: somebody may have kept its address, as a CUDA graph does.
+    """
+
+    def __init__(self, device_0: torch.device) -> None:
+        self._device_0 = device_0
+        self._known: dict[int, tuple[weakref.ref[Tensor], _View | None]] = {}
+
+    def note_new(self, tensor: Any, view: _View | None = None) -> None:
+        if type(tensor) is Tensor and id(tensor) not in self._known and tensor.device == self._device_0:
+            self._known[id(tensor)] = weakref.ref(tensor, functools.partial(self._known.pop, id(tensor))), view
+
+    def note_computed(self, operands: Sequence[Tensor], result: Any) -> None:
+        """For a result that shares no memory, as in ``torch.ones(...) * -1`` and ``torch.zeros(...).long()``."""
+        if id(operands[0]) in self._known and all(result is not operand for operand in operands):
+            self.note_new(result)
+
+    def note_view(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any], result: Any) -> None:
+        if args and id(args[0]) in self._known and self._known[id(args[0])][1] is None:
+            args, kwargs = replace((args, kwargs), Tensor, lambda tensor: tensor)  # the program may edit its lists
+            self.note_new(result, _View(function, args, kwargs))
+
+    def forget(self, tensors: Sequence[Tensor]) -> None:
+        """For those that unknown code has had."""
+        for tensor in tensors if self._known else ():
+            _, view = self._known.pop(id(tensor), (None, None))
+            if view:
+                self._known.pop(id(view.args[0]), None)
+
+    def clear(self) -> None:
+        self._known.clear()
+
+    def __contains__(self, tensor: Tensor) -> bool:
+        return id(tensor) in self._known
+
+    def base_of(self, tensor: Tensor) -> Tensor:
+        view = self._known[id(tensor)][1]
+        return view.args[0] if view else tensor  # type: ignore[no-any-return]
+
+    def spread(self, tensor: Tensor, axis: int, partition: Partition) -> bool:
+        """Spread one of them along this axis, together with its base. False if that cannot be done."""
+        view, base = self._known[id(tensor)][1], self.base_of(tensor)
+        if base not in self or not _torch.can_be_replaced([base, tensor] if view else [base]):
+            return False
+        rows = tensor.shape[axis], tensor.stride(axis)
+        if rows not in (axes := list(zip(base.shape, base.stride(), strict=True))):
+            return False
+        with _torch.outside_selective_checkpoints():
+            replacements = [(base, _spread_copy(base, axes.index(rows), partition))]
+            if view:
+                args = replacements[0][1], *view.args[1:]
+                replacements.append((tensor, _sharded.dispatch.run(view.function, (), args, view.kwargs)))
+        if not all(parts_of(new) for _, new in replacements):
+            return False
+        self.forget([tensor])
+        for old, new in replacements:
+            _torch.exchange(old, blank_cover(Cover, new))
+            put_over(old, new)  # type: ignore[arg-type]
+        return True
+
+
+def _spread_copy(tensor: Tensor, axis: int, partition: Partition) -> Sharded:
+    with torch.inference_mode(tensor.is_inference()):
+        rows = zip(tensor.split_with_sizes(partition.sizes, axis), partition.places, strict=True)
+        return from_parts([part.to(device, copy=True) for part, device in rows], axis, partition)

@@ -1,0 +1,142 @@
+"""What a rule may know of an operator's arguments, and the key under which its plan is kept.
+
+A rule never sees a tensor, only its description. So a plan holds for every call that has the same key.
+"""
+
+import numbers
+from collections.abc import Callable, Container, Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from dp_patch._sharded.geometry import Layout
+from dp_patch._sharded.parts import Parts
+from dp_patch._sharded.tensor import Cover, Sharded
+
+# Values of these types are equal only if they mean the same. Of 1, True and 1.0, or of 0.0 and -0.0, that is not so.
+_THEIR_OWN_KEY = frozenset(
+    {int, str, type(None), type(...), torch.Size, torch.dtype, torch.device, torch.memory_format, torch.layout}
+)
+Kinds = type | tuple[type, ...]
+_LONGEST_LIST = 128
+UNKEYED = object()  # stands in a key for an argument that has none, so the plan serves this call alone
+
+
+class NotDescribed(RuntimeError):
+    """No rule could be told enough about this operand."""
+
+
+@dataclass(eq=False, slots=True)
+class Operand:
+    """A tensor among the arguments.
+
+    Attributes:
+        slot: its place in the list of the call's tensors.
+        layout: how it is spread. None for a plain tensor.
+        is_from_weights: it is one of the model's parameters or buffers, or was computed from those alone.
+    """
+
+    slot: int
+    shape: torch.Size
+    dtype: torch.dtype
+    device: torch.device
+    layout: Layout | None = None
+    is_parameter: bool = False
+    is_from_weights: bool = False
+    is_dense: bool = True
+
+    @classmethod
+    def spread(cls, slot: int, layout: Layout) -> "Operand":
+        return cls(slot, layout.shape, layout.dtype, layout.partition.device_0, layout)
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def is_cpu(self) -> bool:
+        return self.device.type == "cpu"
+
+
+def key_of(
+    values: Iterable[Any], tensors: list[Any], spread: list[Parts], from_weights: Container[int]
+) -> tuple[Any, ...]:
+    """All that :func:`describe` tells of these arguments, in a form that is quick to hash.
+
+    Their tensors are added to ``tensors``, and the parts of the spread ones to ``spread``.
+    """
+    key: list[Any] = []
+    for value in values:
+        kind = type(value)
+        if kind in _THEIR_OWN_KEY:
+            key.append(value)
+        elif kind is Sharded:
+            tensors.append(value)
+            spread.append(parts := value._parts)
+            key.append(parts.layout)
+        elif kind is bool:
+            key.append((value,))
+        elif kind is float:
+            key.append((kind, value.hex()))
+        elif isinstance(value, Tensor):
+            if issubclass(kind, Cover):
+                raise NotDescribed
+            tensors.append(value)
+            key.append((value.shape, value.dtype, value.device, value.layout, kind, id(value) in from_weights))
+        elif isinstance(value, list | tuple):
+            key.append((kind, key_of(value, tensors, spread, from_weights)))
+            if len(value) > _LONGEST_LIST:
+                key.append(UNKEYED)
+        elif kind is slice:
+            key.append((kind, key_of((value.start, value.stop, value.step), tensors, spread, from_weights)))
+        else:
+            key.append((kind, repr(value)) if isinstance(value, numbers.Number) else UNKEYED)
+    return tuple(key)
+
+
+def can_keep(key: tuple[Any, ...]) -> bool:
+    """Whether a key tells all about its arguments."""
+    return all(can_keep(entry) if type(entry) is tuple else entry is not UNKEYED for entry in key)
+
+
+def describe(arguments: Any, from_weights: Container[int]) -> tuple[Any, list[Operand]]:
+    """The arguments with an :class:`Operand` for each tensor, and the list of those."""
+    operands: list[Operand] = []
+
+    def operand_for(tensor: Any) -> Operand:
+        slot = len(operands)
+        if type(tensor) is Sharded:
+            operands.append(Operand.spread(slot, tensor._parts.layout))
+        else:
+            traits = issubclass(type(tensor), nn.Parameter), id(tensor) in from_weights, is_dense(tensor)
+            operands.append(Operand(slot, tensor.shape, tensor.dtype, tensor.device, None, *traits))
+        return operands[-1]
+
+    return replace(arguments, Tensor, operand_for), operands
+
+
+def is_dense(tensor: Tensor) -> bool:
+    """Whether it can be cut and copied like any other, being neither sparse nor quantized."""
+    return tensor.layout is torch.strided and not tensor.is_quantized
+
+
+def replace(value: Any, kind: Kinds, function: Callable[[Any], Any]) -> Any:
+    """Apply ``function`` to the instances of ``kind`` among an operator's arguments, in the order of their key."""
+    if isinstance(value, kind):
+        return function(value)
+    if isinstance(value, list | tuple) and type(value) is not torch.Size:
+        items = [replace(item, kind, function) for item in value]
+        return items if isinstance(value, list) else tuple(items)
+    if type(value) is slice:
+        return slice(*replace((value.start, value.stop, value.step), kind, function))
+    if type(value) is dict:
+        return {name: replace(item, kind, function) for name, item in value.items()}
+    return value
+
+
+def find(value: Any, kind: Kinds) -> list[Any]:
+    found: list[Any] = []
+    replace(value, kind, found.append)
+    return found

@@ -1,0 +1,294 @@
+"""Plans, which rules return, and the means with which they run on one call's tensors."""
+
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from dp_patch import _sharded
+from dp_patch._common.values import identical
+from dp_patch._sharded import geometry, movement
+from dp_patch._sharded.operands import Operand, find, is_dense, replace
+from dp_patch._sharded.partition import Partition
+from dp_patch._sharded.parts import Parts
+from dp_patch._sharded.scope import Scope
+from dp_patch._sharded.tensor import parts_of, wrap
+
+SUMMED = -1  # in place of an axis of the result: the operator adds up along the split, so each part gives a term
+
+
+class NoRule(Exception):
+    """The rule does not cover these arguments, so the operator gets whole tensors. Nothing else says that."""
+
+    def __init__(self, *, copies: bool = False) -> None:
+        self.copies = copies  # though it can give a view, for these arguments it does not
+
+
+class Sharing(NamedTuple):
+    """How one call is shared out: along which axis of the result, and into which parts."""
+
+    axis: int
+    partition: Partition
+
+
+class Call:
+    """The tensors of one call of an operator, for which ``call[operand]`` asks.
+
+    Attributes:
+        has_started: something may have been edited, so it is too late to start again with whole tensors.
+    """
+
+    __slots__ = ("function", "has_started", "scope", "tensors")
+
+    def __init__(self, function: Any, tensors: list[Any], scope: Scope) -> None:
+        self.function, self.tensors, self.scope, self.has_started = function, tensors, scope, False
+
+    def __getitem__(self, described: Any) -> Any:
+        if type(described) is Operand:
+            return self.tensors[described.slot]
+        return replace(described, Operand, self.__getitem__)
+
+    def dispatch(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """Run another operator in the same scope, for plans that build on others."""
+        return _sharded.dispatch.run(function, (), args, kwargs, self.scope)
+
+    def rows(self, tensor: Tensor, axis: int, partition: Partition) -> Sequence[Tensor]:
+        """Each part's rows of a tensor."""
+        parts = parts_of(tensor)
+        if parts is None or parts.axis != axis or parts.partition.device_0 != partition.device_0:
+            return self.scope.cut(self._plain(tensor, partition), axis, partition)
+        if parts.partition is partition:
+            return parts.use()
+        return parts.note_copies(movement.repartitioned(parts.use(), axis, parts.partition, partition))
+
+    def copies(self, tensor: Tensor, partition: Partition, is_cast: bool) -> Sequence[Tensor]:
+        """All of a tensor for each part."""
+        return partition.by_part(self.scope.copies(self._plain(tensor, partition), partition, is_cast))
+
+    def gathered(self, tensor: Any) -> Any:
+        """A plain tensor to read in place of a spread one. Any other value is returned as it is."""
+        parts = parts_of(tensor)
+        if parts is None:
+            return tensor
+        self.scope.note_gather(self.function, parts.nbytes)
+        return parts.note_copies([parts.gather()])[0]
+
+    def make_whole(self, tensor: Tensor) -> None:
+        _sharded.dispatch.make_whole(tensor, self.function, self.scope)
+
+    def _plain(self, tensor: Tensor, partition: Partition) -> Tensor:
+        if not is_dense(tensor):
+            raise NoRule
+        if tensor.device == partition.device_0:
+            return self.gathered(tensor)  # type: ignore[no-any-return]
+        if not (tensor.is_cpu and self.scope.moves_host_tensors):
+            raise NoRule  # and torch has its own error for the devices
+        return tensor.to(partition.device_0)
+
+
+# It holds no tensor, and runs for every call whose arguments have the same description.
+Plan = Callable[[Call], Any]
+Finish = Callable[[list[Any], Call], Any]  # makes the result from those of the parts
+
+
+def then(plan: Plan, function: Callable[[Any], Any]) -> Plan:
+    return lambda call: function(plan(call))
+
+
+def first_operand(call: Call) -> Any:
+    """The plan of an operator that has nothing to do."""
+    return call.tensors[0]
+
+
+class PerPart:
+    """An argument that has a value of its own for each part."""
+
+    def values(self, call: Call) -> Sequence[Any]:
+        raise NotImplementedError
+
+
+@dataclass(slots=True)
+class Listed(PerPart):
+    """Values that are known already."""
+
+    items: Sequence[Any]
+
+    def values(self, call: Call) -> Sequence[Any]:
+        return self.items
+
+
+@dataclass(slots=True)
+class Computed(PerPart):
+    compute: Callable[[Call], Sequence[Any]]
+
+    def values(self, call: Call) -> Sequence[Any]:
+        return self.compute(call)
+
+
+@dataclass(slots=True)
+class OwnParts(PerPart):
+    """The parts of a spread operand, where they lie."""
+
+    slot: int
+
+    def values(self, call: Call) -> Sequence[Any]:
+        return call.tensors[self.slot]._parts.use()  # type: ignore[no-any-return]
+
+
+@dataclass(slots=True)
+class Rows(PerPart):
+    """An operand's rows, which have to be sent."""
+
+    slot: int
+    axis: int
+    partition: Partition
+
+    def values(self, call: Call) -> Sequence[Any]:
+        return call.rows(call.tensors[self.slot], self.axis, self.partition)
+
+
+@dataclass(slots=True)
+class Copies(PerPart):
+    """All of a plain operand that lies on device 0. ``is_cast`` if autocast would give the operator 16 bits of it."""
+
+    slot: int
+    partition: Partition
+    is_cast: bool
+
+    def values(self, call: Call) -> Sequence[Any]:
+        return self.partition.by_part(call.scope.copies(call.tensors[self.slot], self.partition, self.is_cast))
+
+
+@dataclass(slots=True)
+class _Zipped(PerPart):
+    """A list or tuple whose items differ from part to part."""
+
+    kind: type
+    columns: list[PerPart]
+
+    def values(self, call: Call) -> Sequence[Any]:
+        return list(map(self.kind, zip(*[column.values(call) for column in self.columns], strict=True)))
+
+
+def _column(argument: Any, count: int) -> PerPart:
+    if isinstance(argument, PerPart):
+        return argument
+    if find(argument, Operand):  # the rule has not said what each part needs of it
+        raise NoRule
+    if find(argument, PerPart):
+        return _Zipped(type(argument), [_column(item, count) for item in argument])
+    return Listed((argument,) * count)
+
+
+class OnParts:
+    """The usual plan: call the function once for each part, and make one result of theirs.
+
+    Args:
+        args, kwargs: the same for all parts, except where they hold a :class:`PerPart`.
+        draws: the function draws random numbers.
+        target: the spread operand that it edits in place.
+    """
+
+    __slots__ = (
+        "_columns",
+        "_draws",
+        "_fetched",
+        "_finish",
+        "_function",
+        "_own",
+        "_partition",
+        "_target",
+        "moves_no_rows",
+    )
+
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        partition: Partition,
+        args: Sequence[Any],
+        kwargs: Mapping[str, Any],
+        finish: Finish,
+        *,
+        draws: bool = False,
+        target: Operand | None = None,
+    ) -> None:
+        self._function, args = _without_keywords(function, args, kwargs)
+        columns = list(enumerate(_column(argument, len(partition.sizes)) for argument in args))
+        self._columns = [column.items if type(column) is Listed else () for _, column in columns]
+        self._own = [(place, column.slot) for place, column in columns if type(column) is OwnParts]
+        self._fetched = [(place, column.values) for place, column in columns if type(column) not in (Listed, OwnParts)]
+        self.moves_no_rows = all(type(column) in (Listed, OwnParts, Copies) for _, column in columns)
+        self._partition, self._finish, self._draws, self._target = partition, finish, draws, target
+
+    def __call__(self, call: Call) -> Any:
+        columns, tensors = self._columns.copy(), call.tensors
+        for place, slot in self._own:
+            columns[place] = tensors[slot]._parts.tensors
+        for place, values in self._fetched:
+            columns[place] = values(call)
+        if self._target is not None:
+            _begin_edit(call, call[self._target]._parts, columns)
+        pending = map(self._function, *columns)
+        results = call.scope.draw(self._partition, pending) if self._draws else list(pending)
+        first = results[0]
+        for _, slot in self._own:
+            parts = tensors[slot]._parts
+            if first is parts.tensors[0] and self._target is None:  # as from a conversion to the dtype that it has
+                return tensors[slot]
+            if not parts.is_in_graph or parts.base:
+                parts.use(with_gradient=type(first) is not Tensor or first.requires_grad)
+        return self._finish(results, call)
+
+
+def _without_keywords(function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[Any, Sequence[Any]]:
+    """The same call with positional arguments alone, as ``map`` needs it."""
+    varying = {name: value for name, value in kwargs.items() if find(value, (PerPart, Operand))}
+    if len(varying) < len(kwargs):
+        function = functools.partial(function, **{name: kwargs[name] for name in kwargs.keys() - varying})
+    if not varying:
+        return function, args
+    count = len(args)
+    return lambda *row: function(*row[:count], **dict(zip(varying, row[count:], strict=False))), (
+        *args,
+        *varying.values(),
+    )
+
+
+def _begin_edit(call: Call, edited: Parts, columns: Sequence[Sequence[Any]]) -> None:
+    # The rows that it leaves out would keep their old history, where on one device the whole base gets a new one.
+    is_recorded = edited.is_some_rows and torch.is_grad_enabled()
+    if is_recorded and any(getattr(column[0], "requires_grad", False) for column in columns):
+        raise NoRule
+    call.has_started = True
+
+
+class Assemble:
+    """The usual :data:`Finish`: a spread tensor of the parts' results, or a tuple of such."""
+
+    __slots__ = ("_axis", "_last", "_partition")
+
+    def __init__(self, axis: int, partition: Partition) -> None:
+        self._axis, self._partition = axis, partition
+        self._last: tuple[Any, Any] = None, None  # how the parts looked when they last needed no copy, and their layout
+
+    def __call__(self, results: Sequence[Any], call: Call) -> Any:
+        first, axis, partition = results[0], self._axis, self._partition
+        if isinstance(first, tuple):
+            return type(first)([self(column, call) for column in zip(*results, strict=True)])
+        if first is None:
+            return None
+        if axis == SUMMED:
+            return movement.stacked(results, partition.device_0).sum(0, dtype=first.dtype)
+        looks, (known_looks, layout) = (first.shape, first.dtype, *map(Tensor.stride, results)), self._last
+        if looks == known_looks:
+            return wrap(Parts(results, layout))
+        if first.shape[axis] != partition.sizes[0]:
+            raise NoRule
+        parts = geometry.laid_out_alike(results, partition.longest)
+        layout = geometry.layout_of_parts(parts, axis, partition)
+        if identical(parts, results):
+            self._last = looks, layout
+        return wrap(Parts(parts, layout))

@@ -1,0 +1,223 @@
+"""Batch norm in training, with the whole batch's statistics.
+
+On CUDA it runs on the kernels of ``SyncBatchNorm``, with one exchange through device 0 in each direction. Those have no
+second derivative, so that, and other kinds of device, get the same from ordinary operators.
+"""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from dp_patch import _torch
+from dp_patch._sharded import movement
+from dp_patch._sharded.geometry import Layout
+from dp_patch._sharded.partition import Partition
+from dp_patch._sharded.rules.reductions import moments
+from dp_patch._sharded.scope import Scope
+from dp_patch._transport.streams import CurrentStreams
+
+_CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
+
+
+class Settings(NamedTuple):
+    layout: Layout  # of the input
+    momentum: float
+    eps: float
+
+    @property
+    def count(self) -> int:  # type: ignore[override]
+        """How many values each channel has in the whole batch."""
+        return self.layout.shape.numel() // self.layout.shape[1]
+
+
+def widened(dtype: torch.dtype) -> torch.dtype:
+    """The dtype of the statistics."""
+    return torch.promote_types(dtype, torch.float32)
+
+
+class _Setup(NamedTuple):
+    """What the layers of one call share if they have as many values in each channel, and run on the same streams."""
+
+    streams: CurrentStreams
+    part_counts: Tensor  # on device 0
+    whole_counts: Sequence[Tensor]  # on each part's device
+
+
+def _set_up(partition: Partition, count: int, dtype: torch.dtype, streams: CurrentStreams) -> _Setup:
+    """The counts are filled in on the devices, since a copy from the host would wait for those."""
+    per_row, first = count // partition.total, partition.sizes[0]
+    with _torch.outside_selective_checkpoints():
+        by_part = torch.full((len(partition.sizes),), first * per_row, dtype=dtype, device=partition.device_0)
+        for index, size in enumerate(partition.sizes):
+            if size != first:
+                by_part[index].fill_(size * per_row)
+        whole = [torch.full((1,), count, dtype=torch.int32, device=device) for device in partition.places]
+    return _Setup(streams, by_part, whole)
+
+
+def normalize(
+    parts: Sequence[Tensor], affine: Sequence[Any], running: Sequence[Tensor], settings: Settings, scope: Scope
+) -> Sequence[Tensor]:
+    """The parts of the result. ``running`` is the mean and the variance to update, or empty."""
+    partition = settings.layout.partition
+    # A part with one value in each channel has no variance, and the kernels would recover that zero from `eps`.
+    if partition.device_0.type != "cuda" or settings.count == len(partition.sizes):
+        return _composed(parts, affine[0], affine[1], running, settings)
+    memory_format = _format_of(parts[partition.longest])
+    parts = [part.contiguous(memory_format=memory_format) for part in parts]
+    streams = CurrentStreams(partition.devices)
+    setup = scope.once(_set_up, partition, settings.count, widened(settings.layout.dtype), streams)
+    return _torch.apply_outside_transforms(_Synchronized, (settings, memory_format, setup), running, *affine, *parts)  # type: ignore[no-any-return]
+
+
+def _format_of(part: Tensor) -> torch.memory_format:
+    """One of the two that the kernels take."""
+    channels_last = _CHANNELS_LAST.get(part.ndim)
+    if channels_last is None or part.is_contiguous() or not part.is_contiguous(memory_format=channels_last):
+        return torch.contiguous_format
+    return channels_last
+
+
+class _Synchronized(_torch.OwnFunction):
+    """One node for all devices. The weight and bias travel with the statistics, and get their gradients on device 0."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, context: Any, running: Sequence[Tensor], weight: Any, bias: Any, *parts: Tensor
+    ) -> tuple[Tensor, ...]:
+        settings, _, setup = ctx.context = context
+        partition, eps = settings.layout.partition, settings.eps
+        by_part = _collected([torch.batch_norm_stats(part, eps) for part in parts], partition)
+        mean, inverse_std = _combine(parts[0], by_part, running, settings, setup.part_counts)
+        scale = torch.ones_like(mean) if weight is None else _as(mean.dtype, weight)
+        shift = torch.zeros_like(mean) if bias is None else _as(mean.dtype, bias)
+        message = torch.stack([scale, shift, mean, inverse_std])
+        # Nobody else can reach these few numbers, so they need no check for edits.
+        ctx.messages = [message.to(device).unbind() for device in partition.places]
+        ctx.bias_dtype = getattr(bias, "dtype", None)
+        ctx.set_materialize_grads(False)
+        ctx.save_for_backward(weight, *parts)
+        return tuple([torch.batch_norm_elemt(part, *rows, eps) for part, rows in zip(parts, ctx.messages, strict=True)])  # type: ignore[call-arg]
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
+        (settings, memory_format, setup), (weight, *parts) = ctx.context, ctx.saved_tensors
+        _, _, weight_needs, bias_needs, input_needs, *_ = ctx.needs_input_grad
+        with setup.streams.restored():
+            rows = movement.with_zeros_for_missing(gradients, settings.layout.axis, settings.layout.partition)
+            if not rows:
+                return (None,) * (4 + len(parts))
+            if torch.is_grad_enabled() or _torch.is_batched(rows[0]):
+                for_weight, for_bias, for_parts = _differentiate_composed(rows, parts, weight, settings)
+            else:
+                rows = [row.contiguous(memory_format=memory_format) for row in rows]
+                for_weight, for_bias, for_parts = _differentiate(
+                    rows, parts, ctx.messages, settings, setup, input_needs
+                )
+        for_weight = _as(weight.dtype, for_weight) if weight_needs else None
+        return None, None, for_weight, _as(ctx.bias_dtype, for_bias) if bias_needs else None, *for_parts
+
+
+def _as(dtype: torch.dtype, tensor: Tensor) -> Tensor:
+    return tensor if tensor.dtype is dtype else tensor.to(dtype)
+
+
+def _collected(pairs: Sequence[tuple[Tensor, ...]], partition: Partition) -> Tensor:
+    """Each part's two rows of statistics on device 0, in one copy for each. The shape is (parts, 2, channels)."""
+    pieces: list[Tensor] = []
+    for pair, rank in zip(pairs, partition.ranks, strict=True):
+        pieces += [torch.cat(pair).to(partition.device_0)] if rank else pair
+    return torch.cat(pieces).view(len(pairs), 2, -1)
+
+
+def _combine(
+    like: Tensor, by_part: Tensor, running: Sequence[Tensor], settings: Settings, counts: Tensor
+) -> tuple[Tensor, Tensor]:
+    """The whole batch's mean and inverse deviation from the parts'. It updates the running ones."""
+    partition = settings.layout.partition
+    # The kernel counts in the running statistics' dtype, or else in the input's, and half overflows at 65,504.
+    wide = [_as(counts.dtype, tensor) for tensor in running] or torch.zeros_like(by_part[0]).unbind()
+    # Of the input, it reads only the dtype and the device.
+    like = like.new_empty(0, device=partition.device_0) if partition.ranks[0] else like
+    means, inverse_stds = by_part.unbind(1)
+    result = torch.batch_norm_gather_stats_with_counts(
+        like, means, inverse_stds, *wide, settings.momentum, settings.eps, counts
+    )  # type: ignore[call-arg]
+    for tensor, updated in zip(running, wide, strict=False):
+        if updated is not tensor:
+            tensor.data.copy_(updated)
+    return result
+
+
+def _differentiate(
+    rows: Sequence[Tensor],
+    parts: Sequence[Tensor],
+    messages: Sequence[Sequence[Tensor]],
+    settings: Settings,
+    setup: _Setup,
+    for_input: bool,
+) -> tuple[Any, Any, Sequence[Tensor | None]]:
+    """The gradients of the weight, the bias and the parts, from those of the result's ``rows``."""
+    partition = settings.layout.partition
+    operands = [
+        (row, part, mean, inverse_std, scale)
+        for row, part, (scale, _, mean, inverse_std) in zip(rows, parts, messages, strict=True)
+    ]
+    sums = [torch.batch_norm_backward_reduce(*each, True, False, False)[:2] for each in operands]
+    totals = _collected(sums, partition).sum(0)
+    for_bias, deviations = totals.unbind()
+    for_parts: list[Tensor | None] = [None] * len(parts)
+    if for_input:
+        local_totals = [
+            totals.to(device).unbind() if rank else (for_bias, deviations)
+            for rank, device in zip(partition.ranks, partition.places, strict=True)
+        ]
+        for_parts = [
+            torch.batch_norm_backward_elemt(*each, *local, count)  # type: ignore[call-arg]
+            for each, local, count in zip(operands, local_totals, setup.whole_counts, strict=True)
+        ]
+    return deviations * operands[0][3].to(partition.device_0), for_bias, for_parts
+
+
+def _differentiate_composed(
+    rows: Sequence[Tensor], parts: Sequence[Tensor], weight: Tensor | None, settings: Settings
+) -> tuple[Any, Any, Sequence[Tensor | None]]:
+    """Like :func:`_differentiate`, in operators that have derivatives themselves."""
+    partition, dims = settings.layout.partition, _reduced_axes(parts[0])
+
+    def total(terms: Sequence[Tensor]) -> Tensor:
+        return movement.stacked([term.sum(dims, keepdim=True) for term in terms], partition.device_0).sum(0)
+
+    variance, mean = moments(parts, partition, dims)
+    inverse_std = (variance + settings.eps).rsqrt()
+    scale = inverse_std if weight is None else inverse_std * weight.view_as(mean)
+    normalized = [(part - mean.to(part.device)) * inverse_std.to(part.device) for part in parts]
+    rows = [row.to(mean.dtype) for row in rows]
+    for_bias, for_weight = total(rows), total(list(map(torch.mul, rows, normalized)))
+    for_parts = [
+        (
+            (row - (for_bias.to(row.device) + values * for_weight.to(row.device)) / settings.count)
+            * scale.to(row.device)
+        ).to(part.dtype)
+        for row, values, part in zip(rows, normalized, parts, strict=True)
+    ]
+    return for_weight.reshape(-1), for_bias.reshape(-1), for_parts
+
+
+def _composed(
+    parts: Sequence[Tensor], weight: Tensor | None, bias: Tensor | None, running: Sequence[Tensor], settings: Settings
+) -> list[Tensor]:
+    variance, mean = moments(parts, settings.layout.partition, _reduced_axes(parts[0]))
+    for tensor, new in zip(running, (mean, variance * (settings.count / (settings.count - 1))), strict=False):
+        # Past the version counter, as torch's kernel does it: an earlier graph may have saved these.
+        tensor.data.mul_(1 - settings.momentum).add_(new.detach().flatten(), alpha=settings.momentum)
+    scale = (variance + settings.eps).rsqrt()
+    scale = scale if weight is None else scale * weight.view_as(scale)
+    shift = -mean * scale if bias is None else bias.view_as(scale) - mean * scale
+    return [torch.addcmul(shift.to(part.device), part, scale.to(part.device)).to(part.dtype) for part in parts]
+
+
+def _reduced_axes(part: Tensor) -> list[int]:
+    return [0, *range(2, part.ndim)]

@@ -1,0 +1,253 @@
+"""``torch.compile``, TorchScript, and the recorders: the tracer, ``make_fx``, ``torch.export`` and fake mode."""
+
+import contextlib
+import contextvars
+import functools
+import sys
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils import _python_dispatch
+
+from dp_patch._torch.modes import function_modes, keep_function_modes, push_function_mode
+
+_C: Any = torch._C
+
+COMPILER = "torch._dynamo"
+
+
+def is_compiled(function: Any) -> bool:
+    return "_torchdynamo_orig_callable" in vars(function)
+
+
+# True while the compiler traces the caller, and not for other threads meanwhile.
+is_compiling: Callable[[], bool] = getattr(torch.compiler, "is_dynamo_compiling", None) or torch._utils.is_compiling
+
+
+def compiled_call_of(module: Any) -> Any:
+    """What ``module.compile()`` has made, if anything. It includes the module's hooks."""
+    return vars(module).get("_compiled_call_impl")
+
+
+def runs_compiled(module: Any) -> bool:
+    """Whether a module has been compiled or scripted, in any of the ways to do that."""
+    compiled_class = getattr(sys.modules.get(COMPILER), "OptimizedModule", ())
+    if isinstance(module, (torch.jit.ScriptModule, compiled_class)) or compiled_call_of(module) is not None:
+        return True
+    return hasattr(module.forward, "_torchdynamo_orig_callable")
+
+
+_FRAMES: Any = _C._dynamo.eval_frame
+
+
+def passed_over_by_compiler(function: Any) -> Any:
+    """Keep the compiler from starting at this function, as it does for torch's own ``Module.__call__``.
+
+    Otherwise all modules would share one cache of compiled code. It still compiles what the function calls.
+    """
+    if hasattr(_FRAMES, "skip_code"):
+        _FRAMES.skip_code(function.__code__)
+    else:
+        strategy = _FRAMES._FrameExecStrategy(_FRAMES._FrameAction.SKIP, _FRAMES._FrameAction.DEFAULT)
+        _FRAMES.set_code_exec_strategy(function.__code__, strategy)
+    return function
+
+
+@passed_over_by_compiler
+def is_compiler_on() -> bool:
+    """Whether this thread is inside a compiled function, perhaps between two of its graphs."""
+    callback = _FRAMES.set_eval_frame(None)
+    _FRAMES.set_eval_frame(callback)
+    return callback is not None
+
+
+def is_tracing_symbolically() -> bool:
+    return bool(getattr(sys.modules.get("torch.fx._symbolic_trace"), "_is_fx_tracing_flag", False))
+
+
+def hidden_from_compiler(function: Callable[..., Any]) -> Callable[..., Any]:
+    """``function``, run as plain Python even inside ``torch.compile``, without paying to import the compiler."""
+    hidden: list[Callable[..., Any]] = []
+
+    @functools.wraps(function)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        if not hidden:
+            disable = getattr(sys.modules.get("torch._dynamo"), "disable", None)
+            if disable is None:
+                return function(*args, **kwargs)
+            hidden.append(disable(function))
+        return hidden[0](*args, **kwargs)
+
+    return call
+
+
+# The function through which compiled code passes the compiler's callback is the first of these that exists.
+COMPILER_SWITCHES = tuple(
+    f"torch._dynamo.eval_frame:{name}" for name in ("_callback_from_stance", "_maybe_set_eval_frame", "set_eval_frame")
+)
+
+
+# Every value that a compiled function reads from outside passes through it: arguments, attributes, closures, globals.
+COMPILER_INPUT = "torch._dynamo.variables.builder:VariableBuilder.__call__"
+
+
+def build_input_from(builder: Any, value: object, attribute: str) -> Any:
+    """Have the compiled code read this attribute in place of the value, whenever it is given one of that type."""
+    compiler = sys.modules[COMPILER]
+    builder.tx.output.guards.add(builder.source.make_guard(compiler.guards.GuardBuilder.TYPE_MATCH))
+    return type(builder)(builder.tx, compiler.source.AttrSource(builder.source, attribute))(getattr(value, attribute))
+
+
+def never_compiled(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Like :func:`hidden_from_compiler`, with no frame of ours around it. The compiler must have been imported."""
+    return sys.modules[COMPILER].disable(function)  # type: ignore[no-any-return]
+
+
+MAKE_SUBCLASS = "torch:Tensor._make_subclass"
+
+
+def reintroduce_make_subclass() -> None:
+    """A compiler that was imported while ``MAKE_SUBCLASS`` was patched knows how to trace only our wrapper."""
+    stand_in = getattr(sys.modules.get(f"{COMPILER}.polyfills.tensor"), "make_subclass", None)
+    if traceable := getattr(stand_in, "__torch_dynamo_polyfill__", None):
+        with contextlib.suppress(ValueError):  # it knows the original already
+            torch.compiler.substitute_in_graph(Tensor._make_subclass)(traceable)
+
+
+def count_as_compiled() -> None:
+    """With ``fullgraph=True``, newer releases raise if no frame was compiled."""
+    set_count = getattr(sys.modules["torch._dynamo.eval_frame"], "set_fullgraph_compiled_frame_count", None)
+    if set_count and set_count(-1) >= 0:  # a count that is running has to be ended before it can be set
+        set_count(1)
+
+
+def uncompiled() -> contextlib.AbstractContextManager[Any]:
+    """A compiled function that meets a dispatch mode is never compiled again, and neither are others."""
+    return (
+        torch.compiler.set_stance("force_eager") if hasattr(torch.compiler, "set_stance") else contextlib.nullcontext()
+    )
+
+
+# Where a compiled backward gets the caller's `contextvars.Context` from, in releases that pass one.
+THREAD_LOCAL_READER = "torch._C:_get_obj_in_tls"
+
+
+def read_thread_local(wrapped: Callable[..., Any], /, *args: Any) -> Any:
+    """torch 2.13 lets the backward threads of all devices enter one context, which Python refuses. Give each a copy."""
+    value = wrapped(*args)
+    return value.copy() if type(value) is contextvars.Context else value
+
+
+# The calls that enter TorchScript.
+SCRIPT_ENTRIES = ("torch._C:ScriptFunction.__call__", "torch._C:ScriptMethod.__call__")
+# The calls that hand tensors to TorchScript to keep: as a trace's inputs, or as a module's attributes.
+SCRIPT_BUILDERS = (
+    "torch._C:_create_function_from_trace",
+    "torch._C:_create_function_from_trace_with_dict",
+    "torch._C:_create_graph_by_tracing",
+    "torch._C:ScriptModule._create_method_from_trace",
+    "torch._C:ScriptModule._create_method_from_trace_with_dict",
+    "torch._C:ScriptModule.setattr",
+)
+_QUERIES = frozenset({"aten::size", "aten::dim", "aten::len", "aten::numel", "prim::device", "prim::dtype"})
+
+
+def only_measured_by(script: Any) -> list[bool]:
+    """For each parameter of a TorchScript function, whether it does no more than ask for its shape, dtype or device."""
+    graph = script.inlined_graph  # a copy, which its values do not keep alive
+    return [all(use.user.kind() in _QUERIES for use in value.uses()) for value in graph.inputs()]
+
+
+def is_tracing() -> bool:
+    return torch._C._get_tracing_state() is not None
+
+
+# Makes the fake tensor that stands for a real one, from what native code says about that.
+FAKE_CONVERTER = "torch._subclasses.fake_tensor:FakeTensorConverter.from_real_tensor"
+_RECORDING_PACKAGES = ("torch.fx.", "torch._subclasses.", "torch._export.")
+_PRE_DISPATCH = _C.DispatchKey.PreDispatch
+
+
+def is_recording() -> bool:
+    """Whether this thread's operators go into a graph, or are only pretended to run."""
+    return bool(
+        _C._get_tracing_state()
+        or _C._dispatch_tls_is_dispatch_key_included(_PRE_DISPATCH)
+        or (_C._len_torch_dispatch_stack() and any(_records(mode.__class__) for mode in _dispatch_modes()))
+    )
+
+
+def can_watch(function: object) -> bool:
+    """Whether a dispatch mode can be put around this call without any effect on it."""
+    return not (isinstance(function, torch._ops.HigherOrderOperator) or is_recording())
+
+
+_dispatch_modes: Callable[[], list[Any]] = _python_dispatch._get_current_dispatch_mode_stack
+
+
+@functools.lru_cache(maxsize=64)
+def _records(mode_class: type) -> bool:
+    return any(base.__module__.startswith(_RECORDING_PACKAGES) for base in mode_class.__mro__)
+
+
+def outside_recorders() -> contextlib.AbstractContextManager[Any]:
+    """For operators that have to run for real, and belong in no graph. Other modes go on seeing them."""
+    return _leave_recorders() if is_recording() else contextlib.nullcontext()
+
+
+@contextlib.contextmanager
+def _leave_recorders() -> Iterator[None]:
+    trace, above = _C._get_tracing_state(), function_modes()
+    with contextlib.ExitStack() as stack:
+        stack.callback(_C._set_tracing_state, trace)
+        _C._set_tracing_state(None)
+        stack.callback(_set_function_modes, above)
+        _set_function_modes([mode for mode in above if not _records(mode.__class__)])
+        stack.enter_context(_leave_dispatch_modes(_records))
+        yield
+
+
+def outside_selective_checkpoints() -> contextlib.AbstractContextManager[Any]:
+    """For operators whose results we keep, so that a forward may run them and its recomputation not, or the reverse.
+
+    A selective checkpoint pairs the operators of the two by counting them.
+    """
+    if _C._len_torch_dispatch_stack() and any(_counts_operators(mode.__class__) for mode in _dispatch_modes()):
+        return _leave_dispatch_modes(_counts_operators)
+    return contextlib.nullcontext()
+
+
+def _counts_operators(mode_class: type) -> bool:
+    return any(base.__module__ == "torch.utils.checkpoint" for base in mode_class.__mro__)
+
+
+@contextlib.contextmanager
+def _leave_dispatch_modes(is_left: Callable[[type], bool]) -> Iterator[None]:
+    kept = [mode for mode in _dispatch_modes() if not is_left(mode.__class__)]
+    with _python_dispatch._disable_current_modes(), contextlib.ExitStack() as stack:
+        for mode in kept:
+            _C._push_on_torch_dispatch_stack(mode)
+            stack.callback(_python_dispatch._pop_mode)
+        yield
+
+
+def _set_function_modes(modes: list[Any]) -> None:
+    keep_function_modes(())
+    for mode in modes:
+        push_function_mode(mode)
+
+
+def trace_as_same(known: Tensor, other: Tensor) -> None:
+    """Let the tracer's value for the first tensor stand for the second too. One that it lacks becomes a constant."""
+    _C._set_value_trace(other, _C._get_value_trace(known))
+
+
+def record_as_same(known: Tensor, other: Tensor) -> None:
+    """If ``make_fx`` has a node for the first tensor, let that stand for the second too, which would be a constant."""
+    proxies = sys.modules.get("torch.fx.experimental.proxy_tensor")
+    if proxies and (mode := proxies.get_innermost_proxy_mode()):
+        node = proxies.get_proxy_slot(known, mode.tracer, None)
+        if node is not None and proxies.get_proxy_slot(other, mode.tracer, None) is None:
+            proxies.set_proxy_slot(other, mode.tracer, node)

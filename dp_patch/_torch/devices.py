@@ -1,0 +1,150 @@
+"""Devices, their generators and autocast, and torch's own copies between them."""
+
+import contextlib
+import functools
+import os
+import threading
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from dp_patch import _python
+from dp_patch._torch.modules import is_stock, parallel_module
+
+_C: Any = torch._C
+_AUTOCAST_TAKES_DEVICE = hasattr(torch, "get_autocast_dtype")
+_device = functools.cache(torch.device)  # its parser takes longer than a look-up
+
+
+def devices_of(entries: Sequence[Any], kind: str | None = None) -> list[torch.device]:
+    """The accelerators that a ``device_ids`` list names. Finding out their ``kind`` takes a while."""
+    kind = kind or torch._utils._get_available_device_type()
+    index_of = torch._utils._get_device_index
+    return [_device(kind, entry if type(entry) is int else index_of(entry, True)) for entry in entries]
+
+
+def all_device_ids() -> Sequence[int] | None:
+    return parallel_module("data_parallel")._get_all_device_indices()  # type: ignore[no-any-return]
+
+
+def count_devices(kind: str) -> int:
+    return getattr(torch, kind).device_count()  # type: ignore[no-any-return]
+
+
+def warn_of_imbalance(devices: Sequence[torch.device]) -> None:
+    """Stock's warning about GPUs that differ in memory or cores."""
+    if len(devices) > 1 and devices[0].type == "cuda":
+        parallel_module("data_parallel")._check_balance(devices)
+
+
+def output_index_of(entry: Any, device_0: torch.device) -> int:
+    """The index of an ``output_device``, which is -1 for the CPU."""
+    if type(entry) is int:
+        return entry
+    return device_0.index if entry is None else torch._utils._get_device_index(entry, True, True)
+
+
+def output_device_of(entry: Any, device_0: torch.device) -> torch.device:
+    """As in stock, -1 is the CPU."""
+    return device_0 if entry is None else torch.device("cpu") if entry == -1 else devices_of([entry])[0]
+
+
+def autocast_state(device_type: str) -> tuple[bool, torch.dtype]:
+    if _AUTOCAST_TAKES_DEVICE:
+        return torch.is_autocast_enabled(device_type), torch.get_autocast_dtype(device_type)
+    if device_type == "cpu":
+        return torch.is_autocast_cpu_enabled(), torch.get_autocast_cpu_dtype()
+    return torch.is_autocast_enabled(), torch.get_autocast_gpu_dtype()
+
+
+def set_autocast_dtype(device_type: str, dtype: torch.dtype) -> None:
+    """Set the dtype that this thread's ``torch.autocast`` takes when it is given none."""
+    if _AUTOCAST_TAKES_DEVICE:
+        torch.set_autocast_dtype(device_type, dtype)
+    elif device_type == "cpu":
+        torch.set_autocast_cpu_dtype(dtype)
+    else:
+        torch.set_autocast_gpu_dtype(dtype)
+
+
+def profiled(name: str) -> contextlib.AbstractContextManager[Any]:
+    """``record_function``, which is not free, only while a profiler is listening."""
+    return (
+        torch.autograd.profiler.record_function(name)
+        if torch.autograd._profiler_enabled()
+        else contextlib.nullcontext()
+    )
+
+
+def capture_exception(where: str) -> Callable[[], object]:
+    """A function that raises the exception being handled, as stock reports it. It keeps no frame alive."""
+    return torch._utils.ExceptionWrapper(where=where).reraise  # type: ignore[no-any-return]
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    return isinstance(error, torch.cuda.OutOfMemoryError) or "out of memory" in str(error)
+
+
+def generator_of(device: torch.device) -> torch.Generator:
+    return getattr(torch, device.type).default_generators[device.index]  # type: ignore[no-any-return]
+
+
+def state_bytes(generator: torch.Generator) -> bytes:
+    state = generator.get_state()
+    return _python.bytes_at(state.data_ptr(), state.numel())
+
+
+def generator_key(generator: torch.Generator) -> int:
+    """An operator gets a new Python object for it each time."""
+    return generator._cdata  # type: ignore[attr-defined, no-any-return]
+
+
+# NCCL hangs if two threads start their collectives on the devices in different orders.
+_collectives = threading.RLock()
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_collectives._at_fork_reinit)  # type: ignore[attr-defined]  # its holder is gone
+
+
+def broadcast(tensors: Sequence[Tensor], devices: Sequence[int], bucket_bytes: int) -> list[list[Tensor]]:
+    """``comm.broadcast_coalesced``, without its slow search for complex tensors. There must be none."""
+    function = nn.parallel.comm.broadcast_coalesced
+    with _collectives:
+        return (_C._broadcast_coalesced if is_stock(function) else function)(tensors, devices, bucket_bytes)  # type: ignore[no-any-return]
+
+
+def scatter(tensor: Tensor, devices: Sequence[int], dim: int) -> Sequence[Tensor]:
+    """``comm.scatter``, without its checks. The tensor must not be complex."""
+    function = nn.parallel.comm.scatter
+    return _C._scatter(tensor, devices, None, dim, None) if is_stock(function) else function(tensor, devices, None, dim)  # type: ignore[no-any-return]
+
+
+def gather(tensors: Sequence[Tensor], dim: int, destination: int) -> Tensor:
+    """``comm.gather``, without its checks. No tensor may be complex."""
+    function = nn.parallel.comm.gather
+    return (_C._gather if is_stock(function) else function)(tensors, dim, destination)  # type: ignore[no-any-return]
+
+
+def reduce_add(rows: Sequence[Sequence[Tensor]], destination: int) -> Sequence[Tensor]:
+    """Stock's sum of each column."""
+    flat = [gradient for row in rows for gradient in row]
+    with _collectives:
+        return parallel_module("_functions").ReduceAddCoalesced.apply(destination, len(rows[0]), *flat)  # type: ignore[no-any-return]
+
+
+def warns_of_nccl() -> bool:
+    """Whether :func:`reduce_add` would warn that torch was built without NCCL."""
+    return not hasattr(_C, "_nccl_all_reduce") and torch.cuda.nccl.is_available.__module__ == "torch.cuda.nccl"
+
+
+def unflattened(buffer: Tensor, like: Sequence[Tensor]) -> Sequence[Tensor]:
+    return torch._utils._unflatten_dense_tensors(buffer, like)  # type: ignore[no-any-return]
+
+
+def multiply_bytes(rows: Tensor, columns: Tensor) -> Tensor:
+    """The int32 product of int8 matrices. Some devices and releases lack it, so callers try it first."""
+    if not hasattr(torch, "_int_mm"):
+        raise NotImplementedError
+    return torch._int_mm(rows, columns)

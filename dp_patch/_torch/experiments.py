@@ -1,0 +1,173 @@
+"""The check that this torch has the private names that we use, and that they mean what we take them to."""
+
+import functools
+import importlib
+from typing import Any
+
+import torch
+from torch import nn
+
+from dp_patch import _python
+from dp_patch._torch.autograd import (
+    OwnFunction,
+    gradient_of,
+    is_gradient_shared,
+    is_in_unseen_function,
+    seen_function,
+    set_gradient,
+)
+from dp_patch._torch.modes import natively, outside_inference_mode
+from dp_patch._torch.modules import BUFFERS, CHILDREN, FORWARD_HOOKS, NON_PERSISTENT, PARAMETERS
+from dp_patch._torch.tensors import count_owners
+
+_REQUIRED = (
+    "torch._C:DisableTorchFunction",
+    "torch._C:_EnableTorchFunction",
+    "torch._C:_are_functorch_transforms_active",
+    "torch._C:_current_graph_task_id",
+    "torch._C:_functorch.pop_dynamic_layer_stack",
+    "torch._C:_functorch.push_dynamic_layer_stack",
+    "torch._C:_get_function_stack_at",
+    "torch._C:_is_fwd_grad_enabled",
+    "torch._C:_len_torch_function_stack",
+    "torch._C:_nn._parse_to",
+    "torch._C:_pop_torch_function_stack",
+    "torch._C:_push_on_torch_function_stack",
+    "torch._C:_storage_Use_Count",
+    "torch._C:_will_engine_execute_node",
+    "torch:Tensor._backward_hooks",
+    "torch:Tensor._make_wrapper_subclass",
+    "torch:Tensor._post_accumulate_grad_hooks",
+    "torch:Tensor._version",
+    "torch:_foreach_add_",
+    "torch:_foreach_copy_",
+    "torch:_foreach_mul",
+    "torch:_foreach_norm",
+    "torch:_has_compatible_shallow_copy_type",
+    "torch._utils:ExceptionWrapper",
+    "torch._utils:_flatten_dense_tensors",
+    "torch._utils:_get_available_device_type",
+    "torch._utils:_get_device_index",
+    "torch.autograd:Variable._execution_engine.queue_callback",
+    "torch.autograd:Variable._execution_engine.is_checkpoint_valid",
+    "torch.autograd:_profiler_enabled",
+    "torch.autograd.forward_ad:_current_level",
+    "torch.autograd.forward_ad:_set_fwd_grad_enabled",
+    "torch.autograd.function:_SingleLevelFunction",
+    "torch.autograd.grad_mode:_unsafe_preserve_version_counter",
+    "torch.nn:DataParallel.forward",
+    "torch.nn:DataParallel.parallel_apply",
+    "torch.nn:DataParallel.replicate",
+    "torch.nn:Module._apply",
+    "torch.nn:Module._call_impl",
+    "torch.nn:Module._replicate_for_data_parallel",
+    "torch.nn.modules.batchnorm:_NormBase",
+    "torch.nn.parallel._functions:ReduceAddCoalesced",
+    "torch.nn.parallel.comm:broadcast_coalesced",
+    "torch.nn.parallel.parallel_apply:parallel_apply",
+    "torch.nn.parallel.replicate:replicate",
+    "torch.nn.parallel.scatter_gather:scatter",
+    "torch.nn.parallel.scatter_gather:scatter_kwargs",
+    "torch.overrides:enable_reentrant_dispatch",
+    "torch.utils._python_dispatch:_disable_current_modes",
+    "torch.utils.checkpoint:_checkpoint_hook",
+    "torch.utils.hooks:RemovableHandle.remove",
+)
+
+
+def check() -> None:
+    """Raise unless this torch has all we rely on. Its version number plays no part."""
+    missing = [name.replace(":", ".") for name in _REQUIRED if not locate(name)]
+    tables = (PARAMETERS, BUFFERS, CHILDREN, NON_PERSISTENT, *FORWARD_HOOKS)
+    missing += [f"torch.nn.Module.{name}" for name in tables if name not in vars(nn.Module())]
+    missing = missing or _failed_experiments()
+    if missing:
+        raise RuntimeError(
+            f"dp_patch relies on {', '.join(missing)}, which torch {torch.__version__} lacks. "
+            "Nothing was patched. Upgrade dp_patch, or install a torch version that its README lists."
+        )
+
+
+@functools.cache
+def _failed_experiments() -> list[str]:
+    """A name may stay while its meaning changes. They draw no random number, and need no device."""
+    with natively(), outside_inference_mode(grad=True):
+        return _python.failed(_EXPERIMENTS)
+
+
+def _shadows_a_parameter() -> bool:
+    """a module that asks its __dict__ for the parameters with get() when an attribute is set"""
+
+    class Hiding(dict[str, Any]):
+        def get(self, name: str, default: Any = None, /) -> Any:  # type: ignore[override]
+            return {} if name == PARAMETERS else super().get(name, default)
+
+    module = nn.Module()
+    module.register_parameter("weight", None)
+    module.__dict__ = Hiding(vars(module))
+    module.weight = torch.zeros(1)
+    return "weight" in vars(module)
+
+
+def _changes_class() -> bool:
+    """an inner node of a graph that can pass for a parameter"""
+    leaf = torch.zeros(1, requires_grad=True)
+    inner = leaf * 2
+    inner.__class__ = type("Inner", (nn.Parameter,), {})
+    return isinstance(inner, nn.Parameter) and inner.grad_fn is not None
+
+
+def _counts_saved_tensors() -> bool:
+    """a count of the graphs that have saved a tensor"""
+    saved = torch.zeros(1)
+    before, product = count_owners(saved), torch.zeros(1, requires_grad=True) * saved
+    return count_owners(saved) > before and product.requires_grad
+
+
+def _sees_shared_gradients() -> bool:
+    """a count of the references to a gradient"""
+    parameter = torch.zeros(1)
+    set_gradient(parameter, torch.zeros(1))
+    is_alone, gradient = not is_gradient_shared(parameter), gradient_of(parameter)
+    return is_alone and is_gradient_shared(parameter) and gradient is not None
+
+
+def _marks_function_forwards() -> bool:
+    """forward-mode derivatives being off inside an autograd.Function"""
+    seen = []
+
+    class Probe(OwnFunction):
+        @staticmethod
+        def forward(ctx: Any) -> None:
+            seen.append(is_in_unseen_function())
+
+    with seen_function():
+        Probe.apply()
+        return seen == [True] and not is_in_unseen_function()
+
+
+def _copies_its_tables_first() -> bool:
+    """a module's own tables coming before the attributes that its class adds"""
+    names = list(vars(nn.Flatten()))
+    return names.index(NON_PERSISTENT) < names.index("start_dim")
+
+
+_EXPERIMENTS = (
+    _shadows_a_parameter,
+    _changes_class,
+    _counts_saved_tensors,
+    _sees_shared_gradients,
+    _marks_function_forwards,
+    _copies_its_tables_first,
+)
+
+
+def locate(name: str) -> tuple[Any, str] | None:
+    """The owner and the attribute that ``"module:Class.attribute"`` names, or None if this torch lacks it."""
+    module, _, path = name.partition(":")
+    *owners, attribute = path.split(".")
+    try:
+        owner = functools.reduce(getattr, owners, importlib.import_module(module))
+    except (ImportError, AttributeError):
+        return None
+    return (owner, attribute) if hasattr(owner, attribute) else None

@@ -1,0 +1,238 @@
+"""A tensor's version counter, memory and owners, and tensors that have no memory."""
+
+import contextlib
+import operator
+from collections.abc import Callable, Sequence
+from itertools import compress
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from dp_patch import _python
+from dp_patch._torch.modes import natively
+
+_C: Any = torch._C
+_version_of = operator.attrgetter("_version")
+GROUPED_PRODUCT = "torch._grouped_mm"  # which `F.grouped_mm` calls without asking `__torch_function__`
+
+
+def version(tensor: Tensor) -> int:
+    """How often a tensor was edited in place. Inference tensors keep no count."""
+    try:
+        return tensor._version
+    except RuntimeError:
+        return 0
+
+
+def versions(tensors: Sequence[Tensor]) -> list[int]:
+    try:
+        return list(map(_version_of, tensors))
+    except RuntimeError:
+        return list(map(version, tensors))
+
+
+def keeping_version(tensor: Tensor) -> contextlib.AbstractContextManager[Any]:
+    return torch.autograd.grad_mode._unsafe_preserve_version_counter(tensor)
+
+
+def is_view(tensor: Tensor) -> bool:
+    return tensor._base is not None
+
+
+def base_of(tensor: Tensor) -> Tensor:
+    """The tensor of which this is a view, or else itself."""
+    return tensor if tensor._base is None else tensor._base
+
+
+def is_batched(tensor: Tensor) -> bool:
+    """Whether it is one of many gradients that a backward under ``vmap`` computes at once."""
+    return bool(_C._functorch.is_batchedtensor(tensor) or _C._dispatch_keys(tensor).has(_BATCHED))
+
+
+_BATCHED = _C._parse_dispatch_key("Batched")
+
+
+def is_from_inference(tensor: Tensor) -> bool:
+    """Like ``is_inference``, but also for one that has only been given other memory since."""
+    try:
+        return tensor._version < 0 or tensor.is_inference()
+    except RuntimeError:
+        return True
+
+
+def can_swap_data(old: Tensor, new: Tensor) -> bool:
+    """Whether ``old.data = new`` works, and no graph that saved ``old`` would see it."""
+    return (
+        type(old) is type(new)
+        and torch._has_compatible_shallow_copy_type(old, new)
+        and not (old.requires_grad or new.requires_grad or old.is_inference())
+        and count_owners(old) <= count_owners(old.detach())
+    )
+
+
+def count_owners(tensor: Tensor) -> int:
+    """How many references to the tensor there are in C++, where a graph keeps what it has saved."""
+    if hasattr(tensor, "_use_count"):
+        return int(tensor._use_count())
+    # torch 2.1 does not tell. In those releases the count is the first field after the vtable pointer.
+    return _python.second_word_at(tensor._cdata)
+
+
+def is_uninitialized(kind: type) -> bool:
+    return issubclass(kind, nn.parameter.UninitializedTensorMixin)  # type: ignore[attr-defined]
+
+
+def mark_as_parameter(tensor: Any) -> None:
+    """Make a tensor subclass pass ``isinstance(tensor, nn.Parameter)``."""
+    tensor._is_param = True
+
+
+def storage_key(tensor: Tensor) -> int | None:
+    """The same number for all tensors on the same memory, while any of them lives."""
+    with natively():
+        try:
+            return int(tensor.untyped_storage()._cdata)
+        except RuntimeError:  # sparse, or wrapped by a transform
+            return None
+
+
+def storage_keys(tensors: Sequence[Tensor]) -> list[int | None]:
+    try:
+        with natively():
+            return list(map(operator.attrgetter("_cdata"), map(Tensor.untyped_storage, tensors)))
+    except RuntimeError:
+        return list(map(storage_key, tensors))
+
+
+def set_data(tensor: Tensor, values: Tensor) -> None:
+    Tensor.data.__set__(tensor, values)  # type: ignore[attr-defined]
+
+
+def parse_to(*args: Any, **kwargs: Any) -> tuple[torch.device | None, torch.dtype | None, Any]:
+    """The device, dtype and memory format that the arguments of ``Tensor.to`` ask for."""
+    device, dtype, _, memory_format = torch._C._nn._parse_to(*args, **kwargs)
+    return device, dtype, memory_format
+
+
+def native_attribute(tensor: Tensor, name: str) -> Any:
+    """What torch itself holds for a subclass's instance, whatever the subclass would answer."""
+    with natively():
+        return getattr(Tensor, name).__get__(tensor)
+
+
+def add_in_place(tensors: list[Tensor], others: list[Tensor]) -> None:
+    torch._foreach_add_(tensors, others)
+
+
+def copies_of(tensors: list[Tensor], dtypes: list[torch.dtype]) -> list[Tensor]:
+    """A copy of each in its dtype, in few kernels."""
+    if not tensors or any(tensor.is_sparse for tensor in tensors):
+        return [tensor.to(dtype).clone() for tensor, dtype in zip(tensors, dtypes, strict=True)]
+    if [tensor.dtype for tensor in tensors] == dtypes:
+        return list(torch._foreach_mul(tensors, 1))
+    copies = [torch.empty_like(tensor, dtype=dtype) for tensor, dtype in zip(tensors, dtypes, strict=True)]
+    copy_each(copies, tensors)
+    return copies
+
+
+def copy_each(targets: Sequence[Tensor], tensors: Sequence[Tensor]) -> None:
+    """``copy_`` for each pair, in few kernels. Each kernel gets one pair of dtypes, and only those that all have."""
+    pairs = list(zip(map(_dtype_of, targets), map(_dtype_of, tensors), strict=True))
+    for dtypes in dict.fromkeys(pairs):
+        chosen = list(map(dtypes.__eq__, pairs))
+        into, sources = list(compress(targets, chosen)), list(compress(tensors, chosen))
+        if len(into) > 1 and _COMMON_DTYPES.issuperset(dtypes):
+            torch._foreach_copy_(into, sources)
+        else:
+            for target, source in zip(into, sources, strict=True):
+                target.copy_(source)
+
+
+_dtype_of = operator.attrgetter("dtype")
+_COMMON_DTYPES = frozenset({torch.float32, torch.float16, torch.bfloat16, torch.float64})
+
+
+def flattened(tensors: Sequence[Tensor]) -> Tensor:
+    """The numbers of all in one row. For a single tensor that is a view."""
+    return torch._utils._flatten_dense_tensors(tensors)  # type: ignore[no-any-return]
+
+
+_below_views = getattr(_C, "_AutoDispatchBelowADInplaceOrView", None)
+
+
+def aliases_in(
+    buffer: Tensor, shapes: Sequence[Sequence[int]], strides: Sequence[Sequence[int]], offsets: Sequence[int]
+) -> list[Tensor]:
+    """Tensors on the buffer's memory that are no views to autograd, so each has a version counter of its own."""
+    if _below_views is None or _C._len_torch_dispatch_stack():  # a mode's own call would make views all the same
+        return [view.data for view in map(buffer.as_strided, shapes, strides, offsets)]
+    with _below_views():
+        return list(map(buffer.as_strided, shapes, strides, offsets))
+
+
+# Operators that native code calls without having worked out any argument from the tensor's shape.
+SHAPE_BLIND = frozenset(
+    getattr(torch.ops.aten, name).default
+    for name in ("alias", "clone", "detach", "_to_copy", "_has_compatible_shallow_copy_type")
+)
+
+
+def plain_alias_of(tensor: Tensor) -> Tensor:
+    """A plain tensor on the memory of a subclass's instance, with its gradient, and with no reference to it."""
+    with natively(), _C._DisableTorchDispatch(), torch.inference_mode(False), torch.enable_grad():
+        if is_view(tensor):
+            return _C._TensorBase.as_subclass(tensor, Tensor)  # type: ignore[no-any-return]
+        return Tensor.detach(tensor).requires_grad_(tensor.requires_grad)
+
+
+def subclasses_are_asked() -> bool:
+    """Whether operators reach ``__torch_function__``. Another subclass may have turned that off."""
+    return bool(_C._is_torch_function_enabled())
+
+
+def _guard_of_this_build() -> Callable[[Tensor, str], object]:
+    """The strongest way to make native code raise when it asks for a tensor's memory. Builds with CUDA have more."""
+    if refuse_pointers := getattr(_C, "_set_storage_data_ptr_access_error_msg", None):
+        address_of = _C._storage_address
+        return lambda tensor, refusal: refuse_pointers(address_of(tensor), refusal)
+    if refuse_storage := getattr(_C, "_set_storage_access_error_msg", None):
+        return refuse_storage  # type: ignore[no-any-return]
+    refuse_writable_pointer = getattr(_C, "_set_throw_on_mutable_data_ptr", id)  # `const_data_ptr` gets past it
+    return lambda tensor, refusal: refuse_writable_pointer(tensor)
+
+
+_guard_memory = _guard_of_this_build()
+_make_wrapper: Any = Tensor._make_wrapper_subclass  # type: ignore[attr-defined]
+# What torch says in words of its own: under the weakest guard, and when a subclass is made of a wrapper subclass.
+REFUSALS = ("Cannot access data pointer of Tensor", "the raw Tensor object is already associated to a python object")
+
+
+def tensor_without_memory(kind: type, shape: Sequence[int], strides: Sequence[int], like: Tensor, refusal: str) -> Any:
+    """An instance of a wrapper subclass. Native code that asks for its memory gets an error, not a null pointer."""
+    with natively():
+        tensor = _make_wrapper(
+            kind, shape, strides, None, None, like.dtype, torch.strided, like.device, False, like.requires_grad
+        )
+    _guard_memory(tensor, refusal)
+    return tensor
+
+
+_swap_insides, _count_users = getattr(_C, "_swap_tensor_impl", None), _C._storage_Use_Count
+
+
+def can_be_replaced(tensors: Sequence[Tensor]) -> bool:
+    """Whether these, a tensor and views of it, are all that is on their memory, and no graph or kernel holds one."""
+    base, *views = tensors
+    with natively():
+        storage = base.untyped_storage()  # which counts as a user
+        owners = [1 + sum(map(is_view, views)), *[1] * len(views)]
+        is_alone = _count_users(storage._cdata) == 1 + len(tensors) and list(map(count_owners, tensors)) == owners
+        return bool(_swap_insides and is_alone and not base.requires_grad)
+
+
+def exchange(tensor: Tensor, other: Tensor) -> None:
+    """Let two objects swap their classes and all that torch knows of them. They keep their attributes."""
+    assert _swap_insides
+    tensor.__class__, other.__class__ = type(other), type(tensor)
+    _swap_insides(tensor, other)

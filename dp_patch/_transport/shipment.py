@@ -1,0 +1,33 @@
+"""One bucket of weights on its way from device 0 to the others."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from dp_patch._transport.copies import send
+from dp_patch._transport.packing import Packing
+from dp_patch._transport.streams import Loan, pass_along
+
+
+class Shipment:
+    """Starts to send a packed buffer, which nobody may edit. Call it without gradients.
+
+    With ``overlaps`` it goes from each device to the next on side streams, and else by torch's broadcast.
+    """
+
+    def __init__(self, buffer: Tensor, packing: Packing, devices: Sequence[torch.device], *, overlaps: bool) -> None:
+        self.packing = packing
+        self._loans: list[Loan] = []
+        if overlaps:
+            self._buffers = [buffer, *(torch.empty_like(buffer, device=device) for device in devices[1:])]
+            self._loans = list(map(Loan, self._buffers))
+            pass_along(self._loans, adds=False)
+        else:
+            self._buffers = [buffer, *(row[0] for row in send([buffer], devices))]
+
+    def receive(self) -> list[Tensor]:
+        """The buffer on each device. From here on, the streams that were current at the start may use them."""
+        for loan in self._loans:
+            loan.take_back()
+        return self._buffers

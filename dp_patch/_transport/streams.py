@@ -1,0 +1,192 @@
+"""Which streams the work runs on. No other file makes a stream, records an event or waits for one.
+
+Side streams only ever touch flat buffers of our own, each wrapped in a :class:`Loan`. So nothing that the program can
+see is in flight at any time, whatever it does to its weights and gradients, and however a call or a backward ends.
+"""
+
+import contextlib
+import functools
+import itertools
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from dp_patch import _torch
+
+# A copy between two devices holds up a stream on both. For a device to receive one piece while it passes on another,
+# consecutive pieces take different side streams.
+_LANES = 3
+# A device can pass on only what it has received in full, so large buffers travel in pieces.
+PIECE_BYTES = 1 << 24
+
+_turns = itertools.count()
+
+
+def _api_for(device: torch.device) -> Any:
+    return getattr(torch, "accelerator", None) or getattr(torch, device.type)  # the same calls, but faster
+
+
+def current_stream(device: torch.device) -> Any:
+    return _api_for(device).current_stream(device.index)
+
+
+def is_capturing(device: torch.device) -> bool:
+    """Whether this thread is recording a CUDA graph."""
+    ask = getattr(getattr(torch, device.type), "is_current_stream_capturing", None)
+    return ask is not None and bool(ask())
+
+
+class CurrentStreams:
+    """This thread's current device, and its current stream on each of some devices.
+
+    Autograd's threads each take on the forward's stream for one device only. Code that runs there and touches the
+    other devices needs the rest.
+    """
+
+    def __init__(self, devices: Iterable[torch.device]) -> None:
+        devices = list(dict.fromkeys(devices))
+        self._backend, self._api = getattr(torch, devices[0].type), _api_for(devices[0])
+        self._device = self._backend.current_device()
+        self._indices = [device.index for device in devices]
+        self._streams = self._now()
+
+    def __eq__(self, other: object) -> bool:
+        return type(other) is CurrentStreams and (self._device, self._streams) == (other._device, other._streams)
+
+    def __hash__(self) -> int:
+        return hash(self._streams[0])
+
+    def are_current(self) -> bool:
+        return self._now() == self._streams
+
+    def is_current_on_device_0(self) -> bool:
+        return bool(self._api.current_stream(self._indices[0]) == self._streams[0])
+
+    def restored(self) -> contextlib.AbstractContextManager[Any]:
+        """Make them current again, on any thread."""
+        return self._backend.device(self._device) if self.are_current() else self._switch()  # type: ignore[no-any-return]
+
+    @contextlib.contextmanager
+    def _switch(self) -> Iterator[None]:
+        earlier = self._now()
+        with self._backend.device(self._device):
+            try:
+                for stream in self._streams:
+                    self._api.set_stream(stream)
+                self._backend.set_device(self._device)  # setting a stream has changed it
+                yield
+            finally:
+                for stream in earlier:
+                    self._api.set_stream(stream)
+
+    def visited(self) -> contextlib.AbstractContextManager[None]:
+        """Like :meth:`restored`, but the block also runs in order with the work on the streams that are current now."""
+        return contextlib.nullcontext() if self.are_current() else self._visited()
+
+    @contextlib.contextmanager
+    def _visited(self) -> Iterator[None]:
+        pairs = [pair for pair in zip(self._streams, self._now(), strict=True) if pair[0] != pair[1]]
+        for home, present in pairs:
+            home.wait_stream(present)
+        with self._switch():
+            yield
+        for home, present in pairs:
+            present.wait_stream(home)
+
+    def _now(self) -> list[Any]:
+        return list(map(self._api.current_stream, self._indices))
+
+
+def take_over(tensors: Iterable[Tensor], earlier: Any, stream: Any) -> None:
+    """Let ``stream`` go on with tensors that another stream of the same device has made."""
+    stream.wait_stream(earlier)
+    for tensor in tensors:
+        if tensor.layout is torch.strided:
+            tensor.record_stream(stream)
+
+
+class Loan:
+    """A flat buffer of the current stream, which side streams may use until it is taken back.
+
+    The allocator hands freed memory to its stream's next tensor at once. So a loan that is dropped takes itself back.
+    """
+
+    __slots__ = ("_owner", "_returns", "buffer", "ready")
+
+    def __init__(self, buffer: Tensor) -> None:
+        self._returns: list[Any] = []
+        self.buffer, self._owner = buffer, current_stream(buffer.device)
+        # The buffer is filled. Or, if it is to be filled, the tensor that had its memory before is no longer in use.
+        self.ready = self._owner.record_event()
+
+    def note_use(self, side: Any) -> None:
+        self._returns.append(side.record_event())
+
+    def take_back(self) -> Tensor:
+        """Make the stream that has lent the buffer wait until the side streams are done with it."""
+        while self._returns:
+            self._owner.wait_event(self._returns[-1])
+            self._returns.pop()
+        return self.buffer
+
+    __del__ = take_back
+
+
+def pass_along(chain: Sequence[Loan], *, adds: bool) -> None:
+    """On side streams, copy each buffer over the next one, or add it to that. Each link carries the bytes once."""
+    count = -(-chain[0].buffer.nbytes // PIECE_BYTES)
+    if len(chain) < 2 or not count:
+        return
+    buffers = [loan.buffer for loan in chain]
+    devices = [buffer.device for buffer in buffers]
+    pieces = zip(*(buffer.chunk(count) for buffer in buffers), strict=True) if count > 1 else [buffers]
+    backend, api = getattr(torch, devices[0].type), _api_for(devices[0])
+    present, earlier = backend.current_device(), list(map(current_stream, devices))
+    lanes: dict[int, list[Any]] = {}
+    try:
+        for piece in pieces:
+            lane = next(_turns) % _LANES
+            if lane not in lanes:
+                lanes[lane] = [_side_stream(backend.Stream, device, lane) for device in devices]
+                for side, loan in zip(lanes[lane], chain, strict=True):
+                    side.wait_event(loan.ready)
+            for side in lanes[lane]:
+                api.set_stream(side)
+            for sender, receiver in itertools.pairwise(piece):
+                if adds:
+                    receiver.add_(sender.to(receiver.device))  # what `to` allocates lives and dies on the side stream
+                else:
+                    receiver.copy_(sender)
+    finally:
+        for stream in earlier:
+            api.set_stream(stream)
+        backend.set_device(present)
+        for sides in lanes.values():
+            for side, loan in zip(sides, chain, strict=True):
+                loan.note_use(side)
+
+
+@functools.cache
+def _side_stream(kind: Any, device: torch.device, lane: int) -> Any:
+    """A stream for the whole process, since the allocator keeps memory apart for each. It may be left current.
+
+    It has a high priority, so that a sum does not queue behind the model's kernels. And it is of the type that
+    :func:`current_stream` gives: torch has two types of stream, and neither can wait for the other's events.
+    """
+    _api_for(device).set_stream(kind(device, priority=-1))
+    return current_stream(device)
+
+
+def lend_to_default_stream(gradients: Iterable[Tensor | None], device: torch.device) -> None:
+    """Keep gradients that were made on a user's stream from being reused while the default stream reads them.
+
+    A program that leaves its stream to log or clip them waits for that stream, but rarely tells the allocator.
+    """
+    backend = getattr(torch, device.type)
+    default = backend.default_stream(device)
+    if backend.current_stream(device) != default:
+        for gradient in gradients:
+            if gradient is not None and gradient.layout is torch.strided and not _torch.is_batched(gradient):
+                gradient.record_stream(default)

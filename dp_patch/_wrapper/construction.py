@@ -1,0 +1,44 @@
+"""Making a wrapper with ids that the machine lacks, or around what is no module."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from torch import nn
+
+from dp_patch import _torch
+from dp_patch._wrapper import machine
+
+
+def initialize(wrapped: Callable[..., Any], wrapper: Any, /, *args: Any, **kwargs: Any) -> None:
+    """Stock's ``__init__``. It sets every attribute before it touches a device, so a missing one leaves it complete."""
+    try:
+        wrapped(wrapper, *args, **kwargs)
+    except (AssertionError, RuntimeError):
+        devices = machine.listed_placement(wrapper).devices if "src_device_obj" in vars(wrapper) else ()
+        if all(map(machine.exists, devices)):
+            raise
+        _torch.warn_of_imbalance(list(filter(machine.exists, devices)))
+    except AttributeError:
+        if "module" not in vars(wrapper):  # a module would be among its children
+            raise
+        with needing_a_module(wrapper.module):
+            raise
+
+
+@contextlib.contextmanager
+def needing_a_module(model: object) -> Iterator[None]:
+    """Around stock's code, for a model that is no module. That code takes whatever has the methods that it uses."""
+    try:
+        yield
+    except (AttributeError, TypeError) as error:
+        if isinstance(model, type) and issubclass(model, nn.Module):
+            problem = f"the class {model.__name__}. Wrap an instance of it."
+        elif isinstance(error, AttributeError) and error.obj is model and hasattr(nn.Module(), error.name or ""):
+            problem = (
+                f"a {type(model).__name__}, which has no `{error.name}`. "
+                "Call it in the forward of a subclass of nn.Module, and wrap that."
+            )
+        else:
+            raise
+        raise TypeError(f"DataParallel needs an nn.Module, but was given {problem}") from error

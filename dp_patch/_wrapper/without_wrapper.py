@@ -1,0 +1,129 @@
+"""The option ``devices``: the outermost call of a plain module is an exact call."""
+
+import functools
+import threading
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import nn
+from torch.nn.utils.parametrize import ParametrizationList
+
+from dp_patch import _torch
+from dp_patch._common import options
+from dp_patch._common.placement import Placement
+from dp_patch._common.warnings import Site, warn_once
+from dp_patch._exact.call import call as exact_call
+from dp_patch._exact.model import Model
+from dp_patch._exact.scope import current_mode
+from dp_patch._replicas.replica_dicts import is_replica
+from dp_patch._replicas.running import current_replica
+from dp_patch._transport.streams import is_capturing
+from dp_patch._wrapper import earlier_calls, machine
+
+Run = Callable[[nn.Module, Any, Any], Any]  # (module, args, kwargs) -> output
+# Is asked before a call is shared out, with a way to do that to any copy of the module. False keeps it on one device.
+Gate = Callable[[Run, nn.Module, Any, Any, Placement], bool]
+
+_EVERY_MODEL = Site(nn.Module, "", "forward")  # so that what concerns the process is said once
+
+
+class _Thread(threading.local):
+    is_inside = False  # a module's call has been decided on, and that covers all the calls within it
+
+
+_thread = _Thread()
+
+
+def replacement_for(gate: Gate, owner: type[nn.Module]) -> Callable[..., Any]:
+    """What stands for ``Module.__call__`` while the option is set."""
+    stock = vars(owner)["__call__"]
+
+    @functools.wraps(stock)
+    @_torch.passed_over_by_compiler
+    def call(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        if _torch.is_compiling() or _thread.is_inside or _torch.is_compiler_on():
+            return stock(module, *args, **kwargs)
+        if _torch.first_parameter_of(module) is None:  # then the modules that it calls decide for themselves
+            return stock(module, *args, **kwargs)
+        try:
+            _thread.is_inside = True
+            placement = placement_for(module)
+            if placement is None:
+                return stock(module, *args, **kwargs)
+            if _is_free_to_share(module, placement) and not earlier_calls.had_nothing_to_share(module, args, kwargs):
+                model = Model.of(module)
+                if _holds_wrapper(model):  # which keeps its own devices. The parts beside it decide for themselves.
+                    _thread.is_inside = False
+                    return stock(module, *args, **kwargs)
+                if _is_on_one_device(model) and gate(
+                    functools.partial(run, placement, stock), module, args, kwargs, placement
+                ):
+                    with earlier_calls.noting_shared(module, args, kwargs):
+                        return exact_call(model, functools.partial(stock, module), args, kwargs, placement)
+            first_node = _torch.next_node_number()
+            output = stock(module, *args, **kwargs)
+            earlier_calls.note_unshared(module, first_node)
+            return output
+        finally:
+            _thread.is_inside = False
+
+    return call
+
+
+def run(placement: Placement, call: Callable[..., Any], module: nn.Module, args: Any, kwargs: Any) -> Any:
+    return exact_call(Model.of(module), functools.partial(call, module), args, kwargs, placement)
+
+
+def placement_for(module: nn.Module) -> Placement | None:
+    """Where the option would run a call of this module, if on several devices."""
+    weight = _torch.first_parameter_of(module)
+    if weight is None or (listed := _listed_devices(module, weight.device)) is None:
+        return None
+    positions = machine.positions_in_use(listed, weight.device)
+    if len(positions) < 2:
+        return None
+    return Placement(tuple(map(listed.__getitem__, positions)), listed_count=len(listed), positions=tuple(positions))
+
+
+def _is_free_to_share(module: nn.Module, placement: Placement) -> bool:
+    """Whether nothing else has a claim on how this call runs."""
+    if isinstance(module, _torch.DataParallel) or is_replica(module) or current_replica() or current_mode():
+        return False
+    if isinstance(module, ParametrizationList):  # the program is reading a weight
+        return False
+    if _torch.runs_compiled(module) or _torch.is_recorded(module) or _torch.is_tracing_symbolically():
+        return False
+    if _torch.is_transforming() or is_capturing(placement.devices[0]):
+        return False
+    # A checkpoint may run a layer again that was part of a call on one device. It has to take the same steps.
+    return _torch.current_backward() < 0 or earlier_calls.was_shared(module)
+
+
+def _holds_wrapper(model: Model) -> bool:
+    return any(issubclass(kind, _torch.DataParallel) for kind in set(map(type, model.modules.values())))
+
+
+def _is_on_one_device(model: Model) -> bool:
+    return len({parameter.device for parameter in model.parameters.values()}) == 1
+
+
+def _listed_devices(module: nn.Module, home: torch.device) -> Sequence[torch.device] | None:
+    """Those that the option names, for a model on this device. None if it is off."""
+    ids, kind = options.value_of("devices"), home.type
+    if ids is None or home.index is None or kind == "cpu":
+        return None
+    if torch.distributed.is_available() and torch.distributed.is_initialized():
+        problem = "is not shared out: `devices` is off under torch.distributed, where each process has its own GPU"
+        warn_once(_EVERY_MODEL, problem, "Leave the option out, or run the script in one process.", topic="distributed")
+        return None
+    count = _torch.count_devices(kind)
+    if ids != options.ALL and (missing := [index for index in ids if index >= count]):
+        problem = f"leaves out {missing} of devices={list(ids)}, which this machine lacks"
+        warn_once(
+            Site(type(module), "", "forward"),
+            problem,
+            "List only ids that the machine has, or use 'all'.",
+            topic=f"lacks {missing}",
+        )
+    return [torch.device(kind, index) for index in (range(count) if ids == options.ALL else ids)]
