@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import inspect
-import threading
 from collections.abc import Callable
 from types import FunctionType, ModuleType
 from typing import Any
@@ -95,7 +94,7 @@ class Trigger:
     def __init__(self) -> None:
         self._pending: Callable[[], None] | None = None
         self.has_fired = False
-        self._lock = threading.RLock()
+        self._lock = _python.fork_safe_lock()
 
     def arm(self, apply: Callable[[], None] | None) -> None:
         with self._lock:
@@ -119,7 +118,7 @@ class Span:
     def __init__(self) -> None:
         self._patches, self._is_applied = Patches(), False
         self._apply: Callable[[Patches], None] | None = None
-        self._lock = threading.RLock()
+        self._lock = _python.fork_safe_lock()
         self._holders: set[object] = set()
 
     def arm(self, apply: Callable[[Patches], None] | None) -> None:

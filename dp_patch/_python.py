@@ -4,14 +4,17 @@ import ctypes
 import dis
 import functools
 import gc
+import os
 import sys
 import threading
+import weakref
 from collections.abc import Callable, Iterable, Iterator
 from types import CodeType, FrameType, FunctionType, ModuleType
 from typing import Any
 
 _thread_state: Any = ctypes.PYFUNCTYPE(ctypes.c_void_p)(("PyThreadState_GetDict", ctypes.pythonapi))
 _LOCAL_KEYS = ("_thread._local.", "thread.local.")
+_locks: weakref.WeakSet[Any] = weakref.WeakSet()
 
 # A replica is emptied only when its count is what it was before the call. Nothing else shows who holds it.
 count_references = sys.getrefcount
@@ -118,6 +121,22 @@ class ThreadState:
         for key in self._state.keys() - self._keys:
             if type(key) is str and key.startswith(_LOCAL_KEYS):
                 del self._state[key]
+
+
+def fork_safe_lock() -> "threading.RLock":
+    """A reentrant lock that a forked child finds free, unless it was the forking thread that held it."""
+    _locks.add(lock := threading.RLock())
+    return lock
+
+
+def _free_locks_of_lost_threads() -> None:
+    for lock in _locks:
+        if not lock._is_owned():
+            lock._at_fork_reinit()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_free_locks_of_lost_threads)
 
 
 def watched_like_a_new_thread(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

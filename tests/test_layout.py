@@ -71,6 +71,12 @@ def test_private_names_of_torch_and_cpython_stay_in_their_files():
     assert [str(path) for path in others if private.search(path.read_text())] == []
 
 
+def test_locks_that_calls_share_are_fork_safe():
+    makers = {str(path.relative_to(PACKAGE)) for path in FILES if re.search(r"threading\.R?Lock\b", path.read_text())}
+    for_one_graph = {"_sharded/gradients.py", "_transport/reduction.py"}
+    assert {path for path in makers if not path.startswith("testing")} == {"_python.py", *for_one_graph}
+
+
 @pytest.mark.parametrize("way", ["_replicas", "_exact"])
 def test_the_manual_shows_each_way_s_function_as_it_is(way):
     body = textwrap.dedent((PACKAGE / way / "call.py").read_text().rpartition('"""\n')[2])

@@ -14,7 +14,7 @@ from dp_patch._common import options as _options
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
-_lock = threading.RLock()
+_lock = _python.fork_safe_lock()
 _patched = False
 _awaiting_torch = False
 

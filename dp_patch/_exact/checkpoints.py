@@ -5,21 +5,20 @@ The reentrant kind is an ``autograd.Function``, and needs nothing more than thos
 
 import contextlib
 import functools
-import threading
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
-from dp_patch import _torch
+from dp_patch import _python, _torch
 from dp_patch._exact.scope import CallScope, as_in_forward, current_scope, resumption
 from dp_patch._sharded import parts
 from dp_patch._sharded.tensor import all_spread, is_stand_in, live
 from dp_patch._transport.streams import CurrentStreams
 
 # Each device's backward thread asks for the same recomputation, and that borrows the generators.
-_recomputing = threading.RLock()
+_recomputing = _python.fork_safe_lock()
 
 
 def make_hooks(wrapped: Callable[..., None], hooks: Any, frame: Any, /, *args: Any, **kwargs: Any) -> None:

@@ -7,7 +7,6 @@ A ``Translator`` then copies exactly those, so that everything else stays shared
 import dataclasses
 import functools
 import logging
-import threading
 import weakref
 from collections import OrderedDict, defaultdict, deque
 from collections.abc import Callable, Collection, Sequence
@@ -17,7 +16,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from dp_patch import _torch
+from dp_patch import _python, _torch
 from dp_patch._common.values import (
     compound_mask,
     empty,
@@ -33,7 +32,7 @@ from dp_patch._common.values import (
 from dp_patch._common.walk import Budget, TooLarge
 
 # The compiler traces by patching torch for the whole process, so compiled replicas take turns.
-_compiled_turn = threading.RLock()
+_compiled_turn = _python.fork_safe_lock()
 # What holds one of these runs the training, and must see every replica's calls, even if it holds the model too.
 _TRAINING = (torch.optim.Optimizer, _torch.DataParallel, torch.utils.data.DataLoader)
 _LONG = 64

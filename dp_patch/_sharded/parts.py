@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import itertools
-import threading
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -12,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.multiprocessing.reductions import StorageWeakRef
 
-from dp_patch import _torch
+from dp_patch import _python, _torch
 from dp_patch._sharded import geometry, movement
 from dp_patch._sharded.partition import Partition
 from dp_patch._transport.fingerprint import bits_of
@@ -20,7 +19,7 @@ from dp_patch._transport.fingerprint import bits_of
 Step = Callable[[Tensor], Tensor]  # makes the same view of a plain tensor
 
 _clock = itertools.count()
-_joining = threading.RLock()
+_joining = _python.fork_safe_lock()
 
 
 # A chain of views: its last step, and the chain before that. Chains share their beginnings, as a loop makes thousands.

@@ -2,17 +2,16 @@
 
 import hashlib
 import itertools
-import threading
 from collections.abc import Iterable
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from dp_patch import _torch
+from dp_patch import _python, _torch
 from dp_patch._sharded.partition import Partition
 
-_generators_in_use = threading.RLock()
+_generators_in_use = _python.fork_safe_lock()
 
 
 class Generators:

@@ -2,8 +2,6 @@
 
 import contextlib
 import functools
-import os
-import threading
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -102,10 +100,7 @@ def generator_key(generator: torch.Generator) -> int:
 
 
 # NCCL hangs if two threads start their collectives on the devices in different orders.
-_collectives = threading.RLock()
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_collectives._at_fork_reinit)  # type: ignore[attr-defined]  # its holder is gone
+_collectives = _python.fork_safe_lock()
 
 
 def broadcast(tensors: Sequence[Tensor], devices: Sequence[int], bucket_bytes: int) -> list[list[Tensor]]:

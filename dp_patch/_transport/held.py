@@ -5,7 +5,6 @@ delivers them first, and assigning to it discards them. So nobody sees a part of
 """
 
 import functools
-import threading
 import weakref
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
@@ -13,14 +12,14 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from dp_patch import _torch
+from dp_patch import _python, _torch
 from dp_patch._transport.copies import add_up
 from dp_patch._transport.streams import current_stream, take_over
 
 Place = tuple[int, torch.device]  # a device with its rank, since it may be listed twice
 Shares = dict[Place, Tensor]
 
-_lock = threading.RLock()
+_lock = _python.fork_safe_lock()
 # Those that hold anything. They outlive their module for as long as its parameters do.
 _holders: list["HeldGradients"] = []
 

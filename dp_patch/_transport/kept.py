@@ -1,6 +1,5 @@
 """Parameter copies that stay on their devices, and are sent again only when they differ from the source."""
 
-import threading
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import compress
@@ -9,7 +8,7 @@ from operator import attrgetter
 import torch
 from torch import Tensor
 
-from dp_patch import _torch
+from dp_patch import _python, _torch
 from dp_patch._transport.copies import aligned_clone
 from dp_patch._transport.fingerprint import Plan
 from dp_patch._transport.streams import CurrentStreams
@@ -65,7 +64,7 @@ class KeptCopies:
         self._shipments: list[dict[int, int]] = []  # for copies that share buckets: their bytes, by their source's id
         self._comparison: _Comparison | None = None
         self._are_exposed = False
-        self._lock = threading.RLock()  # its own, so that no other model waits for this one's devices
+        self._lock = _python.fork_safe_lock()  # its own, so that no other model waits for this one's devices
 
     @property
     def is_empty(self) -> bool:

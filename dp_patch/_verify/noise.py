@@ -195,7 +195,7 @@ class _Thread(threading.local):
     cursor: _Cursor | None = None
 
 
-_thread, _one_draw_at_a_time = _Thread(), threading.Lock()
+_thread, _one_draw_at_a_time = _Thread(), _python.fork_safe_lock()
 
 
 def _draw_on_host(wrapped: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

@@ -4,6 +4,7 @@ Simulated tensors are ordinary CPU tensors. The label belongs to the storage, so
 and ``set_`` need no bookkeeping, and it is kept in a table, so tensors carry no trace of it.
 """
 
+import os
 import threading
 import weakref
 from collections import deque
@@ -20,6 +21,10 @@ UNDECIDED = -2
 
 # Without a sweep for every this many known storages, sweeping would take quadratic time.
 _SWEEP_BUDGET = 256
+
+_lock = threading.RLock()  # over the counters
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_lock._at_fork_reinit)  # type: ignore[attr-defined]  # its holder is gone
 
 
 def spans_devices(kind: type) -> bool:
@@ -69,7 +74,6 @@ class Memory:
         self._blocks: dict[int, _Block] = {}
         # A storage can die at any point, also while the lock is held, so its bytes are settled later.
         self._freed: deque[_Block] = deque()
-        self._lock = threading.RLock()
         # Old versions of torch make a new Python object for each access, so a storage's death has to be polled.
         self._polls = not _storages_keep_their_identity()
         self._unswept = 0
@@ -101,7 +105,7 @@ class Memory:
         nbytes = storage.nbytes()
         if (device, nbytes) == (block.device, block.nbytes):
             return
-        with self._lock:
+        with _lock:
             self._count(block, -1)
             block.device, block.nbytes = device, nbytes
             self._count(block, +1)
@@ -110,21 +114,21 @@ class Memory:
 
     def record_copy(self, source: int, target: int, nbytes: int) -> None:
         if source != target and min(source, target) >= 0:
-            with self._lock:
+            with _lock:
                 self.bytes_moved += nbytes
 
     def allocated(self, device: int) -> int:
-        with self._lock:
+        with _lock:
             self._settle(sweep=True)
             return self._live[device]
 
     def peak(self, device: int) -> int:
-        with self._lock:
+        with _lock:
             self._settle(sweep=True)
             return self._peak[device]
 
     def reset_peak(self, device: int) -> None:
-        with self._lock:
+        with _lock:
             self._peak[device] = self.allocated(device)
 
     def clear(self) -> None:

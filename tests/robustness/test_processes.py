@@ -1,11 +1,12 @@
 """Forked children, and the end of the interpreter."""
 
+import copy
 import multiprocessing
 import threading
 
 import pytest
 import torch
-from helpers import assert_equal, rows
+from helpers import assert_equal, gradients, rows
 from robustness_kit import (
     ON_TWO_DEVICES,
     PATIENCE,
@@ -18,11 +19,13 @@ from robustness_kit import (
     wait_for,
 )
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader
 
 import dp_patch
 
 needs_fork = pytest.mark.skipif("fork" not in multiprocessing.get_all_start_methods(), reason="needs fork")
+needs_simulated_devices = pytest.mark.skipif(torch.cuda.is_available(), reason="real ones cannot be used after a fork")
 pytestmark = pytest.mark.filterwarnings("ignore:.*multi-threaded.*:DeprecationWarning")
 
 
@@ -70,6 +73,65 @@ def test_a_child_forked_during_a_call_starts_its_own_workers(patched):
     finally:
         carry_on.set()
     assert_equal(call.result(), twin(x))
+
+
+class Checkpointed(Stateful):
+    def forward(self, x):
+        return checkpoint(self.block, x, use_reentrant=False)
+
+    def block(self, x):
+        hidden = self.layer(x)
+        self.probe(hidden)
+        return hidden.tanh()
+
+
+@needs_fork
+@needs_simulated_devices
+def test_a_child_recomputes_while_its_parent_does(devices):
+    net, x = Checkpointed().cuda(), rows()
+    in_child, twin = copy.deepcopy(net), copy.deepcopy(net)
+    twin(x).sum().backward()
+    recomputing, carry_on = threading.Event(), threading.Event()
+
+    def child():
+        nn.DataParallel(in_child, devices)(x).sum().backward()
+        assert_equal(gradients(in_child), gradients(twin))
+
+    with dp_patch.enabled(mode="exact"):
+        loss = nn.DataParallel(net, devices)(x).sum()
+        net.probe.action = lambda hidden: (recomputing.set(), wait_for(carry_on))
+        backward = Background(loss.backward)
+        try:
+            wait_for(recomputing)
+            assert in_forked_child(child) == 0
+        finally:
+            carry_on.set()
+        backward.result()
+    assert_equal(gradients(net), gradients(twin))
+
+
+@needs_fork
+@needs_simulated_devices
+def test_a_child_switches_off_while_its_parent_switches_on(patched):
+    switching, carry_on = threading.Event(), threading.Event()
+
+    class SlowIds(list):
+        def __iter__(self):
+            switching.set()
+            wait_for(carry_on)
+            return super().__iter__()
+
+    def child():
+        dp_patch.disable()
+        assert not dp_patch.is_enabled()
+
+    enabling = Background(lambda: dp_patch.enable(devices=SlowIds(patched)))
+    try:
+        wait_for(switching)
+        assert in_forked_child(child) == 0
+    finally:
+        carry_on.set()
+    enabling.result()
 
 
 def test_the_interpreter_exits_cleanly_with_idle_and_stuck_workers():

@@ -2,7 +2,6 @@
 
 import functools
 import sys
-import threading
 import weakref
 from collections.abc import Callable
 from types import ModuleType
@@ -11,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from dp_patch import _python
 from dp_patch._integrations import deferred
 from dp_patch._integrations.deferred import Arguments, frozen, moved
 from dp_patch._integrations.torchmetrics import replay as metrics_replay
@@ -33,7 +33,7 @@ _BOOKKEEPING = (
     "_groups",
 )
 
-_direct_calls = threading.RLock()
+_direct_calls = _python.fork_safe_lock()
 
 
 def apply(package: ModuleType, patches: Patches) -> None:
