@@ -89,7 +89,7 @@ def data_parallel(
 
     if ids and len(ids) > 1 and isinstance(module, nn.Module):
         placement = Placement(tuple(_torch.devices_of(ids)), dim, output_device)
-        args = inputs if isinstance(inputs, tuple) else () if inputs is None else (inputs,)
+        args = forward.as_arguments(inputs)
         is_exact = options.value_of("mode") == "exact"
         if current and stays_on_one_device():
             current.devices_of_the_functional = placement.devices

@@ -120,9 +120,13 @@ def data_parallel(
     if not ids or len(ids) < 2 or is_replica(module):
         with advising(EXACT_REMEDY):
             return wrapped(module, inputs, device_ids, output_device, dim, module_kwargs)
-    args = inputs if isinstance(inputs, tuple) else () if inputs is None else (inputs,)
     placement = Placement(tuple(_torch.devices_of(ids)), dim, output_device)
-    return _forward_exactly(module, args, module_kwargs or {}, placement)
+    return _forward_exactly(module, as_arguments(inputs), module_kwargs or {}, placement)
+
+
+def as_arguments(inputs: Any) -> tuple[Any, ...]:
+    """The positional arguments that ``data_parallel`` makes of its ``inputs``."""
+    return inputs if isinstance(inputs, tuple) else () if inputs is None else (inputs,)
 
 
 def scatter(wrapped: Callable[..., Any], wrapper: Wrapper, /, inputs: Any, kwargs: Any, device_ids: Any) -> Any:
