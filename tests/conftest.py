@@ -3,6 +3,7 @@
 import contextlib
 import logging
 import sys
+import warnings
 
 import pytest
 import torch
@@ -56,6 +57,19 @@ def patched(devices):
     """As `devices`, with dp_patch on."""
     with dp_patch.enabled():
         yield devices
+
+
+@pytest.fixture
+def without_nccl(devices, monkeypatch):
+    """Makes torch look like a build without NCCL, whose reductions warn."""
+
+    def unavailable(tensors):
+        warnings.warn("PyTorch is not compiled with NCCL support", stacklevel=2)
+        return False
+
+    unavailable.__module__ = "torch.cuda.nccl"
+    monkeypatch.delattr(torch._C, "_nccl_all_reduce", raising=False)
+    monkeypatch.setattr(torch.cuda.nccl, "is_available", unavailable)
 
 
 @pytest.fixture

@@ -274,14 +274,7 @@ def test_what_passes_for_a_module_gives_stocks_result(enabled, ids):
     assert_equal(model(x), expected, exact=True)
 
 
-def test_a_subclass_and_a_hand_written_loop_say_nothing_of_nccl(patched, monkeypatch):
-    def unavailable(tensors):
-        warnings.warn("PyTorch is not compiled with NCCL support", stacklevel=2)
-        return False
-
-    unavailable.__module__ = "torch.cuda.nccl"
-    monkeypatch.delattr(torch._C, "_nccl_all_reduce", raising=False)
-    monkeypatch.setattr(torch.cuda.nccl, "is_available", unavailable)
+def test_a_subclass_and_a_hand_written_loop_say_nothing_of_nccl(patched, without_nccl):
     net, x = plain(), rows()
 
     def by_hand():

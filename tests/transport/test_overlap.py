@@ -95,14 +95,7 @@ def test_a_weight_that_is_edited_while_it_is_on_its_way_is_sent_again(devices):
 @pytest.mark.devices(3)
 @in_both_modes
 @pytest.mark.parametrize("overlap", ["on", "off"])
-def test_it_works_silently_without_nccl(devices, monkeypatch, mode, overlap):
-    def unavailable(tensors):
-        warnings.warn("PyTorch is not compiled with NCCL support", stacklevel=2)
-        return False
-
-    unavailable.__module__ = "torch.cuda.nccl"
-    monkeypatch.delattr(torch._C, "_nccl_all_reduce", raising=False)
-    monkeypatch.setattr(torch.cuda.nccl, "is_available", unavailable)
+def test_it_works_silently_without_nccl(devices, without_nccl, mode, overlap):
     with pytest.warns(UserWarning, match="NCCL"):
         backward(nn.DataParallel(stack(), devices))
     with warnings.catch_warnings():
