@@ -105,7 +105,7 @@ def _plan(quick: bool) -> list[tuple[Meter, list[Figure]]]:
 def _stock_and_patched(meter: Meter, figure: Figure) -> dict[str, float]:
     return {
         "stock": meter.measure(figure.workload, dp_patch.disabled()),
-        "dp_patch": meter.measure(figure.workload, dp_patch.enabled(broadcast=figure.broadcast)),
+        "dp_patch": meter.measure(figure.workload, dp_patch.enabled(mode="replicas", broadcast=figure.broadcast)),
     }
 
 

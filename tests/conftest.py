@@ -54,7 +54,14 @@ def devices(request, monkeypatch):
 
 @pytest.fixture
 def patched(devices):
-    """As `devices`, with dp_patch on."""
+    """As `devices`, with every call of a wrapper on replicas."""
+    with dp_patch.enabled(mode="replicas"):
+        yield devices
+
+
+@pytest.fixture
+def by_default(devices):
+    """As `devices`, with dp_patch on and no option set."""
     with dp_patch.enabled():
         yield devices
 

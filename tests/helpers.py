@@ -58,16 +58,16 @@ def _wrapper(devices):
     return lambda module, **options: nn.DataParallel(module, **{"device_ids": devices, **options})
 
 
-def assert_like_one_device(script, devices, **options):
+def assert_like_one_device(script, devices, mode="replicas", **options):
     """`script(wrap)` returns the same under dp_patch as when `wrap` does nothing."""
     expected = _run(script, lambda module, **options: module, dp_patch.disabled())
-    assert_equal(_run(script, _wrapper(devices), dp_patch.enabled(**options)), expected)
+    assert_equal(_run(script, _wrapper(devices), dp_patch.enabled(mode=mode, **options)), expected)
 
 
 def assert_like_stock(script, devices, exact=True):
-    """`script(wrap)` returns the same under dp_patch as under stock DataParallel."""
+    """`script(wrap)` returns the same on replicas as under stock DataParallel."""
     expected = _run(script, _wrapper(devices), dp_patch.disabled())
-    assert_equal(_run(script, _wrapper(devices), dp_patch.enabled()), expected, exact)
+    assert_equal(_run(script, _wrapper(devices), dp_patch.enabled(mode="replicas")), expected, exact)
 
 
 @contextlib.contextmanager

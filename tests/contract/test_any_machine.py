@@ -20,7 +20,7 @@ pytestmark = pytest.mark.distinct_devices
 ABSENT = 99
 
 
-@pytest.fixture(params=["replicas", "exact"])
+@pytest.fixture(params=["auto", "replicas", "exact"])
 def enabled(request, devices):
     with dp_patch.enabled(mode=request.param):
         yield devices
@@ -90,9 +90,9 @@ def test_a_wrapper_from_a_larger_machine_is_loaded_and_called(enabled):
     assert devices_used_by(model) == {0, 1}
 
 
-def test_a_wrapper_is_loaded_on_a_machine_without_gpus(patched, monkeypatch):
+def test_a_wrapper_is_loaded_on_a_machine_without_gpus(by_default, monkeypatch):
     file, x = io.BytesIO(), torch.randn(4, FEATURES)
-    torch.save(nn.DataParallel(nn.Linear(FEATURES, WIDTH).cuda(), patched, output_device=1), file)
+    torch.save(nn.DataParallel(nn.Linear(FEATURES, WIDTH).cuda(), by_default, output_device=1), file)
     file.seek(0)
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 0)
@@ -174,15 +174,15 @@ def test_the_functional_form_refuses_as_in_stock(enabled):
         nn.parallel.data_parallel(plain("cpu"), rows(), enabled)
 
 
-def test_a_warning_that_is_an_error_refuses_every_call(patched):
-    model = nn.DataParallel(plain("cpu"), patched)
+def test_a_warning_that_is_an_error_refuses_every_call(by_default):
+    model = nn.DataParallel(plain("cpu"), by_default)
     for _ in range(2):
         with pytest.raises(dp_patch.DataParallelWarning, match="alone"):
             model(rows())
 
 
 @pytest.mark.parametrize(("home", "ids"), [("cuda:0", [ABSENT, 0, 1]), ("cuda:1", [0, 1])], ids=str)
-def test_another_method_uses_the_same_devices(patched, home, ids):
+def test_another_method_uses_the_same_devices(by_default, home, ids):
     net, x = plain(home), rows().to(home)
     type(net).score = lambda self, x: self.layer(x).softmax(0)
     score = nn.DataParallel(net, ids).score
@@ -191,7 +191,7 @@ def test_another_method_uses_the_same_devices(patched, home, ids):
         for method in (model.score, score):
             with Work() as work:
                 got = method(x)
-            work.assert_shared_by(patched)
+            work.assert_shared_by(by_default)
             assert_equal(got, net.score(x))
     assert len(messages) == 1
 
@@ -219,24 +219,24 @@ class Doubling(nn.DataParallel):
 
 
 @pytest.mark.parametrize(("ids", "used"), [([0, ABSENT, 1], [1, 0]), ([0, ABSENT], [1])], ids=str)
-def test_a_subclass_s_steps_see_the_devices_of_the_call(patched, ids, used):
+def test_a_subclass_s_steps_see_the_devices_of_the_call(by_default, ids, used):
     model, x = Doubling(plain("cuda:1"), ids), rows()
     with recorded_warnings():
         assert_equal(model(x), model.module(2 * x.to(1)))
     assert model.seen == (used, used) and model.device_ids == ids
 
 
-def test_a_subclass_s_forward_does_without_the_last_ids(patched):
+def test_a_subclass_s_forward_does_without_the_last_ids(by_default):
     class Own(nn.DataParallel):
         def forward(self, *inputs):
             inputs, kwargs = self.scatter(inputs, {}, self.device_ids)
             replicas = self.replicate(self.module, self.device_ids[: len(inputs)])
             return self.gather(self.parallel_apply(replicas, inputs, kwargs), self.output_device)
 
-    assert_trains_like_the_model(Own(plain(), [*patched, ABSENT]), rows(), warns=["leaves out"])
+    assert_trains_like_the_model(Own(plain(), [*by_default, ABSENT]), rows(), warns=["leaves out"])
 
 
-def test_unequal_devices_are_still_pointed_out(patched, monkeypatch):
+def test_unequal_devices_are_still_pointed_out(by_default, monkeypatch):
     real = torch.cuda.get_device_properties
 
     def properties(index):
@@ -244,7 +244,7 @@ def test_unequal_devices_are_still_pointed_out(patched, monkeypatch):
 
     monkeypatch.setattr(torch.cuda, "get_device_properties", properties)
     with pytest.warns(UserWarning, match="imbalance"):
-        nn.DataParallel(plain(), [*patched, ABSENT])
+        nn.DataParallel(plain(), [*by_default, ABSENT])
 
 
 @pytest.mark.parametrize("ids", [[0], [0, 1]], ids=str)
@@ -274,14 +274,14 @@ def test_what_passes_for_a_module_gives_stocks_result(enabled, ids):
     assert_equal(model(x), expected, exact=True)
 
 
-def test_a_subclass_and_a_hand_written_loop_say_nothing_of_nccl(patched, without_nccl):
+def test_a_subclass_and_a_hand_written_loop_say_nothing_of_nccl(by_default, without_nccl):
     net, x = plain(), rows()
 
     def by_hand():
-        outputs = nn.parallel.parallel_apply(nn.parallel.replicate(net, patched), nn.parallel.scatter(x, patched))
+        outputs = nn.parallel.parallel_apply(nn.parallel.replicate(net, by_default), nn.parallel.scatter(x, by_default))
         return nn.parallel.gather(outputs, 0)
 
-    for call in (lambda: Doubling(net, patched)(x), lambda: nn.parallel.data_parallel(net, x, patched), by_hand):
+    for call in (lambda: Doubling(net, by_default)(x), lambda: nn.parallel.data_parallel(net, x, by_default), by_hand):
         with dp_patch.disabled(), pytest.warns(UserWarning, match="NCCL"):
             call().sum().backward()
         with warnings.catch_warnings():

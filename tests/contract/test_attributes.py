@@ -517,7 +517,7 @@ def test_exception_is_the_one_stock_raises(devices, error, size):
         lines = str(caught.value).strip().splitlines()
         return caught.type, lines[0], lines[-1]
 
-    assert raised() == dp_patch.enabled()(raised)()
+    assert raised() == dp_patch.enabled(mode="replicas")(raised)()
 
 
 CACHES = {

@@ -211,7 +211,7 @@ def test_nothing_stays_on_the_other_devices_once_the_source_has_left(patched, le
 
     made, copies, net = [], [], model_with(forward)
     model = nn.DataParallel(net, patched)
-    dp_patch.enable(broadcast=broadcast)
+    dp_patch.enable(mode="replicas", broadcast=broadcast)
     with model.no_sync():
         model(rows()).sum().backward()
     assert made[0]() is not None and not copies[0].expired()
@@ -488,6 +488,6 @@ def test_model_that_is_not_wrapped_makes_no_more_python_calls(devices, without_c
     other, x = nn.Sequential(nn.Linear(FEATURES, WIDTH), nn.BatchNorm1d(WIDTH)).cuda(), rows()
     other(x)
     stock = len(python_calls(lambda: other(x)))
-    with dp_patch.enabled():
+    with dp_patch.enabled(mode="replicas"):
         train(nn.DataParallel(wrapped, devices), wrapped)
         assert 0 < len(python_calls(lambda: other(x))) <= stock

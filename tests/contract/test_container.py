@@ -18,7 +18,7 @@ def stack():
 
 
 @pytest.mark.parametrize("count", [1, 2])
-@pytest.mark.parametrize("mode", ["replicas", "exact"])
+@pytest.mark.parametrize("mode", ["auto", "replicas", "exact"])
 def test_layers_are_read_sliced_replaced_deleted_and_looped_over(devices, mode, count):
     def script(wrap):
         model, x = wrap(stack()), rows()
@@ -33,14 +33,14 @@ def test_layers_are_read_sliced_replaced_deleted_and_looped_over(devices, mode, 
         script(nn.DataParallel)
 
 
-def test_a_dict_of_modules_is_indexed_by_name_through_two_wrappers(patched):
-    model = nn.DataParallel(nn.DataParallel(heads := nn.ModuleDict({"a": nn.Tanh()}), patched), patched)
+def test_a_dict_of_modules_is_indexed_by_name_through_two_wrappers(by_default):
+    model = nn.DataParallel(nn.DataParallel(heads := nn.ModuleDict({"a": nn.Tanh()}), by_default), by_default)
     model["b"] = nn.ReLU()
     assert model["b"] is heads["b"] and len(model) == 2 and list(model.keys()) == ["a", "b"]
 
 
-def test_without_a_container_the_methods_are_denied_and_fail_as_in_stock(patched):
-    model = nn.DataParallel(nn.DataParallel(nn.Linear(2, 2).cuda(), patched), patched)
+def test_without_a_container_the_methods_are_denied_and_fail_as_in_stock(by_default):
+    model = nn.DataParallel(nn.DataParallel(nn.Linear(2, 2).cuda(), by_default), by_default)
     assert not any(hasattr(model, name) or name in dir(model) for name in METHODS)
     assert all(hasattr(model, name) for name in dir(model)) and inspect.getmembers(nn.DataParallel)
     for use in (len, list, lambda model: model[0], lambda model: 0 in model):
@@ -51,12 +51,12 @@ def test_without_a_container_the_methods_are_denied_and_fail_as_in_stock(patched
 
 
 @pytest.mark.parametrize("make", [nn.Sequential, stack, nn.Tanh])
-def test_a_wrapper_is_true_and_no_iterable_and_keeps_its_type(patched, make):
-    model = nn.DataParallel(make(), patched)
+def test_a_wrapper_is_true_and_no_iterable_and_keeps_its_type(by_default, make):
+    model = nn.DataParallel(make(), by_default)
     assert model and not isinstance(model, collections.abc.Iterable) and type(model) is nn.DataParallel
 
 
-def test_a_subclass_s_methods_win_and_so_do_its_other_bases(patched):
+def test_a_subclass_s_methods_win_and_so_do_its_other_bases(by_default):
     class Counted:
         def __len__(self):
             return 7
@@ -65,12 +65,12 @@ def test_a_subclass_s_methods_win_and_so_do_its_other_bases(patched):
         def __getitem__(self, index):
             return "own", super().__getitem__(index)
 
-    model = Own(net := stack(), patched)
+    model = Own(net := stack(), by_default)
     assert (len(model), model[1]) == (7, ("own", net[1]))
 
 
-def test_compiled_code_indexes_a_wrapper(patched):
-    model, x = nn.DataParallel(stack(), patched), rows()
+def test_compiled_code_indexes_a_wrapper(by_default):
+    model, x = nn.DataParallel(stack(), by_default), rows()
 
     def first_layer(x):
         return model[0](x) * len(model) if model else x

@@ -41,7 +41,7 @@ def multiplies_bytes():
 def test_a_hundred_shapes_take_few_kernels_and_at_most_two_passes(patched):
     net = of_many_shapes()
     model, x = nn.DataParallel(net, patched), rows()
-    with dp_patch.enabled(broadcast="changed"):
+    with dp_patch.enabled(mode="replicas", broadcast="changed"):
         model(x), model(x)
         with Kernels() as kernels:
             model(x)
@@ -54,7 +54,7 @@ def test_a_hundred_shapes_take_few_kernels_and_at_most_two_passes(patched):
 def test_one_bit_of_a_large_weight_sends_that_weight_alone(patched, entry):
     net = of_many_shapes()
     model, x, weight = nn.DataParallel(net, patched), rows(), net.weights[-2]
-    with dp_patch.enabled(broadcast="changed"):
+    with dp_patch.enabled(mode="replicas", broadcast="changed"):
         model(x)
         before = dp_patch.explain(net).bytes_sent
         weight.data.view(-1).view(torch.int32)[entry].add_(1)
@@ -108,7 +108,7 @@ def test_another_model_runs_while_one_waits_for_its_fingerprints(patched):
 def test_weights_that_stop_changing_one_by_one_keep_no_outdated_buckets_alive(simulation):
     net = nn.Sequential(*(nn.Linear(64, 64) for _ in range(12))).cuda()
     model, x = nn.DataParallel(net), rows(4, 64)
-    with dp_patch.enabled(broadcast="changed"), torch.no_grad():
+    with dp_patch.enabled(mode="replicas", broadcast="changed"), torch.no_grad():
         for settled in range(12):
             for weight in net[settled:].parameters():
                 weight.add_(0.01)

@@ -52,7 +52,7 @@ def test_report_counts_calls_and_cache_hits_across_wrappers(patched):
 @pytest.mark.parametrize(("broadcast", "sends"), [("always", 3), ("changed", 1)])
 def test_report_counts_the_bytes_sent_and_skipped(simulation, broadcast, sends):
     model = nn.DataParallel(model_with(lambda self, x: None))
-    with dp_patch.enabled(broadcast=broadcast):
+    with dp_patch.enabled(mode="replicas", broadcast=broadcast):
         for _ in range(3):
             model(None)
         report = dp_patch.explain(model)

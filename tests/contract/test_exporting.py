@@ -85,46 +85,46 @@ def test_the_program_is_the_models(devices, home, tool, mode, ids):
 
 
 @with_each_tool
-def test_a_model_that_has_trained_and_gone_to_the_cpu_is_exported_there(patched, tool):
-    model, x = nn.DataParallel(Net().cuda(), patched), torch.randn(5, FEATURES)
+def test_a_model_that_has_trained_and_gone_to_the_cpu_is_exported_there(by_default, tool):
+    model, x = nn.DataParallel(Net().cuda(), by_default), torch.randn(5, FEATURES)
     model(rows()).sum().backward()
     assert_equal(tool(model.cpu(), x)(x), model.module(x))
 
 
 @with_each_tool
-def test_wrappers_inside_a_model_are_exported_and_stay_in_it(patched, home, tool):
-    inner = nn.DataParallel(nn.DataParallel(net := Net().to(home), patched), patched)
+def test_wrappers_inside_a_model_are_exported_and_stay_in_it(by_default, home, tool):
+    inner = nn.DataParallel(nn.DataParallel(net := Net().to(home), by_default), by_default)
     model, x = nn.Sequential(inner, nn.Tanh()), rows().to(home)
     keys = list(model.state_dict())
     assert_equal(tool(model, x)(x), net(x).tanh())
     assert model[0] is inner and list(model.state_dict()) == keys
 
 
-def test_a_wrapper_stays_in_its_model_if_scripting_fails(patched):
+def test_a_wrapper_stays_in_its_model_if_scripting_fails(by_default):
     class Unfit(nn.Module):
         def forward(self, *inputs):
             return inputs
 
-    model = nn.Sequential(inner := nn.DataParallel(Unfit(), patched))
+    model = nn.Sequential(inner := nn.DataParallel(Unfit(), by_default))
     with pytest.raises(torch.jit.frontend.NotSupportedError):
         torch.jit.script(model)
     assert model[0] is inner
 
 
-def test_a_script_has_the_models_keys_and_methods(patched):
-    script, x = torch.jit.script(nn.DataParallel(net := Net().cuda(), patched)), rows()
+def test_a_script_has_the_models_keys_and_methods(by_default):
+    script, x = torch.jit.script(nn.DataParallel(net := Net().cuda(), by_default)), rows()
     assert_equal([script.features(x), dict(script.state_dict())], [net.features(x), dict(net.state_dict())])
-    assert torch.jit.script(nn.DataParallel(script, patched)) is script
+    assert torch.jit.script(nn.DataParallel(script, by_default)) is script
 
 
-def test_another_method_is_traced(patched):
-    model, x = nn.DataParallel(Net().cuda(), patched), rows()
+def test_another_method_is_traced(by_default):
+    model, x = nn.DataParallel(Net().cuda(), by_default), rows()
     program = torch.jit.trace_module(model, {"score": rows(2)}, check_trace=False)
     assert_equal(saved(program).score(x), model.module.score(x))
 
 
-def test_an_export_has_a_dynamic_batch(patched, home):
-    model, x = nn.DataParallel(Net().to(home), patched), rows().to(home)
+def test_an_export_has_a_dynamic_batch(by_default, home):
+    model, x = nn.DataParallel(Net().to(home), by_default), rows().to(home)
     if not hasattr(torch.export, "ShapesCollection"):
         pytest.skip("this torch lacks ShapesCollection")
     shapes = torch.export.ShapesCollection()
@@ -139,19 +139,19 @@ def with_hook(net, devices):
 
 
 @pytest.mark.parametrize("wrap", [Negating, with_hook])
-def test_what_the_wrapper_adds_is_traced_and_never_dropped_from_a_script(patched, wrap):
-    model, x = wrap(Net().cuda(), patched), rows()
+def test_what_the_wrapper_adds_is_traced_and_never_dropped_from_a_script(by_default, wrap):
+    model, x = wrap(Net().cuda(), by_default), rows()
     assert_equal(TOOLS["trace"](model, x)(x), model.module(-x))
     with pytest.raises(RuntimeError, match="would leave out"):
         torch.jit.script(model)
 
 
-def test_a_subclass_s_forward_is_scripted(patched):
+def test_a_subclass_s_forward_is_scripted(by_default):
     class Own(nn.DataParallel):
         def forward(self, x):
             return 2 * self.module(x)
 
-    model, x = Own(Net().cuda(), patched), rows()
+    model, x = Own(Net().cuda(), by_default), rows()
     assert_equal(torch.jit.script(model)(x), model(x))
 
 

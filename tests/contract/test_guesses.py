@@ -116,7 +116,7 @@ def test_a_line_is_offered_only_where_it_gives_one_devices_value(devices):
         return net.rows, net.penalty
 
     messages = []
-    dp_patch.enabled()(script)(nn.DataParallel)
+    dp_patch.enabled(mode="replicas")(script)(nn.DataParallel)
     assert len(messages) == 5 and all('mode="exact"' in message for message in messages)
     assert [message.split()[0] for message in messages if '"sum"' in message] == ["`rows`", "`total`"]
     lines = re.findall(r"dp_patch\.declare\(.*\)", "\n".join(messages))
@@ -225,7 +225,7 @@ def test_failure_names_the_likely_attribute_and_keeps_its_type(devices, case):
     forward, build, remedy = case
     with pytest.raises((RuntimeError, IndexError)) as stock:
         nn.DataParallel(model_with(forward, held=build()), devices)(rows())
-    with dp_patch.enabled(), recorded_warnings():
+    with dp_patch.enabled(mode="replicas"), recorded_warnings():
         model = nn.DataParallel(model_with(forward, held=build(), names={"a": 1}), devices)
         notes = notes_of(lambda: model(rows()), stock.type)
     assert "`held`" in notes and remedy in notes and "names" not in notes

@@ -180,7 +180,7 @@ def test_a_tensor_that_requires_a_gradient_and_is_made_in_the_forward_warns(patc
 def test_after_a_release_nothing_keeps_a_dropped_value_alive(simulation, make):
     net, x = lazily(make, lambda state, x: 0), rows()
     before, net.bank = torch.cuda.memory_allocated(), [rows()]
-    with dp_patch.enabled():
+    with dp_patch.enabled(mode="replicas"):
         nn.DataParallel(net)(x)
         dp_patch.release(net)
         net.state = net.bank = None

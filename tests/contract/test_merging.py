@@ -284,7 +284,7 @@ def test_value_that_nobody_reads_moves_no_bytes(simulation):
         return simulation.bytes_moved - before
 
     stock = moved(storing(lambda out: (out, out.mean(1))), lambda net: None)
-    with dp_patch.enabled():
+    with dp_patch.enabled(mode="replicas"):
         net = storing(lambda out: (out, out.mean(1)))
         dp_patch.declare(net, kept="auto")
         assert moved(net, lambda net: (repr(net), net.state_dict(), net.train(), dp_patch.explain(net))) == stock

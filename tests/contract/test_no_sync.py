@@ -43,7 +43,7 @@ def test_window_moves_the_weights_and_the_gradients_once(simulation, frozen):
     trainable = 3 * sum(p.nbytes for p in net.parameters() if p.requires_grad)
     stock = bytes_of(simulation, lambda: backward(model, 4))
     assert stock >= 2 * weights
-    with dp_patch.enabled():
+    with dp_patch.enabled(mode="replicas"):
         assert bytes_of(simulation, lambda: backward(model, 4)) == stock - weights + trainable
         for _ in range(2):
             moved = [bytes_of(simulation, lambda step=step: step(model, 4)) for step in (held, held, held, backward)]

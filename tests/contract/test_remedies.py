@@ -124,7 +124,7 @@ def assert_exact_mode_helps(words, make, arguments, devices, **options):
     def wrap(model):
         return nn.DataParallel(model, devices, **options)
 
-    advice = advice_from(lambda: run(wrap), "auto")
+    advice = advice_from(lambda: run(wrap), "replicas")
     assert words in advice and ENABLE in advice
     assert advice_from(lambda: assert_equal(run(wrap), run(lambda model: model)), "exact") == ""
 
@@ -147,7 +147,7 @@ def test_exact_mode_takes_an_argument_that_lacks_the_axis(devices):
 def test_each_remedy_for_uneven_numbers_of_shards(devices):
     assert_exact_mode_helps("numbers of shards", lambda: model_with(adds), lambda: (rows(), rows(2)), devices)
     x, table = rows(), rows(2)
-    with dp_patch.enabled():
+    with dp_patch.enabled(mode="replicas"):
         assert_equal(nn.DataParallel(model_with(adds), devices)(x, table.unsqueeze(0)), x + table.sum())
         model = with_buffer(lambda self, x: x + self.kept.sum(), table)
         assert_equal(nn.DataParallel(model, devices)(x), x + table.sum())
@@ -162,20 +162,20 @@ def test_each_remedy_for_repeated_draws(devices):
         noise = nn.DataParallel(model_with(lambda self, x: torch.rand_like(x)), devices)(rows())
         assert not torch.equal(*noise.chunk(2)), "repeated"
 
-    assert all(words in advice_from(draw, "auto") for words in (ENABLE, "a seed of its own", "repeated"))
-    assert advice_from(draw, "exact") == advice_from(lambda: draw(own_seeds=True), "auto") == ""
+    assert all(words in advice_from(draw, "replicas") for words in (ENABLE, "a seed of its own", "repeated"))
+    assert advice_from(draw, "exact") == advice_from(lambda: draw(own_seeds=True), "replicas") == ""
 
 
 def test_the_function_is_told_to_use_exact_mode_too(devices):
     def run():
         parallel.data_parallel(ON_REPLICAS["only a shard of each"][0](), rows(), devices)
 
-    assert ENABLE in advice_from(run, "auto") and advice_from(run, "exact") == ""
+    assert ENABLE in advice_from(run, "replicas") and advice_from(run, "exact") == ""
 
 
 def test_an_error_of_a_lone_replica_is_not_blamed_on_shards(devices):
     model = model_with(lambda self, x: x.view(7, -1))
-    assert "exact" not in advice_from(lambda: nn.DataParallel(model, devices)(rows(1)), "auto")
+    assert "exact" not in advice_from(lambda: nn.DataParallel(model, devices)(rows(1)), "replicas")
 
 
 @pytest.mark.parametrize("wrap", [WithOwnGather, by_hand])
@@ -212,10 +212,10 @@ WITH_A_LINE = (
 @pytest.mark.parametrize("words", WITH_A_LINE)
 def test_the_line_to_paste_ends_the_warning(words, devices):
     make, arguments = ON_REPLICAS[words]
-    advice = advice_from(lambda: train(nn.DataParallel(make(), devices), arguments), "auto")
+    advice = advice_from(lambda: train(nn.DataParallel(make(), devices), arguments), "replicas")
     model = make()
     exec(re.search(r"dp_patch\.declare\(.*\)", advice).group(), {"dp_patch": dp_patch, "Model": type(model)})
-    assert advice_from(lambda: train(nn.DataParallel(model, devices), arguments), "auto") == ""
+    assert advice_from(lambda: train(nn.DataParallel(model, devices), arguments), "replicas") == ""
 
 
 @pytest.mark.parametrize(
@@ -224,14 +224,16 @@ def test_the_line_to_paste_ends_the_warning(words, devices):
 )
 def test_the_rule_that_is_named_ends_the_warning(words, rule, devices):
     make, arguments = ON_REPLICAS[words]
-    assert f'declare it "{rule}"' in advice_from(lambda: train(nn.DataParallel(make(), devices), arguments), "auto")
-    assert advice_from(lambda: train(nn.DataParallel(declared(make(), kept=rule), devices), arguments), "auto") == ""
+    assert f'declare it "{rule}"' in advice_from(lambda: train(nn.DataParallel(make(), devices), arguments), "replicas")
+    assert (
+        advice_from(lambda: train(nn.DataParallel(declared(make(), kept=rule), devices), arguments), "replicas") == ""
+    )
 
 
 def test_a_placeholder_that_could_not_be_split_is_named_with_the_line(devices):
     def run(start, **rules):
         model = declared(with_buffer(stores(lambda self, h: h.detach()), start), **rules)
-        return advice_from(lambda: train(nn.DataParallel(model, devices), batch), "auto")
+        return advice_from(lambda: train(nn.DataParallel(model, devices), batch), "replicas")
 
     assert "start it as None, and: dp_patch.declare(Model, kept=dp_patch.Split(dim=0))" in run(rows(1))
     assert run(None, kept=dp_patch.Split(0)) == ""
@@ -254,9 +256,9 @@ LINES_IN_NOTES = {
 def test_the_line_in_a_note_ends_the_error(rule, devices):
     model, x = LINES_IN_NOTES[rule](), rows()
     line, expected = f"dp_patch.declare(Model, kept={rule})", model(x)
-    assert line in advice_from(lambda: nn.DataParallel(model, devices)(x), "auto")
+    assert line in advice_from(lambda: nn.DataParallel(model, devices)(x), "replicas")
     exec(line, {"dp_patch": dp_patch, "Model": type(model)})
-    assert advice_from(lambda: assert_equal(nn.DataParallel(model, devices)(x), expected), "auto") == ""
+    assert advice_from(lambda: assert_equal(nn.DataParallel(model, devices)(x), expected), "replicas") == ""
 
 
 def creates_a_layer(device_of):
@@ -343,8 +345,8 @@ EDITS = {
 @pytest.mark.parametrize("words", EDITS)
 def test_the_edit_that_is_named_ends_the_problem_on_replicas(words, devices):
     before, after = EDITS[words]
-    assert words in advice_from(lambda: before(devices), "auto")
-    assert advice_from(lambda: after(devices), "auto") == ""
+    assert words in advice_from(lambda: before(devices), "replicas")
+    assert advice_from(lambda: after(devices), "replicas") == ""
 
 
 def reads_memory(h):

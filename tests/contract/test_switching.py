@@ -107,9 +107,9 @@ def torch_namespaces():
 
 
 def test_disable_restores_torch_and_stops_the_workers(devices):
-    dp_patch.enabled()(keeps_state)()
+    dp_patch.enabled(mode="replicas")(keeps_state)()
     before, threads = torch_namespaces(), set(threading.enumerate())
-    with dp_patch.enabled():
+    with dp_patch.enabled(mode="replicas"):
         net = model_with(lambda self, x: put(self.layer, "kept", self.layer(x)))
         model = nn.DataParallel(net, devices)
         with model.no_sync():
@@ -162,12 +162,12 @@ def test_no_sync_stays_after_disable_and_is_inert(devices):
     assert_equal(net.bias.grad, torch.full_like(net.bias, ROWS))
 
 
-def test_patched_forward_can_be_pickled(patched):
-    model, x = nn.DataParallel(nn.Linear(FEATURES, WIDTH).cuda(), patched), rows()
+def test_patched_forward_can_be_pickled(by_default):
+    model, x = nn.DataParallel(nn.Linear(FEATURES, WIDTH).cuda(), by_default), rows()
     assert_equal(pickle.loads(pickle.dumps(model.forward))(x), model(x))
 
 
-def test_with_one_device_the_source_itself_runs(patched):
+def test_with_one_device_the_source_itself_runs(by_default):
     ran = []
     net = model_with(lambda self, x: ran.append((self, threading.current_thread())) or x)
     nn.DataParallel(net, [0])(rows())

@@ -390,7 +390,7 @@ def test_what_stock_refuses_gets_the_same_exception(devices, build, call):
             call(build(), devices)
         return caught.type, str(caught.value).partition("0x")[0]
 
-    assert refusal() == dp_patch.enabled()(refusal)()
+    assert refusal() == dp_patch.enabled(mode="replicas")(refusal)()
 
 
 def test_lazy_module_runs_once_it_has_been_initialised(devices):

@@ -23,7 +23,7 @@ import dp_patch
 
 @pytest.fixture
 def skipping(devices):
-    with dp_patch.enabled(broadcast="changed"):
+    with dp_patch.enabled(mode="replicas", broadcast="changed"):
         yield devices
 
 
@@ -59,9 +59,9 @@ def test_weights_are_sent_on_every_call_by_default_and_once_if_unchanged(simulat
         return simulation.bytes_moved - before
 
     stock = moved()
-    with dp_patch.enabled():
+    with dp_patch.enabled(mode="replicas"):
         assert [moved(), moved()] == [stock, stock]
-        with dp_patch.enabled(broadcast="changed"):
+        with dp_patch.enabled(mode="replicas", broadcast="changed"):
             assert [moved(), moved()] == pytest.approx([stock, buffers], abs=300)
             net[1].weight.data[5, 5] += 1
             assert [moved(), moved()] == pytest.approx([buffers + 3 * net[1].weight.nbytes, buffers], abs=300)
@@ -165,7 +165,7 @@ def test_sign_of_zero_and_same_bits_in_another_dtype_are_seen(skipping):
 def test_change_of_memory_format_gives_the_outputs_of_stock(devices):
     def script(wrap):
         if dp_patch.is_enabled():
-            dp_patch.enable(broadcast="changed")
+            dp_patch.enable(mode="replicas", broadcast="changed")
         net = nn.Conv2d(3, 4, 2).cuda()
         model, x = wrap(net), rows(ROWS, 3, 4, 4)
         return model(x), model.to(memory_format=torch.channels_last)(x)

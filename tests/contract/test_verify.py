@@ -53,7 +53,7 @@ def centre(h):
 
 def test_batch_norm_is_named_on_replicas_and_agrees_in_an_exact_call(devices):
     net = layers(drop=nn.Dropout(), whiten=nn.BatchNorm1d(WIDTH))
-    report = verify(net, devices, "auto")
+    report = verify(net, devices, "replicas")
     assert_says(
         report, "`whiten` (BatchNorm1d): its output differs by up to", 'mode="exact"', "state: `whiten.running_mean`"
     )

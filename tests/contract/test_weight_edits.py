@@ -64,7 +64,7 @@ def test_exact_mode_is_the_remedy(devices):
 @pytest.mark.parametrize("broadcast", ["always", "changed"])
 def test_edit_that_depends_on_the_shard_warns(devices, edit, mode, broadcast):
     model = nn.DataParallel(editing(lambda weight, x: edit(weight, x.max().item())), devices)
-    with dp_patch.enabled(broadcast=broadcast), warns_once("`layer.weight`"), mode():
+    with dp_patch.enabled(mode="replicas", broadcast=broadcast), warns_once("`layer.weight`"), mode():
         model(numbered_rows())
 
 

@@ -16,6 +16,11 @@ from torch import nn
 import dp_patch
 
 
+@pytest.fixture
+def patched(by_default):
+    return by_default
+
+
 class Net(nn.Module):
     tau = 1.0
 
@@ -48,7 +53,7 @@ def test_the_models_names_are_read_set_and_deleted(devices):
         del model.tau
         return results, model(rows())
 
-    assert_like_one_device(script, devices)
+    assert_like_one_device(script, devices, mode="auto")
     with pytest.raises(AttributeError, match="config"):
         script(nn.DataParallel)
 
@@ -132,7 +137,7 @@ def test_a_checkpoint_loads_in_both_directions(devices, saved_wrapped, strict):
         assert list(state) == keys
         return result.missing_keys, result.unexpected_keys, dict(nets[1].state_dict())
 
-    assert_like_one_device(script, devices)
+    assert_like_one_device(script, devices, mode="auto")
     assert all(key.startswith("module.") for key in nn.DataParallel(Net(), devices).state_dict())
 
 

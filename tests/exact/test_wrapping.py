@@ -30,8 +30,8 @@ def is_exact(call):
     return bool(torch.allclose(call(rows()).sum(0).cpu(), torch.ones(1)))
 
 
-@pytest.mark.parametrize("mode", ["auto", "exact", "replicas"])
-def test_only_exact_mode_changes_a_plain_wrapper(mode, devices):
+@pytest.mark.parametrize("mode", ["exact", "replicas"])
+def test_the_mode_says_which_way_a_plain_wrapper_runs(mode, devices):
     model = model_with(across)
     with dp_patch.enabled(mode=mode):
         assert is_exact(nn.DataParallel(model, devices)) is (mode == "exact")

@@ -476,7 +476,7 @@ def test_hidden_states_and_dtype_on_every_call(devices):
         model = wrap(Encoder(transformers.LlamaConfig(**SIZES | {"num_hidden_layers": 2})).cuda())
         return [model(torch.randint(20, (6, 5)).cuda()) for _ in range(3)]
 
-    assert_like_one_device(script, devices)
+    assert_like_one_device(script, devices, mode="auto")
     with pytest.raises(StopIteration) if VERSION >= (5, 0) else contextlib.nullcontext():
         script(nn.DataParallel)
 

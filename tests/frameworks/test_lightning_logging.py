@@ -103,6 +103,6 @@ def test_a_dict_can_be_logged(devices, scope):
 
 
 @pytest.mark.parametrize(("value", "message"), [("text", "cannot be logged"), (torch.ones(2), "single element")])
-def test_a_bad_value_gets_lightnings_error(patched, value, message):
+def test_a_bad_value_gets_lightnings_error(by_default, value, message):
     with pytest.raises(ValueError, match=message):
         logging_script(lambda self, output, target: self.log("bad", value))(lambda **options: trainer_for(2, **options))

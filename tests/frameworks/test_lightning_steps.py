@@ -110,7 +110,7 @@ def test_the_strategy_exists_in_both_packages_only_while_enabled(devices):
 
 
 @only_2
-def test_the_strategy_works_in_a_notebook(patched, monkeypatch):
+def test_the_strategy_works_in_a_notebook(by_default, monkeypatch):
     connector = importlib.import_module("pytorch_lightning.trainer.connectors.accelerator_connector")
     monkeypatch.setattr(connector, "_IS_INTERACTIVE", True)
     assert fitted(Regression(), trainer_for(2))[2] == 3
@@ -204,7 +204,7 @@ def test_counts_are_the_whole_batchs(devices):
     assert_like_one_device(script, devices)
 
 
-def test_a_result_may_be_any_object(patched):
+def test_a_result_may_be_any_object(by_default):
     odd = object()
     assert predictions(lambda self, batch: {"odd": odd}, lambda: trainer_for(2)) == [{"odd": odd}] * 3
 
@@ -402,7 +402,7 @@ def test_no_replica_holds_memory_after_fit(devices):
 
 
 @pytest.mark.parametrize("manual", [False, True])
-def test_a_stored_output_is_whole_after_fit(patched, manual):
+def test_a_stored_output_is_whole_after_fit(by_default, manual):
     class Module(Regression):
         def training_step(self, batch, batch_idx):
             self.kept = self(batch[0])

@@ -204,7 +204,7 @@ class ModelAndTwin(RuleBasedStateMachine):
     def start(self, plan, broadcast, reads):
         self.broadcast, self.random = broadcast, torch.Generator().manual_seed(0)
         self.reads = reads  # reading merges, so some runs leave stored tensors alone until their end
-        dp_patch.enable(broadcast=broadcast)
+        dp_patch.enable(mode="replicas", broadcast=broadcast)
         self.take(Root(build(plan)), Root(build(plan)))
         models.declare_tallies(self.net)
 
@@ -410,7 +410,7 @@ class ModelAndTwin(RuleBasedStateMachine):
         was_on, self.held = dp_patch.is_enabled(), False
         dp_patch.disable()
         if action == "off and on" or not was_on:
-            dp_patch.enable(broadcast=self.broadcast)
+            dp_patch.enable(mode="replicas", broadcast=self.broadcast)
 
     def release(self):
         dp_patch.release(self.net)
@@ -435,7 +435,7 @@ def test_stateless_models_equal_stock_bit_for_bit(devices, search):
     def check(plan, ids, steps, dtype, broadcast):
         def script(wrap):
             if dp_patch.is_enabled():
-                dp_patch.enable(broadcast=broadcast)
+                dp_patch.enable(mode="replicas", broadcast=broadcast)
             net, seen = build(plan, dtype), []
             model, optimizer = wrap(net), torch.optim.SGD(net.parameters(), lr=0.01)
             for size, mode in steps:

@@ -110,7 +110,7 @@ def test_the_exception_is_the_one_stock_raises(devices, error, failing):
         return caught.type, lines[0], lines[-1]
 
     expected = outcome()
-    with dp_patch.enabled():
+    with dp_patch.enabled(mode="replicas"):
         assert outcome() == expected
 
 
@@ -174,7 +174,7 @@ class FailingOperator(TorchDispatchMode):
 
 @pytest.mark.parametrize("broadcast", ["always", "changed"])
 def test_running_out_of_memory_at_any_point_commits_all_or_nothing(patched, broadcast):
-    dp_patch.enable(broadcast=broadcast)
+    dp_patch.enable(mode="replicas", broadcast=broadcast)
     model, twin = warmed_up(patched)
     net, x = model.module, rows()
     for number in itertools.count():
@@ -253,7 +253,7 @@ def test_ctrl_c_while_replicas_run(patched, next_call):
     dp_patch.disable()
     for thread in threads:
         thread.join(PATIENCE)
-    dp_patch.enable()
+    dp_patch.enable(mode="replicas")
 
     assert not any(thread.is_alive() for thread in threads)
     assert [reference() for reference in interrupted] == [None, None]
@@ -282,7 +282,7 @@ def test_disable_during_another_threads_call(patched, enable_again, fails):
     try:
         Background(dp_patch.disable).result()
         if enable_again:
-            dp_patch.enable()
+            dp_patch.enable(mode="replicas")
     finally:
         carry_on.set()
     if fails:
@@ -297,7 +297,7 @@ def test_disable_during_another_threads_call(patched, enable_again, fails):
             thread.join(PATIENCE)
             assert not thread.is_alive()
     assert_equal([net.calls, net.level, net.features], [twin.calls, twin.level, twin.features])
-    dp_patch.enable()
+    dp_patch.enable(mode="replicas")
     assert_next_call_is_correct(model, twin)
 
 
@@ -308,7 +308,7 @@ def test_a_replica_may_itself_disable_or_release(patched, action):
     net.probe.action = on_device(1, lambda _: dp_patch.disable() if action == "disable" else dp_patch.release(net))
 
     assert_equal(Background(model, x).result(), twin(x))
-    dp_patch.enable()
+    dp_patch.enable(mode="replicas")
     assert_next_call_is_correct(model, twin)
 
 
@@ -318,7 +318,7 @@ def test_switching_on_and_off_never_breaks_calls_on_other_threads(patched):
     callers = [Background(lambda: [model(x) for _ in range(25)]) for _ in range(2)]
     while any(caller.is_alive() for caller in callers):
         dp_patch.disable()
-        dp_patch.enable()
+        dp_patch.enable(mode="replicas")
     for caller in callers:
         assert_equal(caller.result(), [expected] * 25)
 

@@ -12,7 +12,8 @@ from dp_patch.testing._unchecked import unchecked_devices
 
 @pytest.fixture(autouse=True)
 def cheap_devices():
-    with unchecked_devices(2) if torch.cuda.device_count() < 2 else torch.enable_grad(), dp_patch.enabled():
+    machine = unchecked_devices(2) if torch.cuda.device_count() < 2 else torch.enable_grad()
+    with machine, dp_patch.enabled(mode="replicas"):
         yield
 
 

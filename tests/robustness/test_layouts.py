@@ -126,7 +126,7 @@ def test_a_model_on_several_devices_gets_stocks_error(devices):
         return str(caught.value)
 
     expected = message()
-    with dp_patch.enabled():
+    with dp_patch.enabled(mode="replicas"):
         assert message() == expected
 
 

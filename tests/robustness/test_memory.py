@@ -220,7 +220,7 @@ def test_activations_die_with_the_output(patched, kind):
 @pytest.mark.parametrize("how", ["plainly", "with kept weights", "in a no_sync window"])
 @pytest.mark.usefixtures("young_objects_only")
 def test_a_dropped_model_is_freed_as_on_one_device(patched, kind, how):
-    dp_patch.enable(broadcast="changed" if how == "with kept weights" else "always")
+    dp_patch.enable(mode="replicas", broadcast="changed" if how == "with kept weights" else "always")
     x = rows()
     nn.DataParallel(Plain().cuda(), patched)(x).sum().backward()  # real devices allocate workspaces once
     before = device_memory(patched)
@@ -247,7 +247,7 @@ def test_a_dropped_model_is_freed_as_on_one_device(patched, kind, how):
 @pytest.mark.parametrize("leave", [nn.Module.cpu, dp_patch.release], ids=["cpu", "release"])
 @pytest.mark.distinct_devices
 def test_no_replica_holds_memory_once_the_model_has_left(patched, kind, leave):
-    dp_patch.enable(broadcast="changed")
+    dp_patch.enable(mode="replicas", broadcast="changed")
     x = rows()
     nn.DataParallel(Plain().cuda(), patched)(x).sum().backward()
     before = device_memory(patched[1:])

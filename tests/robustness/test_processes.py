@@ -38,9 +38,9 @@ def in_forked_child(function):
 
 
 @needs_fork
-def test_data_loader_workers_fork_between_calls(patched):
+def test_data_loader_workers_fork_between_calls(by_default):
     net = Stateful().cuda()
-    model, twin = nn.DataParallel(net, patched), twin_of(net)
+    model, twin = nn.DataParallel(net, by_default), twin_of(net)
     data = torch.randn(34, 3)
     loader = DataLoader(data, batch_size=20, num_workers=1, multiprocessing_context="fork", timeout=PATIENCE)
     for _ in range(2):
@@ -112,7 +112,7 @@ def test_a_child_recomputes_while_its_parent_does(devices):
 
 @needs_fork
 @needs_simulated_devices
-def test_a_child_switches_off_while_its_parent_switches_on(patched):
+def test_a_child_switches_off_while_its_parent_switches_on(by_default):
     switching, carry_on = threading.Event(), threading.Event()
 
     class SlowIds(list):
@@ -125,7 +125,7 @@ def test_a_child_switches_off_while_its_parent_switches_on(patched):
         dp_patch.disable()
         assert not dp_patch.is_enabled()
 
-    enabling = Background(lambda: dp_patch.enable(devices=SlowIds(patched)))
+    enabling = Background(lambda: dp_patch.enable(devices=SlowIds(by_default)))
     try:
         wait_for(switching)
         assert in_forked_child(child) == 0
@@ -141,7 +141,7 @@ def test_the_interpreter_exits_cleanly_with_idle_and_stuck_workers():
         import atexit, sys, threading
 
         atexit.register(lambda: print("at exit", model(x).shape[0], net.calls))
-        dp_patch.enable()
+        dp_patch.enable(mode="replicas")
         all_running = threading.Barrier(3)
 
         class Net(torch.nn.Linear):

@@ -51,9 +51,9 @@ def test_only_the_outermost_call_counts_whatever_the_mode(devices, mode):
     assert report.calls == 1 and report.shares == pytest.approx((0.5, 0.5))
 
 
-def test_the_option_and_its_patch_end_with_their_block(patched):
+def test_the_option_and_its_patch_end_with_their_block(by_default):
     net = layers()
-    with dp_patch.enabled(devices=patched):
+    with dp_patch.enabled(devices=by_default):
         assert inspect.signature(nn.Module.__call__) == inspect.signature(STOCK_CALL) and is_spread(net(rows()))
         with dp_patch.enabled(devices=None):
             assert nn.Module.__call__ is STOCK_CALL
