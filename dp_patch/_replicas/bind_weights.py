@@ -1,6 +1,5 @@
 """Binding the source's parameters and buffers to the replicas."""
 
-import functools
 from collections.abc import Callable, Sequence
 from itertools import compress, count
 from operator import attrgetter, not_
@@ -15,10 +14,9 @@ from dp_patch._replicas import parameter
 from dp_patch._replicas.replica_set import ReplicaSet
 from dp_patch._transport.channel import Transport
 from dp_patch._transport.copies import with_own_storage
-from dp_patch._transport.link import link
+from dp_patch._transport.link import gives_zeros_if_unused, link
 
 _requires_grad, _is_leaf = attrgetter("requires_grad"), attrgetter("is_leaf")
-_link_plainly: Callable[..., Any] = functools.partial(link, route=None, zeros_if_unused=True)
 
 
 def bind_weights(replica_set: ReplicaSet) -> None:
@@ -81,6 +79,10 @@ def _buffers(replica_set: ReplicaSet, transport: Transport) -> list[list[Tensor]
 def _is_stock(replica_set: ReplicaSet, entry: int) -> bool:
     layout = replica_set.snapshot.buffer_layout
     return replica_set.rule((layout.owners[entry], layout.names[entry])).shared
+
+
+def _link_plainly(sources: Sequence[Tensor], rows: Sequence[Sequence[Tensor]]) -> list[Sequence[Tensor]]:
+    return link(sources, rows, None, zeros_if_unused=gives_zeros_if_unused())
 
 
 def _connect(sources: Sequence[Tensor], rows: list[list[Tensor]], link_leaves: Callable[..., Any]) -> None:

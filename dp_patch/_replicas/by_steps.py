@@ -29,6 +29,7 @@ from dp_patch._replicas.replica_dicts import is_replica
 from dp_patch._replicas.replica_set import ReplicaSet, SentValue
 from dp_patch._replicas.run import run_calls, start
 from dp_patch._replicas.run.faults import warn_if_nothing_was_split
+from dp_patch._replicas.run.seeds import give_own_seeds
 from dp_patch._replicas.running import RunningReplica
 from dp_patch._replicas.scatter import describe_argument, describe_item, split
 from dp_patch._replicas.state.batch import Batch
@@ -110,6 +111,7 @@ def replicate(
     if replica_set is None:
         return wrapped(network, devices, detach)  # type: ignore[no-any-return]
     replica_set.held_by_user = replica_set.is_wanted = True
+    give_own_seeds(replica_set.devices)  # the program may run the replicas by its own means
     mirror_source(replica_set)
     bind_weights(replica_set)
     copy_attributes(replica_set)

@@ -18,7 +18,7 @@ from dp_patch._transport.copies import bytes_in, offsets_in_stock, send, send_al
 from dp_patch._transport.fingerprint import can_fingerprint
 from dp_patch._transport.held import HeldGradients
 from dp_patch._transport.kept import Kept, KeptCopies
-from dp_patch._transport.link import Route, link
+from dp_patch._transport.link import Route, gives_zeros_if_unused, link
 from dp_patch._transport.reduction import Reduction
 from dp_patch._transport.schedule import Schedules
 from dp_patch._transport.streams import is_capturing
@@ -128,11 +128,12 @@ class Transport:
         return send(sources, devices)
 
     def link_parameters(self, sources: Sequence[Tensor], rows: Sequence[Sequence[Tensor]]) -> list[Sequence[Tensor]]:
-        """For replicas: connect each device's copies to leaves. Once backward reaches any, all get a gradient."""
+        """For replicas: connect each device's copies to leaves."""
+        zeros = gives_zeros_if_unused()
         is_large = len(rows) > 1 and bytes_in(sources) > packing.ONE_BUCKET_BYTES
         if not (self.overlaps and is_large and all(map(can_fingerprint, sources))):
-            return link(sources, rows, self.route, zeros_if_unused=True)
-        reduction = Reduction(sources, [row[0].device for row in rows], self.route, zeros_if_unused=True)
+            return link(sources, rows, self.route, zeros_if_unused=zeros)
+        reduction = Reduction(sources, [row[0].device for row in rows], self.route, zeros_if_unused=zeros)
         order: list[int] = []
         linked: list[list[Tensor]] = [[] for _ in rows]
         for columns in packing.buckets_of(tuple(map(_dtype, sources)), tuple(map(_nbytes, sources))):

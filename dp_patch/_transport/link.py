@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
 from dp_patch import _torch
+from dp_patch._common import options
 from dp_patch._transport.copies import add_up, moved
 from dp_patch._transport.held import HeldGradients
 from dp_patch._transport.streams import CurrentStreams, lend_to_default_stream
@@ -105,6 +106,14 @@ def link(
     """Give ``rows`` a common graph node. Each is one device's copies of ``sources``, and device 0's comes first."""
     linked = _Link.apply(rows, route, zeros_if_unused, *sources)
     return [linked[start : start + len(sources)] for start in range(0, len(linked), len(sources))]
+
+
+def gives_zeros_if_unused() -> bool:
+    """Whether all of the replicas' weights get a gradient once backward reaches any, as in stock.
+
+    On one device an unused weight keeps None, and so an optimizer neither decays it nor moves it by its momentum.
+    """
+    return bool(options.value_of("mode") == "replicas")
 
 
 def copy_to(tensor: Tensor, devices: Sequence[torch.device]) -> Sequence[Tensor]:

@@ -179,7 +179,7 @@ def test_an_error_of_a_lone_replica_is_not_blamed_on_shards(devices):
 
 
 @pytest.mark.parametrize("wrap", [WithOwnGather, by_hand])
-@pytest.mark.parametrize("words", ON_REPLICAS)
+@pytest.mark.parametrize("words", [words for words in ON_REPLICAS if words != "none of them could be split"])
 def test_code_written_for_replicas_is_told_what_would_work(words, wrap, devices):
     make, arguments = ON_REPLICAS[words]
     in_auto, in_exact = (

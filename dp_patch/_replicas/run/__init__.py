@@ -9,6 +9,7 @@ import torch
 from dp_patch._replicas.replica_set import ReplicaSet
 from dp_patch._replicas.run import diagnosis, faults
 from dp_patch._replicas.run.jobs import Outcome, run_jobs
+from dp_patch._replicas.run.seeds import give_own_seeds
 from dp_patch._replicas.running import RunningReplica
 from dp_patch._replicas.state.batch import Batch, Shard
 
@@ -40,7 +41,11 @@ def run_calls(
     sets: Sequence[ReplicaSet],
 ) -> list[Any]:
     """A hand-written loop may mix the replicas of several ``sets`` with other callables."""
-    generators = faults.Generators(sets[0], devices) if sets and faults.Generators.are_due(sets[0]) else None
+    generators = None
+    if sets:
+        give_own_seeds(devices)
+        if faults.Generators.are_due(sets[0]):
+            generators = faults.Generators(sets[0], devices)
     try:
         outcomes = run_jobs(calls, shards, devices, running)
     except BaseException:

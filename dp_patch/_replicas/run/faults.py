@@ -1,4 +1,4 @@
-"""Two faults of replicas that stock keeps silent. Neither check waits for a device."""
+"""Two faults that stock keeps silent, and that `mode="replicas"` keeps. Neither check waits for a device."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from dp_patch import _torch
+from dp_patch._common import options
 from dp_patch._common.values import is_tensor
 from dp_patch._common.walk import TooLarge, zip_leaves
 from dp_patch._common.warnings import exact_remedy, warn_once, was_announced
@@ -17,6 +18,8 @@ _EVERY = 16  # calls
 
 def warn_if_nothing_was_split(replica_set: ReplicaSet, shards: Sequence[Any], outputs: Sequence[Any]) -> None:
     """A subclass may have split something other than tensors, or have told the replicas apart by attributes."""
+    if options.value_of("mode") != "replicas":
+        return
     if len(shards) < 2 or (replica_set.batch and replica_set.batch.splits) or any(replica_set.presets):
         return
     site = replica_set.module_layout.site(0, "forward")
@@ -44,7 +47,8 @@ class Generators:
     @staticmethod
     def are_due(replica_set: ReplicaSet) -> bool:
         """A model that has drawn nothing so far is looked at more rarely."""
-        return replica_set.log.calls <= _EVERY or replica_set.log.calls % _EVERY == 0
+        calls = replica_set.log.calls
+        return options.value_of("mode") == "replicas" and (calls <= _EVERY or calls % _EVERY == 0)
 
     def check(self) -> None:
         """After the call."""
