@@ -3,6 +3,7 @@
 import functools
 import weakref
 from collections.abc import Collection, Sequence
+from typing import Any
 
 import torch
 from torch import nn
@@ -26,6 +27,7 @@ class Record:
     Attributes:
         members: the ids of its modules, as of the last call.
         devices: those of the last call.
+        choices: what the default has found out about the model's calls.
     """
 
     def __init__(self, source: nn.Module) -> None:
@@ -34,6 +36,7 @@ class Record:
         self.channel = Channel(self.log)
         self.members: Collection[int] = ()
         self.devices: Sequence[torch.device] = ()
+        self.choices: Any = None
 
     def note_call(self, members: Collection[int], devices: Sequence[torch.device], *, is_exact: bool) -> None:
         if not is_exact and options.value_of("shares"):

@@ -19,6 +19,7 @@ LAYERS = [
     {"_api"},
     {"_verify"},
     {"_wrapper"},
+    {"_choice"},
     {"_exact", "_replicas"},
     {"_sharded", "_record"},
     {"_transport"},

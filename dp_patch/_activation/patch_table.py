@@ -12,6 +12,7 @@ import wrapt
 from torch import nn
 
 from dp_patch import _python, _record, _torch
+from dp_patch._choice import signs
 from dp_patch._common import warnings
 from dp_patch._exact import backward, checkpoints, encoders, entries, functions, recurrent, rowwise
 from dp_patch._exact.scope import current_mode, first_exact_call, inside_exact_call
@@ -192,6 +193,7 @@ TABLE = (
     Patch(When.FIRST_CALL, "torch.utils:swap_tensors", entries.swap_tensors),
     Patch(When.FIRST_CALL, _torch.BACKWARD_ENTRY, native.check_backward),
     Patch(When.FIRST_EXACT_CALL, _torch.BACKWARD_ENTRY, backward.on_one_thread_if_partial),
+    Patch(When.FIRST_EXACT_CALL, _torch.BACKWARD_ENTRY, signs.before_backward),
     # TorchScript compiles a layer's forward from its source and its globals, and fails on ours.
     Patch(When.INSIDE_EXACT_CALL, "torch.nn:TransformerEncoder.forward", encoders.forward),
     Patch(When.INSIDE_EXACT_CALL, "torch.nn:RNNBase.flatten_parameters", recurrent.flatten_parameters),

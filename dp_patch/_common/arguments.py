@@ -3,13 +3,26 @@
 import copy
 import dataclasses
 from collections.abc import Callable
+from itertools import compress
+from operator import is_not
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
-from dp_patch._common.values import fields_of, identical, is_atomic, is_container, is_tensor, items_of, rebuild
+from dp_patch._common.values import (
+    fields_of,
+    identical,
+    is_atomic,
+    is_container,
+    is_mutable,
+    is_tensor,
+    items_of,
+    keys_of,
+    put,
+    rebuild,
+)
 
 _DEEPEST = 16
 
@@ -22,6 +35,11 @@ def map_arguments(function: Callable[[Tensor], Tensor], value: Any, *, in_object
     return _Walk(function, in_objects).visit(value, 0)
 
 
+def replace_tensors(function: Callable[[Tensor], Tensor], value: Any) -> Any:
+    """:func:`map_arguments`, but it edits lists, dicts and dataclasses in place, since others may hold them."""
+    return _Walk(function, in_objects=False, in_place=True).visit(value, 0)
+
+
 def map_and_list(function: Callable[[Tensor], Tensor], value: Any) -> tuple[Any, list[tuple[Any, Any]]]:
     """:func:`map_arguments`, with a list of each tensor and container that it has replaced, and its replacement."""
     walk = _Walk(function, in_objects=False)
@@ -29,8 +47,10 @@ def map_and_list(function: Callable[[Tensor], Tensor], value: Any) -> tuple[Any,
 
 
 class _Walk:
-    def __init__(self, function: Callable[[Tensor], Tensor], in_objects: bool) -> None:
-        self._function, self._in_objects = function, in_objects
+    def __init__(self, function: Callable[[Tensor], Tensor], in_objects: bool, in_place: bool = False) -> None:
+        self._function = function
+        self._in_objects = in_objects
+        self._in_place = in_place
         self.done: dict[int, tuple[Any, Any]] = {}
 
     def visit(self, item: Any, depth: int) -> Any:
@@ -52,11 +72,15 @@ class _Walk:
         if is_container(item):
             old = items_of(item)
             new = [self.visit(member, depth) for member in old]
-            result = item if identical(old, new) else rebuild(item, new)
+            if self._in_place and is_mutable(item):
+                for key, member in compress(zip(keys_of(item), new, strict=True), map(is_not, old, new)):
+                    put(item, key, member)
+            elif not identical(old, new):
+                result = rebuild(item, new)
         if dataclasses.is_dataclass(type(item)) or (self._in_objects and _is_data_object(item)):
             for name, field in fields_of(item).items():
                 if (converted := self.visit(field, depth)) is not field:
-                    result = copy.copy(item) if result is item else result
+                    result = copy.copy(item) if result is item and not self._in_place else result
                     object.__setattr__(result, name, converted)
         return result
 

@@ -18,3 +18,4 @@ class CallLog:
     tallies: dict[Hashable, int] = field(default_factory=dict)  # the multiply-adds of calls that were watched once
     # (module path, attribute) -> (rule, reason)
     rows: dict[tuple[str, str], tuple[str, str]] = field(default_factory=dict)
+    ways: dict[Hashable, tuple[str, str, str]] = field(default_factory=dict)  # by kind of call: its name, its way, why

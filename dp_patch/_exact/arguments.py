@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from dp_patch import _torch
-from dp_patch._common.arguments import map_and_list, map_arguments, tensors_among
+from dp_patch._common.arguments import map_and_list, map_arguments, replace_tensors, tensors_among
 from dp_patch._common.placement import Placement
 from dp_patch._common.values import (
     MISSING,
@@ -21,7 +21,14 @@ from dp_patch._common.values import (
     items_of,
     keys_of,
 )
-from dp_patch._sharded.tensor import map_operands, operands_in
+from dp_patch._sharded.tensor import (
+    has_stand_in,
+    is_stand_in,
+    map_operands,
+    operands_in,
+    plain_tensors_of,
+    whole_with_attributes,
+)
 
 _DEVICE_MISMATCH = re.compile(r"device|should be the same|cpu", re.IGNORECASE)
 _IN_PLACE = re.compile(r"__setitem__|__set__|__i(?!nt|nvert|ndex|ter)\w+__|\w*[^_]_")
@@ -78,19 +85,39 @@ def _pass_edits_on(original: Any, copy: Any, before: tuple[Any, ...], originals:
             object.__setattr__(original, name, originals.get(id(value), value))
 
 
+def edited_by(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[torch.Tensor]:
+    """The operands that an operator edits, as far as torch's way of naming things tells."""
+    edits_first = kwargs.get("inplace") or _IN_PLACE.fullmatch(getattr(function, "__name__", "").partition(".")[0])
+    return operands_in((args[:1] if edits_first else (), kwargs.get("out")))
+
+
 def host_operands_moved(
     error: RuntimeError, function: Any, args: Sequence[Any], kwargs: dict[str, Any]
 ) -> tuple[Sequence[Any], dict[str, Any]] | None:
     """The arguments for a second try, if the operator failed because some are on the CPU and some are not."""
     operands = operands_in((args, kwargs))
     device = next((tensor.device for tensor in operands if not tensor.is_cpu), None)
-    edits_first = _IN_PLACE.fullmatch(getattr(function, "__name__", ""))
-    edited = operands_in((args[:1] if edits_first else (), kwargs.get("out")))
     if device is None or not _DEVICE_MISMATCH.search(str(error)) or not any(tensor.is_cpu for tensor in operands):
         return None
-    if any(tensor.is_cpu for tensor in edited):  # the edit would go to a copy
+    if any(tensor.is_cpu for tensor in edited_by(function, args, kwargs)):  # the edit would go to a copy
         return None
     return map_operands(lambda tensor: tensor.to(device) if tensor.is_cpu else tensor, (args, kwargs))  # type: ignore[no-any-return]
+
+
+def plain_outputs(output: Any) -> Any:
+    """The output with plain tensors. One from which another was computed stays spread, to be differentiated against."""
+    tensors = tensors_among(output)
+
+    def plain(tensor: torch.Tensor) -> torch.Tensor:
+        if not is_stand_in(tensor):
+            return tensor
+        if tensor._parts.is_in_graph and tensor._parts.requires_grad:
+            others = [part for other in tensors if other is not tensor for part in plain_tensors_of(other)]
+            if _torch.depends_on(others, tensor._parts.tensors):
+                return tensor
+        return whole_with_attributes(tensor)
+
+    return replace_tensors(plain, output) if has_stand_in(tensors) else output
 
 
 def to_output_device(output: Any, placement: Placement) -> Any:

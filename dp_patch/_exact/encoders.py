@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from dp_patch import _torch
-from dp_patch._exact.scope import current_mode
+from dp_patch._exact.scope import current_mode, paused
 
 
 def forward(
@@ -30,7 +30,9 @@ def forward(
     if padding is None or not (may_differ and current_mode()):
         return wrapped(encoder, src, mask, padding, *args, **kwargs)
     is_padded = padding.bool()
-    if not _drops_padding(wrapped, encoder, src) or (is_padded[:, :-1] & ~is_padded[:, 1:]).any():
+    with paused():  # which keeps the call exact: a watched replica would not drop the padding either
+        keeps_padding = not _drops_padding(wrapped, encoder, src) or (is_padded[:, :-1] & ~is_padded[:, 1:]).any()
+    if keeps_padding:
         return wrapped(encoder, src, mask, padding, *args, **kwargs)
     output = wrapped(_with_layers(encoder, encoder.layers), src, mask, padding, *args, **kwargs)
     output = output.masked_fill(is_padded[..., None], 0)

@@ -150,9 +150,9 @@ class WorkLog:
             source = self._source()
             self._paths = {id(module): path for path, module in source.named_modules()} if source is not None else {}
         path = next((self._paths[id(inner)] for inner in _torch.running_modules() if id(inner) in self._paths), "")
-        return path, _name_of(operator)
+        return path, name_of(operator)
 
 
-def _name_of(operator: object) -> str:
+def name_of(operator: object) -> str:
     name = getattr(operator, "__name__", str(operator))
-    return _name_of(operator.__self__) if name in ("__get__", "__set__") else name  # type: ignore[attr-defined]
+    return name_of(operator.__self__) if name in ("__get__", "__set__") else name  # type: ignore[attr-defined]

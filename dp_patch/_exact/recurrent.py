@@ -13,5 +13,5 @@ def flatten_parameters(wrapped: Callable[[nn.RNNBase], None], layer: nn.RNNBase,
     scope = current_scope()
     if not isinstance(scope, CallScope):
         return wrapped(layer)
-    with paused(), scope.weights.moving(_torch.flat_weights_of(layer)):
+    with paused(changes_no_value=True), scope.weights.moving(_torch.flat_weights_of(layer)):
         return wrapped(layer)

@@ -48,6 +48,8 @@ class CallScope(Scope):
         self.from_weights = self._derived.from_weights
         self._copies, self._generators, self._new = Copies(), Generators(), NewTensors(splitter.devices[0])
         self._made: dict[Hashable, Any] = {}
+        self.dispatch: Callable[..., Any] = dispatch.run  # whoever judges the call comes in between
+        self.has_run_unseen_code = False
         self._entries: list[None] = []  # one for each thread that is inside
         self.obstacles: dict[str, tuple[str, str]] = {}
 
@@ -181,12 +183,12 @@ class ExactMode(TorchFunctionMode):
         if self.is_paused:
             return func(*args, **kwargs)
         try:
-            return dispatch.run(func, types, args, kwargs, self.scope)
+            return self.scope.dispatch(func, types, args, kwargs, self.scope)
         except RuntimeError as error:
             moved = self.scope.moves_host_tensors and arguments.host_operands_moved(error, func, args, kwargs)
             if not moved:
                 raise
-        return dispatch.run(func, types, *moved, self.scope)
+        return self.scope.dispatch(func, types, *moved, self.scope)
 
 
 def current_mode() -> ExactMode | None:
@@ -220,12 +222,13 @@ def as_in_forward(streams: CurrentStreams) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def paused() -> Iterator[None]:
+def paused(*, changes_no_value: bool = False) -> Iterator[None]:
     """Leave this thread's plain tensors alone."""
     modes = [mode for mode in _torch.function_modes() if type(mode) is ExactMode and not mode.is_paused]
     try:
         for mode in modes:
             mode.is_paused = True
+            mode.scope.has_run_unseen_code |= not changes_no_value
         yield
     finally:
         for mode in modes:

@@ -19,7 +19,14 @@ from dp_patch._replicas.write_back import record_baseline, write_back
 
 
 @advising(EXACT_REMEDY)
-def call(source: nn.Module, function: Callable[..., Any] | None, args: Any, kwargs: Any, placement: Placement) -> Any:
+def call(
+    source: nn.Module,
+    function: Callable[..., Any] | None,
+    args: Any,
+    kwargs: Any,
+    placement: Placement,
+    run: Callable[..., Any] = run,
+) -> Any:
     """``function(replica, *args, **kwargs)`` for each shard. Without a function, the replica is called."""
     shards, batch = scatter(source, args, kwargs, placement)
     with pool_of(source).borrow(source, batch, placement) as replica_set:  # on an error, drops their writes

@@ -73,6 +73,7 @@ class ReplicaSet:
         runs: how many forwards were written back. Hand-written loops may run the same replicas again and again.
         is_wanted: the caller may run them again.
         aliased: the ids of source tensors that an attribute refers to.
+        known_axes: where a judged call has shown that what the forward writes has the batch, so nothing is guessed.
     """
 
     snapshot: Snapshot
@@ -93,6 +94,7 @@ class ReplicaSet:
     attributes: dict[Key, SentValue] = field(default_factory=dict)
     buffers: dict[Key, SentValue] = field(default_factory=dict)
     aliased: set[int] = field(default_factory=set)
+    known_axes: dict[Key, dict[Any, int | None]] = field(default_factory=dict)
     frozen: list[int] = field(default_factory=list)  # places among the parameters
     parameter_versions: list[list[int]] = field(default_factory=list)
     buffer_versions: list[list[int]] = field(default_factory=list)

@@ -98,9 +98,7 @@ def _plan(
     full = [path for path, count in counts.items() if count == devices]
     # Beside a lone row, equal rows are taken for a batch unless there is exactly one for each device.
     is_short = any(1 < count < devices for count in counts.values())
-    tables = {
-        path for path in full if (is_short or rows[path] == devices) and _is_repeated(tensors[path], devices, dim)
-    }
+    tables = {path for path in full if (is_short or rows[path] == devices) and is_repeated(tensors[path], devices, dim)}
     tables = tables if len(tables) == len(full) else set()
     longer = {path: count for path, count in counts.items() if rows[path] > 1 and path not in tables}
     if len(set(longer.values())) > 1:
@@ -115,8 +113,8 @@ def _plan(
     return shards, repeated | {path: tensors[path].narrow(dim, 0, rows[path] // devices * shards) for path in tables}
 
 
-def _is_repeated(tensor: Tensor, times: int, dim: int) -> bool:
-    """Whether it is one table, once for each device. Only a short batch asks this, so it may wait for the device."""
+def is_repeated(tensor: Tensor, times: int, dim: int) -> bool:
+    """Whether it is one table, once for each device. It waits for the device."""
     if tensor.shape[dim] % times:
         return False
     first, *others = tensor.detach().chunk(times, dim)

@@ -150,7 +150,7 @@ def _newest_of(spread: Sequence[Parts], tensors: Sequence[Any]) -> int | None:
 def _decide(function: Any, rule: Rule, arguments: Any, scope: Scope, newest: int | None) -> _Decision:
     """Ask the rule, which sees only what is in the key."""
     (args, kwargs), operands = describe(arguments, scope.from_weights)
-    kwargs = _in_known_words(kwargs, rule)
+    kwargs = in_known_words(kwargs, rule)
     if not kwargs.keys() <= rule.positions.keys():
         return _Decision(is_known=False)
     operation = Operation(function, rule, (args, kwargs), operands, scope.splitter, newest)
@@ -204,7 +204,7 @@ def _slots_in(described: Any) -> list[int]:
     return [operand.slot for operand in find(described, Operand)]
 
 
-def _in_known_words(kwargs: dict[str, Any], rule: Rule) -> dict[str, Any]:
+def in_known_words(kwargs: dict[str, Any], rule: Rule) -> dict[str, Any]:
     def known(name: str) -> str:
         synonym = _SYNONYMS.get(name, name)
         return synonym if name not in rule.positions and synonym in rule.positions and synonym not in kwargs else name

@@ -87,7 +87,7 @@ def check_backward(wrapped: Callable[..., Any], /, outputs: Any, seeds: Any, *ar
         outputs, seeds = map_operands(whole_of, (outputs, seeds))
         if inputs := args[2] if len(args) > 2 else kwargs.get("inputs"):
             reached = [leaf for leaf in _torch.leaves_behind(outputs) if id(leaf) in _guarded] if _guarded else []
-            if has_stand_in(inputs) or any(_torch.depends_on(whole_of(leaf), inputs) for leaf in reached):
+            if has_stand_in(inputs) or any(_torch.depends_on([whole_of(leaf)], inputs) for leaf in reached):
                 _refuse(_NATIVE_CODE.format("an operator"))
     return wrapped(outputs, seeds, *args, **kwargs)
 

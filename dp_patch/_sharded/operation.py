@@ -16,12 +16,14 @@ from dp_patch._sharded.plans import (
     Copies,
     Finish,
     NoRule,
+    OnHost,
     OnParts,
     OwnParts,
     PerPart,
     Plan,
     Rows,
     Sharing,
+    row_by_row,
 )
 from dp_patch._sharded.splitting import Splitter
 
@@ -214,7 +216,7 @@ class Operation:
     def copies(self, operand: Operand, partition: Partition) -> PerPart:
         """All of an operand for each part."""
         if operand.is_cpu and not (operand.ndim and operand.shape.numel()):  # a number, or a placeholder
-            return Computed(lambda call: [call[operand]] * len(partition.ranks))
+            return OnHost(operand.slot, len(partition.ranks))
         if operand.layout is None and operand.is_dense and operand.device == partition.device_0:
             return Copies(operand.slot, partition, self.rule.autocasts)
         return Computed(lambda call: call.copies(call[operand], partition, self.rule.autocasts))
@@ -231,4 +233,5 @@ class Operation:
         def edited(results: list[Any], call: Call) -> Any:
             return None if results[0] is None else call[target]
 
-        return self.on_parts(sharing.partition, Assemble(*sharing) if target is None else edited)
+        assemble = Assemble(*sharing)
+        return self.on_parts(sharing.partition, assemble if target is None else row_by_row(edited, assemble.row_axes))

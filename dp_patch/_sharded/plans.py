@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -92,6 +92,19 @@ class Call:
 # It holds no tensor, and runs for every call whose arguments have the same description.
 Plan = Callable[[Call], Any]
 Finish = Callable[[list[Any], Call], Any]  # makes the result from those of the parts
+Marked = TypeVar("Marked", Plan, Finish)
+# The axis on which each result has the rows, or one axis for all. None if a row may depend on others or on its place.
+RowAxes = tuple[int, ...] | None
+
+
+def row_by_row(plan: Marked, axes: RowAxes) -> Marked:
+    """Mark a plan or a :data:`Finish` that leaves each row to itself. Without this mark, none is taken to do so."""
+    plan.row_axes = axes  # type: ignore[attr-defined]
+    return plan
+
+
+def row_axes_of(plan: Plan | Finish) -> RowAxes:
+    return getattr(plan, "row_axes", None)
 
 
 def then(plan: Plan, function: Callable[[Any], Any]) -> Plan:
@@ -109,6 +122,11 @@ class PerPart:
     def values(self, call: Call) -> Sequence[Any]:
         raise NotImplementedError
 
+    @property
+    def is_local(self) -> bool:
+        """Whether it tells a part nothing of the other parts, or of its place among them."""
+        return False
+
 
 @dataclass(slots=True)
 class Listed(PerPart):
@@ -118,6 +136,22 @@ class Listed(PerPart):
 
     def values(self, call: Call) -> Sequence[Any]:
         return self.items
+
+    @property
+    def is_local(self) -> bool:
+        return all(item is self.items[0] for item in self.items)
+
+
+@dataclass(slots=True)
+class OnHost(PerPart):
+    """A CPU tensor that serves as a number, which every device can read."""
+
+    slot: int
+    count: int
+    is_local = True
+
+    def values(self, call: Call) -> Sequence[Any]:
+        return [call.tensors[self.slot]] * self.count
 
 
 @dataclass(slots=True)
@@ -133,6 +167,7 @@ class OwnParts(PerPart):
     """The parts of a spread operand, where they lie."""
 
     slot: int
+    is_local = True
 
     def values(self, call: Call) -> Sequence[Any]:
         return call.tensors[self.slot]._parts.use()  # type: ignore[no-any-return]
@@ -157,6 +192,7 @@ class Copies(PerPart):
     slot: int
     partition: Partition
     is_cast: bool
+    is_local = True
 
     def values(self, call: Call) -> Sequence[Any]:
         return self.partition.by_part(call.scope.copies(call.tensors[self.slot], self.partition, self.is_cast))
@@ -171,6 +207,10 @@ class _Zipped(PerPart):
 
     def values(self, call: Call) -> Sequence[Any]:
         return list(map(self.kind, zip(*[column.values(call) for column in self.columns], strict=True)))
+
+    @property
+    def is_local(self) -> bool:
+        return all(column.is_local for column in self.columns)
 
 
 def _column(argument: Any, count: int) -> PerPart:
@@ -202,6 +242,7 @@ class OnParts:
         "_partition",
         "_target",
         "moves_no_rows",
+        "row_axes",
     )
 
     def __init__(
@@ -221,6 +262,7 @@ class OnParts:
         self._own = [(place, column.slot) for place, column in columns if type(column) is OwnParts]
         self._fetched = [(place, column.values) for place, column in columns if type(column) not in (Listed, OwnParts)]
         self.moves_no_rows = all(type(column) in (Listed, OwnParts, Copies) for _, column in columns)
+        self.row_axes = row_axes_of(finish) if all(column.is_local for _, column in columns) else None
         self._partition, self._finish, self._draws, self._target = partition, finish, draws, target
 
     def __call__(self, call: Call) -> Any:
@@ -273,6 +315,10 @@ class Assemble:
     def __init__(self, axis: int, partition: Partition) -> None:
         self._axis, self._partition = axis, partition
         self._last: tuple[Any, Any] = None, None  # how the parts looked when they last needed no copy, and their layout
+
+    @property
+    def row_axes(self) -> RowAxes:
+        return None if self._axis == SUMMED else (self._axis,)
 
     def __call__(self, results: Sequence[Any], call: Call) -> Any:
         first, axis, partition = results[0], self._axis, self._partition

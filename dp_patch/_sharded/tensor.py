@@ -62,7 +62,7 @@ class StandIn(Tensor):
     @functools.cache
     def attribute_for_compiler(cls) -> str:
         """The name under which compiled code finds the whole tensor. It is added once the compiler is loaded."""
-        cls._compiler_input = property(_torch.never_compiled(_whole_with_attributes))  # type: ignore[attr-defined]
+        cls._compiler_input = property(_torch.never_compiled(whole_with_attributes))  # type: ignore[attr-defined]
         return "_compiler_input"
 
     @property
@@ -199,7 +199,7 @@ def _whole_if_unasked(tensor: StandIn) -> Tensor:
     return tensor if _torch.subclasses_are_asked() else whole_of(tensor)
 
 
-def _whole_with_attributes(tensor: StandIn) -> Tensor:
+def whole_with_attributes(tensor: StandIn) -> Tensor:
     whole: Tensor = whole_of(tensor)
     vars(whole).update(attributes_of(tensor))
     return whole

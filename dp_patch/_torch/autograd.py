@@ -1,5 +1,6 @@
 """The backward engine, ``autograd.Function``, checkpoints, and where gradients are kept."""
 
+import collections
 import contextlib
 import functools
 import inspect
@@ -82,24 +83,33 @@ def leaves_behind(roots: Sequence[Tensor]) -> list[Tensor]:
     return [node.variable for node in _nodes_behind(roots) if hasattr(node, "variable")]
 
 
-def depends_on(tensor: Tensor, others: Sequence[Any]) -> bool:
-    """Whether a gradient of the tensor would flow on to one of these tensors or graph edges."""
-    nodes = _nodes_behind([tensor])
-    leaves = {id(tensor), *(id(node.variable) for node in nodes if hasattr(node, "variable"))}
-    return any(id(other) in leaves or _node_of(other) in nodes for other in others)
+def depends_on(roots: Sequence[Tensor], others: Sequence[Any]) -> bool:
+    """Whether a gradient of the roots would flow on to one of these tensors or graph edges."""
+    keys, nodes = set(map(id, others)), set(map(_node_of, others))
+    behind = (node in nodes or id(getattr(node, "variable", None)) in keys for node in _nodes_behind(roots))
+    return not keys.isdisjoint(map(id, roots)) or any(behind)
+
+
+def saved_divisor(node: Any) -> Any:
+    """What the node of a division has divided by. None once a backward has freed that."""
+    try:
+        return node._saved_other
+    except (AttributeError, RuntimeError):
+        return None
 
 
 def _node_of(tensor_or_edge: Any) -> Any:
     return tensor_or_edge.grad_fn if isinstance(tensor_or_edge, Tensor) else tensor_or_edge.node
 
 
-def _nodes_behind(roots: Sequence[Any]) -> set[Any]:
-    pending, seen = list(map(_node_of, roots)), set()
+def _nodes_behind(roots: Sequence[Any]) -> Iterator[Any]:
+    """The nearest first."""
+    pending, seen = collections.deque(map(_node_of, roots)), set()
     while pending:
-        if (node := pending.pop()) is not None and node not in seen:
+        if (node := pending.popleft()) is not None and node not in seen:
             seen.add(node)
+            yield node
             pending += [earlier for earlier, _ in node.next_functions]
-    return seen
 
 
 # Called with the frame of each checkpoint that is not reentrant, to make the hooks for what it saves.
@@ -142,6 +152,16 @@ def outside_saved_tensor_hooks() -> Iterator[None]:
             _C._autograd._pop_saved_tensors_default_hooks()
             stack.callback(_C._autograd._push_saved_tensors_default_hooks, *pair)
         yield
+
+
+def has_saved_tensor_hooks() -> bool:
+    if _top_hooks is not None:
+        return _top_hooks(True) is not None
+    try:
+        with torch.autograd.graph.disable_saved_tensors_hooks(""):  # which refuses while there are any
+            return False
+    except RuntimeError:
+        return True
 
 
 def checkpoint_frame_of(unpack: Any) -> Any:

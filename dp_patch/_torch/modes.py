@@ -13,6 +13,7 @@ _C: Any = torch._C
 natively: Callable[[], contextlib.AbstractContextManager[Any]] = _C.DisableTorchFunction
 asking_subclasses: Callable[[], contextlib.AbstractContextManager[Any]] = _C._EnableTorchFunction
 above_autograd = torch.overrides.enable_reentrant_dispatch
+SET_GRAD_MODE = _C._set_grad_enabled  # which a function mode sees, as if it were an operator
 DispatchMode: Any = _python_dispatch.TorchDispatchMode
 outside_dispatch_modes: Callable[[], contextlib.AbstractContextManager[Any]] = _python_dispatch._disable_current_modes
 
@@ -95,6 +96,12 @@ def keep_function_modes(kept: Sequence[object]) -> None:
     for mode in function_modes():
         if mode not in kept:
             remove_function_mode(mode)
+
+
+def modes_of_the_program() -> list[Any]:
+    """This thread's function and dispatch modes, without the one behind ``set_default_device``."""
+    modes = [mode for mode in function_modes() if type(mode) is not _device.DeviceContext]
+    return modes + _python_dispatch._get_current_dispatch_mode_stack() if _C._len_torch_dispatch_stack() else modes
 
 
 def default_device() -> torch.device | None:

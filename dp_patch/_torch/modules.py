@@ -1,5 +1,6 @@
 """A module's private tables, and the parts of ``torch.nn.parallel`` that have no public name."""
 
+import operator
 import sys
 from collections.abc import Iterator, Sequence
 from types import FunctionType
@@ -31,6 +32,9 @@ FORWARD_HOOKS = ("_forward_hooks", "_forward_pre_hooks")
 HOOKS = tuple(name for name, value in vars(nn.Module()).items() if "_hooks" in name and isinstance(value, dict))
 # An RNN derives these from its own weights, so they describe one device only.
 FLAT_WEIGHTS = frozenset({"_flat_weights", "_flat_weights_names", "_flat_weight_refs"})
+# What `flatten_parameters()` calls. It moves the weights, and changes no value.
+RNN_FLATTENING = frozenset({Tensor.data_ptr, torch._use_cudnn_rnn_flatten_weight, torch._cudnn_rnn_flatten_weight})
+
 _PARALLEL = "torch.nn.parallel.data_parallel"
 # Programs rebind the name, in any of its places, to a subclass of their own.
 DataParallel: Any = next(
@@ -103,6 +107,14 @@ def script_attributes(module: Any) -> dict[str, Any]:
 def has_old_backward_hook(module: nn.Module) -> bool:
     """Whether it has one from ``register_backward_hook``, which hangs on the last graph node of its forward."""
     return bool(module._backward_hooks) and not module._is_full_backward_hook
+
+
+_CALL_HOOKS = (*FORWARD_HOOKS, "_backward_hooks", "_backward_pre_hooks")
+call_hooks_of = operator.attrgetter(*_CALL_HOOKS)
+
+
+def global_call_hooks() -> list[dict[int, Any]]:
+    return [getattr(nn.modules.module, f"_global{name}") for name in _CALL_HOOKS]
 
 
 def serves_module_hook(hook: object) -> bool:

@@ -1,7 +1,9 @@
 """A tensor's version counter, memory and owners, and tensors that have no memory."""
 
 import contextlib
+import functools
 import operator
+import weakref
 from collections.abc import Callable, Sequence
 from itertools import compress
 from typing import Any
@@ -77,6 +79,29 @@ def count_owners(tensor: Tensor) -> int:
         return int(tensor._use_count())
     # torch 2.1 does not tell. In those releases the count is the first field after the vtable pointer.
     return _python.second_word_at(tensor._cdata)
+
+
+def count_holders(reference: Callable[[], Any]) -> int:
+    """How many variables and containers hold the tensor behind a weak reference. Graphs and views do not count."""
+    count, is_owned_natively = _references_to(reference)
+    return count - _references_without_holders()[is_owned_natively]
+
+
+def _references_to(reference: Callable[[], Any]) -> tuple[int, bool]:
+    tensor = reference()
+    _C._TensorBase._fix_weakref(tensor)  # older releases pass an object that only C++ holds back to Python by this
+    return _python.count_references(tensor), _C._TensorBase._use_count(tensor) > 1
+
+
+@functools.cache
+def _references_without_holders() -> tuple[int, int]:
+    """For a tensor alone, and for one that C++ owns too. Some releases then count one reference more."""
+    with torch.inference_mode(False):
+        tensors = [torch.zeros(1, device="cpu"), torch.zeros(1, device="cpu")]
+        tensors.append(tensors[1].view(1))
+    references = list(map(weakref.ref, tensors[:2]))
+    alone, owned = (_references_to(reference)[0] - 1 for reference in references)
+    return alone, owned
 
 
 def is_uninitialized(kind: type) -> bool:

@@ -9,6 +9,7 @@ from typing import Any, TypeAlias
 from torch import nn
 
 from dp_patch import _torch
+from dp_patch._choice import choose
 from dp_patch._common import options
 from dp_patch._common.arguments import map_arguments
 from dp_patch._common.placement import Placement, check_devices
@@ -36,7 +37,7 @@ _last_stock_steps: list[Any] = []
 # What a framework runs in place of a wrapper's forward. It must not refer to that wrapper.
 Driver = Callable[[Wrapper, tuple[Any, ...], dict[str, Any]], Any]
 # Gets the arguments of `run_forward` before each call.
-Observer = Callable[[Wrapper, tuple[Any, ...], dict[str, Any], bool], None]
+Observer = Callable[[Wrapper, tuple[Any, ...], dict[str, Any], bool | None], None]
 _drivers: weakref.WeakKeyDictionary[nn.Module, Driver] = weakref.WeakKeyDictionary()
 _observers: list[Observer] = []
 
@@ -79,7 +80,8 @@ def _forward(wrapped: Callable[..., Any], wrapper: Wrapper, args: tuple[Any, ...
         return run_forward(wrapper, args, kwargs, exactly=_wants_exact())
 
 
-def run_forward(wrapper: Wrapper, args: tuple[Any, ...], kwargs: dict[str, Any], *, exactly: bool) -> Any:
+def run_forward(wrapper: Wrapper, args: tuple[Any, ...], kwargs: dict[str, Any], *, exactly: bool | None) -> Any:
+    """With ``exactly=None``, the default chooses the way."""
     model = wrapper.module
     if _torch.is_recorded(model):
         return one_device.record(wrapper, args, kwargs)
@@ -93,7 +95,9 @@ def run_forward(wrapper: Wrapper, args: tuple[Any, ...], kwargs: dict[str, Any],
         observer(wrapper, args, kwargs, exactly)
     if exactly and not is_written_for_replicas(wrapper):
         return _forward_exactly(model, args, kwargs, placement)
-    if _has_stock_steps(wrapper):
+    if _are_steps_stock() and not is_written_for_replicas(wrapper):
+        if exactly is None:
+            return choose.call(model, args, kwargs, placement)
         return call_on_replicas(model, None, args, kwargs, placement)
     with (
         advising(exact_remedy() if is_written_for_replicas(wrapper) else EXACT_REMEDY),
@@ -116,12 +120,14 @@ def data_parallel(
     if not isinstance(module, nn.Module):
         with needing_a_module(module):
             return wrapped(module, inputs, device_ids, output_device, dim, module_kwargs)
-    ids = (_torch.all_device_ids() if device_ids is None else device_ids) if _wants_exact() else None
-    if not ids or len(ids) < 2 or is_replica(module):
+    exactly, ids = _wants_exact(), _torch.all_device_ids() if device_ids is None else device_ids
+    on_replicas = exactly is False or (exactly is None and not _are_steps_stock())
+    if on_replicas or not ids or len(ids) < 2 or is_replica(module):
         with advising(EXACT_REMEDY):
             return wrapped(module, inputs, device_ids, output_device, dim, module_kwargs)
     placement = Placement(tuple(_torch.devices_of(ids)), dim, output_device)
-    return _forward_exactly(module, as_arguments(inputs), module_kwargs or {}, placement)
+    run = _forward_exactly if exactly else choose.call
+    return run(module, as_arguments(inputs), module_kwargs or {}, placement)
 
 
 def as_arguments(inputs: Any) -> tuple[Any, ...]:
@@ -199,7 +205,7 @@ def _suits_stock(wrapper: Wrapper, model: nn.Module) -> bool:
     return is_there and wrapper.device_ids[0] in (device.index, device)
 
 
-def _has_stock_steps(wrapper: Wrapper) -> bool:
+def _are_steps_stock() -> bool:
     """Whether scatter, replicate, parallel_apply and gather are all torch's, so nobody expects to see them called."""
     steps = [vars(_torch.DataParallel)[name] for name in _STEPS]
     steps += map(vars(_torch.parallel_module("data_parallel")).get, _FUNCTIONS)
@@ -208,11 +214,18 @@ def _has_stock_steps(wrapper: Wrapper) -> bool:
         if not all(_torch.is_stock(without_our_wrapper(step)) for step in steps):
             return False
         _last_stock_steps[:] = steps
-    return not is_written_for_replicas(wrapper)
+    return True
 
 
-def _wants_exact() -> bool:
-    return current_replica() is None and (options.value_of("mode") == "exact" or current_mode() is not None)
+def _wants_exact() -> bool | None:
+    """A call inside another goes the same way. None leaves it to the default."""
+    if current_replica() is not None:
+        return False
+    return True if current_mode() is not None else exactly_by_mode()
+
+
+def exactly_by_mode() -> bool | None:
+    return {"exact": True, "replicas": False}.get(options.value_of("mode"))
 
 
 def _forward_exactly(module: nn.Module, args: Any, kwargs: Any, placement: Placement) -> Any:

@@ -67,6 +67,7 @@ class Report:
     _exact_calls: int = 0
     unshared: tuple[Unshared, ...] = ()
     _work: float = 0
+    _ways: tuple[_Line, ...] = ()
 
     def __iter__(self) -> Iterator[Row]:
         return iter(self.rows)
@@ -86,6 +87,7 @@ class Report:
             f"{self.title}: {self.calls} calls, {', '.join(ways)}; "
             f"{_size(self.bytes_sent)} of weights sent, {_size(self.bytes_skipped)} skipped"
         ]
+        lines += _table(("kind of call", "runs", "why"), self._ways, _MOST_PLACES, None)
         if has_replicas:
             lines += self._attribute_lines() or ["No attribute was written or translated."]
         if self._exact_calls:
@@ -107,7 +109,8 @@ class Report:
             for (pattern, rule, reason), names in alike.items()
             for name in ([f"{pattern} ({len(names)})"] if len(names) > 3 else names)
         ]
-        return _table(("attribute", "rule", "why"), lines, _MOST_ROWS if self._exact_calls else 21, "rows")
+        most = (_MOST_ROWS if self._exact_calls else 21) - 6 * bool(self._ways)
+        return _table(("attribute", "rule", "why"), lines, most, "rows")
 
 
 def report_of(logs: Iterable[CallLog], title: str | None = None, prefixes: Iterable[str] | None = None) -> Report:
@@ -150,6 +153,7 @@ def report_of(logs: Iterable[CallLog], title: str | None = None, prefixes: Itera
         exact_calls,
         tuple(sorted(unshared, key=lambda place: -place.multiply_adds)),
         work.total(),
+        tuple((_joined(prefix, kind), *rest) for log, prefix in named for kind, *rest in list(log.ways.values())),
     )
 
 
@@ -175,7 +179,7 @@ def _largest(places: Iterable[Gather | Unshared], describe: Callable[[int], str]
     return [line for _, line in sorted(lines, key=lambda pair: -pair[0])]
 
 
-def _table(heading: _Line, rows: Sequence[_Line], most: int, field: str) -> list[str]:
+def _table(heading: _Line, rows: Sequence[_Line], most: int, field: str | None) -> list[str]:
     """The lines of a table, or none without rows. What does not fit is left to the report's ``field``."""
     if not rows:
         return []
@@ -186,7 +190,9 @@ def _table(heading: _Line, rows: Sequence[_Line], most: int, field: str) -> list
     first_width, second_width = (max(len(line[column]) for line in shown) for column in (0, 1))
     lines = [f"{name:{first_width}}  {second:{second_width}}  {third}" for name, second, third in shown]
     lines = [line if len(line) <= _WIDEST_LINE else f"{line[: _WIDEST_LINE - 3]}..." for line in lines]
-    return lines + [f"... and {len(rows) - most} more, in .{field}"] * (len(rows) > most)
+    if len(rows) > most:
+        lines.append(f"... and {len(rows) - most} more" + (f", in .{field}" if field else ""))
+    return lines
 
 
 def _size(count: float) -> str:

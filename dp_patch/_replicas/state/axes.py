@@ -28,6 +28,13 @@ class Axes:
         shapes = {path: tuple(tensor.shape) for path, tensor in tensors_in(value).items() if not tensor.is_nested}
         self.fixed = {path: shape for path, shape in shapes.items() if shape != self.produced.get(path)}
 
+    def note_known(self, path: Path, axis: int | None) -> int | None:
+        """In place of :meth:`judge`, where a judged call has shown the axis."""
+        self.known.pop(path, None)
+        if axis is not None:
+            self.known[path] = axis
+        return axis
+
     def judge(self, path: Path, parts: Sequence[Tensor], batch: Batch, rule: Rule, site: Site) -> int | None:
         """The axis along which to concatenate these tensors, if any."""
         if parts[0].is_nested or parts[-1].is_nested:  # which have no shape

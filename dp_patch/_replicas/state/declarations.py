@@ -1,7 +1,7 @@
 """Recording declared rules, and finding the ones that apply to a module."""
 
 import weakref
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 
 from torch import nn
 
@@ -43,6 +43,13 @@ def declare(module_or_class: nn.Module | type[nn.Module], /, **rules: str | Spli
                 own = module_data.holder_of(module).data
                 (own.declared if module is target else own.inherited).update(parsed)
         module_data.announce_change()
+
+
+def has_declarations(modules: Collection[nn.Module]) -> bool:
+    """The rules that adapters provide do not count."""
+    if any(own and (own.declared or own.inherited) for own in map(module_data.find_data, modules)):
+        return True
+    return any(rules and any(isinstance(module, kind) for module in modules) for kind, rules in list(_by_class.items()))
 
 
 def unmatched(model: nn.Module) -> Iterator[tuple[str, str, Rule]]:

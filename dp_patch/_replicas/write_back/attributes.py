@@ -193,6 +193,8 @@ class AttributeWrites:
 
         def judge(path: Path, tensors: Sequence[Tensor]) -> int | None:
             axes = module_data.axes_of(source, key[1])
+            if path in (known := replica_set.known_axes.get(key, {})):
+                return axes.note_known(path, known[path])
             if not earlier and not stored.recent:
                 axes.note_users_value(before)
             return axes.judge(path, tensors[: self._batch.replicas], self._batch, rule, site)

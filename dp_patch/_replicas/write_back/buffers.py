@@ -137,6 +137,8 @@ class BufferWrites:
         return parts[0]
 
     def _batch_axis(self, key: Key, rule: rules.Rule, old: Any, parts: list[Any]) -> int | None:
+        if key in self._replica_set.known_axes:  # a judged call whose buffer has the batch stays exact
+            return None
         if not all(map(is_tensor, parts)) or (parts[0].ndim == 0 and rule.dim is None):
             return None
         site, axes = self._replica_set.site(key), module_data.axes_of(self._replica_set.sources[key[0]], key[1])

@@ -9,6 +9,7 @@ from dp_patch._sharded.plans import (
     NoRule,
     Plan,
     Sharing,
+    row_by_row,
 )
 from dp_patch._sharded.table import ndim_of, rule
 
@@ -54,4 +55,4 @@ def _multi_head(operation: Operation) -> Plan:
         outputs, weights = zip(*results, strict=True)
         return Assemble(*sharing)(outputs, call), Assemble(0, partition)(weights, call)
 
-    return operation.on_parts(partition, finish)
+    return operation.on_parts(partition, row_by_row(finish, (1, 0)))

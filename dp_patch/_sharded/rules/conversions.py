@@ -16,6 +16,8 @@ from dp_patch._sharded.plans import (
     OwnParts,
     Plan,
     first_operand,
+    row_axes_of,
+    row_by_row,
 )
 from dp_patch._sharded.rules.pointwise import pointwise
 from dp_patch._sharded.table import define, no_rule, rule
@@ -54,7 +56,7 @@ def _converted(operation: Operation, device: Any, dtype: Any, memory_format: Any
             return stay(call)
         return call[tensor]._parts.gather(destination).to(dtype=dtype, memory_format=memory_format)
 
-    return stay_or_leave
+    return row_by_row(stay_or_leave, (tensor.layout.axis,))
 
 
 @rule("Tensor.to", f"input * {_OPTIONS} non_blocking copy tensor")
@@ -89,7 +91,7 @@ def _cpu(operation: Operation) -> Plan:
 def _type(operation: Operation) -> Plan:
     tensor, kind = operation.get(0), operation.get("dtype")
     if kind is None:
-        return lambda call: example_of(call[tensor]).type()
+        return row_by_row(lambda call: example_of(call[tensor]).type(), ())
     example = _empty_like(tensor).type(kind)
     return _converted(operation, example.device, example.dtype, None)
 
@@ -120,7 +122,7 @@ def _like(operation: Operation) -> Plan:
             raise NoRule
         return plan(call)
 
-    return plan if device is None else if_on_device_0
+    return plan if device is None else row_by_row(if_on_device_0, row_axes_of(plan))
 
 
 @rule("new new_empty new_zeros new_ones new_full new_tensor", f"input size fill_value * data {_OPTIONS}", is_blank=True)

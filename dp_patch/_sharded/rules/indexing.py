@@ -13,7 +13,19 @@ from dp_patch._sharded import geometry
 from dp_patch._sharded.operands import Operand, find
 from dp_patch._sharded.operation import Axes, Operation
 from dp_patch._sharded.partition import MOST_PARTS_PER_DEVICE, Partition
-from dp_patch._sharded.plans import Assemble, Call, Listed, NoRule, OnParts, OwnParts, PerPart, Plan, Sharing
+from dp_patch._sharded.plans import (
+    Assemble,
+    Call,
+    Listed,
+    NoRule,
+    OnParts,
+    OwnParts,
+    PerPart,
+    Plan,
+    Sharing,
+    row_axes_of,
+    row_by_row,
+)
 from dp_patch._sharded.rules.along_dim import along
 from dp_patch._sharded.rules.pointwise import pointwise
 from dp_patch._sharded.rules.routing import Route
@@ -315,7 +327,7 @@ def _get_item(operation: Operation) -> Plan:
         except NoRule:
             raise NoRule(copies=True) from None
 
-    return copying
+    return row_by_row(copying, row_axes_of(look_up))
 
 
 @rule("Tensor.__setitem__", "input index value", writes=(0,))

@@ -8,7 +8,7 @@ from dp_patch._sharded import geometry
 from dp_patch._sharded.operands import Operand
 from dp_patch._sharded.operation import Operation
 from dp_patch._sharded.parts import Parts
-from dp_patch._sharded.plans import Assemble, Call, Plan
+from dp_patch._sharded.plans import Assemble, Call, Plan, row_by_row
 from dp_patch._sharded.table import broadcast, define
 from dp_patch._sharded.tensor import wrap
 
@@ -65,7 +65,7 @@ def pointwise(operation: Operation) -> Plan:
                 return wrap(Parts(results, geometry.layout_of(layout.shape, strides, layout.dtype, *sharing)))
         return assemble(results, call)
 
-    return operation.on_parts(sharing.partition, finish)
+    return operation.on_parts(sharing.partition, row_by_row(finish, assemble.row_axes))
 
 
 define(f"{_UNARY} {_ACTIVATIONS} {_ARITHMETIC} {_LOGIC}", _PARAMETERS, pointwise, in_place=True)

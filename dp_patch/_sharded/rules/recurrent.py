@@ -19,6 +19,7 @@ from dp_patch._sharded.plans import (
     PerPart,
     Plan,
     Sharing,
+    row_by_row,
 )
 from dp_patch._sharded.table import rule
 
@@ -63,7 +64,7 @@ def _layers(operation: Operation) -> Plan:
         outputs, *states = zip(*results, strict=True)
         return Assemble(*sharing)(outputs, call), *(Assemble(*by_sample)(parts, call) for parts in states)
 
-    return operation.on_parts(sharing.partition, finish)
+    return operation.on_parts(sharing.partition, row_by_row(finish, (axis, 1, 1)))
 
 
 def _count_as_drawn(operation: Operation, partition: Partition) -> None:

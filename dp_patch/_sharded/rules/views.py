@@ -16,7 +16,7 @@ from dp_patch._sharded.geometry import Layout
 from dp_patch._sharded.operation import Operation
 from dp_patch._sharded.partition import Partition
 from dp_patch._sharded.parts import Parts, Step
-from dp_patch._sharded.plans import Assemble, Call, NoRule, Plan, first_operand
+from dp_patch._sharded.plans import Assemble, Call, NoRule, Plan, RowAxes, first_operand, row_by_row
 from dp_patch._sharded.table import rule, with_numbers
 from dp_patch._sharded.tensor import wrap
 
@@ -37,6 +37,10 @@ class View:
     slot: int = 0
     is_some_rows: bool = False
     is_detached: bool = False
+
+    @property
+    def row_axes(self) -> RowAxes:
+        return None if self.is_some_rows else (self.layout.axis,)
 
     def __call__(self, call: Call) -> Tensor:
         base = call.tensors[self.slot]._parts
@@ -91,15 +95,16 @@ def rearranged(layout: Layout, step: Step, slot: int = 0) -> Plan:
         return _one_view(layout, step, real, probed, slot)
     steps = [functools.partial(_one_of, step, index) for index in range(len(real))]
     views, kind = [_one_view(layout, *row, slot) for row in zip(steps, real, probed, strict=True)], type(real)
-    if any(view.layout.partition is not layout.partition for view in views) or len(views) == 1:
-        return lambda call: kind([view(call) for view in views])
+    axes = None if any(view.is_some_rows for view in views) else tuple(view.layout.axis for view in views)
+    if axes is None or len(views) == 1:
+        return row_by_row(lambda call: kind([view(call) for view in views]), axes)
 
     def plan(call: Call) -> Any:
         base = call.tensors[slot]._parts
         columns = zip(*map(step, base.tensors), strict=True)
         return kind([view.of(base, column) for view, column in zip(views, columns, strict=True)])
 
-    return plan
+    return row_by_row(plan, axes)
 
 
 def _one_of(step: Step, index: int, tensor: Tensor) -> Tensor:
@@ -206,7 +211,7 @@ def _reshape(operation: Operation, step: Step) -> Plan:
         copies = (part.clone(memory_format=torch.contiguous_format) for part in call.tensors[0]._parts.use())
         return assemble(list(map(Tensor.view, copies, shapes)), call)
 
-    return copy
+    return row_by_row(copy, (axis,))
 
 
 @_view_rule("expand broadcast_to", "input * size")
@@ -252,7 +257,7 @@ def _complex_view(operation: Operation, step: Step) -> Plan:
             raise NoRule
         return view(call)
 
-    return plan
+    return row_by_row(plan, (layout.axis,))
 
 
 @_view_rule("detach Tensor.data")

@@ -1,0 +1,356 @@
+"""Judging an exact call: would replicas give the same? See Note [Judged and watched calls] in ``trace``."""
+
+import dataclasses
+import inspect
+from collections import OrderedDict
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from dp_patch import _torch
+from dp_patch._choice import trace
+from dp_patch._choice.rows import RowTracker
+from dp_patch._choice.trace import UNKNOWN, Origins, Result, Step, Trace, ancestors_of
+from dp_patch._common.arguments import tensors_among
+from dp_patch._common.placement import Placement
+from dp_patch._common.snapshot import Snapshot, as_dict, class_attributes
+from dp_patch._common.values import MISSING, is_tensor
+from dp_patch._common.walk import tensors_in
+from dp_patch._exact.arguments import edited_by
+from dp_patch._exact.call import call as exact_call
+from dp_patch._exact.log import name_of
+from dp_patch._exact.model import Model
+from dp_patch._exact.scope import CallScope, current_mode
+from dp_patch._replicas.tables import differing_names
+from dp_patch._replicas.tracker import BOOKKEEPING
+from dp_patch._sharded import dispatch
+from dp_patch._sharded.operands import find, is_dense
+from dp_patch._sharded.table import HANDLERS, RULES
+from dp_patch._sharded.tensor import Cover, Sharded, attributes_of, is_stand_in, parts_of, whole_of
+from dp_patch._transport.fingerprint import can_fingerprint
+
+_BACKWARDS = (Tensor.backward, torch.autograd.backward)
+_SET_DATA = Tensor.data.__set__  # type: ignore[attr-defined]
+_MEMORY = (Tensor.data_ptr, Tensor.untyped_storage, Tensor.storage_offset)
+_DRAWS = "it draws random numbers"
+_ESCAPES = "rows of the batch are kept outside the model, or leave the devices"
+
+
+class Judge:
+    """Runs one exact call, and looks on.
+
+    Attributes:
+        doubt: the first reason why replicas might not give the same, if there is one.
+        difference: why stock, which runs each shard alone, would give something else.
+        reads_arguments: an operator has had the values or the size of a tensor argument.
+        has_met_strangers: an operator has had a tensor that is neither the model's nor the call's.
+        snapshot: takes the call back.
+    """
+
+    def __init__(self, model: Model, args: Any, kwargs: Any, rows: int, placement: Placement) -> None:
+        self._model = model
+        self._arguments = args, kwargs
+        self._placement = placement
+        self._device_0 = placement.devices[0]
+        self._origins = Origins(self._device_0)
+        self._tracker = RowTracker(max(rows, 2), self._device_0)
+        self._generator = _torch.generator_of(self._device_0)
+        self._state_read: set[int] = set()
+        self.trace = Trace(rows)
+        self.doubt: str | None = None
+        self.difference: str | None = None
+        self.reads_arguments = self.has_met_strangers = False
+        modules = list(model.modules.values())
+        self.snapshot = Snapshot(self._device_0, modules, [args, kwargs, *class_attributes(set(map(type, modules)))])
+        if self.snapshot.blind_spot:
+            self._doubt(f"the model or an argument holds {self.snapshot.blind_spot}, in which an edit would not show")
+        self._note_arguments()
+
+    def run(self) -> Any:
+        """The output, which may be spread."""
+        self._origins.count_holders()
+        output = [exact_call(self._model, self._forward, *self._arguments, self._placement)]
+        with _torch.natively():
+            self._judge_output(output[0])
+            self._judge_writes()
+        if self.snapshot.has_drawn():
+            self._doubt(_DRAWS)
+        self._tracker.end_trials()
+        kept = self.trace.output, *(write.value for write in self.trace.writes.values())
+        if not self.doubt and self._origins.have_rows_escaped(output, kept):
+            self._doubt(_ESCAPES)
+        return output[0]
+
+    def _doubt(self, reason: str) -> None:
+        self.doubt = self.doubt or reason
+
+    def _differs(self, reason: str) -> None:
+        self._doubt(reason)
+        self.difference = self.difference or reason
+
+    def _note_arguments(self) -> None:
+        rows, dim = self.trace.rows, self._placement.dim
+        tensors = list(tensors_in(self._arguments).values())  # those that scatter reaches
+        for tensor in tensors:
+            is_plain = type(tensor) is Tensor and is_dense(tensor) and not tensor.is_nested
+            result = Result(_shape_of(tensor))
+            if not is_plain or tensor.device != self._device_0:
+                self._doubt("an argument is no plain tensor on device 0")
+            if has_batch(result.shape, dim, rows) and result.shape[dim] == rows:
+                result.axis = dim % tensor.ndim
+            elif result.shape:
+                self._differs(f"an argument of shape {tuple(result.shape)} does not have the batch on dim {dim}")
+            self.trace.arguments.append(result)
+            self._origins.note(tensor, result)
+        if not rows:
+            self._differs("it has no tensor argument that stock could split")
+        in_objects = tensors_among(self._arguments, in_objects=True)
+        if len(in_objects) > len(set(map(id, tensors))):
+            self._doubt("an argument is an object that holds tensors")
+        self._argument_memory = _memory_of(in_objects)
+        self._state_memory = _memory_of(list(self.snapshot.tensors.values()))
+        attributes = (value for module in self._model.modules.values() for value in vars(module).values())
+        own = [*self._model.weights(), *filter(is_tensor, attributes)]
+        self._own_memory = _memory_of([tensor for tensor in own if tensor.device == self._device_0])
+
+    def _forward(self, /, *args: Any, **kwargs: Any) -> Any:
+        mode = current_mode()
+        assert mode is not None
+        scope = mode.scope
+        try:
+            scope.dispatch = self._dispatch
+            return self._model.source(*args, **kwargs)
+        finally:
+            scope.dispatch = dispatch.run
+            if scope.has_run_unseen_code or scope.obstacles:
+                self._doubt("it runs code that cannot be followed, such as an autograd.Function or compiled code")
+
+    def _dispatch(self, function: Any, types: Any, args: Any, kwargs: Any, scope: CallScope) -> Any:
+        if function in trace.NO_STEPS:
+            if function in trace.SIZE_QUERIES and args and self._origins.find(args[0]) in self.trace.arguments:
+                self.reads_arguments = True
+            return dispatch.run(function, types, args, kwargs, scope)
+        operands = find((args, kwargs), Tensor)
+        edited = _edited(function, args, kwargs, operands)
+        edits = self._keep_state(function, operands, edited)
+        with _torch.natively():
+            sources = self._tracker.sources_of(function, list(map(self._origin_of, operands)))
+            description = self._origins.describe_step(function, args, kwargs) if not self.doubt else []
+            mixer = next(filter(None, map(self._tracker.mixed.get, sources.values())), None)
+            axes = None if mixer else self._tracker.axes_after(function, args, kwargs, sources)
+            first_shape = _shape_of(operands[0]) if operands else ()
+        draws_before = _torch.state_bytes(self._generator)
+        try:
+            returned = dispatch.run(function, types, args, kwargs, scope)
+        except Exception:
+            self._doubt("an operator has raised an error")
+            raise
+        has_drawn = _torch.state_bytes(self._generator) != draws_before
+        if has_drawn or (function in HANDLERS and function != _SET_DATA) or function in _MEMORY:
+            self._doubt(_DRAWS if has_drawn else f"it uses `{name_of(function)}`")
+            axes = axes or ()  # the rows are found again where they are spread
+        elif axes is None:
+            mixer = mixer or name_of(function)
+            self._judge_mixing(mixer, returned, leaves_a_trace=bool(edits) and bool(edited_by(function, args, kwargs)))
+        with _torch.natively():
+            tensors = results_of(function, args, returned)
+            results = [self._note_result(tensor, sources, mixer) for tensor in tensors]
+            self._place(function, tensors, results, axes or (), first_shape)
+        self._note_step(Step(function, description, results, edits), sources)
+        return returned
+
+    def _origin_of(self, tensor: Tensor) -> Result | None:
+        """None for a tensor of the model's."""
+        if (result := self._origins.find(tensor)) is not None:
+            return result
+        if id(tensor) in self.snapshot.tensors:
+            self._state_read.add(id(tensor))
+            if is_stand_in(tensor):
+                self._doubt("it reads rows that an earlier call has stored")
+            elif not can_fingerprint(tensor):
+                self._doubt("the model has a tensor of a special class or layout")
+            return None
+        self.has_met_strangers = True
+        self._doubt("it uses a tensor that is neither the model's nor made by torch's operators")
+        result = Result(_shape_of(tensor), self._spread_axis(tensor))
+        self._origins.note(tensor, result)
+        return result
+
+    def _spread_axis(self, tensor: Tensor) -> int | None:
+        """Where a tensor that could not be followed seems to have the rows. It only serves to find a ``difference``."""
+        parts = parts_of(tensor)
+        return parts.axis if parts and has_batch(parts.shape, parts.axis, self.trace.rows) else None
+
+    def _keep_state(self, function: Any, operands: Sequence[Tensor], edited: Sequence[Tensor]) -> list[int]:
+        """Before an operator: save what it will edit of all that was there before the call. Returns those slots."""
+        if function in _BACKWARDS:
+            self.snapshot.keep_gradients()
+        slots = []
+        for tensor in edited:
+            memory = _memory_of([tensor])
+            if memory & self._argument_memory:
+                self._doubt("it edits an argument")
+            elif not memory & self._state_memory:
+                continue
+            elif not memory & self._own_memory:
+                self._doubt("it edits a tensor that all replicas would share")
+            self.snapshot.keep([whole_of(tensor)])
+            slots.append(list(map(id, operands)).index(id(tensor)))
+        return slots
+
+    def _judge_mixing(self, mixer: str, returned: Any, *, leaves_a_trace: bool) -> None:
+        """A mixed tensor makes a difference only if it reaches the output or the state. A check for NaN makes none."""
+        reason = _mixes(mixer)
+        is_in_python = not (find(returned, Tensor) or isinstance(returned, bool | str | None))
+        self._differs(reason) if leaves_a_trace or is_in_python else self._doubt(reason)
+
+    def _note_result(self, tensor: Tensor, sources: dict[int, Result], mixer: str | None) -> Result:
+        result = Result(_shape_of(tensor), parents=list(sources.values()))
+        self._origins.note(tensor, result)
+        if mixer:
+            self._tracker.mixed[result] = mixer
+        return result
+
+    def _place(
+        self, function: Any, tensors: list[Tensor], results: list[Result], axes: tuple[int, ...], shape: Sequence[int]
+    ) -> None:
+        for index, (tensor, result) in enumerate(zip(tensors, results, strict=True)):
+            if result in self._tracker.mixed:
+                continue
+            axis = axes[min(index, len(axes) - 1)] if axes else None
+            if axis is None and self.doubt and any(map(self._tracker.has_rows, result.parents)):
+                axis = self._spread_axis(tensor)
+            self._tracker.place(function, result, axis, shape)
+            if self._tracker.has_rows(result) and tensor.device != self._device_0:
+                self._doubt(_ESCAPES)
+
+    def _note_step(self, step: Step, sources: dict[int, Result]) -> None:
+        self.reads_arguments |= any(source in self.trace.arguments for source in sources.values())
+        if UNKNOWN in step.arguments:
+            self._doubt(f"`{name_of(step.function)}` gets an argument that cannot be compared")
+        rule = RULES.get(step.function)
+        if rule and rule.is_view and any(map(self._tracker.has_rows, sources.values())):
+            # `x[:100]` and `x.split(100)` leave a batch whole only while it is that small.
+            numbers = (abs(item) for item in step.arguments if type(item) is int)
+            self.trace.depends_on_size |= max(numbers, default=0) >= self.trace.rows
+        self.trace.steps.append(step)
+
+    def _judge_output(self, output: Any) -> None:
+        dim = self._placement.dim
+        results = []
+        for tensor in tensors_among(output):
+            results.append(result := self._origin_of(tensor) or Result(tensor.shape))
+            self.reads_arguments |= result in self.trace.arguments
+            is_on_dim = has_batch(result.shape, dim, self.trace.rows)
+            if result in self._tracker.mixed:
+                self._differs(_mixes(self._tracker.mixed[result]))
+            elif is_on_dim and result.axis == dim % tensor.ndim:
+                self._tracker.confirm(result)
+            elif not (is_on_dim and result.axis is None and self.doubt):  # or its rows could not be followed
+                self._differs(f"an output of shape {tuple(result.shape)} does not have the batch on dim {dim}")
+            if type(tensor) not in (Tensor, Sharded, Cover) or attributes_of(tensor):  # type: ignore[arg-type]
+                self._doubt("an output has a class or attributes of its own")
+            if _memory_of([tensor]) & (self._argument_memory | self._state_memory):
+                self._doubt("an output shares memory with an argument or with the model")
+        if not self.doubt:
+            self.trace.output = self._origins.describe([output], [])
+        if UNKNOWN in self.trace.output or not all(_can_be_gathered(item) for item in self.trace.output):
+            self._doubt("the output holds an object that gather cannot join")
+        if not ancestors_of(results).isdisjoint(results):
+            self._doubt("one output is computed from another")
+
+    def _judge_writes(self) -> None:
+        lazy: list[Result] = []
+        for owner, name, old, new in self._writes():
+            tensors = tensors_in(new)
+            results = {path: self._origin_of(tensor) for path, tensor in tensors.items()}
+            for result in filter(self._tracker.mixed.__contains__, results.values()):
+                self._differs(_mixes(self._tracker.mixed[result]))  # type: ignore[index]
+            if any(map(self._tracker.has_rows, results.values())):
+                self._judge_stored_rows(owner, name, old)
+            elif not tensors_in(old):
+                lazy += filter(None, results.values())
+            if self.doubt:
+                continue
+            self.trace.writes[id(owner), name] = self._origins.describe_write(old, new)
+            self.trace.axes[id(owner), name] = {
+                path: result.axis if result and self._tracker.has_rows(result) else None
+                for path, result in results.items()
+            }
+        for result in (*lazy, *ancestors_of(lazy)):
+            result.is_lazy = True
+
+    def _judge_stored_rows(self, owner: Any, name: str, old: Any) -> None:
+        if not self._state_read.isdisjoint(map(id, tensors_in(old).values())):
+            self._doubt(f"it carries `{name}` from call to call, with a value for each row")
+        elif is_tensor(owner) or name not in vars(owner):
+            self._doubt(f"it keeps rows in `{name}`, which is no plain attribute of a module")
+
+    def _writes(self) -> Iterator[tuple[Any, str, Any, Any]]:
+        """The owner, the name, the old value and the new one of each write that replicas can make too."""
+        modules = self._model.modules.values()
+        owners: dict[int, Any] = {id(vars(owner)): owner for owner in (*modules, *self._model.weights())}
+        owners |= {id(getattr(module, _torch.BUFFERS)): module for module in modules}
+        buffer_marks = {id(vars(module).get(_torch.NON_PERSISTENT)) for module in modules}
+        for holder, contents in self.snapshot.changes():
+            if id(holder) in owners:
+                owner, before = owners[id(holder)], as_dict(contents)
+                for name in differing_names(holder, before):
+                    if name not in BOOKKEEPING:
+                        yield owner, name, old_value(owner, name, before), holder.get(name, MISSING)
+            elif id(holder) not in buffer_marks:
+                self._doubt(f"it edits a {type(holder).__name__} that replicas would share, or the model's structure")
+
+
+def has_batch(shape: Sequence[int], axis: int, rows: int) -> bool:
+    """Whether that axis could have the batch, with one or several entries for each row."""
+    return bool(rows) and -len(shape) <= axis < len(shape) and shape[axis] > 0 and shape[axis] % rows == 0
+
+
+def old_value(owner: Any, name: str, before: dict[str, Any]) -> Any:
+    """What the attribute read as before it was written. A counter may start from a value of its class."""
+    return before[name] if name in before else inspect.getattr_static(type(owner), name, MISSING)
+
+
+def results_of(function: Any, args: Sequence[Any], returned: Any) -> list[Tensor]:
+    if isinstance(returned, Tensor):
+        return [returned]
+    return [args[0]] if function is Tensor.__setitem__ else find(returned, Tensor)
+
+
+def _shape_of(tensor: Tensor) -> torch.Size:
+    return torch.Size() if _torch.is_uninitialized(type(tensor)) or tensor.is_nested else tensor.shape
+
+
+def _mixes(operator: str) -> str:
+    return f"`{operator}` may look across the batch"
+
+
+def _edited(function: Any, args: Any, kwargs: Any, operands: Sequence[Tensor]) -> list[Tensor]:
+    """An operator that we do not know may update statistics without saying so, as batch norm does."""
+    rule = RULES.get(function)
+    edited = edited_by(function, args, kwargs)
+    if rule is None and function not in HANDLERS:
+        return edited or [tensor for tensor in operands if not isinstance(tensor, nn.Parameter)]
+    if rule is None or not rule.writes:
+        return edited
+    given = dict(zip(rule.positions, args, strict=False)) | dict(enumerate(args)) | kwargs
+    is_editing = rule.writes_if is None or given.get(rule.writes_if)
+    return edited or find([given.get(key) for key in rule.writes if is_editing], Tensor)
+
+
+def _memory_of(tensors: Sequence[Tensor]) -> set[int | None]:
+    """A tensor without plain memory is known by itself."""
+    return {
+        id(tensor) if is_stand_in(tensor) or _torch.is_uninitialized(type(tensor)) else _torch.storage_key(tensor)
+        for tensor in tensors
+    } - {None}
+
+
+def _can_be_gathered(item: Any) -> bool:
+    """For an item of a description. Gather would rebuild another class of container by guessing at its constructor."""
+    if not isinstance(item, type) or item in (tuple, list, dict, OrderedDict):
+        return True
+    return dataclasses.is_dataclass(item) or hasattr(item, "_make") or item.__module__ == "torch.return_types"

@@ -1,0 +1,110 @@
+"""Telling kinds of call apart. Sizes and the values of numbers play no part."""
+
+from collections.abc import Hashable, Iterable
+from itertools import chain, compress
+from operator import attrgetter
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+
+from dp_patch import _torch
+from dp_patch._common.placement import Placement
+from dp_patch._common.values import compound_mask, is_container, is_tensor, items_of
+from dp_patch._exact.model import Model
+
+_DEEPEST = 8
+_TORCHS_OWN_HOOKS = tuple(f"torch.nn.utils.{name}" for name in ("prune", "spectral_norm", "weight_norm"))
+_training = attrgetter("training")
+
+
+class Kind(NamedTuple):
+    """It holds ids in place of classes and functions, which could keep a model alive.
+
+    Attributes:
+        watchers: the program's hooks and modes. Each set of them may do something else to a call.
+        members: how many parameters the model has. A call that adds some is unlike the next.
+        has_one_length: all tensor arguments are equally long on ``dim``.
+    """
+
+    training: tuple[bool, ...]
+    grad_mode: str
+    arguments: Hashable
+    has_one_length: bool
+    watchers: tuple[Hashable, ...]
+    members: int
+    dim: int
+    devices: tuple[torch.device, ...]
+
+
+def kind_of(model: Model, args: Any, kwargs: Any, placement: Placement) -> tuple[Kind, int]:
+    """The kind of a call, and its number of rows, which is 0 without a tensor that has the wrapper's ``dim``."""
+    lengths: list[int] = []
+    forms = [_form_of(value, lengths, placement.dim, 0) for value in (*args, *kwargs.values())]
+    modules = model.modules.values()
+    grad_mode = "inference_mode" if torch.is_inference_mode_enabled() else "" if torch.is_grad_enabled() else "no_grad"
+    kind = Kind(
+        tuple(map(_training, modules)),
+        grad_mode,
+        (*forms, *kwargs),
+        len(set(lengths)) == 1,
+        (*map(_code_of, hooks_of(modules)), *_watchers_of_thread()),
+        len(model.parameters),
+        placement.dim,
+        placement.devices,
+    )
+    return kind, next((length for length in lengths if length > 1), max(lengths, default=0))
+
+
+def name_of(kind: Kind, args: Any, kwargs: Any) -> str:
+    """Such as ``training (Tensor, mixup=True)``."""
+    words = ["training" if kind.training[0] else "evaluation", kind.grad_mode, "watched" if kind.watchers else ""]
+    arguments = [*map(_word_for, args), *(f"{name}={_word_for(value)}" for name, value in kwargs.items())]
+    return f"{', '.join(filter(None, words))} ({', '.join(arguments)})"
+
+
+def hooks_of(modules: Iterable[nn.Module]) -> list[Any]:
+    """The program's hooks on the calls of these modules."""
+    tables = chain(_torch.global_call_hooks(), chain.from_iterable(map(_torch.call_hooks_of, modules)))
+    return [hook for table in filter(None, tables) for hook in table.values() if not _is_torchs_own(hook)]
+
+
+def _watchers_of_thread() -> list[Hashable]:
+    others = {
+        "transform": _torch.is_transforming(),
+        "autograd.Function": _torch.is_in_unseen_function(),
+        "saved-tensor hooks": _torch.has_saved_tensor_hooks(),
+    }
+    return [*(id(type(mode)) for mode in _torch.modes_of_the_program()), *filter(others.get, others)]
+
+
+def _is_torchs_own(hook: object) -> bool:
+    return any(base.__module__ in _TORCHS_OWN_HOOKS for base in type(hook).__mro__)
+
+
+def _code_of(hook: Any) -> int:
+    """The same for the closures and partials that a program makes anew for each call."""
+    function = getattr(hook, "func", hook)
+    return id(getattr(function, "__code__", type(function)))
+
+
+def _is_flag(value: object) -> bool:
+    return value is None or type(value) is bool
+
+
+def _word_for(value: Any) -> str:
+    return repr(value) if _is_flag(value) else "Tensor" if is_tensor(value) else type(value).__name__
+
+
+def _form_of(value: Any, lengths: list[int], dim: int, depth: int) -> Hashable:
+    """Adds the length of each tensor to ``lengths``."""
+    if is_tensor(value):
+        if not value.is_nested and -value.ndim <= dim < value.ndim:
+            lengths.append(value.shape[dim])
+        return id(type(value)), value.ndim, value.dtype, value.device, value.layout
+    if not is_container(value) or depth > _DEEPEST:
+        return value if _is_flag(value) else id(type(value))
+    items = items_of(value)
+    forms = dict.fromkeys(_form_of(item, lengths, dim, depth + 1) for item in compress(items, compound_mask(items)))
+    keys = tuple(compress(value, map(is_tensor, items))) if issubclass(type(value), dict) else ()
+    return id(type(value)), *forms, *keys

@@ -1,0 +1,202 @@
+"""A forward as a list of steps, in words that do not depend on the device or on the number of rows.
+
+Note [Judged and watched calls]
+
+The first call of a kind is exact. A judge follows the batch's rows through it, asks each operator's rule whether a row
+meets another, and writes down the steps. That shows that the *operators* treat rows independently. It cannot show what
+the *Python* around them does with ``len(x)``, a counter or a global.
+
+So a replica that runs a later call has to take the same steps, in the same order, on the results of the same earlier
+steps. It sees fewer rows than the judge did. If its constants and its path are the same all the same, they do not
+depend on the number of rows. Only lengths may differ, where they follow the shard or the arguments' other axes.
+"""
+
+import dataclasses
+import enum
+import numbers
+import weakref
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from dp_patch import _python, _torch
+from dp_patch._common.values import MISSING, fields_of, is_container, items_of
+from dp_patch._sharded.table import RULES, functions_named
+
+
+def _functions(names: str) -> frozenset[Any]:
+    return frozenset(function for name in names.split() for function in functions_named(name))
+
+
+NO_STEPS = frozenset({_torch.SET_GRAD_MODE, *(function for function, rule in RULES.items() if rule.is_query)})
+SIZE_QUERIES = _functions("Tensor.shape Tensor.size Tensor.__len__ Tensor.nelement Tensor.nbytes Tensor.stride numel")
+RESHAPES = _functions("view reshape unflatten view_as reshape_as")
+FACTORIES = _functions("zeros ones empty full rand randn new new_zeros new_ones new_empty new_full")
+REPEATS = _functions("expand expand_as broadcast_to repeat tile")
+# Where an operator has the lengths of its result among its arguments. The result's shape is compared in their place.
+_LENGTHS = {
+    **dict.fromkeys(_functions("torch.zeros torch.ones torch.empty torch.rand torch.randn"), slice(0, None)),
+    **dict.fromkeys(_functions("view reshape expand broadcast_to repeat tile"), slice(1, None)),
+    **dict.fromkeys(_functions("new_zeros new_ones new_empty"), slice(1, None)),
+    **dict.fromkeys(_functions("torch.full"), slice(0, 1)),
+    **dict.fromkeys(_functions("new_full"), slice(1, 2)),
+    **dict.fromkeys(_functions("unflatten"), slice(2, 3)),
+}
+_CONSTANTS = frozenset(
+    {int, float, bool, str, type(None), type(...), type(MISSING), torch.dtype, torch.layout, torch.memory_format}
+)
+_DEEPEST = 8
+_OWN_DEVICE = "the device of the call"
+UNKNOWN = object()  # in a description, for a value that cannot be compared
+
+Description = list[Any]
+
+
+@dataclass(eq=False, slots=True)
+class Result:
+    """A tensor of the judged call: an argument, or what a step has returned. It stands for that in descriptions.
+
+    Attributes:
+        axis: on which it has the batch's rows, if it does.
+        is_lazy: it only serves to fill an attribute that was empty, so later calls need not compute it.
+    """
+
+    shape: torch.Size
+    axis: int | None = None
+    parents: Sequence["Result"] = ()
+    is_lazy: bool = False
+
+
+class Step(NamedTuple):
+    """One operator. ``edits`` has the slots of the operands that it edits, and that the call has not made."""
+
+    function: Any
+    arguments: Description
+    results: Sequence[Result]
+    edits: Sequence[int]
+
+
+class Write(NamedTuple):
+    """A value that the forward has given to an attribute, a buffer, or an attribute of a weight.
+
+    Attributes:
+        increase: what that has added, if it is a number and was one or nothing.
+        was_number: it was one.
+    """
+
+    value: Description
+    increase: Any
+    was_number: bool
+
+
+@dataclass
+class Trace:
+    """A call that replicas can repeat.
+
+    Attributes:
+        writes: by the id of the module or the weight, and the name.
+        axes: for the same keys, the axis on which each tensor in the value has the rows, by its path.
+        depends_on_size: the forward asks for the length of the batch, or names a number of rows.
+        was_repeated: replicas have taken its steps.
+    """
+
+    rows: int
+    arguments: list[Result] = field(default_factory=list)
+    steps: list[Step] = field(default_factory=list)
+    output: Description = field(default_factory=list)
+    writes: dict[tuple[int, str], Write] = field(default_factory=dict)
+    axes: dict[tuple[int, str], dict[Any, int | None]] = field(default_factory=dict)
+    depends_on_size: bool = False
+    was_repeated: bool = False
+
+
+class Origins:
+    """Which :class:`Result` each tensor of a running forward is. It keeps none of them alive."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self.known: dict[int, tuple[weakref.ref[Tensor], Result]] = {}
+        self._holders_before: dict[int, int] = {}
+
+    def note(self, tensor: Tensor, result: Result) -> None:
+        self.known[id(tensor)] = weakref.ref(tensor), result
+
+    def find(self, tensor: Tensor) -> Result | None:
+        entry = self.known.get(id(tensor))
+        return entry[1] if entry and entry[0]() is tensor else None
+
+    def describe_step(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Description:
+        if lengths := _LENGTHS.get(function):
+            args = list(args)
+            del args[lengths]
+        description = self.describe(args, [])
+        if kwargs:
+            description += kwargs
+            self.describe(kwargs.values(), description)
+        return description
+
+    def describe(self, values: Iterable[Any], description: Description, depth: int = 0) -> Description:
+        """Add the values, flattened. A tensor that the call has not made is known by its shape."""
+        for value in values:
+            kind = type(value)
+            if kind in _CONSTANTS:
+                description.append(value)
+            elif issubclass(kind, Tensor):
+                entry = self.known.get(id(value))
+                description.append(entry[1] if entry and entry[0]() is value else value.shape)
+            elif kind is torch.device:
+                description.append(_OWN_DEVICE if value == self._device else value)
+            elif depth < _DEEPEST and (items := _items_in(value)) is not None:
+                description.append(kind)
+                self.describe(items, description, depth + 1)
+            else:
+                description.append(value if issubclass(kind, numbers.Number | enum.Enum) else UNKNOWN)
+        return description
+
+    def describe_write(self, old: Any, new: Any) -> Write:
+        was_number = type(old) in (int, float)
+        is_count = type(new) in (int, float) and (was_number or old is None or old is MISSING)
+        increase = (new - old if was_number else new) if is_count else None
+        return Write(self.describe([new], []), increase, was_number)
+
+    def count_holders(self) -> None:
+        """Before the forward, when only its arguments are known."""
+        self._holders_before = {key: _torch.count_holders(entry[0]) for key, entry in self.known.items()}
+
+    def have_rows_escaped(self, output: list[Any], kept: Iterable[Description]) -> bool:
+        """Whether anything holds rows, other than the one item of ``output`` and the values that are ``kept``."""
+        places = Counter(item for description in kept for item in description if type(item) is Result)
+        for key, (reference, result) in self.known.items():
+            is_rows = result.axis is not None and reference() is not None
+            if is_rows and _torch.count_holders(reference) > places[result] + self._holders_before.get(key, 0):
+                return True
+        return bool(places) and bool(_items_in(output[0])) and _python.count_references(output[0]) > 2
+
+
+def _items_in(value: Any) -> list[Any] | None:
+    kind = type(value)
+    if kind is slice:
+        return [value.start, value.stop, value.step]
+    if kind is torch.Size:
+        return list(value)
+    if not (is_container(value) or dataclasses.is_dataclass(kind)):
+        return None
+    items = items_of(value) if is_container(value) else []
+    keys = list(value) if issubclass(kind, dict) else []
+    fields = {} if kind in (tuple, list, dict) else fields_of(value)
+    return [*keys, *items, *fields, *fields.values()]
+
+
+def ancestors_of(results: Iterable[Result]) -> set[Result]:
+    """All that these were computed from."""
+    pending = [parent for result in results for parent in result.parents]
+    found: set[Result] = set()
+    while pending:
+        if (result := pending.pop()) not in found:
+            found.add(result)
+            pending += result.parents
+    return found

@@ -1,0 +1,269 @@
+"""Replicas that have to repeat a judged call. See Note [Judged and watched calls] in ``trace``.
+
+Device 0's replica goes first, on the calling thread, so that it sees that thread's own variables as one device would.
+The others start when its forward has returned, which has only queued its kernels. So the devices still compute side by
+side, and a call that is stopped has run on one replica, up to that step.
+"""
+
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from dp_patch import _torch
+from dp_patch._choice import trace
+from dp_patch._choice.judge import old_value, results_of
+from dp_patch._choice.lengths import Lengths
+from dp_patch._choice.trace import UNKNOWN, Description, Origins, Result, Step, Trace, Write
+from dp_patch._common import warnings
+from dp_patch._common.placement import Placement
+from dp_patch._common.snapshot import Snapshot, class_attributes
+from dp_patch._common.values import MISSING, is_mutable
+from dp_patch._common.walk import tensors_in
+from dp_patch._exact.log import name_of
+from dp_patch._record import Record
+from dp_patch._replicas import parameter
+from dp_patch._replicas.call import call as call_on_replicas
+from dp_patch._replicas.replica_set import ReplicaSet
+from dp_patch._replicas.run import run_calls, start
+from dp_patch._replicas.running import RunningReplica
+from dp_patch._replicas.state.batch import Batch, Shard
+from dp_patch._replicas.tables import differing_names
+from dp_patch._replicas.tracker import BOOKKEEPING
+from dp_patch._sharded.operands import find
+
+_PASSED_OVER = trace.NO_STEPS | _torch.RNN_FLATTENING
+
+
+class TakenBack(Exception):
+    """The replicas have not repeated the judged call, and all is as it was before them.
+
+    Attributes:
+        step: the operator and the constants that one was about to use, if that is what stopped it.
+    """
+
+    def __init__(self, reason: str, step: tuple[Any, Description] | None = None) -> None:
+        super().__init__(reason)
+        self.step = step
+
+
+class _Stop(BaseException):
+    """Ends a replica's forward, past the program's ``except Exception``."""
+
+
+def call(source: nn.Module, args: Any, kwargs: Any, placement: Placement, judged: Trace, record: Record) -> Any:
+    """The call on replicas.
+
+    Raises:
+        TakenBack: if they do anything that the judged call has not.
+    """
+    watch, log = _Watch(judged), record.log
+    counts = log.calls, log.cache_hits
+    try:
+        with warnings.rehearsal():  # nothing is guessed, so there is nothing to warn of
+            output = call_on_replicas(source, None, args, kwargs, placement, watch.run)
+    except (Exception, _Stop) as error:
+        if watch.has_passed:
+            raise
+        reason = watch.reason or f"a replica has raised {type(error).__name__}"
+    else:
+        judged.was_repeated = True
+        return output
+    log.calls, log.cache_hits = counts
+    raise TakenBack(reason, watch.step)
+
+
+class _Watch:
+    """One call. Its first replica is watched. So is any that differs in its size, and all the first time."""
+
+    def __init__(self, judged: Trace) -> None:
+        self.judged = judged
+        self.has_passed = False
+        self.reason: str | None = None
+        self.step: tuple[Any, Description] | None = None
+
+    def stop(self, reason: str, step: tuple[Any, Description] | None = None) -> NoReturn:
+        if self.reason is None:
+            self.reason, self.step = reason, step
+        raise _Stop
+
+    def run(
+        self, replica_set: ReplicaSet, function: None, shards: Sequence[Shard], batch: Batch
+    ) -> tuple[list[Any], list[RunningReplica]]:
+        """Takes the place of the verb ``run``."""
+        snapshot, running = _snapshot_of(replica_set, shards[0]), start(replica_set, batch)
+        if snapshot.blind_spot:
+            self.stop(f"the model or an argument holds {snapshot.blind_spot}, in which an edit would not show")
+        calls = [self._call_for(own, replica_set, snapshot) for own in running]
+        devices = replica_set.devices
+        try:
+            outputs = run_calls(calls[:1], shards[:1], devices[:1], running[:1], [replica_set])
+            self._check_shared(replica_set, snapshot)
+            outputs += run_calls(calls[1:], shards[1:], devices[1:], running[1:], [replica_set])
+        except (Exception, _Stop):
+            snapshot.restore()
+            raise
+        finally:
+            del snapshot, calls[:]  # they hold parts of the replicas, which would then count as in use
+        places = replica_set.module_layout.index
+        replica_set.known_axes = {
+            (places[key], name): axes for (key, name), axes in self.judged.axes.items() if key in places
+        }
+        self.has_passed = True
+        return outputs, running
+
+    def _call_for(self, running: RunningReplica, replica_set: ReplicaSet, snapshot: Snapshot) -> Callable[..., Any]:
+        sizes = running.batch.weights
+        if running.rank and self.judged.was_repeated and sizes[running.rank] == sizes[0]:
+            return running.replica.modules[0]  # type: ignore[no-any-return]
+        return functools.partial(_Follower(self, running, snapshot).repeat, replica_set)
+
+    def _check_shared(self, replica_set: ReplicaSet, snapshot: Snapshot) -> None:
+        if snapshot.has_drawn():
+            self.stop("it has drawn a random number")
+        copies = (detector for sent in replica_set.attributes.values() for detector in sent.copies)
+        if snapshot.changes() or any(detector.changed() for detector in copies):
+            self.stop("it has edited an argument, or an object that replicas share")
+
+
+def _snapshot_of(replica_set: ReplicaSet, shard: Shard) -> Snapshot:
+    """Of what the first replica could edit in place. What it assigns stays on the replica until it is written back."""
+    first, tracker = replica_set.replicas[0], replica_set.snapshot.tracker
+    own = (dict.get(first.dicts[position], name) for position, name in replica_set.attributes)
+    of_weights = filter(
+        is_mutable, (value for table in filter(None, map(vars, first.parameters)) for value in table.values())
+    )
+    of_classes = class_attributes(set(replica_set.module_layout.kinds))
+    values = [*tracker.shared.values(), *own, *of_weights, *of_classes, shard]
+    members = {*first.index, *map(id, first.parameters), *map(id, first.buffers)}
+    return Snapshot(replica_set.devices[0], values=values, left_out=members)
+
+
+class _Follower(TorchFunctionMode):
+    """Holds one replica's forward to the judged steps, and stops it before it takes another."""
+
+    def __init__(self, watch: _Watch, running: RunningReplica, snapshot: Snapshot) -> None:
+        super().__init__()
+        self._watch = watch
+        self._judged = watch.judged
+        self._running = running
+        self._snapshot = snapshot
+        self._origins = Origins(running.device)
+        self._steps = iter(self._judged.steps)
+        self._lengths = Lengths(self._judged, running.batch.weights[running.rank])
+        self._has_asked_for_size = False
+
+    def repeat(self, replica_set: ReplicaSet, /, *args: Any, **kwargs: Any) -> Any:
+        self._note_arguments((args, kwargs))
+        self._origins.count_holders()
+        with self:
+            output = [self._running.replica.modules[0](*args, **kwargs)]
+        if self._watch.reason is not None:  # the forward has caught even that
+            raise _Stop
+        if not all(map(_is_lazy, self._steps)):
+            self._watch.stop("it has left out operators")
+        returned = self._origins.describe(output, [])
+        if not self._lengths.describe_the_same(returned, self._judged.output):
+            self._watch.stop("it has returned something else")
+        writes = {key: self._origins.describe_write(old, new) for key, old, new in self._writes(replica_set)}
+        self._check_writes(writes)
+        if self._origins.have_rows_escaped(output, [returned, *(write.value for write in writes.values())]):
+            self._watch.stop("it has kept rows of the batch outside the model")
+        return output[0]
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func in _PASSED_OVER:
+            if not self._has_asked_for_size and func in trace.SIZE_QUERIES and args and self._origins.find(args[0]):
+                self._note_size_query()
+            return func(*args, **kwargs)
+        description = self._origins.describe_step(func, args, kwargs)
+        step = next(self._steps, None)
+        if step is None or step.function != func or step.arguments != description:
+            step = self._step_like(func, description, step)
+        if _torch.is_in_unseen_function():
+            self._watch.stop("it has come to an autograd.Function")
+        if step.edits and not self._running.rank:  # whose tensors are on the source's memory
+            self._snapshot.keep(map(find((args, kwargs), Tensor).__getitem__, step.edits))
+        returned = func(*args, **kwargs)
+        tensors = results_of(func, args, returned)
+        if len(tensors) != len(step.results):
+            self._watch.stop(f"`{name_of(func)}` has given another number of results")
+        for tensor, result in zip(tensors, step.results, strict=False):
+            if not self._lengths.fits(tensor.shape, result, func):
+                self._watch.stop(f"`{name_of(func)}` has given a result of another shape")
+            self._origins.note(tensor, result)
+        return returned
+
+    def _note_arguments(self, arguments: Any) -> None:
+        tensors = list(tensors_in(arguments).values())
+        if len(tensors) != len(self._judged.arguments):
+            self._watch.stop("it has got another number of tensors")
+        for tensor, result in zip(tensors, self._judged.arguments, strict=True):
+            self._lengths.learn_from_argument(tensor.shape, result)
+            self._origins.note(tensor, result)
+
+    def _note_size_query(self) -> None:
+        self._has_asked_for_size = self._judged.depends_on_size = True
+        if sum(self._running.batch.weights) > self._judged.rows:
+            self._watch.stop("it has asked for the size of a larger batch than the judged one")
+
+    def _step_like(self, function: Any, description: Description, step: Step | None) -> Step:
+        """The next judged step, if it differs only in lengths. Those for a lazy attribute may be left out."""
+        while step is not None:
+            if step.function == function and self._lengths.describe_the_same(description, step.arguments):
+                return step
+            step = next(self._steps, None) if _is_lazy(step) else None
+        reason = f"it has come to `{name_of(function)}` at another place or with other constants than the judged call"
+        self._watch.stop(reason, (function, description))
+
+    def _writes(self, replica_set: ReplicaSet) -> Iterator[tuple[tuple[int, str], Any, Any]]:
+        """The key, the old value and the new one of each write."""
+        replica, sources = self._running.replica, self._running.sources
+        changes = replica.changes()
+        tables = [
+            (sources[position], replica.dicts[position], replica.baseline[position]) for position in changes.attributes
+        ]
+        for kind, position, before in changes.tables:
+            if kind != _torch.BUFFERS:
+                self._watch.stop("it has changed the model's structure or its hooks")
+            tables.append((sources[position], replica.tables[kind][position], before))
+        if not self._running.rank and replica_set.tensor_attributes:  # the source takes only device 0's
+            for place, before in replica_set.tensor_attributes.changes():
+                source = [*replica_set.snapshot.parameters, *replica_set.snapshot.buffers][place]
+                tables.append((source, vars([*replica.parameters, *replica.buffers][place]), before))
+        for owner, now, before in tables:
+            for name in differing_names(now, before):
+                if name not in BOOKKEEPING and name not in parameter.MARKS:
+                    yield (id(owner), name), old_value(owner, name, before), dict.get(now, name, MISSING)
+
+    def _check_writes(self, writes: dict[tuple[int, str], Write]) -> None:
+        """A number may come from the size of the batch, once that was asked for. Then it must change as it did."""
+        for key, write in writes.items():
+            foreseen = self._judged.writes.get(key)
+            if foreseen is None or UNKNOWN in write.value or not self._is_like(write, foreseen):
+                self._watch.stop(f"it has written `{key[1]}` in another way than the judged call")
+        if self._has_asked_for_size and not self._running.rank:
+            for key, foreseen in self._judged.writes.items():
+                if foreseen.was_number and foreseen.increase and key not in writes:
+                    self._watch.stop(f"it has not written `{key[1]}`, as the judged call did")
+
+    def _is_like(self, write: Write, foreseen: Write) -> bool:
+        if not self._has_asked_for_size:
+            return self._lengths.describe_the_same(_tensors_in(write.value), _tensors_in(foreseen.value))
+        if write.increase is not None and write.increase == foreseen.increase:
+            return True
+        is_count = foreseen.was_number and foreseen.increase
+        return not is_count and self._lengths.describe_the_same(write.value, foreseen.value)
+
+
+def _is_lazy(step: Step) -> bool:
+    return any(result.is_lazy for result in step.results)
+
+
+def _tensors_in(description: Description) -> Description:
+    """With the places of the other values left blank."""
+    return [item if type(item) in (Result, torch.Size) or isinstance(item, type) else None for item in description]

@@ -1,0 +1,238 @@
+"""What a call may change, as it was before the call. It tells what has changed, and takes the call back."""
+
+import enum
+import functools
+import logging
+import random
+import re
+import sys
+from collections.abc import Collection, Iterable, Sequence
+from itertools import chain, compress
+from types import BuiltinFunctionType, FunctionType, MethodType, ModuleType
+from typing import Any, NamedTuple
+from weakref import ReferenceType
+
+import torch
+from torch import Tensor, nn
+
+from dp_patch import _torch
+from dp_patch._common.values import compound_mask, empty, fields_of, fill, identical, is_array, is_mutable, is_tensor
+
+_MOST_ITEMS = 50_000
+_TABLES = (_torch.PARAMETERS, _torch.BUFFERS, _torch.CHILDREN, _torch.NON_PERSISTENT, *_torch.HOOKS)
+_NO_STATE = frozenset({*_TABLES, *_torch.FLAT_WEIGHTS})
+# They never change, or belong to the program and not to a model.
+_NOT_ENTERED = (
+    *(type, ModuleType, FunctionType, BuiltinFunctionType, ReferenceType, logging.Logger, re.Pattern, enum.Enum),
+    *(str, int, float, slice, type(...), torch.device, torch.memory_format, torch.finfo, torch.qscheme),
+)
+
+
+class _Kept(NamedTuple):
+    tensor: Tensor
+    memory: Tensor
+    values: Tensor
+    history: Any
+
+    def restore(self) -> None:
+        """In its old memory, which views may share, and with no new version, which a waiting graph would refuse."""
+        tensor = self.tensor
+        with torch.inference_mode(tensor.is_inference()), torch.no_grad():
+            if self.history is None and tensor.grad_fn is not None and _torch.base_of(tensor) is tensor:
+                tensor.detach_()
+            tensor.data = self.memory
+            self.memory.data.copy_(self.values)
+
+
+class Snapshot:
+    """Containers and objects are copied at once, one level each. Tensors wait for :meth:`keep`, as they may be large.
+
+    Args:
+        modules: whose attributes, tables and weights are covered, with all that the attributes hold.
+        values: other things to cover, such as the arguments.
+        left_out: the ids of objects that are not entered.
+
+    Attributes:
+        tensors: all that were met, by id.
+        blind_spot: what it holds that may change unseen, if anything.
+    """
+
+    def __init__(
+        self,
+        device_0: torch.device,
+        modules: Iterable[nn.Module] = (),
+        values: Iterable[Any] = (),
+        left_out: Collection[int] = (),
+    ) -> None:
+        self.tensors: dict[int, Tensor] = {}
+        self.blind_spot: str | None = None
+        self._contents: list[tuple[Any, list[Any]]] = []
+        self._kept: list[_Kept] = []
+        self._gradients: dict[Tensor, Tensor | None] = {}
+        self._generators = _Generators(device_0)
+        modules = list(modules)
+        # A lazy module cannot go back, and need not.
+        held = [self._enter_module(module) for module in modules if not _is_lazy(module)]
+        self._enter(chain(values, *held), {*left_out, *map(id, modules)})
+
+    def keep(self, tensors: Iterable[Tensor], device: str | None = None) -> None:
+        """Copy these tensors, which are about to be edited."""
+        with _torch.outside_inference_mode(grad=False):
+            for tensor in tensors:
+                if tensor.layout is torch.strided and not (tensor.is_meta or tensor.is_nested or 0 in tensor.stride()):
+                    self._kept.append(_Kept(tensor, tensor.detach(), tensor.to(device, copy=True), tensor.grad_fn))
+
+    def keep_gradients(self) -> None:
+        """Before a backward."""
+        for tensor in self.tensors.values():
+            if tensor.requires_grad and tensor.is_leaf and tensor not in self._gradients:
+                self._gradients[tensor] = None if tensor.grad is None else tensor.grad.clone()
+
+    def has_drawn(self) -> bool:
+        return self._generators.have_moved()
+
+    def changes(self) -> list[tuple[Any, list[Any]]]:
+        """Each container or object that has changed, with its earlier contents."""
+        return [(holder, before) for holder, before in self._contents if not _still_has(holder, before)]
+
+    def can_restore(self) -> bool:
+        """Not after an edit of a tensor that had a history, since its graph has recorded that."""
+        return all(kept.history in (None, kept.tensor.grad_fn) for kept in self._kept)
+
+    def restore(self) -> None:
+        for holder, before in self.changes():
+            _refill(holder, before)
+        for kept in reversed(self._kept):
+            kept.restore()
+        for tensor, gradient in self._gradients.items():
+            tensor.grad = gradient
+        self._generators.restore()
+
+    def _enter_module(self, module: nn.Module) -> list[Any]:
+        attributes = vars(module)
+        tables = [table for table in map(attributes.get, _TABLES) if is_mutable(table)]
+        self._contents += [(table, _contents_of(table)) for table in (attributes, *tables)]
+        weights = (getattr(module, kind).values() for kind in (_torch.PARAMETERS, _torch.BUFFERS))
+        return [*(value for name, value in attributes.items() if name not in _NO_STATE), *chain(*weights)]
+
+    def _enter(self, values: Iterable[Any], seen: set[int]) -> None:
+        level, room = list(values), _MOST_ITEMS
+        while level:
+            inner: list[Any] = []
+            for value in compress(level, compound_mask(level)):
+                if id(value) not in seen:
+                    seen.add(id(value))
+                    size = value.size if is_array(value) else len(value) if _is_collection(value) else 0
+                    if size > room:
+                        self.blind_spot = f"more than {_MOST_ITEMS:,} items"
+                    else:
+                        room -= size
+                        inner += self._enter_one(value)
+            level = inner
+
+    def _enter_one(self, value: Any) -> Sequence[Any]:
+        """Note its contents if those can change, and return what it holds."""
+        kind = type(value)
+        if is_tensor(value):
+            self.tensors[id(value)] = value
+        elif issubclass(kind, _NOT_ENTERED):
+            return ()
+        elif kind is MethodType:
+            return [value.__self__]
+        elif issubclass(kind, functools.partial):
+            return [value.func, value.args, value.keywords]
+        elif issubclass(kind, tuple | frozenset):
+            return list(value)
+        elif not (is_mutable(value) or is_array(value) or _is_written_in_python(kind)):
+            self.blind_spot = f"a {kind.__name__}"
+            return ()
+        contents = _contents_of(holder := vars(value) if is_tensor(value) else value)
+        self._contents.append((holder, contents))
+        has_attributes_too = is_mutable(value) and kind.__dictoffset__
+        return [*contents, vars(value)] if has_attributes_too else contents
+
+
+def class_attributes(kinds: Iterable[type]) -> list[Any]:
+    """The containers that all instances of these classes of module share."""
+    own = {base for kind in kinds for base in kind.__mro__ if not base.__module__.startswith(("torch.", "builtins"))}
+    return [value for base in own for name, value in vars(base).items() if is_mutable(value) and name[:2] != "__"]
+
+
+class _Generators:
+    """The random generators of torch, Python and NumPy. Exact calls leave the other devices' as they were."""
+
+    def __init__(self, device_0: torch.device) -> None:
+        self._torch = [torch.default_generator, _torch.generator_of(device_0)]
+        self._torch_states = [generator.get_state() for generator in self._torch]
+        self._python_state = random.getstate()
+        self._numpy = sys.modules.get("numpy.random")
+        self._numpy_state = self._numpy and self._numpy.get_state(legacy=False)
+
+    def have_moved(self) -> bool:
+        if not all(map(torch.equal, self._torch_states, [generator.get_state() for generator in self._torch])):
+            return True
+        if self._numpy and _numbers_in(self._numpy.get_state(legacy=False)) != _numbers_in(self._numpy_state):
+            return True
+        return random.getstate() != self._python_state
+
+    def restore(self) -> None:
+        for generator, state in zip(self._torch, self._torch_states, strict=True):
+            generator.set_state(state)
+        random.setstate(self._python_state)
+        if self._numpy:
+            self._numpy.set_state(self._numpy_state)
+
+
+def _numbers_in(state: Any) -> Any:
+    if type(state) is dict:
+        return list(map(_numbers_in, state.values()))
+    return state.tobytes() if is_array(state) else state
+
+
+def _is_lazy(module: nn.Module) -> bool:
+    return isinstance(module, nn.modules.lazy.LazyModuleMixin) and module.has_uninitialized_params()
+
+
+def _is_collection(value: object) -> bool:
+    return is_mutable(value) or issubclass(type(value), tuple | frozenset)
+
+
+def _is_written_in_python(kind: type) -> bool:
+    """Whether an instance's attributes are all of its state, unlike a generator's, a file's or an iterator's."""
+    if kind is object or kind.__name__ == "SimpleNamespace":
+        return True
+    has_native_base = any(type(vars(base).get("__new__")) is BuiltinFunctionType for base in kind.__mro__[:-1])
+    return not has_native_base and bool(kind.__dictoffset__ or hasattr(kind, "__slots__"))
+
+
+def _contents_of(holder: Any) -> list[Any]:
+    if issubclass(type(holder), dict):
+        return [*dict.keys(holder), *dict.values(holder)]
+    if is_mutable(holder):
+        return list(holder)
+    return [holder.tobytes()] if is_array(holder) else _contents_of(fields_of(holder))
+
+
+def as_dict(contents: Sequence[Any]) -> dict[Any, Any]:
+    """The earlier contents of a dict, or the earlier attributes of an object."""
+    middle = len(contents) // 2
+    return dict(zip(contents[:middle], contents[middle:], strict=True))
+
+
+def _still_has(holder: Any, contents: list[Any]) -> bool:
+    now = _contents_of(holder)
+    return identical(now, contents) or (is_array(holder) and now == contents)
+
+
+def _refill(holder: Any, contents: list[Any]) -> None:
+    if is_mutable(holder):
+        empty(holder)
+        fill(holder, as_dict(contents).items() if issubclass(type(holder), dict) else contents)
+    elif is_array(holder):
+        holder.flat = sys.modules["numpy"].frombuffer(contents[0], holder.dtype)
+    else:
+        before = as_dict(contents)
+        for name in fields_of(holder).keys() - before.keys():
+            object.__delattr__(holder, name)
+        for name, value in before.items():
+            object.__setattr__(holder, name, value)

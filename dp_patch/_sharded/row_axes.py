@@ -1,0 +1,54 @@
+"""Asking an operator's rule whether each row of the result comes from that row alone. Nothing is run."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from dp_patch._sharded import geometry
+from dp_patch._sharded.dispatch import in_known_words
+from dp_patch._sharded.operands import Operand, is_dense, replace
+from dp_patch._sharded.operation import Operation
+from dp_patch._sharded.partition import Dealer
+from dp_patch._sharded.plans import RowAxes, first_operand, row_axes_of
+from dp_patch._sharded.table import RULES
+
+
+class Rows:
+    """A batch that is supposed to be cut after its first row. What survives that cut survives every other."""
+
+    def __init__(self, count: int, device_0: torch.device) -> None:
+        sizes = (1, count - 1)
+        self._partition = Dealer((device_0, device_0), sizes).partition((0, 1), sizes)
+
+    def axes_after(
+        self, function: Any, args: Sequence[Any], kwargs: dict[str, Any], axes: Mapping[int, int]
+    ) -> RowAxes:
+        """Where the results have the rows, given the axis of each operand that has them, by its slot."""
+        operands: list[Operand] = []
+
+        def describe(tensor: Tensor) -> Operand:
+            operands.append(self._operand(tensor, len(operands), axes.get(len(operands))))
+            return operands[-1]
+
+        try:
+            rule = RULES[function]
+            args, kwargs = replace((args, kwargs), Tensor, describe)
+            kwargs = in_known_words(kwargs, rule)
+            if not kwargs.keys() <= rule.positions.keys():
+                return None
+            operation = Operation(function, rule, (args, kwargs), operands, None, None)
+            plan = rule.apply(operation)
+        except Exception:  # there is no rule, it does not apply, or torch is about to refuse the arguments too
+            return None
+        if any(getattr(step, "is_some_rows", False) for step in operation.preparations):
+            return None
+        return (axes[0],) if plan is first_operand else row_axes_of(plan)
+
+    def _operand(self, tensor: Tensor, slot: int, axis: int | None) -> Operand:
+        if axis is None:
+            return Operand(slot, tensor.shape, tensor.dtype, tensor.device, is_dense=is_dense(tensor))
+        partition = self._partition.resized(tensor.shape[axis])
+        assert partition is not None
+        return Operand.spread(slot, geometry.layout_of(tensor.shape, tensor.stride(), tensor.dtype, axis, partition))
