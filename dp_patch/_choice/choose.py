@@ -24,6 +24,7 @@ from dp_patch._replicas.state import module_data
 from dp_patch._replicas.state.declarations import has_declarations
 
 _MOST_KINDS = 64
+_DECLARED = "the model has a declaration"
 
 
 @dataclass
@@ -70,6 +71,8 @@ def call(source: nn.Module, args: Any, kwargs: Any, placement: Placement) -> Any
     call = _Call(model, args, kwargs, placement, record_of(source), *kinds.kind_of(model, args, kwargs, placement))
     if reason := _always_for_shards(model, call.record):
         _note(call, "replicas", reason)
+        if reason is not _DECLARED:
+            _say_on_replicas(source, reason)
         return _on_replicas(call)
     choice = _choices_of(call.record).by_kind.get(call.kind)
     if choice is None:
@@ -99,10 +102,9 @@ def _always_for_shards(model: Model, record: Record) -> str | None:
     if choices.revision != module_data.revision:
         choices.revision = module_data.revision
         if has_declarations(model.modules.values()):
-            choices.for_shards = "the model has a declaration"
-    if _torch.is_scripted(type(model.source)):
-        choices.for_shards = "it is TorchScript, which cannot be judged"
-        _say_on_replicas(model.source, choices.for_shards)
+            choices.for_shards = _DECLARED
+        elif _torch.is_scripted(type(model.source)):
+            choices.for_shards = "it is TorchScript, which cannot be judged"
     return choices.for_shards
 
 
@@ -110,8 +112,8 @@ def _first_call(call: _Call) -> Any:
     """It is exact and judged, unless it turns out to be written for shards."""
     if reason := signs.repeated_table(call.args, call.kwargs, call.placement):
         return _for_shards(call, reason)
-    with _arguments_on_device_0(call) as arguments:
-        judge = Judge(call.model, *arguments, call.rows, call.placement._replace(output_device=None))
+    with _arguments_on_device_0(call) as (args, kwargs):
+        judge = Judge(call.model, args, kwargs, call.rows, call.placement)
         try:
             output = judge.run()
         except Exception as error:
@@ -119,7 +121,7 @@ def _first_call(call: _Call) -> Any:
                 raise
             judge.snapshot.restore()
             return _after_failure(call, error)
-        reason = signs.after_first_call(judge, call.model, arguments, output, call.placement)
+        reason = signs.after_first_call(judge, call.model, (args, kwargs), output, call.placement)
         if reason and judge.snapshot.can_restore():
             del output
             judge.snapshot.restore()
@@ -167,8 +169,8 @@ def _is_like(step: Any, other: Any) -> bool:
 
 
 def _judged(call: _Call) -> tuple[Judge, Any]:
-    with _arguments_on_device_0(call) as arguments:
-        judge = Judge(call.model, *arguments, call.rows, call.placement._replace(output_device=None))
+    with _arguments_on_device_0(call) as (args, kwargs):
+        judge = Judge(call.model, args, kwargs, call.rows, call.placement)
         return judge, judge.run()
 
 
@@ -199,8 +201,8 @@ def _on_replicas(call: _Call) -> Any:
 
 
 def _exactly(call: _Call) -> Any:
-    with _arguments_on_device_0(call) as arguments:
-        output = exact_call(call.model, call.model.source, *arguments, call.placement._replace(output_device=None))
+    with _arguments_on_device_0(call) as (args, kwargs):
+        output = exact_call(call.model, call.model.source, args, kwargs, call.placement._replace(output_device=None))
     return _returned(call, output)
 
 
@@ -219,11 +221,10 @@ def _returned(call: _Call, output: Any) -> Any:
 
 
 def _after_backward(record: Record, divides_by_devices: bool) -> None:
-    choices, source = _choices_of(record), record.source()
+    choices = _choices_of(record)
     choices.tries_left = 0
-    if divides_by_devices and source is not None:
+    if divides_by_devices:
         choices.for_shards = "its caller divides the sum of a scalar output by the number of devices"
-        _say_on_replicas(source, choices.for_shards)
 
 
 # Remembering, and telling the user

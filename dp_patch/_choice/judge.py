@@ -52,7 +52,7 @@ class Judge:
     def __init__(self, model: Model, args: Any, kwargs: Any, rows: int, placement: Placement) -> None:
         self._model = model
         self._arguments = args, kwargs
-        self._placement = placement
+        self._placement = placement._replace(output_device=None)
         self._device_0 = placement.devices[0]
         self._origins = Origins(self._device_0)
         self._tracker = RowTracker(max(rows, 2), self._device_0)

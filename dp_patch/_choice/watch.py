@@ -224,7 +224,7 @@ class _Follower(TorchFunctionMode):
         """The key, the old value and the new one of each write."""
         replica, sources = self._running.replica, self._running.sources
         changes = replica.changes()
-        tables = [
+        tables: list[tuple[Any, Any, Any]] = [
             (sources[position], replica.dicts[position], replica.baseline[position]) for position in changes.attributes
         ]
         for kind, position, before in changes.tables:

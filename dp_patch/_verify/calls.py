@@ -11,14 +11,15 @@ import torch
 from torch import nn
 
 from dp_patch import _torch
+from dp_patch._choice import choose
 from dp_patch._common import options
 from dp_patch._common.arguments import tensors_among
 from dp_patch._common.placement import Placement
 from dp_patch._exact.arguments import on_device_0
 from dp_patch._replicas.run import jobs
 from dp_patch._wrapper import without_wrapper
-from dp_patch._wrapper.forward import is_written_for_replicas, run_forward, set_driver
-from dp_patch._wrapper.machine import devices_in_use, exists, listed_placement
+from dp_patch._wrapper.forward import exactly_by_mode, is_written_for_replicas, run_forward, set_driver, way_inside
+from dp_patch._wrapper.machine import devices_in_use, exists, fitted, listed_placement
 
 Run = Callable[[Any, Any, Any], Any]  # (a copy of the model, args, kwargs) -> output
 
@@ -68,27 +69,45 @@ def stays_on_one_device() -> bool:
     return (current := visits.get()) is not None and current.stays_on_one_device
 
 
-def call_of(model: nn.Module, args: Any, kwargs: Any, exactly: bool | None = None) -> Call:
+def call_of(model: nn.Module, args: Any, kwargs: Any) -> Call:
     """The forward of a wrapper, or of a model with wrappers in it.
 
-    Any other model runs as the option ``devices`` would run it, or else is wrapped for all devices. A framework has
-    decided ``exactly`` already.
+    Any other model runs as the option ``devices`` would run it, or else is wrapped for all devices.
     """
     if not (wrappers := wrappers_in(model)):
         if placement := without_wrapper.placement_for(model):
             run = functools.partial(without_wrapper.run, placement, type(model).__call__)
             return call_by(run, model, "forward", args, kwargs, placement, is_exact=True)
         return dataclasses.replace(call_of(_wrapped_for_all_devices(model), args, kwargs), is_wrapped_by_us=True)
+    exactly = _way_of(model, args, kwargs, exactly_by_mode() if options.current else False)
+    adds_code = has_own_forward(wrappers[0]) or any(vars(model)[name] for name in _torch.HOOKS)
+    on_all = functools.partial(_on_all_devices, exactly)
+    return _call_with_wrappers(model, args, kwargs, exactly, _as_it_is, on_all, adds_code)
+
+
+def call_inside(wrapper: Any, args: Any, kwargs: Any, exactly: bool | None) -> Call:
+    """A call that has come past the wrapper's hooks and its own forward, as :func:`run_forward` gets it."""
+    exactly = _way_of(wrapper, args, kwargs, exactly)
+    on_all = functools.partial(run_forward, exactly=exactly)
+    return _call_with_wrappers(wrapper, args, kwargs, exactly, _by_plain_forward, on_all, adds_code=False)
+
+
+def _way_of(model: Any, args: Any, kwargs: Any, exactly: bool | None) -> bool | None:
+    """A copy does not know what the default has learned of the model, so ask for it."""
+    if exactly is None and isinstance(model, _torch.DataParallel) and len(devices_in_use(model)) > 1:
+        placement = fitted(listed_placement(model), model.module)
+        return False if choose.is_for_shards(model.module, args, kwargs, placement) else None
+    return exactly
+
+
+def _call_with_wrappers(
+    model: nn.Module, args: Any, kwargs: Any, exactly: bool | None, on_one: Run, on_all: Run, adds_code: bool
+) -> Call:
+    wrappers = wrappers_in(model)
     devices = max(map(devices_in_use, wrappers), key=len)
-    wants_exact = options.current is not None and options.value_of("mode") == "exact" if exactly is None else exactly
-    is_exact = wants_exact and not any(map(is_written_for_replicas, wrappers))
-    # With `exactly`, the call has come past the wrapper's hooks and its own forward.
-    adds_code = exactly is None and (has_own_forward(wrappers[0]) or any(vars(model)[name] for name in _torch.HOOKS))
+    is_exact = exactly is not False and not any(map(is_written_for_replicas, wrappers))
     if model is wrappers[0] and not (adds_code or is_written_for_replicas(model)):
-        on_one: Run = functools.partial(_without_wrapper, is_exact)
-    else:
-        on_one = _as_it_is if exactly is None else _by_plain_forward
-    on_all = _on_all_devices if exactly is None else functools.partial(run_forward, exactly=exactly)
+        on_one = functools.partial(_without_wrapper, is_exact)
     return Call(model, args, kwargs, devices, _alone(on_one), on_all, is_exact, wrappers[0].dim if devices else 0)
 
 
@@ -157,12 +176,12 @@ def _wrapped_for_all_devices(model: nn.Module) -> Any:
     return wrapper
 
 
-def _on_all_devices(model: Any, args: Any, kwargs: Any) -> Any:
+def _on_all_devices(exactly: bool | None, model: Any, args: Any, kwargs: Any) -> Any:
     for wrapper in wrappers_in(model):
         if options.current is None and not is_written_for_replicas(wrapper):
             wrapper.parallel_apply = functools.partial(_stock_apply, wrapper)
-        elif options.current is not None and has_own_forward(wrapper):
-            set_driver(wrapper, _noted_forward)
+        elif options.current is not None:
+            set_driver(wrapper, functools.partial(_noted_forward, exactly))
     return model(*args, **kwargs)
 
 
@@ -171,10 +190,10 @@ def _stock_apply(wrapper: Any, replicas: Sequence[nn.Module], args: Any, kwargs:
     return _torch.DataParallel.parallel_apply(wrapper, jobs.observed(replicas), args, kwargs)
 
 
-def _noted_forward(wrapper: Any, args: Any, kwargs: Any) -> Any:
+def _noted_forward(exactly: bool | None, wrapper: Any, args: Any, kwargs: Any) -> Any:
     if current := visits.get():
         current.has_reached_our_forward = True
-    return run_forward(wrapper, args, kwargs, exactly=options.value_of("mode") == "exact")
+    return run_forward(wrapper, args, kwargs, exactly=way_inside(exactly))
 
 
 def _alone(run: Run) -> Run:

@@ -18,7 +18,17 @@ from dp_patch._exact.arguments import on_device_0
 from dp_patch._exact.scope import current_mode
 from dp_patch._patching import Trigger
 from dp_patch._replicas.running import current_replica
-from dp_patch._verify.calls import Call, Run, call_by, call_of, has_own_forward, rows_of, stays_on_one_device, visits
+from dp_patch._verify.calls import (
+    Call,
+    Run,
+    call_by,
+    call_inside,
+    call_of,
+    has_own_forward,
+    rows_of,
+    stays_on_one_device,
+    visits,
+)
 from dp_patch._verify.check import check
 from dp_patch._wrapper import forward
 
@@ -90,7 +100,7 @@ def data_parallel(
     if ids and len(ids) > 1 and isinstance(module, nn.Module):
         placement = Placement(tuple(_torch.devices_of(ids)), dim, output_device)
         args = forward.as_arguments(inputs)
-        is_exact = options.value_of("mode") == "exact"
+        is_exact = forward.exactly_by_mode() is not False
         if current and stays_on_one_device():
             current.devices_of_the_functional = placement.devices
             with on_device_0(args, module_kwargs or {}, placement.devices[0], moves_all=not is_exact) as moved:
@@ -99,9 +109,9 @@ def data_parallel(
     return run(module, inputs, module_kwargs)
 
 
-def _before_forward(wrapper: Any, args: Any, kwargs: Any, exactly: bool) -> None:
+def _before_forward(wrapper: Any, args: Any, kwargs: Any, exactly: bool | None) -> None:
     if _is_watching():
-        _verify_if_first(wrapper.module, call_of(wrapper, args, kwargs, exactly))
+        _verify_if_first(wrapper.module, call_inside(wrapper, args, kwargs, exactly))
 
 
 def _is_watching() -> bool:

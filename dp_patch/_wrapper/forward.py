@@ -77,7 +77,7 @@ def _forward(wrapped: Callable[..., Any], wrapper: Wrapper, args: tuple[Any, ...
     with _torch.profiled("DataParallel.forward"):
         if _drivers and wrapper in _drivers:
             return _drivers[wrapper](wrapper, args, kwargs)
-        return run_forward(wrapper, args, kwargs, exactly=_wants_exact())
+        return run_forward(wrapper, args, kwargs, exactly=way_inside(exactly_by_mode()))
 
 
 def run_forward(wrapper: Wrapper, args: tuple[Any, ...], kwargs: dict[str, Any], *, exactly: bool | None) -> Any:
@@ -120,7 +120,7 @@ def data_parallel(
     if not isinstance(module, nn.Module):
         with needing_a_module(module):
             return wrapped(module, inputs, device_ids, output_device, dim, module_kwargs)
-    exactly, ids = _wants_exact(), _torch.all_device_ids() if device_ids is None else device_ids
+    exactly, ids = way_inside(exactly_by_mode()), _torch.all_device_ids() if device_ids is None else device_ids
     on_replicas = exactly is False or (exactly is None and not _are_steps_stock())
     if on_replicas or not ids or len(ids) < 2 or is_replica(module):
         with advising(EXACT_REMEDY):
@@ -217,11 +217,11 @@ def _are_steps_stock() -> bool:
     return True
 
 
-def _wants_exact() -> bool | None:
-    """A call inside another goes the same way. None leaves it to the default."""
+def way_inside(exactly: bool | None) -> bool | None:
+    """A call inside another goes the same way. Any other goes as given."""
     if current_replica() is not None:
         return False
-    return True if current_mode() is not None else exactly_by_mode()
+    return True if current_mode() is not None else exactly
 
 
 def exactly_by_mode() -> bool | None:

@@ -153,7 +153,7 @@ def report_of(logs: Iterable[CallLog], title: str | None = None, prefixes: Itera
         exact_calls,
         tuple(sorted(unshared, key=lambda place: -place.multiply_adds)),
         work.total(),
-        tuple((_joined(prefix, kind), *rest) for log, prefix in named for kind, *rest in list(log.ways.values())),
+        tuple((_joined(prefix, kind), way, why) for log, prefix in named for kind, way, why in list(log.ways.values())),
     )
 
 
