@@ -129,5 +129,8 @@ class ModuleLayout:
         """The modules, with None for any that has died."""
         return [reference() for reference in self._references]
 
+    def module_at(self, position: int) -> Any:
+        return self._references[position]()
+
     def site(self, position: int, name: str) -> Site:
         return Site(self.kinds[position], self.paths[position], name)

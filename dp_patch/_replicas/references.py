@@ -50,7 +50,7 @@ class _Kind(NamedTuple):
     fill: Callable[[Any, Any, Sequence[Any]], object] | None = None
 
 
-def _cell_parts(cell: CellType) -> Sequence[Any]:
+def contents_of_cell(cell: CellType) -> Sequence[Any]:
     try:
         return [cell.cell_contents]
     except ValueError:
@@ -118,7 +118,7 @@ _KINDS: dict[type, _Kind] = {
     ),
     FunctionType: _Kind(lambda f: [f.__closure__, f.__defaults__, f.__kwdefaults__, f.__dict__], _make_function),
     CellType: _Kind(
-        _cell_parts, None, lambda cell: CellType(), lambda new, old, parts: setattr(new, "cell_contents", *parts)
+        contents_of_cell, None, lambda cell: CellType(), lambda new, old, parts: setattr(new, "cell_contents", *parts)
     ),
     functools.partial: _Kind(
         lambda partial: [partial.func, partial.args, partial.keywords, vars(partial)], _make_partial
@@ -370,6 +370,11 @@ class Translator:
         if id(value) not in self.made:  # a cycle through its parts may have copied it meanwhile
             self.made[id(value)] = value, kind.make(value, parts)
         return self.made[id(value)][1]
+
+    def adopt(self, other: "Translator") -> None:
+        """Answer for another's copies too. They go by their own ids, since the same objects may be copied here."""
+        self.made.update((id(copy), (original, copy)) for original, copy in other.made.values())
+        self.writable += other.writable
 
     def dismantle(self) -> None:
         """Empty the copies, so that cycles among them do not wait for the garbage collector."""

@@ -9,6 +9,7 @@ from torch import Tensor
 from dp_patch._common.values import compound_mask, is_atomic, is_mutable
 from dp_patch._common.walk import TooLarge, warn_too_large
 from dp_patch._replicas import references
+from dp_patch._replicas.copy_attributes.filing import Exchange, translate_hook
 from dp_patch._replicas.replica import Replica
 from dp_patch._replicas.replica_set import ReplicaSet, SentValue
 from dp_patch._replicas.state.edits import EditDetector
@@ -30,13 +31,16 @@ class Translation:
         for private_containers, replica in zip(self._private_containers, self._replica_set.replicas, strict=True):
             private_containers[id(container)] = dict.get(replica.dicts[key[0]], key[1])
 
-    def translate(self, values: Sequence[Any], needs: Needs | None, key: Key) -> tuple[list[Any], list[Any]]:
+    def translate(
+        self, values: Sequence[Any], needs: Needs | None, key: Key, *, is_hook: bool = False
+    ) -> tuple[list[Any], list[Any]]:
         """Each replica's value with its references translated, and the mutable objects that were newly copied.
 
         Args:
             values: one for each replica.
             needs: what the tracker knows about them. None if they are the replicas' own.
             key: where they belong.
+            is_hook: they are a forward hook.
         """
         replica_set = self._replica_set
         translated, copies = [], []
@@ -53,7 +57,12 @@ class Translation:
                 warn_too_large(replica_set.site(key), "references in it are not translated")
                 return list(values), []
             earlier = len(replica.translator.writable)
-            translated.append(replica.translator.translate(value, tracer))
+            if is_hook:
+                to_source = Exchange(replica.index, replica_set.module_layout.module_at)
+                to_replica = Exchange(replica_set.module_layout.index, replica.modules.__getitem__)
+                translated.append(translate_hook(value, tracer, replica.translator, to_source, to_replica))
+            else:
+                translated.append(replica.translator.translate(value, tracer))
             copies += replica.translator.writable[earlier:]
         return translated, copies
 
@@ -61,7 +70,7 @@ class Translation:
         replica_set, needs = self._replica_set, Needs(data=False, refers=True)
         for place, hook_id, hook in hooks:
             key = place % len(replica_set.sources), "forward hook"
-            translated, copies = self.translate([hook] * len(replica_set.replicas), needs, key)
+            translated, copies = self.translate([hook] * len(replica_set.replicas), needs, key, is_hook=True)
             for replica, own in zip(replica_set.replicas, translated, strict=True):
                 if hook_id in replica.hook_tables[place]:
                     replica.hook_tables[place][hook_id] = own

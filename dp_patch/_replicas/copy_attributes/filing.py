@@ -1,0 +1,157 @@
+"""Hooks that file their results under a layer which they hold: ``results[layer] = output``.
+
+On a replica, ``layer`` has to be the replica's, since the hook may use its weights. But the owner of ``results`` looks
+under the source's. So the hook gets a view of that dict, which exchanges the two in keys and changes nothing else.
+"""
+
+import functools
+import weakref
+from collections.abc import Callable, ItemsView, Iterator, KeysView, Mapping
+from dataclasses import dataclass
+from types import FunctionType, MethodType, ModuleType
+from typing import Any
+
+import wrapt
+from torch import nn
+
+from dp_patch import _torch
+from dp_patch._common.values import fields_of, is_tensor
+from dp_patch._replicas.references import Tracer, Translator, contents_of_cell
+
+
+@dataclass(frozen=True)
+class Exchange:
+    """From the layers of one tree, whose positions ``places`` has by their ids, to those of another."""
+
+    places: Mapping[int, int]
+    layer_at: Callable[[int], nn.Module]
+
+    def __call__(self, key: Any) -> Any:
+        if type(key) is tuple:
+            return tuple(map(self, key))
+        if id(key) in self.places:
+            return self.layer_at(self.places[id(key)])
+        return key
+
+
+def translate_hook(hook: Any, tracer: Tracer, translator: Translator, to_source: Exchange, to_replica: Exchange) -> Any:
+    """A replica's copy of a hook that ``tracer`` has traced."""
+    variables = _variables_of(hook)
+    holds_a_layer = not to_replica.places.keys().isdisjoint(variables)
+    viewed = {key for key, value in variables.items() if holds_a_layer and _may_be_filed_in(value, tracer, translator)}
+    if not viewed:
+        return translator.translate(hook, tracer)
+
+    def counterpart(variable: Any) -> Any:
+        if id(variable) not in viewed:
+            return translator.translate(variable, tracer)
+        kind = _DictView if _is_dict(variable) else _View
+        return kind(variable, to_source, to_replica)
+
+    replaced = viewed | (variables.keys() & tracer.route.keys())
+    to_variables = Tracer(lambda node: id(node) in replaced, known=variables)
+    to_variables.trace(hook)
+    own = Translator(counterpart)
+    copy = own.translate(hook, to_variables)
+    translator.adopt(own)
+    return copy
+
+
+def _variables_of(hook: Any) -> dict[int, Any]:
+    """What a hook, and the functions that it holds, have in their closures and their bound arguments. By id."""
+    variables: dict[int, Any] = {}
+    seen: set[int] = set()
+    pending = [hook]
+    while pending:
+        value = pending.pop()
+        if id(value) in seen:
+            continue
+        seen.add(id(value))
+        if type(value) is FunctionType and not _torch.is_compiled(value):
+            pending += [item for cell in value.__closure__ or () for item in contents_of_cell(cell)]
+            pending += [*(value.__defaults__ or ()), *(value.__kwdefaults__ or {}).values(), *vars(value).values()]
+        elif type(value) is functools.partial:
+            pending += [value.func, *value.args, *value.keywords.values(), *vars(value).values()]
+        elif type(value) is MethodType:
+            pending += [value.__func__, value.__self__]
+        else:
+            variables[id(value)] = value
+    return variables
+
+
+def _may_be_filed_in(value: Any, tracer: Tracer, translator: Translator) -> bool:
+    """Whether it is a dict, or an object that has one, and need not be each replica's own."""
+    if id(value) in tracer.route:
+        # Keys alone are no reason for a copy, in which results would be lost.
+        is_copied = id(value) in translator.made or id(value) not in tracer.kinds
+        return _is_dict(value) and not is_copied and tracer.route.keys().isdisjoint(map(id, value.values()))
+    if callable(value) or is_tensor(value) or type(value) is ModuleType:
+        return False
+    return _is_dict(value) or any(map(_is_dict, fields_of(value).values()))
+
+
+def _is_dict(value: Any) -> bool:
+    return issubclass(type(value), dict | weakref.WeakKeyDictionary)
+
+
+class _View(wrapt.ObjectProxy):  # type: ignore[type-arg]
+    """A shared object, whose dicts are views. wrapt keeps only names that begin with ``_self_`` on the proxy."""
+
+    def __init__(self, shared: Any, to_source: Exchange, to_replica: Exchange) -> None:
+        super().__init__(shared)
+        self._self_to_source = to_source
+        self._self_to_replica = to_replica
+
+    def _self_view(self, value: Any) -> Any:
+        if _is_dict(value):
+            return _DictView(value, self._self_to_source, self._self_to_replica)
+        return value
+
+    def __getattr__(self, name: str) -> Any:
+        return self._self_view(getattr(self.__wrapped__, name))
+
+
+class _DictView(_View):
+    """Each method is one call of the dict's own, so that it stays atomic among the replicas' threads."""
+
+    def __getitem__(self, key: Any) -> Any:
+        return self._self_view(self.__wrapped__[self._self_to_source(key)])
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        self.__wrapped__[self._self_to_source(key)] = _without_view(value)
+
+    def __delitem__(self, key: Any) -> None:
+        del self.__wrapped__[self._self_to_source(key)]
+
+    def __contains__(self, key: Any) -> bool:
+        return self._self_to_source(key) in self.__wrapped__
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self.keys())
+
+    def keys(self) -> KeysView[Any]:
+        return dict(self.items()).keys()
+
+    def items(self) -> ItemsView[Any, Any]:
+        return {self._self_to_replica(key): value for key, value in list(self.__wrapped__.items())}.items()
+
+    def get(self, key: Any, default: Any = None) -> Any:
+        return self._self_view(self.__wrapped__.get(self._self_to_source(key), default))
+
+    def setdefault(self, key: Any, default: Any = None) -> Any:
+        return self._self_view(self.__wrapped__.setdefault(self._self_to_source(key), default))
+
+    def pop(self, key: Any, *default: Any) -> Any:
+        return self.__wrapped__.pop(self._self_to_source(key), *default)
+
+    def update(self, *others: Any, **named: Any) -> None:
+        self.__wrapped__.update(*map(self._self_for_source, others), **named)
+
+    def _self_for_source(self, items: Any) -> Any:
+        if isinstance(items, Mapping):
+            return {self._self_to_source(key): value for key, value in items.items()}
+        return list(map(self._self_to_source, items))  # pairs, or a Counter's keys
+
+
+def _without_view(value: Any) -> Any:
+    return value.__wrapped__ if type(value) is _DictView else value
