@@ -1,7 +1,6 @@
 """Everything that dp_patch asks of CPython beyond the language, and the check that it holds."""
 
 import ctypes
-import dis
 import functools
 import gc
 import os
@@ -9,7 +8,7 @@ import sys
 import threading
 import weakref
 from collections.abc import Callable, Iterable, Iterator
-from types import CodeType, FrameType, FunctionType, ModuleType
+from types import FrameType, FunctionType, ModuleType
 from typing import Any
 
 _thread_state: Any = ctypes.PYFUNCTYPE(ctypes.c_void_p)(("PyThreadState_GetDict", ctypes.pythonapi))
@@ -158,14 +157,6 @@ def _watch_with(tracer: Any, profiler: Any) -> None:
 def forget_subclass_checks(abstract: Any) -> None:
     """An abstract class remembers which classes had its methods when it was first asked."""
     abstract._abc_caches_clear()
-
-
-@functools.lru_cache(maxsize=256)
-def names_added_to(code: CodeType) -> set[str]:
-    """The attributes to which this code applies ``+=``."""
-    steps = list(dis.get_instructions(code))
-    adds = [place for place, step in enumerate(steps) if step.argrepr == "+=" or step.opname == "INPLACE_ADD"]
-    return {step.argval for place in adds for step in steps[place + 1 : place + 3] if step.opname == "STORE_ATTR"}
 
 
 def collect_garbage() -> None:

@@ -7,9 +7,8 @@ from typing import Any
 from dp_patch import _torch
 from dp_patch._common.arguments import map_arguments, tensors_among
 from dp_patch._common.placement import Placement
-from dp_patch._common.warnings import Site, add_note, warn_once, was_announced
+from dp_patch._common.warnings import Site, add_note, warn_once
 from dp_patch._exact import checkpoints, entries, functions
-from dp_patch._exact.advice import offer_of_replicas
 from dp_patch._exact.arguments import to_output_device
 from dp_patch._exact.log import WorkLog
 from dp_patch._exact.model import Model
@@ -19,6 +18,11 @@ from dp_patch._record import record_of
 from dp_patch._sharded.partition import dealer_for
 from dp_patch._sharded.splitting import splitter_for
 from dp_patch._sharded.tensor import NO_MEMORY, whole_of
+
+_OFFER_OF_REPLICAS = (
+    "Or, for a wrapper's forward whose arguments and outputs are all one batch, "
+    'and in which no row depends on another, use mode="replicas".'
+)
 
 
 @contextlib.contextmanager
@@ -55,9 +59,7 @@ def run_once(function: Callable[..., Any], args: Any, kwargs: Any, scope: CallSc
     site = Site(type(model.source), "", "forward")
     # What has been named as an obstacle already explains a lopsided call.
     for topic, (problem, remedy) in (scope.obstacles or ({"lopsided": lopsided} if lopsided else {})).items():
-        if not was_announced(site, topic):
-            offer = offer_of_replicas(model.source, (args, kwargs), output, scope.splitter)
-            warn_once(site, problem, remedy + offer, topic=topic)
+        warn_once(site, problem, f"{remedy} {_OFFER_OF_REPLICAS}", topic=topic)
     return output
 
 

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from helpers import FEATURES, ROWS, WIDTH, model_with, rows
+from helpers import FEATURES, WIDTH, model_with, rows
 from scripts import each, put, train
 from torch import nn
 
@@ -90,10 +90,3 @@ def test_report_says_so_if_the_patch_never_ran(devices):
     model(rows())
     report = dp_patch.explain(model)
     assert not report.rows and "enable" in str(report)
-
-
-def test_report_points_at_the_cause_of_a_failure(patched):
-    model = nn.DataParallel(model_with(lambda self, x: x + self.memory, memory=rows(ROWS)), patched)
-    with pytest.raises(RuntimeError):
-        model(rows())
-    assert [row.attribute for row in dp_patch.explain(model).rows] == ["memory"]

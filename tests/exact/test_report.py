@@ -89,13 +89,6 @@ def test_a_lopsided_call_warns_once_and_its_remedies_work(exact):
         torch.testing.assert_close(nn.DataParallel(model, exact)(x), model(x))
 
 
-def test_replicas_are_not_offered_where_rows_refer_to_each_other(exact):
-    model = model_with(lambda self, x, edges: self.wide(self.layer(x)[edges[0]]), wide=Unknown(WIDTH, 2048))
-    with recorded_warnings() as messages:
-        nn.DataParallel(model, exact)(rows(256), torch.randint(256, (2, 300)).cuda())
-    assert len(messages) == 1 and "replicas" not in messages[0]
-
-
 def test_work_that_no_way_could_share_out_does_not_warn(exact):
     one_row = model_with(lambda self, x: self.wide(x), wide=nn.Linear(FEATURES, 1 << 20))
     from_weights = model_with(

@@ -59,12 +59,13 @@ def run_calls(
 
 
 def _outputs_of(outcomes: list[Outcome], sets: Sequence[ReplicaSet]) -> list[Any]:
-    """Or the first failure, with notes on its likely causes."""
+    """Or the first failure, with a note on its usual causes."""
     failure = next((outcome for outcome in outcomes if outcome.error is not None), None)
     if failure is None or failure.error is None:
         return [outcome.output for outcome in outcomes]
     try:
-        diagnosis.annotate(failure.error, sets, failure.names_in_code, len(outcomes))
+        if sets and len(outcomes) > 1:  # a lone replica had the whole batch, on device 0
+            diagnosis.annotate(failure.error)
         raise failure.error
     finally:
         outcomes.clear()

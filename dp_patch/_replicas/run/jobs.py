@@ -26,7 +26,6 @@ class Outcome:
 
     output: Any = None
     error: BaseException | None = None
-    names_in_code: frozenset[str] = frozenset()  # that the failing functions mention
 
 
 def run_jobs(
@@ -71,8 +70,6 @@ def _run_one(
     try:
         outcome.output = state.run(device, functools.partial(module, *shard[0], **shard[1]))
     except Exception as error:
-        frames = (frame for frame, _ in traceback.walk_tb(error.__traceback__))
-        outcome.names_in_code = frozenset(name for frame in frames for name in frame.f_code.co_names)
         outcome.error = _as_stock_reports(error, f"in replica {number} on device {device.index}")
     except BaseException as error:  # stock loses these, and raises a KeyError instead
         traceback.clear_frames(error.__traceback__)

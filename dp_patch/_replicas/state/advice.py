@@ -1,12 +1,10 @@
-"""Announcing a merge that may not be what one device holds. A line to paste is offered only where it is right."""
+"""Announcing a merge that may not be what one device holds."""
 
 from collections.abc import Sequence
-from types import FunctionType
 from typing import Any
 
 from torch import Tensor
 
-from dp_patch import _python
 from dp_patch._common.values import compound_mask
 from dp_patch._common.warnings import Site, warn_guess, was_announced
 from dp_patch._replicas.state.compare import differ
@@ -21,11 +19,16 @@ def announce(site: Site, means: Sequence[Sequence[Tensor]], firsts: Sequence[Seq
     if not (means or firsts) or was_announced(site):
         return
     is_due = merges <= _ALWAYS_COMPARED or merges.bit_count() == 1
-    first = next((parts for parts in firsts if (is_due or _is_on_the_host(parts[0])) and differ(parts)), None)
-    if first is not None:
-        warn_guess(site, "differs between devices, and shows only device 0's value", _advice(site, first[0]))
-    elif is_due and (mean := next(filter(differ, means), None)):
-        warn_guess(site, "differs between devices, and shows their mean weighted by shard size", _advice(site, mean[0]))
+    if any(differ(parts) for parts in firsts if is_due or _is_on_the_host(parts[0])):
+        problem = "differs between devices, and shows only device 0's value"
+        if_unread = 'If you never read it on the wrapped module, declare it "auto" to silence this.'
+        if_total = site.advice("is a running total, to which the forward adds a count or a sum over its rows", '"sum"')
+        warn_guess(site, problem, f"{if_unread} {if_total}")
+    elif is_due and any(map(differ, means)):
+        problem = "differs between devices, and shows their mean weighted by shard size"
+        if_total = 'If it is a running total, to which the forward adds a sum over its rows, declare it "sum".'
+        if_mean = site.advice("is a mean over the rows", '"mean"')
+        warn_guess(site, problem, f"{if_total} {if_mean}")
 
 
 def announce_leaves(site: Site, tensors: Sequence[StoredTensor]) -> None:
@@ -38,19 +41,3 @@ def announce_leaves(site: Site, tensors: Sequence[StoredTensor]) -> None:
 
 def _is_on_the_host(value: Any) -> bool:
     return not any(compound_mask(value if type(value) is list else [value]))
-
-
-def _advice(site: Site, value: Any) -> str:
-    if is_added_to(site):
-        if type(value) is int:
-            return site.advice("counts rows or events", '"sum"')
-        return 'If the forward adds a sum over its rows to it, declare it "sum", and if a mean, "mean".'
-    if isinstance(value, Tensor) and not value.ndim and type(value.grad_fn).__name__.startswith("Mean"):
-        return site.advice("is a mean over the rows", '"mean"')
-    return 'If you never read it on the wrapped module, declare it "auto" to silence this.'
-
-
-def is_added_to(site: Site) -> bool:
-    """Whether a method of its class has ``+=`` on this name. For a value that is set afresh, "sum" is wrong."""
-    codes = (own.__code__ for kind in site.owner.__mro__ for own in vars(kind).values() if type(own) is FunctionType)
-    return any(site.name in _python.names_added_to(code) for code in codes if site.name in code.co_names)

@@ -55,13 +55,6 @@ class Axes:
             self.produced[path] = tuple(parts[0].shape)
         return axis
 
-    def advice(self, site: Site, condition: str, path: Path, axis: int, batch: Batch) -> str:
-        """The line that declares this batch axis. A placeholder of another length could not be split along it."""
-        shape = self.fixed.get(path)
-        if shape is not None and not (axis < len(shape) and batch.split_of(shape[axis])):
-            condition += ", start it as None, and"
-        return site.advice(condition, f"dp_patch.Split(dim={axis})")
-
     def _guess(self, path: Path, parts: Sequence[Tensor], batch: Batch, warn_at: Site | None) -> int | None:
         known = self.known.get(path)
         if known is not None and _matches(parts, known, batch):
@@ -82,16 +75,21 @@ class Axes:
                 'Rule "auto" takes it to have no batch axis'
             )
             if warn_at:
-                advice = self.advice(warn_at, "has a row for each sample", path, axis, batch)
+                advice = split_advice(warn_at, "has a row for each sample", axis)
                 warn_guess(warn_at, problem, f'If it is one table for all, declare it "auto". {advice}')
             return None
         if warn_at and len(candidates) > 1 and axis != batch.dim % len(shape):
             problem = (
                 f'has shape {shape}, in which axes {candidates} are as long as a shard. Rule "auto" joins axis {axis}'
             )
-            advice = self.advice(warn_at, "has no other axis that follows the batch", path, axis, batch)
+            advice = split_advice(warn_at, "has no other axis that follows the batch", axis)
             warn_guess(warn_at, problem, advice)
         return axis
+
+
+def split_advice(site: Site, condition: str, axis: int) -> str:
+    """The line that declares this batch axis. A placeholder of another length could not be split along it."""
+    return site.advice(f"{condition}, and starts as None or with a whole batch", f"dp_patch.Split(dim={axis})")
 
 
 def _matches(parts: Sequence[Tensor], axis: int, batch: Batch) -> bool:

@@ -211,7 +211,7 @@ class AttributeWrites:
         if rebound and not rule.declared and self._must_follow_first(key, stored):
             replica_set.note(key, "first", "its module's buffers or members changed in the same call")
             # A length that goes with device 0's table is as it should be.
-            is_length = type(parts[0]) is int and not advice.is_added_to(site)
+            is_length = type(parts[0]) is int
             merger.firsts, merger.means = [] if is_length else [*merger.firsts, *merger.means], []
             stored = StoredValue(parts[:1], stored.devices, stored.refers)
             stored.merges = earlier.merges + 1 if earlier else 1

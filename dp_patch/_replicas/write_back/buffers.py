@@ -17,6 +17,7 @@ from dp_patch._replicas.layout import table_of
 from dp_patch._replicas.replica import Changes
 from dp_patch._replicas.replica_set import ReplicaSet, SentValue, Step
 from dp_patch._replicas.state import module_data, rules
+from dp_patch._replicas.state.axes import split_advice
 from dp_patch._replicas.state.batch import Batch
 from dp_patch._replicas.state.inference import clone_inference_tensors
 from dp_patch._replicas.tables import differing_names
@@ -152,7 +153,7 @@ class BufferWrites:
                 f'is a buffer whose axis {axis} is as long as a shard. Rule "auto" concatenates it, which shapes the '
                 "state_dict"
             )
-            warn_guess(site, problem, axes.advice(site, "has a row for each sample", (), axis, self._batch))
+            warn_guess(site, problem, split_advice(site, "has a row for each sample", axis))
         return axis
 
     def _store(self, key: Key, old: Any, new: Any) -> None:
