@@ -74,7 +74,13 @@ class Patches:
     def _wrapper_for(self, wrapped: Any, replacement: Callable[..., Any]) -> Callable[..., Any]:
         # Someone may have put back a wrapper of ours that they had saved.
         wrapped = wrapped.__wrapped__ if id(wrapped) in map(id, self._wrappers.values()) else wrapped
+        # One wrapper for all bindings and all time: pickle demands the first, and `from ... import` the second.
+        key = id(wrapped), replacement
+        wrapper = self._wrappers.get(key) or self._wrappers.setdefault(key, self._new_wrapper(wrapped, replacement))
+        self._active.add(wrapper)
+        return wrapper
 
+    def _new_wrapper(self, wrapped: Any, replacement: Callable[..., Any]) -> Callable[..., Any]:
         # A plain function, because torch.compile and accelerate look through wrapt's proxies and would skip it.
         @functools.wraps(wrapped)
         def wrapper(*args: Any, **kwargs: Any) -> Any:
@@ -82,10 +88,7 @@ class Patches:
                 return replacement(wrapped, *args, **kwargs)
             return wrapped(*args, **kwargs)
 
-        # One wrapper for all bindings and all time: pickle demands the first, and `from ... import` the second.
-        chosen = self._wrappers.setdefault((id(wrapped), replacement), wrapper)
-        self._active.add(chosen)
-        return chosen
+        return wrapper
 
 
 class Trigger:

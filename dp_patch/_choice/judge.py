@@ -1,6 +1,7 @@
 """Judging an exact call: would replicas give the same? See Note [Judged and watched calls] in ``trace``."""
 
 import dataclasses
+import functools
 import inspect
 from collections import OrderedDict
 from collections.abc import Iterator, Sequence
@@ -38,6 +39,19 @@ _DRAWS = "it draws random numbers"
 _ESCAPES = "rows of the batch are kept outside the model, or leave the devices"
 
 
+class _SizeQueries:
+    """Tells the program's questions about sizes from our own. Spread tensors keep it, so it holds nothing else."""
+
+    def __init__(self) -> None:
+        self.is_program_running = True
+        self.asked: list[Result] = []
+
+    def note(self, result: Result) -> None:
+        if self.is_program_running and not result.was_measured:
+            result.was_measured = True
+            self.asked.append(result)
+
+
 class Judge:
     """Runs one exact call, and looks on.
 
@@ -57,6 +71,7 @@ class Judge:
         self._origins = Origins(self._device_0)
         self._tracker = RowTracker(max(rows, 2), self._device_0)
         self._generator = _torch.generator_of(self._device_0)
+        self._sizes = _SizeQueries()
         self._state_read: set[int] = set()
         self.trace = Trace(rows)
         self.doubt: str | None = None
@@ -72,12 +87,12 @@ class Judge:
         """The output, which may be spread."""
         self._origins.count_holders()
         output = [exact_call(self._model, self._forward, *self._arguments, self._placement)]
-        with _torch.natively():
-            self._judge_output(output[0])
-            self._judge_writes()
+        self._judge_output(output[0])
+        self._judge_writes()
         if self.snapshot.has_drawn():
             self._doubt(_DRAWS)
         self._tracker.end_trials()
+        self.trace.depends_on_size |= any(result.axis is not None for result in self._sizes.asked)
         kept = self.trace.output, *(write.value for write in self.trace.writes.values())
         if not self.doubt and self._origins.have_rows_escaped(output, kept):
             self._doubt(_ESCAPES)
@@ -124,23 +139,32 @@ class Judge:
             return self._model.source(*args, **kwargs)
         finally:
             scope.dispatch = dispatch.run
+            self._sizes.is_program_running = False
             if scope.has_run_unseen_code or scope.obstacles:
                 self._doubt("it runs code that cannot be followed, such as an autograd.Function or compiled code")
 
     def _dispatch(self, function: Any, types: Any, args: Any, kwargs: Any, scope: CallScope) -> Any:
-        if function in trace.NO_STEPS:
-            if function in trace.SIZE_QUERIES and args and self._origins.find(args[0]) in self.trace.arguments:
-                self.reads_arguments = True
-            return dispatch.run(function, types, args, kwargs, scope)
+        if function in trace.SIZE_QUERIES and args and (result := self._origins.find(args[0])):
+            self._sizes.note(result)
+            self.reads_arguments |= result in self.trace.arguments
+        try:
+            self._sizes.is_program_running = False
+            run = dispatch.run if function in trace.NO_STEPS else self._run_step
+            return run(function, types, args, kwargs, scope)
+        finally:
+            self._sizes.is_program_running = True
+
+    def _run_step(self, function: Any, types: Any, args: Any, kwargs: Any, scope: CallScope) -> Any:
+        if _torch.has_saved_tensor_hooks():
+            self._doubt("it has saved-tensor hooks, as a checkpoint does")
         operands = find((args, kwargs), Tensor)
         edited = _edited(function, args, kwargs, operands)
         edits = self._keep_state(function, operands, edited)
-        with _torch.natively():
-            sources = self._tracker.sources_of(function, list(map(self._origin_of, operands)))
-            description = self._origins.describe_step(function, args, kwargs) if not self.doubt else []
-            mixer = next(filter(None, map(self._tracker.mixed.get, sources.values())), None)
-            axes = None if mixer else self._tracker.axes_after(function, args, kwargs, sources)
-            first_shape = _shape_of(operands[0]) if operands else ()
+        sources = self._tracker.sources_of(function, list(map(self._origin_of, operands)))
+        description = self._origins.describe_step(function, args, kwargs) if not self.doubt else []
+        mixer = next(filter(None, map(self._tracker.mixed.get, sources.values())), None)
+        axes = None if mixer else self._tracker.axes_after(function, args, kwargs, sources)
+        first_shape = _shape_of(operands[0]) if operands else ()
         draws_before = _torch.state_bytes(self._generator)
         try:
             returned = dispatch.run(function, types, args, kwargs, scope)
@@ -154,10 +178,9 @@ class Judge:
         elif axes is None:
             mixer = mixer or name_of(function)
             self._judge_mixing(mixer, returned, leaves_a_trace=bool(edits) and bool(edited_by(function, args, kwargs)))
-        with _torch.natively():
-            tensors = results_of(function, args, returned)
-            results = [self._note_result(tensor, sources, mixer) for tensor in tensors]
-            self._place(function, tensors, results, axes or (), first_shape)
+        tensors = results_of(function, args, returned)
+        results = [self._note_result(tensor, sources, mixer) for tensor in tensors]
+        self._place(function, tensors, results, axes or (), first_shape)
         self._note_step(Step(function, description, results, edits), sources)
         return returned
 
@@ -209,6 +232,8 @@ class Judge:
     def _note_result(self, tensor: Tensor, sources: dict[int, Result], mixer: str | None) -> Result:
         result = Result(_shape_of(tensor), parents=list(sources.values()))
         self._origins.note(tensor, result)
+        if is_stand_in(tensor):
+            tensor._parts.on_measure = functools.partial(self._sizes.note, result)
         if mixer:
             self._tracker.mixed[result] = mixer
         return result

@@ -116,12 +116,6 @@ def _marks_behind(roots: Any) -> Iterator[tuple[_Awaited, float | None]]:
         if name.startswith("SumBackward"):
             is_summed = True
         elif not name.startswith(("AddBackward", "MulBackward")):  # which make a weighted total of several losses
-            divisor, is_summed = _divisor_of(node) if name.startswith("DivBackward") else None, False
+            divisor = _torch.saved_divisor(node) if name.startswith("DivBackward") else None
+            is_summed = False
         pending += [(earlier, divisor, is_summed) for earlier, _ in node.next_functions]
-
-
-def _divisor_of(node: Any) -> float | None:
-    divisor = _torch.saved_divisor(node)
-    if isinstance(divisor, Tensor):
-        return float(divisor) if divisor.is_cpu and not divisor.ndim and not divisor.requires_grad else None
-    return divisor  # type: ignore[no-any-return]

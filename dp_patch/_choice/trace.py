@@ -8,7 +8,8 @@ the *Python* around them does with ``len(x)``, a counter or a global.
 
 So a replica that runs a later call has to take the same steps, in the same order, on the results of the same earlier
 steps. It sees fewer rows than the judge did. If its constants and its path are the same all the same, they do not
-depend on the number of rows. Only lengths may differ, where they follow the shard or the arguments' other axes.
+depend on the number of rows. It may ask for sizes only where the judged call did, or a path could open that a shard is
+too short to take. Only lengths may differ, where they follow the shard or the arguments' other axes.
 """
 
 import dataclasses
@@ -63,12 +64,14 @@ class Result:
     Attributes:
         axis: on which it has the batch's rows, if it does.
         is_lazy: it only serves to fill an attribute that was empty, so later calls need not compute it.
+        was_measured: the forward has asked for its size.
     """
 
     shape: torch.Size
     axis: int | None = None
     parents: Sequence["Result"] = ()
     is_lazy: bool = False
+    was_measured: bool = False
 
 
 class Step(NamedTuple):

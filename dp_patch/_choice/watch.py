@@ -68,6 +68,7 @@ def call(source: nn.Module, args: Any, kwargs: Any, placement: Placement, judged
     except (Exception, _Stop) as error:
         if watch.has_passed:
             raise
+        error.__traceback__ = None  # whose frames hold it in turn, and with it the model
         reason = watch.reason or f"a replica has raised {type(error).__name__}"
     else:
         judged.was_repeated = True
@@ -154,7 +155,6 @@ class _Follower(TorchFunctionMode):
         self._origins = Origins(running.device)
         self._steps = iter(self._judged.steps)
         self._lengths = Lengths(self._judged, running.batch.weights[running.rank])
-        self._has_asked_for_size = False
 
     def repeat(self, replica_set: ReplicaSet, /, *args: Any, **kwargs: Any) -> Any:
         self._note_arguments((args, kwargs))
@@ -177,8 +177,9 @@ class _Follower(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if func in _PASSED_OVER:
-            if not self._has_asked_for_size and func in trace.SIZE_QUERIES and args and self._origins.find(args[0]):
-                self._note_size_query()
+            measured = self._origins.find(args[0]) if func in trace.SIZE_QUERIES and args else None
+            if measured and measured.axis is not None and not measured.was_measured:
+                self._watch.stop("it has asked for a size that the judged call did not")
             return func(*args, **kwargs)
         description = self._origins.describe_step(func, args, kwargs)
         step = next(self._steps, None)
@@ -205,11 +206,6 @@ class _Follower(TorchFunctionMode):
         for tensor, result in zip(tensors, self._judged.arguments, strict=True):
             self._lengths.learn_from_argument(tensor.shape, result)
             self._origins.note(tensor, result)
-
-    def _note_size_query(self) -> None:
-        self._has_asked_for_size = self._judged.depends_on_size = True
-        if sum(self._running.batch.weights) > self._judged.rows:
-            self._watch.stop("it has asked for the size of a larger batch than the judged one")
 
     def _step_like(self, function: Any, description: Description, step: Step | None) -> Step:
         """The next judged step, if it differs only in lengths. Those for a lazy attribute may be left out."""
@@ -246,13 +242,13 @@ class _Follower(TorchFunctionMode):
             foreseen = self._judged.writes.get(key)
             if foreseen is None or UNKNOWN in write.value or not self._is_like(write, foreseen):
                 self._watch.stop(f"it has written `{key[1]}` in another way than the judged call")
-        if self._has_asked_for_size and not self._running.rank:
+        if self._judged.depends_on_size and not self._running.rank:
             for key, foreseen in self._judged.writes.items():
                 if foreseen.was_number and foreseen.increase and key not in writes:
                     self._watch.stop(f"it has not written `{key[1]}`, as the judged call did")
 
     def _is_like(self, write: Write, foreseen: Write) -> bool:
-        if not self._has_asked_for_size:
+        if not self._judged.depends_on_size:
             return self._lengths.describe_the_same(_tensors_in(write.value), _tensors_in(foreseen.value))
         if write.increase is not None and write.increase == foreseen.increase:
             return True

@@ -52,6 +52,7 @@ class Parts:
         version: that of ``whole`` when it took their place.
         bits: the values of a stored one at that time, since writes through ``.data`` leave no other trace.
         grad: what has been read or set as ``.grad``.
+        on_measure: is called when its shape is read, which no mode sees.
     """
 
     # Every operator makes one, and most keep these values. So they stand on the class.
@@ -61,6 +62,7 @@ class Parts:
     whole: Tensor | None = None
     grad: Tensor | None = None
     bits: Tensor | None = None
+    on_measure: Callable[[], None] | None = None
     history: Any = None
     bypassed_node: Any = None
     version = 0

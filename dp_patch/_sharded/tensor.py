@@ -68,11 +68,14 @@ class StandIn(Tensor):
     @property
     def shape(self) -> torch.Size:  # type: ignore[override]
         parts = self._parts
+        if parts.on_measure:
+            parts.on_measure()
         return parts.layout.shape if parts.whole is None else whole_for_tracer(self).shape
 
     @property
     def ndim(self) -> int:  # type: ignore[override]
-        return len(self.shape)
+        parts = self._parts
+        return len(parts.layout.shape) if parts.whole is None else whole_for_tracer(self).ndim
 
     @property
     def dtype(self) -> torch.dtype:  # type: ignore[override]
@@ -102,7 +105,7 @@ class StandIn(Tensor):
         return shape[dim] if type(dim) is int and -len(shape) <= dim < len(shape) else meta_like(self).size(dim)
 
     def dim(self) -> int:
-        return len(self.shape)
+        return self.ndim
 
     def numel(self) -> int:
         return self.shape.numel()

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from dp_patch import _python
-from dp_patch._torch.modes import natively
+from dp_patch._torch.modes import natively, outside_dispatch_modes
 from dp_patch._torch.tensors import count_owners, keeping_version, set_data
 
 _C: Any = torch._C
@@ -91,11 +91,14 @@ def depends_on(roots: Sequence[Tensor], others: Sequence[Any]) -> bool:
 
 
 def saved_divisor(node: Any) -> Any:
-    """What the node of a division has divided by. None once a backward has freed that."""
-    try:
-        return node._saved_other
-    except (AttributeError, RuntimeError):
-        return None
+    """The Python number by which the node of a division has divided, if any, unless a backward has freed it."""
+    with natively(), outside_dispatch_modes(), contextlib.suppress(AttributeError, RuntimeError):
+        divisor = node._saved_other
+        if not isinstance(divisor, Tensor):
+            return divisor
+        if divisor.is_cpu and not divisor.ndim and not divisor.requires_grad:
+            return divisor.item()
+    return None
 
 
 def _node_of(tensor_or_edge: Any) -> Any:

@@ -99,9 +99,9 @@ def keep_function_modes(kept: Sequence[object]) -> None:
 
 
 def modes_of_the_program() -> list[Any]:
-    """This thread's function and dispatch modes, without the one behind ``set_default_device``."""
-    modes = [mode for mode in function_modes() if type(mode) is not _device.DeviceContext]
-    return modes + _python_dispatch._get_current_dispatch_mode_stack() if _C._len_torch_dispatch_stack() else modes
+    """This thread's function and dispatch modes, without ours and the one behind ``set_default_device``."""
+    modes = *function_modes(), *_python_dispatch._get_current_dispatch_mode_stack()
+    return [mode for mode in modes if not type(mode).__module__.startswith(("dp_patch.", _device.__name__))]
 
 
 def default_device() -> torch.device | None:

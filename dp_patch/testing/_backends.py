@@ -37,7 +37,8 @@ def _flatten_parameters(rnn: Any) -> None:
         return
     if len({(w.device, w.dtype) for w in weights}) > 1 or len({w.data_ptr() for w in weights}) < len(weights):
         return
-    with torch.inference_mode(weights[0].is_inference()), torch.no_grad():
+    # cuDNN does this in one native call, of which a function mode sees nothing more.
+    with torch.inference_mode(weights[0].is_inference()), torch.no_grad(), torch._C.DisableTorchFunction():
         flat = torch._utils._flatten_dense_tensors(weights)
         for weight, part in zip(weights, torch._utils._unflatten_dense_tensors(flat, weights), strict=True):
             weight.data = part
