@@ -5,7 +5,6 @@ from typing import Any
 import torch
 
 from dp_patch._choice.trace import FACTORIES, REPEATS, RESHAPES, Description, Result, Trace
-from dp_patch._sharded.geometry import with_length
 
 
 class Lengths:
@@ -19,13 +18,8 @@ class Lengths:
     def learn_from_argument(self, shape: torch.Size, judged: Result) -> None:
         self._changes.update(self._changes_in(shape, judged) or ())
 
-    def fits(self, shape: torch.Size, judged: Result, function: Any) -> bool:
-        """Whether an operator's result has the shape that it should."""
-        expected, axis = judged.shape, judged.axis
-        if axis is not None:
-            expected = with_length(expected, axis, expected[axis] // self._judged.rows * self._rows)
-        if shape == expected:
-            return True
+    def explain(self, shape: torch.Size, judged: Result, function: Any) -> bool:
+        """Whether the arguments' other axes account for a result that differs in more than its rows."""
         changes = self._changes_in(shape, judged)
         if not self._changes or changes is None:
             return False

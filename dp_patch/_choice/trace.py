@@ -26,6 +26,7 @@ from torch import Tensor
 
 from dp_patch import _python, _torch
 from dp_patch._common.values import MISSING, fields_of, is_container, items_of
+from dp_patch._sharded.geometry import with_length
 from dp_patch._sharded.table import RULES, functions_named
 
 
@@ -51,6 +52,7 @@ _CONSTANTS = frozenset(
     {int, float, bool, str, type(None), type(...), type(MISSING), torch.dtype, torch.layout, torch.memory_format}
 )
 _DEEPEST = 8
+_MOST_SIZES = 8
 _OWN_DEVICE = "the device of the call"
 UNKNOWN = object()  # in a description, for a value that cannot be compared
 
@@ -115,6 +117,18 @@ class Trace:
     axes: dict[tuple[int, str], dict[Any, int | None]] = field(default_factory=dict)
     depends_on_size: bool = False
     was_repeated: bool = False
+    _shapes: dict[int, dict[Result, torch.Size]] = field(default_factory=dict)
+
+    def shapes_for(self, rows: int) -> dict[Result, torch.Size]:
+        """Those of the steps' results on a shard with this many rows."""
+        shapes = self._shapes.get(rows)
+        if shapes is None:
+            shapes = {result: result.shape for step in self.steps for result in step.results}
+            for result, shape in shapes.items():
+                if result.axis is not None:
+                    shapes[result] = with_length(shape, result.axis, shape[result.axis] // self.rows * rows)
+            self._shapes = {**self._shapes, rows: shapes} if len(self._shapes) < _MOST_SIZES else {rows: shapes}
+        return shapes
 
 
 class Origins:
@@ -132,7 +146,7 @@ class Origins:
         entry = self.known.get(id(tensor))
         return entry[1] if entry and entry[0]() is tensor else None
 
-    def describe_step(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Description:
+    def describe_step(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any] | None) -> Description:
         if lengths := _LENGTHS.get(function):
             args = list(args)
             del args[lengths]
@@ -148,7 +162,7 @@ class Origins:
             kind = type(value)
             if kind in _CONSTANTS:
                 description.append(value)
-            elif issubclass(kind, Tensor):
+            elif kind is Tensor or issubclass(kind, Tensor):
                 entry = self.known.get(id(value))
                 description.append(entry[1] if entry and entry[0]() is value else value.shape)
             elif kind is torch.device:

@@ -1,8 +1,7 @@
 """Replicas that have to repeat a judged call. See Note [Judged and watched calls] in ``trace``.
 
-Device 0's replica goes first, on the calling thread, so that it sees that thread's own variables as one device would.
-The others start when its forward has returned, which has only queued its kernels. So the devices still compute side by
-side, and a call that is stopped has run on one replica, up to that step.
+Device 0's replica runs on the calling thread, so that it sees that thread's own variables as one device would. It is
+always watched, since its tensors are on the source's memory. The others have copies, and can go on unwatched.
 """
 
 import functools
@@ -20,9 +19,9 @@ from dp_patch._choice.lengths import Lengths
 from dp_patch._choice.trace import UNKNOWN, Description, Origins, Result, Step, Trace, Write
 from dp_patch._common import warnings
 from dp_patch._common.placement import Placement
-from dp_patch._common.snapshot import Snapshot, class_attributes
-from dp_patch._common.values import MISSING, is_mutable
-from dp_patch._common.walk import tensors_in
+from dp_patch._common.snapshot import Snapshot
+from dp_patch._common.values import MISSING, is_mutable, is_tensor
+from dp_patch._common.walk import tensors_in, visit
 from dp_patch._exact.log import name_of
 from dp_patch._record import Record
 from dp_patch._replicas import parameter
@@ -78,7 +77,7 @@ def call(source: nn.Module, args: Any, kwargs: Any, placement: Placement, judged
 
 
 class _Watch:
-    """One call. Its first replica is watched. So is any that differs in its size, and all the first time."""
+    """One call. Beside the first replica, it watches any that has another number of rows, and all the first time."""
 
     def __init__(self, judged: Trace) -> None:
         self.judged = judged
@@ -99,16 +98,19 @@ class _Watch:
         if snapshot.blind_spot:
             self.stop(f"the model or an argument holds {snapshot.blind_spot}, in which an edit would not show")
         calls = [self._call_for(own, replica_set, snapshot) for own in running]
-        devices = replica_set.devices
+        # The others wait for the first where a stop is likely, or where they could edit a tensor of the source's.
+        may_overlap = self.judged.was_repeated and not _shares_tensors(replica_set, snapshot, shards[0])
+        outputs = []
         try:
-            outputs = run_calls(calls[:1], shards[:1], devices[:1], running[:1], [replica_set])
-            self._check_shared(replica_set, snapshot)
-            outputs += run_calls(calls[1:], shards[1:], devices[1:], running[1:], [replica_set])
+            for ranks in [slice(None)] if may_overlap else [slice(1), slice(1, None)]:
+                group = calls[ranks], shards[ranks], replica_set.devices[ranks], running[ranks]
+                outputs += run_calls(*group, [replica_set], first_runs_here=not ranks.start)
+                self._check_shared(replica_set, snapshot)
         except (Exception, _Stop):
             snapshot.restore()
             raise
         finally:
-            del snapshot, calls[:]  # they hold parts of the replicas, which would then count as in use
+            del snapshot, calls, group  # they hold parts of the replicas, which would then count as in use
         places = replica_set.module_layout.index
         replica_set.known_axes = {
             (places[key], name): axes for (key, name), axes in self.judged.axes.items() if key in places
@@ -137,10 +139,17 @@ def _snapshot_of(replica_set: ReplicaSet, shard: Shard) -> Snapshot:
     of_weights = filter(
         is_mutable, (value for table in filter(None, map(vars, first.parameters)) for value in table.values())
     )
-    of_classes = class_attributes(set(replica_set.module_layout.kinds))
-    values = [*tracker.shared.values(), *own, *of_weights, *of_classes, shard]
+    values = [*tracker.shared.values(), *own, *of_weights, *replica_set.module_layout.class_attributes, shard]
     members = {*first.index, *map(id, first.parameters), *map(id, first.buffers)}
     return Snapshot(replica_set.devices[0], values=values, left_out=members)
+
+
+def _shares_tensors(replica_set: ReplicaSet, snapshot: Snapshot, shard: Shard) -> bool:
+    """Whether all replicas reach a tensor that is not moved for each: one in a list, say, or on the host."""
+    attributes = (dict.get(replica_set.replicas[0].dicts[position], name) for position, name in replica_set.attributes)
+    moved = (leaf for value in attributes for leaf in visit(value, tuples_only=True).values() if is_tensor(leaf))
+    own = [*tensors_in(shard).values(), *(tensor for tensor in moved if not tensor.is_cpu)]
+    return bool(snapshot.tensors.keys() - map(id, own))
 
 
 class _Follower(TorchFunctionMode):
@@ -155,6 +164,8 @@ class _Follower(TorchFunctionMode):
         self._origins = Origins(running.device)
         self._steps = iter(self._judged.steps)
         self._lengths = Lengths(self._judged, running.batch.weights[running.rank])
+        self._shapes = self._judged.shapes_for(running.batch.weights[running.rank])
+        self._needs_gradients = torch.is_grad_enabled()
 
     def repeat(self, replica_set: ReplicaSet, /, *args: Any, **kwargs: Any) -> Any:
         self._note_arguments((args, kwargs))
@@ -175,29 +186,34 @@ class _Follower(TorchFunctionMode):
         return output[0]
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
+        """It runs for every operator, so the usual case calls little."""
         if func in _PASSED_OVER:
             measured = self._origins.find(args[0]) if func in trace.SIZE_QUERIES and args else None
             if measured and measured.axis is not None and not measured.was_measured:
                 self._watch.stop("it has asked for a size that the judged call did not")
-            return func(*args, **kwargs)
+            return func(*args, **kwargs) if kwargs else func(*args)
         description = self._origins.describe_step(func, args, kwargs)
         step = next(self._steps, None)
         if step is None or step.function != func or step.arguments != description:
             step = self._step_like(func, description, step)
-        if _torch.is_in_unseen_function():
+        if self._needs_gradients and not torch.is_grad_enabled() and _torch.is_in_unseen_function():
             self._watch.stop("it has come to an autograd.Function")
-        if step.edits and not self._running.rank:  # whose tensors are on the source's memory
+        if step.edits and not self._running.rank:
             self._snapshot.keep(map(find((args, kwargs), Tensor).__getitem__, step.edits))
-        returned = func(*args, **kwargs)
-        tensors = results_of(func, args, returned)
-        if len(tensors) != len(step.results):
-            self._watch.stop(f"`{name_of(func)}` has given another number of results")
-        for tensor, result in zip(tensors, step.results, strict=False):
-            if not self._lengths.fits(tensor.shape, result, func):
-                self._watch.stop(f"`{name_of(func)}` has given a result of another shape")
-            self._origins.note(tensor, result)
+        returned = func(*args, **kwargs) if kwargs else func(*args)
+        if type(returned) is Tensor and len(step.results) == 1 and returned.shape == self._shapes[step.results[0]]:
+            self._origins.note(returned, step.results[0])
+        else:
+            self._note_results(step, results_of(func, args, returned))
         return returned
+
+    def _note_results(self, step: Step, tensors: Sequence[Tensor]) -> None:
+        if len(tensors) != len(step.results):
+            self._watch.stop(f"`{name_of(step.function)}` has given another number of results")
+        for tensor, result in zip(tensors, step.results, strict=True):
+            if tensor.shape != self._shapes[result] and not self._lengths.explain(tensor.shape, result, step.function):
+                self._watch.stop(f"`{name_of(step.function)}` has given a result of another shape")
+            self._origins.note(tensor, result)
 
     def _note_arguments(self, arguments: Any) -> None:
         tensors = list(tensors_in(arguments).values())
@@ -219,7 +235,7 @@ class _Follower(TorchFunctionMode):
     def _writes(self, replica_set: ReplicaSet) -> Iterator[tuple[tuple[int, str], Any, Any]]:
         """The key, the old value and the new one of each write."""
         replica, sources = self._running.replica, self._running.sources
-        changes = replica.changes()
+        changes = self._running.changes
         tables: list[tuple[Any, Any, Any]] = [
             (sources[position], replica.dicts[position], replica.baseline[position]) for position in changes.attributes
         ]

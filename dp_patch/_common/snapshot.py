@@ -16,7 +16,17 @@ import torch
 from torch import Tensor, nn
 
 from dp_patch import _torch
-from dp_patch._common.values import compound_mask, empty, fields_of, fill, identical, is_array, is_mutable, is_tensor
+from dp_patch._common.values import (
+    are_atomic,
+    compound_mask,
+    empty,
+    fields_of,
+    fill,
+    identical,
+    is_array,
+    is_mutable,
+    is_tensor,
+)
 
 _MOST_ITEMS = 50_000
 _TABLES = (_torch.PARAMETERS, _torch.BUFFERS, _torch.CHILDREN, _torch.NON_PERSISTENT, *_torch.HOOKS)
@@ -148,8 +158,8 @@ class Snapshot:
             return ()
         contents = _contents_of(holder := vars(value) if is_tensor(value) else value)
         self._contents.append((holder, contents))
-        has_attributes_too = is_mutable(value) and kind.__dictoffset__
-        return [*contents, vars(value)] if has_attributes_too else contents
+        held = () if are_atomic(contents) else contents
+        return [*held, vars(value)] if is_mutable(value) and kind.__dictoffset__ else held
 
 
 def class_attributes(kinds: Iterable[type]) -> list[Any]:

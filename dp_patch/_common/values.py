@@ -68,6 +68,10 @@ def compound_mask(values: Iterable[object]) -> Iterable[bool]:
     return map(not_, map(_ATOMIC.__contains__, map(id, map(type, values))))
 
 
+def are_atomic(values: Iterable[object]) -> bool:
+    return _ATOMIC.issuperset(map(id, map(type, values)))
+
+
 def identical(these: Sequence[object], those: Sequence[object]) -> bool:
     return len(these) == len(those) and all(map(is_, these, those))
 

@@ -1,12 +1,16 @@
 """What an exact call needs to know of a model's modules."""
 
-from dataclasses import dataclass, field
-from typing import NamedTuple
+from collections.abc import Iterable
+from dataclasses import dataclass
+from operator import attrgetter
+from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
 from dp_patch import _torch
 from dp_patch._sharded.tensor import is_stand_in, whole_of
+
+_children_of, _parameters_of, _buffers_of = map(attrgetter, (_torch.CHILDREN, _torch.PARAMETERS, _torch.BUFFERS))
 
 
 class WeightsById(NamedTuple):
@@ -21,24 +25,21 @@ class WeightsById(NamedTuple):
 class Model:
     """The members of a module tree when a call starts, each by its id and in torch's order."""
 
-    modules: dict[int, nn.Module] = field(default_factory=dict)
-    parameters: dict[int, Tensor] = field(default_factory=dict)
-    buffers: dict[int, Tensor] = field(default_factory=dict)
+    modules: dict[int, nn.Module]
+    parameters: dict[int, Tensor]
+    buffers: dict[int, Tensor]
 
     @classmethod
     def of(cls, source: nn.Module) -> "Model":
-        model, pending = cls(), [source]
+        modules: dict[int, nn.Module] = {}
+        pending: list[nn.Module | None] = [source]
         while pending:
             module = pending.pop()
-            if module is None or id(module) in model.modules:
-                continue
-            model.modules[id(module)] = module
-            for name, found in ((_torch.PARAMETERS, model.parameters), (_torch.BUFFERS, model.buffers)):
-                for _, tensor in getattr(module, name).items():
-                    if tensor is not None:
-                        found[id(tensor)] = tensor
-            pending += reversed([child for _, child in getattr(module, _torch.CHILDREN).items()])
-        return model
+            if module is not None and id(module) not in modules:
+                modules[id(module)] = module
+                if children := _children_of(module):
+                    pending += reversed(list(children.values()))
+        return cls(modules, _by_id(map(_parameters_of, modules.values())), _by_id(map(_buffers_of, modules.values())))
 
     @property
     def source(self) -> nn.Module:
@@ -67,3 +68,7 @@ class Model:
             for name, buffer in table.items():
                 if is_stand_in(buffer):
                     table[name] = whole_of(buffer)
+
+
+def _by_id(tables: Iterable[Any]) -> dict[int, Tensor]:
+    return {id(tensor): tensor for table in filter(None, tables) for tensor in table.values() if tensor is not None}

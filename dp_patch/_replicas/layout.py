@@ -10,6 +10,7 @@ from typing import Any
 from torch import nn
 
 from dp_patch import _torch
+from dp_patch._common.snapshot import class_attributes
 from dp_patch._common.warnings import Site
 from dp_patch._replicas.tables import Table, all_values
 
@@ -124,6 +125,10 @@ class ModuleLayout:
         layout, rebuilt = self.children, set(self.rebuilt)
         entries = zip(layout.owners, layout.names, layout.entries(self.child_positions), strict=True)
         return [(owner, name, child) for owner, name, child in entries if owner in rebuilt or child in rebuilt]
+
+    @functools.cached_property
+    def class_attributes(self) -> list[Any]:
+        return class_attributes(set(self.kinds))
 
     def modules(self) -> list[Any]:
         """The modules, with None for any that has died."""

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
-from dp_patch._replicas.replica import Replica
+from dp_patch._replicas.replica import Changes, Replica
 from dp_patch._replicas.state.batch import Batch
 from dp_patch._replicas.tables import Table
 
@@ -43,6 +43,11 @@ class RunningReplica:
     @functools.cached_property
     def places_of_source_hooks(self) -> dict[int, int]:
         return {id(table): place for place, table in enumerate(self.source_hook_tables)}
+
+    @functools.cached_property
+    def changes(self) -> Changes:
+        """What the forward has written. Ask once it has returned."""
+        return self.replica.changes()
 
     def source_of(self, module: nn.Module) -> nn.Module:
         """The source's module for one of this replica's. Any other module is returned as it is."""

@@ -53,6 +53,7 @@ LATE = {
     "flags a parameter": then_usual(lambda self, x, h: setattr(self.layer.bias, "rows", len(x))),
     "appends a number": then_usual(lambda self, x, h: self.log.append(self.calls)),
     "appends the rows": then_usual(lambda self, x, h: self.log.append(h)),
+    "edits a tensor in a list": then_usual(lambda self, x, h: self.tallies[0].add_(1)),
     "draws in Python": then_usual(lambda self, x, h: random.random()),
     "adds a layer": then_usual(lambda self, x, h: setattr(self, "spare", nn.ReLU())),
 }
@@ -66,6 +67,8 @@ def opening_late(late):
         return late(self, x, h) if self.calls > 3 else h.tanh()
 
     net = model_with(forward, calls=0, log=[])
+    if late is LATE["edits a tensor in a list"]:
+        net.tallies = [torch.zeros(()).cuda()]
     net.register_buffer("steps", torch.zeros(()).cuda())
     return net
 
@@ -108,7 +111,7 @@ def test_side_effects_outside_the_model_run_twice_and_the_kind_stays_exact(by_de
     model = nn.DataParallel(net, by_default)
     for net.flips in (False, False, True, False):
         model(rows(12))
-    assert sizes == [12, 4, 4, 4, 4, 12, 12]
+    assert sizes == [12, *[4] * 3, *[4] * 3, 12, 12]
 
 
 def test_rows_that_begin_to_leave_the_model_are_whole_from_then_on(by_default):

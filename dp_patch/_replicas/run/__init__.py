@@ -39,6 +39,7 @@ def run_calls(
     devices: Sequence[torch.device],
     running: Sequence[RunningReplica | None],
     sets: Sequence[ReplicaSet],
+    first_runs_here: bool = False,
 ) -> list[Any]:
     """A hand-written loop may mix the replicas of several ``sets`` with other callables."""
     generators = None
@@ -47,7 +48,7 @@ def run_calls(
         if faults.Generators.are_due(sets[0]):
             generators = faults.Generators(sets[0], devices)
     try:
-        outcomes = run_jobs(calls, shards, devices, running)
+        outcomes = run_jobs(calls, shards, devices, running, first_runs_here)
     except BaseException:
         for replica_set in sets:
             replica_set.abandon()

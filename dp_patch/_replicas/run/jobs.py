@@ -33,20 +33,26 @@ def run_jobs(
     shards: Sequence[Shard],
     devices: Sequence[torch.device],
     replicas: Sequence[RunningReplica | None],
+    first_runs_here: bool,
 ) -> list[Outcome]:
     state = workers.CallerState(devices)
     outcomes = [Outcome() for _ in modules]
     modules = observed(modules)
-    if len(modules) > 1:  # a lone one runs on this thread
-        modules = [functools.partial(_python.watched_like_a_new_thread, module) for module in modules]
+    here = int(first_runs_here or len(modules) == 1)  # how many run on this thread
+    modules = [*modules[:here], *(functools.partial(_python.watched_like_a_new_thread, own) for own in modules[here:])]
     rows = zip(outcomes, modules, shards, devices, replicas, strict=True)
     jobs: list[workers.Job] = [functools.partial(_run_one, state, number, *row) for number, row in enumerate(rows)]
-    if len(jobs) == 1:
-        with getattr(torch, devices[0].type).device(devices[0].index):
-            jobs.pop()()
+    own_job = functools.partial(_run_here, jobs.pop(0), devices[0]) if here else workers.nothing
+    if jobs:
+        workers.run_all(jobs, devices[here:], own_job)
     else:
-        workers.run_all(jobs, devices)
+        own_job()
     return outcomes
+
+
+def _run_here(job: workers.Job, device: torch.device) -> None:
+    with getattr(torch, device.type).device(device.index):
+        job()
 
 
 def observed(modules: Sequence[Callable[..., Any]]) -> Sequence[Callable[..., Any]]:

@@ -143,23 +143,24 @@ class _Worker:
 _pool = _Pool()
 
 
-def run_all(jobs: list[Job], devices: Sequence[torch.device]) -> None:
-    """Run the jobs at the same time, and wait for them all. Empties ``jobs``."""
+def run_all(jobs: list[Job], devices: Sequence[torch.device], meanwhile: Job) -> None:
+    """Run the jobs at the same time, and one more on this thread, and wait for them all. Empties ``jobs``."""
     done, is_daemon = _Countdown(len(jobs)), threading.current_thread().daemon
     workers: list[_Worker] = []
     try:
         # Replicas may wait for each other, so none starts until all have a thread.
         workers.extend(map(_pool.take, devices))
     except BaseException:
-        jobs[:] = [_nothing] * len(workers)
+        jobs[:] = [nothing] * len(workers)
         raise
     finally:
         for worker in workers:
             worker.inbox.put((jobs.pop(0), contextvars.copy_context(), is_daemon, done))
+    meanwhile()
     done.wait()
 
 
-def _nothing() -> None:
+def nothing() -> None:
     pass
 
 

@@ -35,7 +35,7 @@ def record_tensors(replica_set: ReplicaSet) -> None:
 
 
 def write_back(replica_set: ReplicaSet, running: Sequence[RunningReplica], outputs: Any) -> None:
-    batch, changes = running[0].batch, [own.replica.changes() for own in running]
+    batch, changes = running[0].batch, [own.changes for own in running]
     with replica_set.locked():
         refreeze(replica_set)
         new_members, plans = _plans(replica_set, batch, changes)
