@@ -1,6 +1,7 @@
 """Four ways in which DataParallel loses state: on one device, under stock DataParallel, and under dp_patch."""
 
 import functools
+import warnings
 from collections.abc import Callable
 
 import torch
@@ -101,6 +102,7 @@ def attempt(read: Callable[[], str]) -> str:
 
 
 def main() -> None:
+    warnings.filterwarnings("ignore", ".*differs from stock")  # which the table shows
     with two_devices() as devices:
         parallel = functools.partial(nn.DataParallel, device_ids=devices)
         columns = {

@@ -1,4 +1,4 @@
-"""Four forwards that look across the batch: on one device, under stock DataParallel, and as exact calls."""
+"""Five models on one device, under stock DataParallel, and under dp_patch with no option, and the way that it picks."""
 
 import functools
 import warnings
@@ -68,6 +68,23 @@ def queue(wrap: Wrap) -> str:
     return str(int(net.queue.any(1).sum()))
 
 
+class Counting(nn.Linear):
+    calls = 0
+
+    def forward(self, x: Tensor) -> Tensor:
+        self.calls += 1
+        return super().forward(x)
+
+
+def counter(wrap: Wrap) -> str:
+    """counter: calls after three"""
+    net = Counting(4, 4).cuda()
+    model = wrap(net)
+    for _ in range(3):
+        model(batch())
+    return str(net.calls)
+
+
 def attempt(case: Callable[[Wrap], str], wrap: Wrap) -> str:
     torch.manual_seed(0)
     try:
@@ -78,6 +95,7 @@ def attempt(case: Callable[[Wrap], str], wrap: Wrap) -> str:
 
 def main() -> None:
     warnings.filterwarnings("ignore", "Was asked to gather")  # stock's, about the loss
+    warnings.filterwarnings("ignore", ".*differs from stock")  # which the table shows
     with two_devices() as devices:
         wrappers: list[nn.Module] = []
 
@@ -85,14 +103,16 @@ def main() -> None:
             wrappers.append(nn.DataParallel(module, devices))
             return wrappers[-1]
 
-        print(" " * 36 + "".join(f"{name:>16}" for name in ("one device", "stock", 'mode="exact"', "shares")))
-        for case in (batch_norm, contrastive_loss, captions, queue):
+        print(" " * 36 + "".join(f"{name:>16}" for name in ("one device", "stock", "dp_patch", "way")))
+        for case in (batch_norm, contrastive_loss, captions, queue, counter):
             run = functools.partial(attempt, case)
             with dp_patch.disabled():
                 cells = [run(lambda module: module), run(parallel)]
-            with dp_patch.enabled(mode="exact"):
+            with dp_patch.enabled():
                 cells.append(run(parallel))
-                cells.append(" ".join(f"{share:.0%}" for share in dp_patch.explain(wrappers[-1]).shares))
+                report = dp_patch.explain(wrappers[-1])
+                shares = " ".join(f"{share:.0%}" for share in report.shares)
+                cells.append("replicas" if report.cache_hits else f"exact {shares}")
             print(f"   {case.__doc__:33}" + "".join(f"{cell:>16}" for cell in cells))
 
 

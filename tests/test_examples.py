@@ -35,13 +35,13 @@ def test_quickstart_shows_dp_patch_agreeing_with_one_device_wherever_stock_does_
 
 
 @pytest.mark.filterwarnings("error::dp_patch.DataParallelWarning")
-def test_whole_batch_shows_exact_calls_agreeing_with_one_device_and_sharing_the_work(run):
+def test_whole_batch_shows_both_ways_agreeing_with_one_device(run):
     rows = [
         re.split(r"\s{2,}", line.strip()) for line in run("whole_batch.py").splitlines() if re.match(r"   \S", line)
     ]
-    assert len(rows) == 4
-    for label, one_device, stock, exact, shares in rows:
-        assert exact == one_device != stock and shares == "50% 50%", label
+    assert [way for *_, way in rows] == ["exact 50% 50%"] * 4 + ["replicas"]
+    for label, one_device, stock, patched, _ in rows:
+        assert patched == one_device != stock, label
 
 
 @pytest.mark.filterwarnings("error::dp_patch.DataParallelWarning")

@@ -50,6 +50,7 @@ class _Choices:
     """
 
     by_kind: dict[Kind, _Choice] = field(default_factory=dict)
+    words: set[str] = field(default_factory=set)
     for_shards: str | None = None
     tries_left: int = 8
     revision: int = -1
@@ -62,19 +63,19 @@ class _Call:
     kwargs: Any
     placement: Placement
     record: Record
+    choices: _Choices
     kind: Kind
     rows: int
 
 
 def call(source: nn.Module, args: Any, kwargs: Any, placement: Placement) -> Any:
-    model = Model.of(source)
-    call = _Call(model, args, kwargs, placement, record_of(source), *kinds.kind_of(model, args, kwargs, placement))
-    if reason := _always_for_shards(model, call.record):
+    call = _call_of(source, args, kwargs, placement)
+    if reason := _always_for_shards(call):
         _note(call, "replicas", reason)
         if reason is not _DECLARED:
             _say_on_replicas(source, reason)
         return _on_replicas(call)
-    choice = _choices_of(call.record).by_kind.get(call.kind)
+    choice = call.choices.by_kind.get(call.kind)
     if choice is None:
         return _exactly(call) if call.rows == 1 else _first_call(call)
     if choice.for_shards:
@@ -92,13 +93,19 @@ def call(source: nn.Module, args: Any, kwargs: Any, placement: Placement) -> Any
 
 def is_for_shards(source: nn.Module, args: Any, kwargs: Any, placement: Placement) -> bool:
     """Whether earlier calls or declarations have shown that this call is written for shards."""
+    call = _call_of(source, args, kwargs, placement)
+    return bool(_always_for_shards(call) or call.choices.by_kind.get(call.kind, _Choice()).for_shards)
+
+
+def _call_of(source: nn.Module, args: Any, kwargs: Any, placement: Placement) -> _Call:
     model, record = Model.of(source), record_of(source)
-    choice = _choices_of(record).by_kind.get(kinds.kind_of(model, args, kwargs, placement)[0])
-    return bool(_always_for_shards(model, record) or (choice and choice.for_shards))
+    record.choices = record.choices or _Choices()
+    kind, rows = kinds.kind_of(model, args, kwargs, placement, record.choices.words)
+    return _Call(model, args, kwargs, placement, record, record.choices, kind, rows)
 
 
-def _always_for_shards(model: Model, record: Record) -> str | None:
-    choices = _choices_of(record)
+def _always_for_shards(call: _Call) -> str | None:
+    choices, model = call.choices, call.model
     if choices.revision != module_data.revision:
         choices.revision = module_data.revision
         if has_declarations(model.modules.values()):
@@ -213,15 +220,14 @@ def _arguments_on_device_0(call: _Call) -> Any:
 
 def _returned(call: _Call, output: Any) -> Any:
     output = to_output_device(plain_outputs(output), call.placement)
-    choices = _choices_of(call.record)
+    choices = call.choices
     if choices.tries_left > 0:
-        report = functools.partial(_after_backward, call.record)
+        report = functools.partial(_after_backward, choices)
         choices.tries_left -= signs.await_backward(output, len(call.placement.devices), report)
     return output
 
 
-def _after_backward(record: Record, divides_by_devices: bool) -> None:
-    choices = _choices_of(record)
+def _after_backward(choices: _Choices, divides_by_devices: bool) -> None:
     choices.tries_left = 0
     if divides_by_devices:
         choices.for_shards = "its caller divides the sum of a scalar output by the number of devices"
@@ -230,13 +236,8 @@ def _after_backward(record: Record, divides_by_devices: bool) -> None:
 # Remembering, and telling the user
 
 
-def _choices_of(record: Record) -> _Choices:
-    record.choices = record.choices or _Choices()
-    return record.choices  # type: ignore[no-any-return]
-
-
 def _choose(call: _Call, choice: _Choice, way: str, reason: str) -> None:
-    by_kind = _choices_of(call.record).by_kind
+    by_kind = call.choices.by_kind
     with LOCK:
         by_kind[call.kind] = choice
         if len(by_kind) > _MOST_KINDS:

@@ -29,7 +29,7 @@ from dp_patch._replicas.tracker import BOOKKEEPING
 from dp_patch._sharded import dispatch
 from dp_patch._sharded.operands import find, is_dense
 from dp_patch._sharded.table import HANDLERS, RULES
-from dp_patch._sharded.tensor import Cover, Sharded, attributes_of, is_stand_in, parts_of, whole_of
+from dp_patch._sharded.tensor import Cover, Sharded, attributes_of, is_stand_in, whole_of
 from dp_patch._transport.fingerprint import can_fingerprint
 
 _BACKWARDS = (Tensor.backward, torch.autograd.backward)
@@ -188,22 +188,23 @@ class Judge:
         """None for a tensor of the model's."""
         if (result := self._origins.find(tensor)) is not None:
             return result
-        if id(tensor) in self.snapshot.tensors:
+        if id(tensor) not in self.snapshot.tensors:
+            self.has_met_strangers = True
+            self._doubt("it uses a tensor that is neither the model's nor made by torch's operators")
+        elif is_stand_in(tensor):
+            self._doubt("it reads rows that an earlier call has stored")
+        else:
             self._state_read.add(id(tensor))
-            if is_stand_in(tensor):
-                self._doubt("it reads rows that an earlier call has stored")
-            elif not can_fingerprint(tensor):
+            if not can_fingerprint(tensor):
                 self._doubt("the model has a tensor of a special class or layout")
             return None
-        self.has_met_strangers = True
-        self._doubt("it uses a tensor that is neither the model's nor made by torch's operators")
         result = Result(_shape_of(tensor), self._spread_axis(tensor))
         self._origins.note(tensor, result)
         return result
 
     def _spread_axis(self, tensor: Tensor) -> int | None:
         """Where a tensor that could not be followed seems to have the rows. It only serves to find a ``difference``."""
-        parts = parts_of(tensor)
+        parts = tensor._parts if is_stand_in(tensor) else None
         return parts.axis if parts and has_batch(parts.shape, parts.axis, self.trace.rows) else None
 
     def _keep_state(self, function: Any, operands: Sequence[Tensor], edited: Sequence[Tensor]) -> list[int]:

@@ -14,6 +14,7 @@ from dp_patch._common.values import compound_mask, is_container, is_tensor, item
 from dp_patch._exact.model import Model
 
 _DEEPEST = 8
+_MOST_WORDS = 8
 _TORCHS_OWN_HOOKS = tuple(f"torch.nn.utils.{name}" for name in ("prune", "spectral_norm", "weight_norm"))
 _training = attrgetter("training")
 
@@ -37,10 +38,20 @@ class Kind(NamedTuple):
     devices: tuple[torch.device, ...]
 
 
-def kind_of(model: Model, args: Any, kwargs: Any, placement: Placement) -> tuple[Kind, int]:
-    """The kind of a call, and its number of rows, which is 0 without a tensor that has the wrapper's ``dim``."""
+def kind_of(model: Model, args: Any, kwargs: Any, placement: Placement, words: set[str]) -> tuple[Kind, int]:
+    """The kind of a call, and its number of rows, which is 0 without a tensor that has the wrapper's ``dim``.
+
+    Args:
+        words: the strings that make kinds of their own, as in ``turn="critic"``. The model's first few are added.
+    """
     lengths: list[int] = []
-    forms = [_form_of(value, lengths, placement.dim, 0) for value in (*args, *kwargs.values())]
+    forms: list[Hashable] = []
+    for value in (*args, *kwargs.values()):
+        if type(value) is str and value.isidentifier() and (value in words or len(words) < _MOST_WORDS):
+            words.add(value)
+            forms.append(value)
+        else:
+            forms.append(_form_of(value, lengths, placement.dim, 0))
     modules = model.modules.values()
     grad_mode = "inference_mode" if torch.is_inference_mode_enabled() else "" if torch.is_grad_enabled() else "no_grad"
     kind = Kind(
@@ -93,7 +104,9 @@ def _is_flag(value: object) -> bool:
 
 
 def _word_for(value: Any) -> str:
-    return repr(value) if _is_flag(value) else "Tensor" if is_tensor(value) else type(value).__name__
+    if _is_flag(value) or (type(value) is str and value.isidentifier()):
+        return repr(value)
+    return "Tensor" if is_tensor(value) else type(value).__name__
 
 
 def _form_of(value: Any, lengths: list[int], dim: int, depth: int) -> Hashable:

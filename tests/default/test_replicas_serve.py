@@ -146,13 +146,14 @@ def test_texts_of_any_length_stay_on_replicas(devices):
 
 
 def test_kinds_that_alternate_are_all_remembered(by_default):
-    model = nn.DataParallel(model_with(lambda self, x, twice=False: self.layer(x) * (1 + twice)), by_default)
+    model = nn.DataParallel(model_with(lambda self, x, turn="": self.layer(x) * (1 + len(turn))), by_default)
     for _ in range(3):
         model.train()(rows())
-        model(rows(), twice=True)
+        model(rows(), turn="generator")
+        model(rows(), turn="critic")
         with torch.no_grad():
             model.eval()(rows())
-    assert calls_on_replicas(model) == 6
+    assert calls_on_replicas(model) == 8
 
 
 def test_a_call_with_one_row_teaches_nothing(devices):
