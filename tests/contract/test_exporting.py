@@ -4,7 +4,7 @@ import io
 
 import pytest
 import torch
-from helpers import FEATURES, WIDTH, assert_equal, rows
+from helpers import FEATURES, WIDTH, assert_equal, recorded_warnings, rows
 from torch import nn
 
 import dp_patch
@@ -85,10 +85,13 @@ def test_the_program_is_the_models(devices, home, tool, mode, ids):
 
 
 @with_each_tool
-def test_a_model_that_has_trained_and_gone_to_the_cpu_is_exported_there(by_default, tool):
-    model, x = nn.DataParallel(Net().cuda(), by_default), torch.randn(5, FEATURES)
-    model(rows()).sum().backward()
-    assert_equal(tool(model.cpu(), x)(x), model.module(x))
+@pytest.mark.parametrize("mode", ["auto", "replicas"])
+def test_a_model_that_has_trained_and_gone_to_the_cpu_is_exported_there(devices, mode, tool):
+    with dp_patch.enabled(mode=mode):
+        model, x = nn.DataParallel(Net().cuda(), devices), torch.randn(5, FEATURES)
+        with recorded_warnings():  # the default says that stock's softmax would see a shard
+            model(rows()).sum().backward()
+        assert_equal(tool(model.cpu(), x)(x), model.module(x))
 
 
 @with_each_tool
