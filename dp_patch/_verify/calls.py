@@ -16,6 +16,7 @@ from dp_patch._common import options
 from dp_patch._common.arguments import tensors_among
 from dp_patch._common.placement import Placement
 from dp_patch._exact.arguments import on_device_0
+from dp_patch._exact.model import Model
 from dp_patch._replicas.run import jobs
 from dp_patch._wrapper import without_wrapper
 from dp_patch._wrapper.forward import exactly_by_mode, is_written_for_replicas, run_forward, set_driver, way_inside
@@ -155,7 +156,7 @@ def rows_of(call: Call) -> int | None:
 
 
 def wrappers_in(model: nn.Module) -> list[Any]:
-    return [module for module in model.modules() if isinstance(module, _torch.DataParallel)]
+    return [module for module in Model.of(model).modules.values() if isinstance(module, _torch.DataParallel)]
 
 
 def has_own_forward(wrapper: Any) -> bool:

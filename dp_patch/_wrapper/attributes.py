@@ -1,11 +1,9 @@
 """The model's attributes, methods and items, through its wrapper."""
 
-import contextlib
 import functools
 import inspect
 import weakref
 from collections.abc import Callable, Iterator, MutableMapping
-from contextvars import ContextVar
 from types import FunctionType, MethodType
 from typing import Any
 
@@ -13,11 +11,17 @@ from torch import nn
 
 from dp_patch import _python, _torch
 from dp_patch._common.values import MISSING
+from dp_patch._exact.model import Model
 from dp_patch._wrapper import forward, machine
 
 _OF_CONTAINERS = ("__len__", "__getitem__", "__setitem__", "__delitem__")
 
-_standing_alone: ContextVar[tuple[int, ...]] = ContextVar("standing_alone", default=())  # ids of wrappers
+# Note [A wrapper's alias]
+# A walk through the modules comes to the wrapper and then to the model. If it asks each for a name, the wrapper must
+# not answer for the model, or a penalty is added twice. So a walk gets an alias: an instance of the wrapper's class
+# that shares its `__dict__`, equals it and hashes like it, and has only the wrapper's own names. Hiding the names
+# while the walk is at the wrapper would not do, since a walk may first be made into a list.
+_alias_hashes: dict[int, int] = {}  # by the id of each alias that is alive
 # For each wrapper: the functions that run its model's methods as exact calls, by the method's function.
 _exact_functions: weakref.WeakKeyDictionary[nn.Module, tuple[MutableMapping[Any, Any], ...]] = (
     weakref.WeakKeyDictionary()
@@ -87,14 +91,38 @@ def _is_true(wrapper: Any) -> bool:
     return True if inherited is None else bool(inherited())
 
 
+def _alias_of(wrapper: Any) -> Any:
+    """See Note [A wrapper's alias]."""
+    alias = object.__new__(type(wrapper))
+    object.__setattr__(alias, "__dict__", vars(wrapper))
+    _alias_hashes[id(alias)] = _hash(wrapper)
+    weakref.finalize(alias, _alias_hashes.pop, id(alias)).atexit = False
+    return alias
+
+
+def _is_equal(wrapper: Any, other: object) -> Any:
+    if isinstance(other, _torch.DataParallel) and vars(other) is vars(wrapper):
+        return True
+    return super(_torch.DataParallel, wrapper).__eq__(other)
+
+
+def _hash(wrapper: Any) -> int:
+    if id(wrapper) in _alias_hashes:
+        return _alias_hashes[id(wrapper)]
+    return int(super(_torch.DataParallel, wrapper).__hash__())
+
+
+@functools.wraps(nn.Module.named_modules)
+def _named_modules(wrapper: Any, /, *args: Any, **kwargs: Any) -> Iterator[tuple[str, nn.Module]]:
+    if not _torch.is_compiling():  # the compiler could not make an alias
+        wrapper = _alias_of(wrapper)
+    return super(_torch.DataParallel, wrapper).named_modules(*args, **kwargs)  # type: ignore[no-any-return]
+
+
+@functools.wraps(nn.Module.apply)
 def _apply(wrapper: Any, fn: Callable[[nn.Module], Any]) -> Any:
-    """``Module.apply``. It visits the model itself, so what it does to the wrapper must not reach the model again."""
-
-    def visit(module: nn.Module) -> None:
-        with _alone(wrapper) if module is wrapper else contextlib.nullcontext():
-            fn(module)
-
-    return super(_torch.DataParallel, wrapper).apply(visit)
+    super(_torch.DataParallel, _alias_of(wrapper)).apply(fn)
+    return wrapper
 
 
 def _registering(name: str) -> Callable[..., Any]:
@@ -102,20 +130,9 @@ def _registering(name: str) -> Callable[..., Any]:
 
     @functools.wraps(getattr(nn.Module, name))
     def method(wrapper: Any, /, *args: Any, **kwargs: Any) -> Any:
-        with _alone(wrapper):
-            return getattr(super(_torch.DataParallel, wrapper), name)(*args, **kwargs)
+        return getattr(super(_torch.DataParallel, _alias_of(wrapper)), name)(*args, **kwargs)
 
     return method
-
-
-@contextlib.contextmanager
-def _alone(wrapper: Any) -> Iterator[None]:
-    """Inside, the wrapper has only its own names, as in stock."""
-    token = _standing_alone.set((*_standing_alone.get(), id(wrapper)))
-    try:
-        yield
-    finally:
-        _standing_alone.reset(token)
 
 
 def _model_behind(wrapper: Any, name: str) -> Any:
@@ -127,8 +144,8 @@ def _model_behind(wrapper: Any, name: str) -> Any:
 
 
 def _model_of(wrapper: Any) -> Any:
-    """The model, or None while the wrapper has none or stands alone."""
-    return None if id(wrapper) in _standing_alone.get() else vars(wrapper).get(_torch.CHILDREN, {}).get("module")
+    """The model, or None for an alias and for a wrapper that has none yet."""
+    return None if id(wrapper) in _alias_hashes else vars(wrapper).get(_torch.CHILDREN, {}).get("module")
 
 
 def _owner_of(wrapper: Any, name: str) -> Any:
@@ -183,7 +200,7 @@ def _as_exact_call(function: Callable[..., Any], wrapper: Any) -> Callable[..., 
         method, alive = MethodType(function, module), reference()
         if not forward.steps_are_exact():  # any more
             return method(*args, **kwargs)
-        if alive is not None and (alive.module is module or module in alive.module.modules()):
+        if alive is not None and (alive.module is module or id(module) in Model.of(alive.module).modules):
             return forward.call_method(alive.module, method, args, kwargs, forward.placement_of(alive))
         return forward.call_method(module, method, args, kwargs, machine.fitted_for_method(listed, module))
 
@@ -198,6 +215,9 @@ METHODS = {
     # No `__iter__`: programs tell a model from a list of models by that. A loop falls back on `__getitem__`.
     **{name: _ContainerMethod(name) for name in _OF_CONTAINERS},
     "__bool__": _is_true,
+    "__eq__": _is_equal,
+    "__hash__": _hash,
+    "named_modules": _named_modules,
     "apply": _apply,
     **{name: _registering(name) for name in ("add_module", "register_buffer", "register_parameter")},
 }

@@ -5,7 +5,8 @@ from collections.abc import Iterator
 
 from dp_patch._exact.scope import current_mode
 
-# The ids of what is inside `no_sync`. A flag on a wrapper would end up in its copies and pickles.
+# What is inside `no_sync`, by the id of its `__dict__`, which a wrapper shares with its aliases.
+# A flag on a wrapper would end up in its copies and pickles.
 _inside: list[int] = []
 
 
@@ -23,13 +24,13 @@ def no_sync(self: object) -> Iterator[None]:
         >>> optimizer.step()
     """
     mode = current_mode()  # a step that does its own optimization enters the block in the middle of its call
-    _inside.append(id(self))
+    _inside.append(id(vars(self)))
     try:
         with mode.scope.weights.holding() if mode else contextlib.nullcontext():
             yield
     finally:
-        _inside.remove(id(self))
+        _inside.remove(id(vars(self)))
 
 
 def is_inside_no_sync(owner: object) -> bool:
-    return id(owner) in _inside
+    return id(vars(owner)) in _inside

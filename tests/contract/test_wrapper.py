@@ -220,3 +220,53 @@ def test_a_model_whose_method_closes_over_its_wrapper_can_be_freed(patched):
     reference = make()
     gc.collect()
     assert reference() is None
+
+
+class Penalized(Net):
+    def penalty(self):
+        return self.fc.weight.square().sum()
+
+
+WALKS = {
+    "modules": lambda model: model.modules(),
+    "named_modules": lambda model: (module for _, module in model.named_modules(remove_duplicate=False)),
+    "a list made first": lambda model: reversed(list(model.modules())),
+    "a parent's modules": lambda model: nn.Sequential(model).modules(),
+}
+
+
+@pytest.mark.parametrize("count", [1, 2])
+@pytest.mark.parametrize("walk", WALKS.values(), ids=WALKS)
+def test_a_loop_over_the_modules_meets_the_models_names_once(devices, walk, count):
+    def script(wrap):
+        model = wrap(net := Penalized())
+        for module in walk(model):
+            assert model.config["width"] == WIDTH
+            if hasattr(module, "tau"):
+                module.tau *= 2
+        return net.tau, sum(module.penalty() for module in walk(model) if hasattr(module, "penalty"))
+
+    assert_like_one_device(script, devices[:count], mode="auto")
+
+
+def test_what_a_loop_meets_first_serves_as_the_wrapper(devices):
+    model, seen = nn.DataParallel(Net(), devices), []
+    made_before = {model: "found"}
+    with dp_patch.enabled():
+        names = {module: name for name, module in model.named_modules()}
+        first = next(iter(names))
+        first.register_forward_hook(lambda module, *_: seen.append(names[module]))
+        first.note = "kept"
+        model(rows())
+        assert type(first) is nn.DataParallel and first == model != copy.copy(model)
+        assert (seen, model.note, made_before[first], made_before[model]) == ([""], "kept", "found", "found")
+        assert copy.deepcopy(first).config == model.config and model.apply(id) is model
+
+
+def test_a_model_that_keeps_a_list_of_its_wrappers_modules_can_be_freed(patched):
+    model = nn.DataParallel(Net(), patched)
+    model.module.members = list(model.modules())
+    reference = weakref.ref(model.module)
+    del model
+    gc.collect()
+    assert reference() is None

@@ -8,6 +8,7 @@ from types import ModuleType
 from typing import Any
 
 from dp_patch._common import warnings
+from dp_patch._exact.model import Model
 from dp_patch._integrations.lightning import run
 from dp_patch._patching import Patches
 from dp_patch._torch import DataParallel
@@ -41,7 +42,8 @@ def _with_several_gpus(replacement: Wrapped, wrapped: Wrapped, strategy: Any, /,
 
 
 def _wrapper_of(strategy: Any) -> Any:
-    return next((module for module in strategy.model.modules() if isinstance(module, DataParallel)), None)
+    modules = Model.of(strategy.model).modules.values()
+    return next((module for module in modules if isinstance(module, DataParallel)), None)
 
 
 def _has_own_wrapper(strategy: Any) -> bool:
