@@ -19,6 +19,7 @@ first_call = Trigger()
 
 _records: dict[int, "Record"] = {}  # by the id of the source. A record keeps no model alive, and leaves with its own.
 _kept_logs: list[CallLog] | None = None
+_has_shared_out = False  # for a model that is gone
 
 
 class Record:
@@ -31,7 +32,7 @@ class Record:
     """
 
     def __init__(self, source: nn.Module) -> None:
-        self.source = weakref.ref(source, functools.partial(_records.pop, id(source)))
+        self.source = weakref.ref(source, functools.partial(_forget, id(source)))
         self.log = CallLog(type(source).__name__)
         self.channel = Channel(self.log)
         self.members: Collection[int] = ()
@@ -70,6 +71,17 @@ def record_of(source: nn.Module) -> Record:
             if _kept_logs is not None and not warnings.is_rehearsal():
                 _kept_logs.append(record.log)
         return record
+
+
+def _forget(key: int, reference: object) -> None:
+    global _has_shared_out
+    if (record := _records.pop(key, None)) and record.log.has_shared_out():
+        _has_shared_out = True
+
+
+def has_shared_out() -> bool:
+    """Whether any call in this process has given work to a second device."""
+    return any(record.log.has_shared_out() for record in all_records()) or _has_shared_out
 
 
 def has_record(source: nn.Module) -> bool:

@@ -13,17 +13,13 @@ from typing import Any
 import wrapt
 
 import dp_patch
-from dp_patch._activation import program, startup
+from dp_patch._activation import at_exit, program, startup
 from dp_patch._common import options as _options
 
 _TAKE_A_VALUE = {"--simulate", *(f"--{option}" for option in _options.DEFAULTS)}
 _FIRST_CALLS = "dp_patch._verify.first_calls"
 _NO_CALL = "This process called no DataParallel over two or more devices."
 _NO_WRAPPER = f"{_NO_CALL} For a script without one, --devices all is what shares out its work."
-_NO_MODULE = (
-    "No module with all its parameters on one of two or more of those devices was called with several rows. "
-    "Compiled and scripted modules run as they are."
-)
 
 
 def main() -> None:
@@ -49,10 +45,8 @@ def main() -> None:
         _explain_at_exit()
     if arguments.verify:
         _verify_first_calls()
-    if arguments.devices is not None:
-        _say_at_exit_if_unused(f"dp_patch: --devices has shared nothing out in this process. {_NO_MODULE}")
-    elif arguments.mode == "exact" and _options.value_of("devices") is None:
-        _say_at_exit_if_unused(f"dp_patch: --mode exact has had no effect. {_NO_WRAPPER}")
+    if arguments.mode == "exact" and _options.value_of("devices") is None:
+        at_exit.say_if_no_wrapper_was_called(f"dp_patch: --mode exact has had no effect. {_NO_WRAPPER}")
     run()
 
 
@@ -114,18 +108,6 @@ def _split(words: list[str]) -> tuple[list[str], list[str]]:
         if not word.startswith("-") and not _TAKE_A_VALUE.intersection(ours[-1:]):
             return ours, [word, *rest]
     return words, []
-
-
-def _say_at_exit_if_unused(message: str) -> None:
-    process = os.getpid()
-
-    def say() -> None:
-        record = sys.modules.get("dp_patch._record")  # which is imported with torch
-        has_crashed = hasattr(sys, "last_value")  # then its traceback is the news
-        if os.getpid() == process and record and not (record.first_call.has_fired or has_crashed):
-            print(message, file=sys.stderr)
-
-    atexit.register(say)
 
 
 def _explain_at_exit() -> None:

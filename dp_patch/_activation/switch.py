@@ -10,6 +10,7 @@ from types import ModuleType
 from typing import Any, TypeVar, cast
 
 from dp_patch import _integrations, _python
+from dp_patch._activation import at_exit
 from dp_patch._common import options as _options
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -141,6 +142,8 @@ def _switch_to(options: Mapping[str, Any] | None) -> None:
             _await_torch()
         _options.put_in_force(options)
         _integrations.activate()
+        if options["devices"] is not None:
+            at_exit.say_if_nothing_was_shared_out()
 
 
 def _check_wrapt() -> None:

@@ -19,3 +19,6 @@ class CallLog:
     # (module path, attribute) -> (rule, reason)
     rows: dict[tuple[str, str], tuple[str, str]] = field(default_factory=dict)
     ways: dict[Hashable, tuple[str, str, str]] = field(default_factory=dict)  # by kind of call: its name, its way, why
+
+    def has_shared_out(self) -> bool:
+        return self.calls > self.exact_calls or any(amount for (rank, _), amount in self.work.items() if rank)

@@ -12,7 +12,7 @@ from torch.nn.utils.parametrize import ParametrizationList
 from dp_patch import _torch
 from dp_patch._common import options
 from dp_patch._common.placement import Placement
-from dp_patch._common.warnings import Site, warn_once
+from dp_patch._common.warnings import Site, warn_once, was_announced
 from dp_patch._exact.call import call as exact_call
 from dp_patch._exact.model import Model
 from dp_patch._exact.scope import current_mode
@@ -92,12 +92,27 @@ def _is_free_to_share(module: nn.Module, placement: Placement) -> bool:
         return False
     if isinstance(module, ParametrizationList):  # the program is reading a weight
         return False
-    if _torch.runs_compiled(module) or _torch.is_recorded(module) or _torch.is_tracing_symbolically():
+    if _torch.is_recorded(module) or _torch.is_tracing_symbolically():
+        return False
+    if _torch.runs_compiled(module):
+        _warn_of_compiled(module)
         return False
     if _torch.is_transforming() or is_capturing(placement.devices[0]):
         return False
     # A checkpoint may run a layer again that was part of a call on one device. It has to take the same steps.
     return _torch.current_backward() < 0 or earlier_calls.was_shared(module)
+
+
+def _warn_of_compiled(module: nn.Module) -> None:
+    site = Site(type(getattr(module, "_orig_mod", module)), "", "forward")
+    if _torch.is_scripted(site.owner):  # all of these have one class
+        problem = f"is the TorchScript of {module.original_name}, so `devices` leaves it on one device"
+        remedy = "To share its work out, call the module that was scripted or traced."
+    else:
+        problem = "is compiled, so `devices` leaves it on one device"
+        remedy = "To share its work out, leave out torch.compile."
+    if not was_announced(site, problem) and not _holds_wrapper(Model.of(module)):
+        warn_once(site, problem, remedy, topic=problem)
 
 
 def _holds_wrapper(model: Model) -> bool:

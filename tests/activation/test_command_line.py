@@ -145,7 +145,7 @@ def test_a_simulated_run_reaches_spawned_children_and_is_explained_even_if_it_fa
             gc.collect()  # the report outlives the models
             sys.exit(5)
     """
-    options = ["--simulate", "3", "--explain", "--broadcast", "changed"]
+    options = ["--simulate", "3", "--explain", "--mode", "replicas", "--broadcast", "changed"]
     result = installed.run("-m", "dp_patch", *options, write("train.py", script), status=5)
     assert result.stdout == "3 devices, 4 calls\n" * 3, result.stderr
     summary, _, row, count = result.stderr.splitlines()
@@ -157,7 +157,8 @@ def test_a_simulated_run_reaches_spawned_children_and_is_explained_even_if_it_fa
 @pytest.mark.parametrize(
     "flags, variables, rows",
     [
-        ([], {}, [2, 2]),
+        ([], {}, [4]),
+        ([], {"DP_PATCH_MODE": "replicas"}, [2, 2]),
         (["--mode", "exact"], {"DP_PATCH_MODE": "replicas"}, [4]),
         ([], {"DP_PATCH_MODE": "Exact"}, [4]),
     ],

@@ -46,8 +46,58 @@ def test_the_variables_share_it_out(installed, on_one_device, write):
     assert "work: cuda:0 50%, cuda:1 50%" in result.stderr
 
 
+NOTHING_SHARED = "has shared nothing out"
+CALLING = """
+    import gc, sys
+
+    import torch
+
+    import dp_patch
+
+    if "enable" in sys.argv:
+        dp_patch.enable(devices="all")
+        dp_patch.enable(devices=[0, 1])
+    with dp_patch.testing.simulated_devices(2):
+        net = torch.nn.Conv2d(3, 8, 3).cuda()
+        model = torch.nn.DataParallel(net) if "wrap" in sys.argv else net
+        for _ in range(3):
+            model(torch.randn(int(sys.argv[1]), 3, 8, 8).cuda()).sum().backward()
+        del net, model
+        gc.collect()
+"""
+
+
 def test_a_flag_that_has_shared_nothing_out_says_so(installed):
-    assert "--devices has shared nothing out" in installed.run(*ON_TWO, "--devices", "1", SCRIPT).stderr
+    assert NOTHING_SHARED in installed.run(*ON_TWO, "--devices", "1", SCRIPT).stderr
+
+
+@pytest.mark.parametrize("rows", [1, 4])
+@pytest.mark.parametrize("way", ["flag", "variable", "enable"])
+def test_batches_of_one_are_told_once_however_the_option_was_set(installed, write, way, rows):
+    launcher = ["-m", "dp_patch", "--devices", "all"] if way == "flag" else []
+    variables = {"DP_PATCH": "1", "DP_PATCH_DEVICES": "all"} if way == "variable" else {}
+    result = installed.run(*launcher, write("train.py", CALLING), rows, way, **variables)
+    assert result.stderr.count(NOTHING_SHARED) == (rows == 1)
+
+
+def test_what_a_wrapper_has_shared_out_counts(installed, write):
+    assert NOTHING_SHARED not in installed.run(write("train.py", CALLING), 4, "enable", "wrap").stderr
+
+
+def test_workers_crashes_and_programs_without_torch_are_told_nothing(installed, write):
+    with_worker = """
+        import multiprocessing
+
+        import torch
+
+        if __name__ == "__main__":
+            worker = multiprocessing.get_context("spawn").Process(target=print)
+            worker.start(), worker.join()
+    """
+    variables = {"DP_PATCH": "1", "DP_PATCH_DEVICES": "all"}
+    assert installed.run(write("train.py", with_worker), **variables).stderr.count(NOTHING_SHARED) == 1
+    assert NOTHING_SHARED not in installed.execute("import torch; 1 / 0", status=1, **variables).stderr
+    assert not installed.execute("pass", **variables).stderr
 
 
 @pytest.mark.parametrize("flag", ["--devices", "--shares"])

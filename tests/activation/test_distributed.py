@@ -22,7 +22,8 @@ def ranks(installed, tmp_path_factory):
         port = probe.getsockname()[1]
     torchrun = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={port}"]
     job = Path(__file__).with_name("distributed_job.py")
-    installed.run(*torchrun, job, folder, DP_PATCH="1", GLOO_SOCKET_IFNAME="lo0" if sys.platform == "darwin" else "lo")
+    loopback = "lo0" if sys.platform == "darwin" else "lo"
+    installed.run(*torchrun, job, folder, DP_PATCH="1", DP_PATCH_MODE="replicas", GLOO_SOCKET_IFNAME=loopback)
     return [torch.load(folder / f"{rank}.pt") for rank in range(2)]
 
 

@@ -120,5 +120,5 @@ def test_an_unedited_script_is_patched_with_the_options_of_its_variables(install
             sys.modules["dp_patch"].disable()
             run()
     """
-    result = installed.execute(script, DP_PATCH="1", DP_PATCH_BROADCAST="Changed")
+    result = installed.execute(script, DP_PATCH="1", DP_PATCH_MODE="replicas", DP_PATCH_BROADCAST="Changed")
     assert (result.stdout.splitlines(), result.stderr) == (["2 skipped", "2 sent", "0 sent"], "")

@@ -56,7 +56,7 @@ def test_torch_changes_only_as_the_table_says(devices):
         allowed.update(newest)
         assert changed <= allowed and changed & newest
 
-    with dp_patch.enabled():
+    with dp_patch.enabled(mode="replicas"):
         model(x).sum().backward()
         nn.DataParallel(model, devices[:1])(x)
         check(When.ENABLE, changed_since(before))

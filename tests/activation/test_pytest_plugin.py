@@ -48,7 +48,7 @@ SUITE = """
     def test_a_parameter_sets_the_number(dp_patch_devices, model):
         assert count(model) == (4, 0)
 
-    @pytest.mark.dp_patch(devices=3, broadcast="always")
+    @pytest.mark.dp_patch(devices=3, mode="replicas", broadcast="always")
     class TestMarkersCombine:
         @pytest.mark.dp_patch(broadcast="changed")
         def test_the_closest_wins(self, model):

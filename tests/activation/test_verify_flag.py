@@ -45,7 +45,7 @@ KINDS = """
     ]
     dp_patch.disable()
     print("__call__" in vars(nn.DataParallel))
-    dp_patch.enable()
+    dp_patch.enable(mode="replicas")
     for call in ways:
         net = nn.Sequential(nn.Linear(3, 5), nn.BatchNorm1d(5)).cuda()
         for _ in range(2):
@@ -127,7 +127,7 @@ def needs(package):
 
 
 def test_each_wrapper_is_reported_once(reports):
-    assert reports(PLAIN) == [
+    assert reports(PLAIN, "--mode", "replicas") == [
         "Sequential.forward: the result on 2 devices (replicas) is not one device's.",
         "Linear.forward: the outputs, gradients and state on 2 devices (replicas) agree with one device's.",
     ]
@@ -138,7 +138,7 @@ def test_training_is_reported_after_an_evaluation_however_the_model_is_called(re
         "Sequential.forward: the outputs and state on 2 devices (replicas) agree with one device's.",
         "Sequential.forward: the result on 2 devices (replicas) is not one device's.",
     ]
-    assert reports(KINDS) == evaluation_and_training * 4
+    assert reports(KINDS, "--mode", "replicas") == evaluation_and_training * 4
 
 
 def test_a_slice_that_is_taken_at_every_step_is_reported_once(reports):

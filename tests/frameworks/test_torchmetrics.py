@@ -150,7 +150,7 @@ def test_a_failed_forward_counts_nothing(patched):
 
 def test_a_metric_from_before_enable_counts_and_stays_copyable(devices):
     net = model_with(lambda self, x: self.total.update(x), total=tm.SumMetric())
-    with dp_patch.enabled():
+    with dp_patch.enabled(mode="replicas"):
         nn.DataParallel(net, devices)(torch.ones(6).cuda())
         assert b"dp_patch" not in pickle.dumps(net.total)
         assert_equal(copy.deepcopy(net.total).compute().item(), 6)
@@ -169,7 +169,7 @@ def test_a_metric_with_list_states_may_be_left_on_the_host(devices):
 def test_states_are_not_sent_to_the_devices(simulation):
     net = model_with(lambda self, x: self.values(x), values=tm.CatMetric())
     net.values.update(torch.ones(100_000).cuda())
-    with dp_patch.enabled():
+    with dp_patch.enabled(mode="replicas"):
         nn.DataParallel(net)(rows(8, 1)[:, 0])
     assert simulation.bytes_moved < 1000
     assert len(net.values.compute()) == 100_008

@@ -105,14 +105,12 @@ AS_THEY_ARE = {
     "on the host": lambda: (layers().cpu(), rows().cpu()),
     "on several devices": lambda: (on_two_devices(), rows()),
     "on a device that is not listed": lambda: (layers().to("cuda:2"), rows().to("cuda:2")),
-    "scripted": lambda: (torch.jit.script(layers()), rows()),
     "a wrapper of one device": lambda: (nn.DataParallel(layers(), [0]), rows()),
 }
 
 
 @pytest.mark.devices(3)
 @pytest.mark.distinct_devices
-@pytest.mark.filterwarnings("ignore:.*jit.*")
 @pytest.mark.parametrize("make", AS_THEY_ARE.values(), ids=AS_THEY_ARE)
 def test_what_is_not_shared_out_runs_as_it_is(devices, make):
     model, x = make()
@@ -172,6 +170,7 @@ COMPILED = {
 
 @pytest.mark.parametrize("compile_", COMPILED.values(), ids=COMPILED)
 @pytest.mark.parametrize("first", [nn.Linear, Broken])
+@pytest.mark.filterwarnings("ignore:.*is compiled")
 def test_compiled_code_gives_the_same_graphs(devices, compile_, first):
     if is_simulated(rows()):
         pytest.skip("nothing is compiled for simulated devices")
@@ -188,7 +187,36 @@ def test_compiled_code_gives_the_same_graphs(devices, compile_, first):
     assert graphs_with(dp_patch.enabled(devices=devices)) == graphs_with(contextlib.nullcontext())
 
 
-@pytest.mark.filterwarnings("ignore:.*jit.*")
+LEFT_ON_ONE = {
+    "compiled": lambda net: torch.compile(net, backend="eager"),
+    "compiled in place": lambda net: net.compile(backend="eager") or net,
+    "TorchScript": torch.jit.script,
+    "TorchScript by tracing": lambda net: torch.jit.trace(net, rows()),
+}
+
+
+@pytest.mark.parametrize("how", LEFT_ON_ONE)
+def test_each_compiled_or_scripted_model_is_told_so_once_at_its_first_call(everywhere, how):
+    for name in ("First", "Second"):
+        net, x = type(name, (nn.Linear,), {})(FEATURES, WIDTH).cuda(), rows()
+        with recorded_warnings() as when_made:
+            model = LEFT_ON_ONE[how](net)
+        with recorded_warnings() as at_first:
+            output = model(x)
+        model(x)
+        assert not when_made and len(at_first) == 1 and name in at_first[0] and how.split()[0] in at_first[0]
+        assert not is_spread(output)
+        assert_equal(output, nn.functional.linear(x, net.weight, net.bias))
+
+
+def test_a_compiled_wrapper_is_not_told_that_it_stays_on_one_device(everywhere):
+    with dp_patch.enabled(mode="replicas"):
+        model = nn.DataParallel(net := layers(), everywhere)
+        torch.compile(model, backend="eager")(rows())
+    assert dp_patch.explain(net).calls == 1
+
+
+@pytest.mark.filterwarnings("ignore:.*jit.*", "ignore:.*TorchScript of")
 def test_tracing_and_transforms_see_one_device(everywhere):
     net, x = layers().eval(), rows()
     programs = (
@@ -206,7 +234,7 @@ def test_tracing_and_transforms_see_one_device(everywhere):
 def test_a_wrapper_keeps_its_own_devices_and_mode(devices):
     model = with_head(lambda self, x: self.head(self.layer(x)))
     model.layer = nn.DataParallel(model.layer, [0, 1])
-    with dp_patch.enabled(devices="all"):
+    with dp_patch.enabled(devices="all", mode="replicas"):
         for _ in range(2):
             model(rows())
         assert dp_patch.explain(model.layer).cache_hits == 1 and len(dp_patch.explain(model.head).shares) >= 3

@@ -40,7 +40,7 @@ def test_a_list_of_another_length_is_refused_before_the_forward(devices):
 
 def test_replicas_ignore_it_and_say_so_once(devices):
     model, x = with_head(FORWARDS["layers"]), rows()
-    with dp_patch.enabled(shares=(1, 2, 3)), recorded_warnings() as messages:
+    with dp_patch.enabled(mode="replicas", shares=(1, 2, 3)), recorded_warnings() as messages:
         for ids in (devices, devices, devices[:1]):
             assert_equal(nn.DataParallel(model, ids)(x), model(x))
     assert len(messages) == 1 and "shares" in messages[0] and 'mode="exact"' in messages[0]
