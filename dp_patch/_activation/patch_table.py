@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import wrapt
 from torch import nn
 
-from dp_patch import _python, _record, _torch
+from dp_patch import _integrations, _python, _record, _torch
 from dp_patch._choice import signs
 from dp_patch._common import warnings
 from dp_patch._exact import backward, checkpoints, encoders, entries, functions, recurrent, rowwise
@@ -245,6 +245,8 @@ def undo() -> None:
 def _put_in_for_exact_call(patches: Patches) -> None:
     _put_in(When.INSIDE_EXACT_CALL, patches)
     rowwise.watch_modules(patches)
+    for put_in in _integrations.for_exact_calls:
+        put_in(patches)
 
 
 def _put_in(when: When, patches: Patches) -> None:

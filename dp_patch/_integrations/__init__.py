@@ -5,12 +5,16 @@ An adapter is a module with a function ``apply(package, patches)``. This one imp
 
 import importlib
 import sys
+from collections.abc import Callable
 from dataclasses import dataclass
 from types import ModuleType
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from dp_patch._patching import Patches
+
+# Each adds an adapter's patches to those that are in force only inside exact calls.
+for_exact_calls: list[Callable[["Patches"], None]] = []
 
 
 @dataclass
@@ -63,6 +67,8 @@ _INTEGRATIONS = (
     _Integration("lightning.fabric", "fabric"),
     _Integration("pytorch_lightning", "lightning"),
     _Integration("lightning.pytorch", "lightning"),
+    _Integration("transformers.training_args", "huggingface.gpu_count"),
+    _Integration("transformers.modeling_utils", "huggingface.attention"),
     _Integration("transformers.trainer", "huggingface.adapter"),
     _Integration("transformers.trainer_seq2seq", "huggingface.adapter"),
     _Integration("transformers.integrations.moe", "huggingface.experts"),

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
+from dp_patch._integrations import lightning_devices
 from dp_patch._integrations.steps import run_step
 from dp_patch._patching import Patches
 from dp_patch._torch import DataParallel
@@ -17,6 +18,7 @@ Wrapped = Callable[..., Any]
 
 def apply(package: ModuleType, patches: Patches) -> None:
     module = importlib.import_module(f"{package.__name__}.wrappers")._FabricModule
+    lightning_devices.apply(importlib.import_module(f"{package.__name__}.connector")._Connector, patches)
     patches.wrap(package.Fabric, "no_backward_sync", _no_backward_sync)
     patches.wrap(module, "forward", _forward)
     if hasattr(module, "_redirection_through_forward"):  # from 2.0 on

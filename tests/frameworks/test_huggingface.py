@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from exact_kit import devices_seen_by, is_spread
+from exact_kit import Work, devices_seen_by, is_spread
 from helpers import assert_equal, assert_like_one_device, recorded_warnings
 from torch import nn
 
@@ -26,9 +26,14 @@ def llama(kind="LlamaForCausalLM", **sizes):
     return getattr(transformers, kind)(transformers.LlamaConfig(**SIZES | sizes))
 
 
-def bert(kind):
+def bert(kind, **options):
     config = transformers.BertConfig(
-        **SIZES, hidden_dropout_prob=0, attention_probs_dropout_prob=0, max_position_embeddings=8, num_labels=3
+        **SIZES,
+        hidden_dropout_prob=0,
+        attention_probs_dropout_prob=0,
+        max_position_embeddings=8,
+        num_labels=3,
+        **options,
     )
     return getattr(transformers, kind)(config)
 
@@ -45,7 +50,7 @@ def texts(count, vocabulary=20):
 def make_trainer(tmp_path, monkeypatch):
     monkeypatch.setenv("ACCELERATE_MIXED_PRECISION", "no")  # version 4 leaves an earlier trainer's there
 
-    def make(model, data, gpus, kind=transformers.Trainer, trainer_options=None, **options):
+    def make(model, data, gpus, kind=transformers.Trainer, trainer_options=None, visible=None, **options):
         arguments = transformers.Seq2SeqTrainingArguments(
             tmp_path,
             per_device_train_batch_size=6 // gpus,
@@ -56,7 +61,7 @@ def make_trainer(tmp_path, monkeypatch):
             disable_tqdm=True,
             dataloader_pin_memory=False,
         )
-        arguments._n_gpu = gpus  # as if CUDA_VISIBLE_DEVICES had hidden the others
+        arguments._n_gpu = visible or gpus  # as if CUDA_VISIBLE_DEVICES had hidden the others
         trainer = kind(model=model, args=arguments, train_dataset=data, eval_dataset=data, **trainer_options or {})
         trainer._get_train_sampler = lambda *args: torch.utils.data.SequentialSampler(data)
         return trainer
@@ -224,17 +229,97 @@ def test_a_loss_may_look_across_the_batch(assert_like_one_gpu):
     assert_like_one_gpu(Pairs, texts(14), trainer_options={"data_collator": collate})
 
 
-def test_a_subclass_sees_the_trainer_as_in_stock_and_the_model_through_its_wrapper(gpus, make_trainer):
-    class Looking(transformers.Trainer):
+class Strict(transformers.Trainer):
+    """As TRL's trainers are. It is defined before dp_patch is enabled."""
+
+    def __init__(self, args, **options):
+        before = args.n_gpu
+        super().__init__(args=args, **options)
+        if max(before, self.args.n_gpu) > 1:
+            raise ValueError("one GPU in each process")
+
+
+def test_a_subclass_that_refuses_several_gpus_trains_as_on_one(assert_like_one_gpu, make_trainer, gpus):
+    assert_like_one_gpu(llama, texts(13), kind=Strict)
+    for scope in (dp_patch.disabled(), dp_patch.enabled(mode="replicas")):
+        with scope, pytest.raises(ValueError, match="one GPU in each process"):
+            make_trainer(llama(), texts(6), gpus, Strict)
+
+
+def test_a_subclass_reads_one_gpu_only_while_it_is_made_and_computes_a_loss(gpus, make_trainer):
+    def note(when, arguments):
+        seen[when] = arguments.n_gpu, arguments.train_batch_size, arguments.eval_batch_size
+
+    class Mixin:
+        def __init__(self, args, **options):
+            note("made", args)
+            super().__init__(args=args, **options)
+
         def compute_loss(self, model, inputs, *args, **options):
-            seen.add((type(model), self.args.n_gpu, self.args.train_batch_size, model.config.vocab_size))
+            note("loss", self.args)
+            assert type(model) is nn.DataParallel and model.config.vocab_size == 20
             return super().compute_loss(model, inputs, *args, **options)
 
-    seen, model = set(), llama()
-    model.register_forward_hook(lambda *_: seen.add(trainer.args.n_gpu))
+    class Callback(transformers.TrainerCallback):
+        def on_step_end(self, args, *others, **options):
+            note("callback", args)
+
+    seen = {}
     with dp_patch.enabled():
-        (trainer := make_trainer(model, texts(6), gpus, Looking)).train()
-    assert seen == {(nn.DataParallel, gpus, 6, 20), gpus}
+        kind = type("Late", (Mixin, transformers.Trainer), {})
+        make_trainer(llama(), texts(6), gpus, kind, {"callbacks": [Callback()]}).train()
+    assert seen == {"made": (1, 6, 6), "loss": (1, 6, 6), "callback": (gpus, 6, 6)}
+    assert "__init_subclass__" not in vars(transformers.Trainer) and not hasattr(Mixin.__init__, "__wrapped__")
+
+
+def scaled_loss(trainer, model, inputs, return_outputs=False, num_items_in_batch=None):
+    """It makes up for the mean that the trainer takes over the devices' losses."""
+    outputs = model(**inputs, **({"num_items_in_batch": num_items_in_batch} if VERSION >= (4, 46) else {}))
+    loss = outputs.loss * trainer.args.n_gpu
+    return (loss, outputs) if return_outputs else loss
+
+
+class Scaling(transformers.Trainer):
+    compute_loss = scaled_loss
+
+
+def scaling_instance(**options):
+    trainer = transformers.Trainer(**options)
+    trainer.compute_loss = types.MethodType(scaled_loss, trainer)
+    return trainer
+
+
+@pytest.mark.parametrize("kind", [Scaling, scaling_instance])
+def test_a_loss_that_is_multiplied_by_the_number_of_gpus_keeps_its_scale(assert_like_one_gpu, kind):
+    assert_like_one_gpu(llama, texts(13), kind=kind, gradient_accumulation_steps=2)
+
+
+def test_a_generation_batch_that_was_sized_for_one_gpu_is_fitted_to_the_loader(gpus, make_trainer):
+    class Generating(Strict):
+        def __init__(self, args, **options):
+            args.steps_per_generation = 4
+            args.generation_batch_size = 4 * args.per_device_train_batch_size
+            super().__init__(args, **options)
+
+    on_one = make_trainer(llama(), texts(6), 1, Generating).args.generation_batch_size
+    with dp_patch.enabled():
+        assert make_trainer(llama(), texts(6), gpus, Generating).args.generation_batch_size == on_one
+
+
+@pytest.mark.parametrize("kind", [transformers.Trainer, Strict])
+@pytest.mark.parametrize("mode", ["auto", "replicas"])
+def test_under_the_option_devices_a_trainer_sees_one_gpu_and_keeps_its_batch(devices, make_trainer, kind, mode):
+    def script(visible):
+        torch.manual_seed(0)
+        trainer = make_trainer(model := llama(), texts(24), 1, kind, visible=visible)
+        trainer.train()
+        facts = trainer.args.n_gpu, trainer.state.global_step, trainer.model_wrapped is model
+        return facts, dict(model.state_dict()), torch.tensor(trainer.evaluate()["eval_loss"])
+
+    with dp_patch.enabled(devices=devices, mode=mode), Work() as work:
+        got = script(len(devices))
+    assert_equal(got, script(1))
+    work.assert_shared_by(devices)
 
 
 def test_generation_is_shared_out(gpus, make_trainer):
@@ -254,20 +339,15 @@ def test_generation_is_shared_out(gpus, make_trainer):
     assert predictions(gpus, dp_patch.enabled) == (predictions(1, dp_patch.disabled)[0], gpus)
 
 
-@pytest.mark.parametrize("reason", ["mode", "kernels"])
-def test_on_replicas_it_trains_as_under_stock(gpus, make_trainer, reason):
+def test_on_replicas_it_trains_as_under_stock(gpus, make_trainer):
     def trained(scope):
         torch.manual_seed(0)
         model = llama(use_cache=False)
-        if reason == "kernels":  # on a part that never runs, since they need a real GPU
-            model.tower = nn.Identity()
-            model.tower.config = types.SimpleNamespace(_attn_implementation="flash_attention_2")
         with scope:
             make_trainer(model, texts(18)[6:], gpus, gradient_accumulation_steps=2).train()
             return dict(model.state_dict()), dp_patch.explain(model).shares
 
-    patched = trained(dp_patch.enabled(mode="replicas" if reason == "mode" else "auto"))
-    assert_equal(patched, trained(dp_patch.disabled()))
+    assert_equal(trained(dp_patch.enabled(mode="replicas")), trained(dp_patch.disabled()))
 
 
 def read_memory(h):
@@ -318,12 +398,22 @@ def llama_with(*layers):
     return model
 
 
+def of_its_own_class(model):
+    """A warning comes once for each class. The name stays, since transformers picks the loss by it."""
+    model.__class__ = type(type(model).__name__, (type(model),), {})
+    return model
+
+
 class OwnStep(transformers.Trainer):
     def training_step(self, model, inputs, *count):
         model.train()
         loss = model(labels=inputs.pop("labels"), **inputs).loss.mean()
         self.accelerator.backward(loss)
         return loss.detach()
+
+
+def all_labelled(count):
+    return [{"input_ids": text["input_ids"], "labels": text["input_ids"]} for text in texts(count)]
 
 
 @pytest.mark.parametrize(
@@ -333,11 +423,12 @@ class OwnStep(transformers.Trainer):
 )
 @pytest.mark.parametrize("kernel", KERNELS)
 def test_a_step_that_meets_an_undeclared_kernel_is_repeated_on_replicas(gpus, make_trainer, kernel, options):
-    def trained(mode):
+    def trained(*, from_the_start):
         torch.manual_seed(0)
-        model = llama_with(counts := Counts(), Kernel(KERNELS[kernel]))
-        model.__class__ = type("Own", (type(model),), {})  # a warning comes once for each class
-        with dp_patch.enabled(mode=mode), recorded_warnings() as messages:
+        model = of_its_own_class(llama_with(counts := Counts(), Kernel(KERNELS[kernel])))
+        if from_the_start:
+            pretend_to_use_liger(model)
+        with dp_patch.enabled(), recorded_warnings() as messages:
             trainer = make_trainer(model, texts(30)[6:], gpus, **options)
             trainer.train()
             hits = dp_patch.explain(model).cache_hits
@@ -345,11 +436,134 @@ def test_a_step_that_meets_an_undeclared_kernel_is_repeated_on_replicas(gpus, ma
             assert dp_patch.explain(model).cache_hits > hits
         return (dict(model.state_dict()), counts.calls), messages
 
-    got, messages = trained("auto")
+    got, messages = trained(from_the_start=False)
     if "eval_on_start" not in options or kernel == "in the forward":  # or that evaluation was exact
-        assert_equal(got, trained("replicas")[0])
+        assert_equal(got, trained(from_the_start=True)[0])
     assert sum("repeated its step" in message for message in messages) == 1
     assert not any('mode="exact"' in message for message in messages)
+
+
+def pretend_to_use_liger(model):
+    """On a part that never runs, since its kernels need a real GPU."""
+
+    def forward():
+        raise NotImplementedError
+
+    forward.__module__ = "liger_kernel.transformers"
+    model.tower = nn.Identity()
+    model.tower.forward = forward
+
+
+def add_a_kernel(model):
+    model.get_input_embeddings().register_forward_hook(lambda layer, inputs, output: read_memory(output))
+
+
+def classified(count):
+    return [{"input_ids": text["input_ids"], "labels": index % 3} for index, text in enumerate(texts(count))]
+
+
+# Before 5.0 an evaluation has no count, and a causal model's mean leaves out labels that the weights include.
+LOSSES = {
+    "a sum over the count": (lambda: llama(use_cache=False), texts(13) if VERSION >= (5, 0) else all_labelled(13)),
+    "a mean over labels": (lambda: bert("BertForTokenClassification"), texts(13, vocabulary=3)),
+    "a mean over rows": (lambda: bert("BertForSequenceClassification"), classified(11)),
+    "first in a tuple": (lambda: bert("BertForSequenceClassification", return_dict=False), classified(11)),
+}
+
+
+@pytest.mark.parametrize("options", [{}, {"gradient_accumulation_steps": 2}], ids=["plain", "accumulation"])
+@pytest.mark.parametrize("cause", [pretend_to_use_liger, add_a_kernel])
+@pytest.mark.parametrize("loss", LOSSES)
+def test_on_replicas_for_its_kernels_the_loss_and_gradients_are_one_gpus(assert_like_one_gpu, loss, cause, options):
+    def model():
+        models.append(of_its_own_class(make()))
+        cause(models[-1])
+        return models[-1]
+
+    (make, data), models = LOSSES[loss], []
+    with recorded_warnings() as messages:
+        assert_like_one_gpu(model, data, max_grad_norm=0, **options)
+    assert dp_patch.explain(models[0]).cache_hits
+    assert len(messages) == 1 and "on replicas" in messages[0]
+
+
+def test_on_replicas_for_its_kernels_a_scaled_loss_keeps_its_scale(assert_like_one_gpu):
+    with recorded_warnings():
+        assert_like_one_gpu(lambda: llama_with(Kernel(read_memory)), all_labelled(13), kind=Scaling, max_grad_norm=0)
+
+
+def test_if_replicas_fail_too_the_exact_calls_error_is_raised(gpus, make_trainer):
+    def fail(h):
+        read_memory(h)
+        raise ValueError("the user's own")
+
+    with dp_patch.enabled(), pytest.raises(RuntimeError) as caught:
+        make_trainer(llama_with(Kernel(fail)), texts(6), gpus).train()
+    notes = " ".join(caught.value.__notes__)
+    assert "rowwise" in notes and "the user's own" in notes
+
+
+def attend(module, query, key, value, attention_mask, scaling=None, **options):
+    """Stands for FlashAttention: it takes no spread tensor."""
+    scores = read_memory(query) @ read_memory(key).mT * scaling
+    return (scores.softmax(-1) @ read_memory(value)).transpose(1, 2).contiguous(), None
+
+
+@pytest.fixture
+def registry(monkeypatch):
+    found = getattr(transformers.modeling_utils, "ALL_ATTENTION_FUNCTIONS", None)
+    if found is None:
+        pytest.skip("it came with 4.48")
+    monkeypatch.setitem(getattr(found, "_global_mapping", found), "own_kernel", attend)
+    return found
+
+
+def llama_attending_by(name):
+    model = llama(use_cache=False)
+    model.config._attn_implementation = name
+    return model
+
+
+@pytest.mark.parametrize("reentrant", [None, False, True], ids=["plain", "checkpoint", "reentrant checkpoint"])
+def test_a_registered_attention_function_runs_on_each_part_of_exact_calls(assert_like_one_gpu, registry, reentrant):
+    def model():
+        models.append(llama_attending_by("own_kernel"))
+        return models[-1]
+
+    models = []
+    checkpointing = {"gradient_checkpointing": True, "gradient_checkpointing_kwargs": {"use_reentrant": reentrant}}
+    assert_like_one_gpu(model, texts(18)[6:], **({} if reentrant is None else checkpointing))
+    report = dp_patch.explain(models[0])
+    assert report.shares == pytest.approx((0.5, 0.5), abs=0.03) and not report.cache_hits
+    assert not any("self_attn" in gather.module for gather in report.gathers)
+
+
+def test_so_it_does_without_a_trainer_and_the_registry_is_left_as_it_was(devices, registry):
+    before = dict(registry)
+    model, tokens = llama_attending_by("own_kernel").cuda(), torch.randint(20, (6, 5)).cuda()
+    expected = model(tokens).logits
+    with dp_patch.enabled(devices=devices), Work() as work:
+        assert_equal(model(tokens).logits, expected)
+        assert dict(registry) == before
+    work.assert_shared_by(devices)
+
+
+@pytest.mark.parametrize(
+    "given",
+    [{"attention_mask": object()}, {"attention_mask": None, "cu_seq_lens_q": torch.tensor([0, 7, 30])}],
+    ids=["a block mask", "packed sequences"],
+)
+def test_attention_that_goes_by_positions_in_the_batch_gets_it_whole(devices, registry, given):
+    class Attending(nn.Linear):
+        def forward(self, x):
+            h = super().forward(x)
+            return registry["own_kernel"](self, h, h, h, **given)[0]
+
+    def by_position(module, query, *others, **options):
+        return read_memory(query) * torch.arange(len(query), device=query.device).view(-1, 1, 1, 1), None
+
+    getattr(registry, "_global_mapping", registry)["own_kernel"] = by_position
+    assert_like_one_device(lambda wrap: wrap(Attending(4, 4).cuda())(torch.randn(6, 2, 5, 4).cuda()), devices, "exact")
 
 
 @pytest.mark.parametrize("kernel", KERNELS)
@@ -367,15 +581,13 @@ def test_a_librarys_layers_may_be_declared_by_their_class(assert_like_one_gpu):
     assert_like_one_gpu(model, texts(13), gradient_checkpointing=True, gradient_accumulation_steps=2)
 
 
-def test_a_wrapped_model_falls_back_too(gpus, make_trainer):
-    def trained(mode):
-        torch.manual_seed(0)
-        model = nn.DataParallel(llama_with(Counts(), Kernel(read_memory)).cuda())
-        with dp_patch.enabled(mode=mode), recorded_warnings():
-            make_trainer(model, texts(18)[6:], gpus).train()
-        return dict(model.state_dict())
+def test_a_wrapped_model_falls_back_too(results, gpus):
+    def model():
+        return llama_with(Kernel(read_memory)).cuda()
 
-    assert_equal(trained("auto"), trained("replicas"))
+    with recorded_warnings():
+        got = results(lambda: nn.DataParallel(model()), all_labelled(12), gpus)
+    assert_equal(got[1:], results(model, all_labelled(12), 1, dp_patch.disabled)[1:])
 
 
 def test_a_wrapped_model_trains_in_mixed_precision(results, gpus):
@@ -453,7 +665,7 @@ def test_a_wrapped_model_stays_the_users_wrapper(gpus, make_trainer):
     with dp_patch.enabled():
         (trainer := make_trainer(wrapper, tagged(6), gpus)).train()
         assert trainer.model is wrapper
-        with pytest.warns(UserWarning, match="gather along dimension 0"):
+        with dp_patch.enabled(mode="replicas"), pytest.warns(UserWarning, match="gather along dimension 0"):
             output = wrapper(text["input_ids"].repeat(4, 1).cuda(), text["tag_labels"].repeat(4, 1).cuda())
     assert output["loss"].shape == (gpus,)
 
@@ -476,7 +688,7 @@ def test_hidden_states_and_dtype_on_every_call(devices):
         model = wrap(Encoder(transformers.LlamaConfig(**SIZES | {"num_hidden_layers": 2})).cuda())
         return [model(torch.randint(20, (6, 5)).cuda()) for _ in range(3)]
 
-    assert_like_one_device(script, devices, mode="auto")
+    assert_like_one_device(script, devices, mode="replicas")
     with pytest.raises(StopIteration) if VERSION >= (5, 0) else contextlib.nullcontext():
         script(nn.DataParallel)
 

@@ -2,8 +2,10 @@
 
 import contextlib
 import copy
+import enum
 import functools
 import importlib
+import traceback
 import weakref
 from collections.abc import Callable, Iterator, MutableMapping
 from dataclasses import dataclass, field
@@ -13,10 +15,10 @@ from typing import Any
 import torch
 
 from dp_patch._common.options import value_of
-from dp_patch._common.warnings import Site, advising, warn_once
-from dp_patch._integrations.huggingface import wrapped_model
+from dp_patch._common.warnings import Site, add_note, advising, warn_once
+from dp_patch._exact.model import Model
+from dp_patch._integrations.huggingface import gpu_count, one_loss, wrapped_model
 from dp_patch._integrations.huggingface.snapshot import Snapshot
-from dp_patch._integrations.proxy import With
 from dp_patch._patching import Patches
 from dp_patch._sharded.native import is_refusal
 from dp_patch._torch import DataParallel
@@ -34,30 +36,33 @@ from dp_patch._wrapper.no_sync import no_sync
 Wrapped = Callable[..., Any]
 
 # They correct for a loss with an entry per device. Which of them there are depends on the version.
-_COUNTING = ("get_batch_samples", "_get_num_items_in_batch")
-_ATTENTION_WITH_RULES = (None, "eager", "sdpa")
+_SCALING = ("compute_loss", "get_batch_samples", "_get_num_items_in_batch")
 _STEPS = ("training_step", "prediction_step")
+_ONE_SHARD = "where what looks across the batch sees one shard"
 _DECLARE = "For one device's result, give dp_patch.rowwise() the function or layer that calls the native kernel."
+
+
+class _Way(enum.Enum):
+    """How a trainer calls its model."""
+
+    EXACT = enum.auto()
+    FOR_KERNELS = enum.auto()  # on replicas, whose losses are made into one
+    STOCK = enum.auto()  # on replicas, with the trainer's own arithmetic
 
 
 @dataclass
 class _Run:
-    """How one trainer calls its model. It does not refer to the trainer.
+    """One trainer's state. It does not refer to the trainer.
 
     Attributes:
-        is_exact: its model calls are exact calls.
         has_fallen_back: a native kernel has refused an exact call, so it stays on replicas.
         untried: the kinds of step that have not run yet. Each ``train()`` starts anew, perhaps with another model.
-        window: the batches of the first optimizer step, and the other arguments with which they were fetched.
-        count: if they had to be counted again for replicas, a list of that ``num_items_in_batch``.
     """
 
-    is_exact: bool = False
+    way: _Way = _Way.STOCK
     has_fallen_back: bool = False
     is_in_step: bool = False
     untried: set[str] = field(default_factory=lambda: set(_STEPS))
-    window: tuple[list[Any], Any, Any] | None = None
-    count: list[Any] = field(default_factory=list)
 
 
 _runs: weakref.WeakKeyDictionary[Any, _Run] = weakref.WeakKeyDictionary()
@@ -71,28 +76,67 @@ def apply(package: ModuleType, patches: Patches) -> None:
         return
     trainer = package.Trainer
     patches.wrap(trainer, "_wrap_model", _partial(_wrap_model, patches))
-    for method in ("compute_loss", *(name for name in _COUNTING if hasattr(trainer, name))):
-        patches.wrap(trainer, method, _with_one_loss)
-    if hasattr(trainer, "get_batch_samples"):
-        patches.wrap(trainer, "get_batch_samples", _fetch_window)
+    patches.wrap(trainer, "compute_loss_context_manager", _loss_context)
     wrapped_model.apply(trainer, patches)
+    _watch_subclasses(trainer, patches)
+
+
+def _watch(kind: type, name: str, replacement: Wrapped, patches: Patches) -> None:
+    """Wrap the method that this class runs under that name. A subclass's own need not call the stock one."""
+    owner = next((base for base in kind.__mro__ if name in vars(base)), None)
+    if owner is not None and (owner, name) not in _watched:
+        _watched.add((owner, name))
+        patches.on_undo(functools.partial(_watched.discard, (owner, name)))
+        patches.wrap(owner, name, replacement)
+
+
+def _watch_subclasses(trainer: Any, patches: Patches) -> None:
+    """Wrap the ``__init__`` of each subclass that there is, or that is yet to be defined."""
+
+    def watch(kind: Any) -> None:
+        if kind.__init__ is not trainer.__init__:
+            _watch(kind, "__init__", _initialize, patches)
+        for subclass in kind.__subclasses__():
+            watch(subclass)
+
+    def init_subclass(kind: Any, /, **options: Any) -> None:
+        super(trainer, kind).__init_subclass__(**options)
+        watch(kind)
+
+    patches.set(trainer, "__init_subclass__", classmethod(init_subclass))
+    watch(trainer)
+
+
+def _initialize(wrapped: Wrapped, trainer: Any, /, *args: Any, **kwargs: Any) -> None:
+    """TRL's trainers, among others, refuse several GPUs here, since they cannot take a loss for each."""
+    with gpu_count.read_as_one(steps_are_exact()):
+        wrapped(trainer, *args, **kwargs)
+    if steps_are_exact():
+        _fit_generation_to_batch(getattr(trainer, "args", None))
+
+
+def _fit_generation_to_batch(arguments: Any) -> None:
+    """TRL's GRPO and RLOO size their sampler for one GPU and their loader for all, and so would skip prompts."""
+    steps = getattr(arguments, "steps_per_generation", None)
+    if steps and arguments.train_batch_size > arguments.per_device_train_batch_size:
+        arguments.generation_batch_size = arguments.train_batch_size * steps
 
 
 def _wrap_model(patches: Patches, wrapped: Wrapped, trainer: Any, /, *args: Any, **kwargs: Any) -> Any:
-    model = wrapped(trainer, *args, **kwargs)
+    with gpu_count.read_as_one(False):  # a subclass may evaluate while it is made
+        model = wrapped(trainer, *args, **kwargs)
     if not isinstance(model, DataParallel) or len(model.device_ids) < 2:
         _runs.pop(trainer, None)
         return model
     run = _runs.setdefault(trainer, _Run())
-    # A wrapper that the user has passed in is the trainer's only during its steps, which must then be ours to see.
-    is_users = model is trainer.model
-    is_driven = not is_users or vars(trainer).keys().isdisjoint(_STEPS)
-    prefers_exact = steps_are_exact() and is_driven and not run.has_fallen_back and not _uses_own_kernels(trainer)
-    run.is_exact = not is_written_for_replicas(model) and (value_of("mode") == "exact" or prefers_exact)
+    run.way = _way_for(trainer, model, run)
     if kwargs.get("training", args[1] if len(args) > 1 else True):
         run.untried.add("training_step")
-    _watch_steps(type(trainer), patches)
-    if not is_users:
+    for name in _STEPS:
+        _watch(type(trainer), name, _partial(_step, name), patches)
+    for name in _SCALING:
+        _watch(type(trainer), name, _with_one_loss, patches)
+    if model is not trainer.model:
         set_driver(model, functools.partial(_drive, trainer.accelerator, run))
         if trainer.accelerator.scaler is not None and trainer.optimizer is not None:
             # Version 4 leaves this out for a wrapped model, and so never unscales its gradients.
@@ -100,27 +144,41 @@ def _wrap_model(patches: Patches, wrapped: Wrapped, trainer: Any, /, *args: Any,
     return model
 
 
-def _watch_steps(kind: type, patches: Patches) -> None:
-    """Wrap the steps that this class runs. A subclass's own need not call the stock ones."""
-    for name in _STEPS:
-        owner = next(base for base in kind.__mro__ if name in vars(base))
-        if (owner, name) not in _watched:
-            _watched.add((owner, name))
-            patches.on_undo(functools.partial(_watched.discard, (owner, name)))
-            patches.wrap(owner, name, _partial(_step, name))
+def _way_for(trainer: Any, wrapper: Any, run: _Run) -> _Way:
+    if not steps_are_exact() or is_written_for_replicas(wrapper):
+        return _Way.STOCK
+    if value_of("mode") == "exact":
+        return _Way.EXACT
+    # A wrapper that the user has passed in is the trainer's only during its steps, which must then be ours to see.
+    if wrapper is trainer.model and not vars(trainer).keys().isdisjoint(_STEPS):
+        return _Way.STOCK
+    if run.has_fallen_back:
+        return _Way.FOR_KERNELS
+    if _uses_liger(trainer):
+        problem = f"uses Liger's kernels. So the Trainer runs it on replicas, {_ONE_SHARD}"
+        remedy = 'For one device\'s result, declare their layers with dp_patch.rowwise(), and use mode="exact".'
+        warn_once(Site(type(wrapper.module), "", "forward"), problem, remedy, topic="Liger")
+        return _Way.FOR_KERNELS
+    return _Way.EXACT
+
+
+def _uses_liger(trainer: Any) -> bool:
+    if getattr(trainer.args, "use_liger_kernel", False):
+        return True
+    forwards = (module.forward for module in Model.of(trainer.model).modules.values())
+    return any(str(getattr(forward, "__module__", "")).startswith("liger_kernel") for forward in forwards)
 
 
 def _step(name: str, wrapped: Wrapped, trainer: Any, /, *args: Any, **kwargs: Any) -> Any:
     run = _runs.get(trainer)
     if run is None or run.is_in_step:
         return wrapped(trainer, *args, **kwargs)
-    may_fall_back = name in run.untried and run.is_exact and value_of("mode") == "auto"
+    may_fall_back = name in run.untried and run.way is _Way.EXACT and value_of("mode") == "auto"
     run.untried.discard(name)
-    step = functools.partial(wrapped, trainer)
     with _inside_step(trainer, run):
         if may_fall_back:
-            return _first_step(name, step, trainer, run, args, kwargs)
-        return _later_step(name, step, run, args, kwargs)
+            return _first_step(functools.partial(wrapped, trainer), trainer, run, args, kwargs)
+        return wrapped(trainer, *args, **kwargs)
 
 
 @contextlib.contextmanager
@@ -134,92 +192,77 @@ def _inside_step(trainer: Any, run: _Run) -> Iterator[None]:
         yield
 
 
-def _first_step(name: str, step: Wrapped, trainer: Any, run: _Run, args: Any, kwargs: Any) -> Any:
+def _first_step(step: Wrapped, trainer: Any, run: _Run, args: Any, kwargs: Any) -> Any:
     """Try exact calls. If a native kernel is refused their tensors, take the step back and repeat it on replicas."""
     model = trainer.model.module if isinstance(trainer.model, DataParallel) else trainer.model
-    snapshot, window = Snapshot(model), run.window
+    snapshot = Snapshot(model)
     try:  # on copies of the inputs, from which a step may pop the labels
         return step(*map(_copy_of_inputs, args), **{key: _copy_of_inputs(value) for key, value in kwargs.items()})
     except Exception as error:
         if not is_refusal(error):
             raise
+        refusal = error
+    traceback.clear_frames(refusal.__traceback__)  # they hold the step's activations
     snapshot.restore()
     del snapshot
-    run.is_exact, run.has_fallen_back = False, True
-    if window is not None and name == "training_step":
-        batches, other_args, other_kwargs = window
-        run.count = [trainer.get_batch_samples(iter(batches), *other_args, **other_kwargs)[1]]
-    result = _later_step(name, step, run, args, kwargs)
-    warn_once(
-        Site(type(model), "", "forward"),
+    run.way = _Way.FOR_KERNELS
+    try:
+        result = step(*args, **kwargs)
+    except Exception as error:
+        run.way = _Way.EXACT
+        add_note(
+            refusal, f"dp_patch has tried the step on replicas too, where it raised {type(error).__name__}: {error}"
+        )
+        raise refusal from refusal.__cause__
+    run.has_fallen_back = True
+    problem = (
         "calls a native kernel that cannot take the tensors of an exact call. So the Trainer has repeated its step on "
-        "replicas and stays there, where a loss or a batch norm sees one shard",
-        _DECLARE,
-        topic="native kernel",
+        f"replicas and stays there, {_ONE_SHARD}"
     )
+    warn_once(Site(type(model), "", "forward"), problem, _DECLARE, topic="native kernel")
     return result
-
-
-def _later_step(name: str, step: Wrapped, run: _Run, args: Any, kwargs: Any) -> Any:
-    if not run.has_fallen_back or run.is_exact:
-        return step(*args, **kwargs)
-    if run.count and name == "training_step":
-        if "num_items_in_batch" in kwargs:
-            kwargs = {**kwargs, "num_items_in_batch": run.count[0]}
-        elif len(args) > 2:
-            args = (*args[:2], *run.count, *args[3:])
-    with advising(_DECLARE):
-        return step(*args, **kwargs)
 
 
 def _copy_of_inputs(value: Any) -> Any:
     return copy.copy(value) if isinstance(value, MutableMapping) else value
 
 
-def _fetch_window(wrapped: Wrapped, trainer: Any, /, epoch_iterator: Any, *args: Any, **kwargs: Any) -> Any:
-    """``get_batch_samples``, whose count has another form for replicas."""
-    result = wrapped(trainer, epoch_iterator, *args, **kwargs)
-    if (run := _runs.get(trainer)) is not None:
-        run.count = []
-        run.window = (list(result[0]), args, kwargs) if run.is_exact and "training_step" in run.untried else None
-    return result
-
-
-def _is_exact(trainer: Any) -> bool:
-    return trainer in _runs and _runs[trainer].is_exact
-
-
-def _uses_own_kernels(trainer: Any) -> bool:
-    """Such as FlashAttention and Liger, for which an exact call would gather the batch in every layer."""
-    modules = list(trainer.model.modules())
-    attentions = (getattr(vars(module).get("config"), "_attn_implementation", None) for module in modules)
-    return (
-        getattr(trainer.args, "use_liger_kernel", False)
-        or any(attention not in _ATTENTION_WITH_RULES for attention in attentions)
-        or any(str(getattr(module.forward, "__module__", "")).startswith("liger_kernel") for module in modules)
-    )
+def _way_of(trainer: Any) -> _Way:
+    return _runs[trainer].way if trainer in _runs else _Way.STOCK
 
 
 def _drive(accelerator: Any, run: _Run, wrapper: Any, args: Any, kwargs: Any) -> Any:
     syncs = accelerator.sync_gradients or accelerator.gradient_state.plugin_kwargs.get("sync_each_batch", False)
     with no_sync(wrapper) if torch.is_grad_enabled() and not syncs else contextlib.nullcontext():
         if not accelerator.native_amp:
-            return run_forward(wrapper, args, kwargs, exactly=run.is_exact)
+            return _call_model(run.way, wrapper, args, kwargs)
         # The trainer leaves mixed precision to accelerate, to which it never shows a wrapped model.
         with accelerator.autocast():
-            output = run_forward(wrapper, args, kwargs, exactly=run.is_exact)
+            output = _call_model(run.way, wrapper, args, kwargs)
         return importlib.import_module("accelerate.utils").convert_to_fp32(output)
 
 
+def _call_model(way: _Way, wrapper: Any, args: Any, kwargs: Any) -> Any:
+    if way is _Way.FOR_KERNELS:
+        with advising(_DECLARE):
+            return one_loss.call_on_replicas(wrapper, args, kwargs)
+    return run_forward(wrapper, args, kwargs, exactly=way is _Way.EXACT)
+
+
 def _with_one_loss(wrapped: Wrapped, trainer: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """Only the body of transformers' own method sees one GPU. All that it calls gets the real trainer."""
-    if _is_exact(trainer):
-        trainer = With(trainer, args=With(trainer.args, n_gpu=1))
-    return wrapped(trainer, *args, **kwargs)
+    with gpu_count.read_as_one(_way_of(trainer) is not _Way.STOCK):
+        return wrapped(trainer, *args, **kwargs)
+
+
+@contextlib.contextmanager
+def _loss_context(wrapped: Wrapped, trainer: Any, /, *args: Any, **kwargs: Any) -> Iterator[Any]:
+    """For a loss that a step computes by itself, or by a ``compute_loss`` that was assigned to the instance."""
+    with gpu_count.read_as_one(_way_of(trainer) is not _Way.STOCK), wrapped(trainer, *args, **kwargs) as entered:
+        yield entered
 
 
 def _generating_step(wrapped: Wrapped, trainer: Any, /, model: Any, *args: Any, **kwargs: Any) -> Any:
     """It calls ``generate`` on the bare model."""
-    if not _is_exact(trainer) or not isinstance(model, DataParallel):
+    if _way_of(trainer) is not _Way.EXACT or not isinstance(model, DataParallel):
         return wrapped(trainer, model, *args, **kwargs)
     return call_method(model.module, functools.partial(wrapped, trainer, model), args, kwargs, placement_of(model))

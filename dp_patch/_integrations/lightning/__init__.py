@@ -1,7 +1,9 @@
 """Lightning's Trainer, as ``pytorch_lightning`` or ``lightning.pytorch``."""
 
+import importlib
 from types import ModuleType
 
+from dp_patch._integrations import lightning_devices
 from dp_patch._integrations.lightning import log, rehearsal, version_1, version_2
 from dp_patch._patching import Patches
 from dp_patch._replicas.state.declarations import provide_rules
@@ -27,5 +29,10 @@ def apply(package: ModuleType, patches: Patches) -> None:
     complete_copies_of(module, rehearsal.complete)
     patches.wrap(module, "log", log.log)
     patches.wrap(module, "log_dict", log.log_dict)
-    version = version_1 if hasattr(package.strategies, "DataParallelStrategy") else version_2
-    version.apply(package, patches)
+    connectors = importlib.import_module(f"{package.__name__}.trainer.connectors.accelerator_connector")
+    if hasattr(package.strategies, "DataParallelStrategy"):
+        lightning_devices.apply(connectors.AcceleratorConnector, patches)
+        version_1.apply(package, patches)
+    else:
+        lightning_devices.apply(connectors._AcceleratorConnector, patches)
+        version_2.apply(package, patches)
