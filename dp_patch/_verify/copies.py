@@ -13,6 +13,7 @@ from dp_patch import _python, _torch
 from dp_patch._common.arguments import tensors_among
 from dp_patch._common.values import is_atomic, is_tensor
 from dp_patch._common.walk import TooLarge, tensors_in
+from dp_patch._exact.model import Model
 from dp_patch._replicas.references import Tracer, Translator
 from dp_patch._replicas.state.hidden import hidden_in
 from dp_patch._replicas.state.module_data import stored_of
@@ -45,8 +46,9 @@ def copy_of(model: nn.Module, args: Any, kwargs: Any) -> tuple[Any, Any, Any]:
         for weight, twin in zip(model.parameters(), copies[0].parameters(), strict=False):
             vars(twin).update(vars(weight))  # which a parameter's copy leaves out
             twin.requires_grad = weight.requires_grad  # which TorchScript's does
-    pairs = [(module, memo[id(module)]) for module in model.modules() if id(module) in memo]
-    if len(pairs) < len(list(model.modules())) and not set(copies[0].modules()).isdisjoint(model.modules()):
+    modules = Model.of(model).modules
+    pairs = [(module, memo[key]) for key, module in modules.items() if key in memo]
+    if len(pairs) < len(modules) and not set(copies[0].modules()).isdisjoint(model.modules()):
         raise CannotCopy("a module whose deep copy is the module itself")
     for module, twin in pairs:
         _copy_replicas_values(module, twin, memo)

@@ -21,6 +21,7 @@ _OF_CONTAINERS = ("__len__", "__getitem__", "__setitem__", "__delitem__")
 # not answer for the model, or a penalty is added twice. So a walk gets an alias: an instance of the wrapper's class
 # that shares its `__dict__`, equals it and hashes like it, and has only the wrapper's own names. Hiding the names
 # while the walk is at the wrapper would not do, since a walk may first be made into a list.
+# Code of ours that goes by identity walks with `Model.of`, which finds the wrapper itself.
 _alias_hashes: dict[int, int] = {}  # by the id of each alias that is alive
 # For each wrapper: the functions that run its model's methods as exact calls, by the method's function.
 _exact_functions: weakref.WeakKeyDictionary[nn.Module, tuple[MutableMapping[Any, Any], ...]] = (
