@@ -102,7 +102,7 @@ def attempt(read: Callable[[], str]) -> str:
 
 
 def main() -> None:
-    warnings.filterwarnings("ignore", ".*differs from stock")  # which the table shows
+    warnings.filterwarnings("ignore", ".*differ from stock")  # which the table shows
     with two_devices() as devices:
         parallel = functools.partial(nn.DataParallel, device_ids=devices)
         columns = {

@@ -95,7 +95,7 @@ def attempt(case: Callable[[Wrap], str], wrap: Wrap) -> str:
 
 def main() -> None:
     warnings.filterwarnings("ignore", "Was asked to gather")  # stock's, about the loss
-    warnings.filterwarnings("ignore", ".*differs from stock")  # which the table shows
+    warnings.filterwarnings("ignore", ".*differ from stock")  # which the table shows
     with two_devices() as devices:
         wrappers: list[nn.Module] = []
 

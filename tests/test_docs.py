@@ -27,7 +27,7 @@ def test_snippets_run_without_a_guess(page, tmp_path, monkeypatch):
     namespace = {"__name__": "__main__"}
     with simulated_devices(2), warnings.catch_warnings(), dp_patch.disabled():
         warnings.simplefilter("error", dp_patch.DataParallelWarning)
-        warnings.filterwarnings("ignore", ".*differs from stock")
+        warnings.filterwarnings("ignore", ".*differ from stock")
         for number, snippet in enumerate(snippets(page), 1):
             exec(compile(snippet, f"{page.name}, snippet {number}", "exec"), namespace)
 

@@ -268,7 +268,7 @@ def _say_on_replicas(source: nn.Module, reason: str) -> None:
 def _say_differs(call: _Call, reason: str) -> None:
     warn_once(
         Site(type(call.model.source), "", "forward"),
-        f"gives one device's result, which differs from stock DataParallel's because {reason}",
+        f"gives one device's result, which can differ from stock DataParallel's, because {reason}",
         'If it is written for shards, mode="replicas" gives stock\'s. mode="exact" keeps this, and says nothing.',
         topic="differs from stock",
     )

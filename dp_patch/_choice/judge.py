@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import inspect
+import itertools
 from collections import OrderedDict
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -12,11 +13,12 @@ from torch import Tensor, nn
 
 from dp_patch import _torch
 from dp_patch._choice import trace
+from dp_patch._choice.kinds import has_torchs_hook
 from dp_patch._choice.rows import RowTracker
-from dp_patch._choice.trace import UNKNOWN, Origins, Result, Step, Trace, ancestors_of
+from dp_patch._choice.trace import UNKNOWN, Origins, Place, Result, Step, Trace, ancestors_of
 from dp_patch._common.arguments import tensors_among
 from dp_patch._common.placement import Placement
-from dp_patch._common.snapshot import Snapshot, as_dict, class_attributes
+from dp_patch._common.snapshot import Snapshot, as_dict, classes_with_state
 from dp_patch._common.values import MISSING, is_tensor
 from dp_patch._common.walk import tensors_in
 from dp_patch._exact.arguments import edited_by
@@ -47,7 +49,11 @@ class _SizeQueries:
         self.asked: list[Result] = []
 
     def note(self, result: Result) -> None:
-        if self.is_program_running and not result.was_measured:
+        if self.is_program_running:
+            self.add(result)
+
+    def add(self, result: Result) -> None:
+        if not result.was_measured:
             result.was_measured = True
             self.asked.append(result)
 
@@ -60,6 +66,7 @@ class Judge:
         difference: why stock, which runs each shard alone, would give something else.
         reads_arguments: an operator has had the values or the size of a tensor argument.
         has_met_strangers: an operator has had a tensor that is neither the model's nor the call's.
+        returns_rows: an output has the batch, on whichever axis.
         snapshot: takes the call back.
     """
 
@@ -72,13 +79,15 @@ class Judge:
         self._tracker = RowTracker(max(rows, 2), self._device_0)
         self._generator = _torch.generator_of(self._device_0)
         self._sizes = _SizeQueries()
-        self._state_read: set[int] = set()
+        self._places = _places_in(model)
+        self._row_numbers: set[Result] = set()
+        self._returned: list[Result] = []
         self.trace = Trace(rows)
         self.doubt: str | None = None
         self.difference: str | None = None
-        self.reads_arguments = self.has_met_strangers = False
+        self.reads_arguments = self.has_met_strangers = self.returns_rows = False
         modules = list(model.modules.values())
-        self.snapshot = Snapshot(self._device_0, modules, [args, kwargs, *class_attributes(set(map(type, modules)))])
+        self.snapshot = Snapshot(self._device_0, modules, [args, kwargs], classes_with_state(map(type, modules)))
         if self.snapshot.blind_spot:
             self._doubt(f"the model or an argument holds {self.snapshot.blind_spot}, in which an edit would not show")
         self._note_arguments()
@@ -88,7 +97,7 @@ class Judge:
         self._origins.count_holders()
         output = [exact_call(self._model, self._forward, *self._arguments, self._placement)]
         self._judge_output(output[0])
-        self._judge_writes()
+        self._judge_writes(list(map(id, [*tensors_in(self._arguments).values(), *tensors_among(output[0])])))
         if self.snapshot.has_drawn():
             self._doubt(_DRAWS)
         self._tracker.end_trials()
@@ -111,7 +120,7 @@ class Judge:
         for tensor in tensors:
             is_plain = type(tensor) is Tensor and is_dense(tensor) and not tensor.is_nested
             result = Result(_shape_of(tensor))
-            if not is_plain or tensor.device != self._device_0:
+            if not is_plain or tensor.device != self._device_0 or vars(tensor):
                 self._doubt("an argument is no plain tensor on device 0")
             if has_batch(result.shape, dim, rows) and result.shape[dim] == rows:
                 result.axis = dim % tensor.ndim
@@ -122,8 +131,8 @@ class Judge:
         if not rows:
             self._differs("it has no tensor argument that stock could split")
         in_objects = tensors_among(self._arguments, in_objects=True)
-        if len(in_objects) > len(set(map(id, tensors))):
-            self._doubt("an argument is an object that holds tensors")
+        if len(in_objects) != len(tensors):
+            self._doubt("an object among its arguments holds tensors, or it gets one tensor twice")
         self._argument_memory = _memory_of(in_objects)
         self._state_memory = _memory_of(list(self.snapshot.tensors.values()))
         attributes = (value for module in self._model.modules.values() for value in vars(module).values())
@@ -144,11 +153,11 @@ class Judge:
                 self._doubt("it runs code that cannot be followed, such as an autograd.Function or compiled code")
 
     def _dispatch(self, function: Any, types: Any, args: Any, kwargs: Any, scope: CallScope) -> Any:
-        if function in trace.SIZE_QUERIES and args and (result := self._origins.find(args[0])):
-            self._sizes.note(result)
-            self.reads_arguments |= result in self.trace.arguments
         try:
             self._sizes.is_program_running = False
+            if function in trace.SIZE_QUERIES and args:
+                self._sizes.add(result := self._origin_of(args[0]))
+                self.reads_arguments |= result in self.trace.arguments
             run = dispatch.run if function in trace.NO_STEPS else self._run_step
             return run(function, types, args, kwargs, scope)
         finally:
@@ -175,6 +184,8 @@ class Judge:
         if has_drawn or (function in HANDLERS and function != _SET_DATA) or function in _MEMORY:
             self._doubt(_DRAWS if has_drawn else f"it uses `{name_of(function)}`")
             axes = axes or ()  # the rows are found again where they are spread
+        elif axes is None and not mixer and self._picks_own_rows(function, sources):
+            self._doubt("it picks rows by their numbers")
         elif axes is None:
             mixer = mixer or name_of(function)
             self._judge_mixing(mixer, returned, leaves_a_trace=bool(edits) and bool(edited_by(function, args, kwargs)))
@@ -184,22 +195,20 @@ class Judge:
         self._note_step(Step(function, description, results, edits), sources)
         return returned
 
-    def _origin_of(self, tensor: Tensor) -> Result | None:
-        """None for a tensor of the model's."""
+    def _origin_of(self, tensor: Tensor) -> Result:
         if (result := self._origins.find(tensor)) is not None:
             return result
-        if id(tensor) not in self.snapshot.tensors:
-            self.has_met_strangers = True
-            self._doubt("it uses a tensor that is neither the model's nor made by torch's operators")
-        elif is_stand_in(tensor):
-            self._doubt("it reads rows that an earlier call has stored")
-        else:
-            self._state_read.add(id(tensor))
-            if not can_fingerprint(tensor):
-                self._doubt("the model has a tensor of a special class or layout")
-            return None
         result = Result(_shape_of(tensor), self._spread_axis(tensor))
         self._origins.note(tensor, result)
+        if id(tensor) not in self._places:
+            self.has_met_strangers |= id(tensor) not in self.snapshot.tensors
+            self._doubt("it uses a tensor that is no attribute of the model's, and that no operator has made")
+        elif is_stand_in(tensor):
+            self._doubt("it reads rows that an earlier call has stored")
+        elif not can_fingerprint(tensor):
+            self._doubt("the model has a tensor of a special class or layout")
+        else:
+            self.trace.state[self._places[id(tensor)]] = result
         return result
 
     def _spread_axis(self, tensor: Tensor) -> int | None:
@@ -223,6 +232,11 @@ class Judge:
             self.snapshot.keep([whole_of(tensor)])
             slots.append(list(map(id, operands)).index(id(tensor)))
         return slots
+
+    def _picks_own_rows(self, function: Any, sources: dict[int, Result]) -> bool:
+        """Whether this looks like ``h[arange(len(h)), last]``, which makes no ``difference``."""
+        indices = [source for source in sources.values() if source.axis is None]
+        return function is Tensor.__getitem__ and not self._row_numbers.isdisjoint([*indices, *ancestors_of(indices)])
 
     def _judge_mixing(self, mixer: str, returned: Any, *, leaves_a_trace: bool) -> None:
         """A mixed tensor makes a difference only if it reaches the output or the state. A check for NaN makes none."""
@@ -256,6 +270,8 @@ class Judge:
         self.reads_arguments |= any(source in self.trace.arguments for source in sources.values())
         if UNKNOWN in step.arguments:
             self._doubt(f"`{name_of(step.function)}` gets an argument that cannot be compared")
+        if step.function is torch.arange and step.results[0].shape == (self.trace.rows,):
+            self._row_numbers.add(step.results[0])
         rule = RULES.get(step.function)
         if rule and rule.is_view and any(map(self._tracker.has_rows, sources.values())):
             # `x[:100]` and `x.split(100)` leave a batch whole only while it is that small.
@@ -265,9 +281,10 @@ class Judge:
 
     def _judge_output(self, output: Any) -> None:
         dim = self._placement.dim
-        results = []
+        results = self._returned
         for tensor in tensors_among(output):
-            results.append(result := self._origin_of(tensor) or Result(tensor.shape))
+            results.append(result := self._origin_of(tensor))
+            self.returns_rows |= result.axis is not None
             self.reads_arguments |= result in self.trace.arguments
             is_on_dim = has_batch(result.shape, dim, self.trace.rows)
             if result in self._tracker.mixed:
@@ -284,32 +301,38 @@ class Judge:
             self.trace.output = self._origins.describe([output], [])
         if UNKNOWN in self.trace.output or not all(_can_be_gathered(item) for item in self.trace.output):
             self._doubt("the output holds an object that gather cannot join")
-        if not ancestors_of(results).isdisjoint(results):
-            self._doubt("one output is computed from another")
+        if not ancestors_of(results).isdisjoint(results) or len(results) < len(tensors_in(output)):
+            self._doubt("one output is another, or is computed from it")
 
-    def _judge_writes(self) -> None:
-        lazy: list[Result] = []
+    def _judge_writes(self, ends: list[int]) -> None:
+        """``ends`` has the ids of the tensors among the arguments and the outputs."""
+        positions = dict(zip(self._model.modules, itertools.count()))
+        behind_outputs = ancestors_of(self._returned)
         for owner, name, old, new in self._writes():
-            tensors = tensors_in(new)
-            results = {path: self._origin_of(tensor) for path, tensor in tensors.items()}
-            for result in filter(self._tracker.mixed.__contains__, results.values()):
-                self._differs(_mixes(self._tracker.mixed[result]))  # type: ignore[index]
-            if any(map(self._tracker.has_rows, results.values())):
-                self._judge_stored_rows(owner, name, old)
-            elif not tensors_in(old):
-                lazy += filter(None, results.values())
-            if self.doubt:
-                continue
-            self.trace.writes[id(owner), name] = self._origins.describe_write(old, new)
-            self.trace.axes[id(owner), name] = {
-                path: result.axis if result and self._tracker.has_rows(result) else None
-                for path, result in results.items()
-            }
-        for result in (*lazy, *ancestors_of(lazy)):
-            result.is_lazy = True
+            results = {path: self._origin_of(tensor) for path, tensor in tensors_in(new).items()}
+            for path, result in results.items():
+                place = positions.get(id(owner), -1), name, path
+                if result in self._tracker.mixed:
+                    self._differs(_mixes(self._tracker.mixed[result]))
+                elif self._tracker.has_rows(result):
+                    self._judge_stored_rows(owner, place)
+                    if not path and id(new) in ends:
+                        self.trace.aliases[place] = ends.index(id(new))
+                elif result in behind_outputs and tensors_in(new)[path].grad_fn and not has_torchs_hook(owner):
+                    self._doubt(f"it keeps `{name}`, of whose gradient each replica would have only a part")
+                elif not tensors_in(old) and id(owner) in positions:
+                    self.trace.state[place] = result
+                    for step_result in (result, *ancestors_of([result])):
+                        step_result.is_lazy = True
+            if not self.doubt:
+                self.trace.writes[id(owner), name] = self._origins.describe_write(old, new)
+                self.trace.axes[id(owner), name] = {
+                    path: result.axis if self._tracker.has_rows(result) else None for path, result in results.items()
+                }
 
-    def _judge_stored_rows(self, owner: Any, name: str, old: Any) -> None:
-        if not self._state_read.isdisjoint(map(id, tensors_in(old).values())):
+    def _judge_stored_rows(self, owner: Any, place: Place) -> None:
+        name = place[1]
+        if any(other[:2] == place[:2] and not result.is_lazy for other, result in self.trace.state.items()):
             self._doubt(f"it carries `{name}` from call to call, with a value for each row")
         elif is_tensor(owner) or name not in vars(owner):
             self._doubt(f"it keeps rows in `{name}`, which is no plain attribute of a module")
@@ -344,6 +367,18 @@ def results_of(function: Any, args: Sequence[Any], returned: Any) -> list[Tensor
     if isinstance(returned, Tensor):
         return [returned]
     return [args[0]] if function is Tensor.__setitem__ else find(returned, Tensor)
+
+
+def _places_in(model: Model) -> dict[int, Place]:
+    """Where the model's tensors are, by their ids. Those that stand in other objects than containers have no place."""
+    places: dict[int, Place] = {}
+    for position, module in enumerate(model.modules.values()):
+        attributes = {name: value for name, value in vars(module).items() if name not in BOOKKEEPING}
+        for table in (getattr(module, _torch.PARAMETERS), getattr(module, _torch.BUFFERS), attributes):
+            for name, value in table.items():
+                for path, tensor in tensors_in(value).items():
+                    places.setdefault(id(tensor), (position, name, path))
+    return places
 
 
 def _shape_of(tensor: Tensor) -> torch.Size:

@@ -25,13 +25,13 @@ class Kind(NamedTuple):
     Attributes:
         watchers: the program's hooks and modes. Each set of them may do something else to a call.
         members: how many parameters the model has. A call that adds some is unlike the next.
-        has_one_length: all tensor arguments are equally long on ``dim``.
+        is_one_batch: the tensor arguments are distinct, and equally long on ``dim``.
     """
 
     training: tuple[bool, ...]
     grad_mode: str
     arguments: Hashable
-    has_one_length: bool
+    is_one_batch: bool
     watchers: tuple[Hashable, ...]
     members: int
     dim: int
@@ -44,21 +44,22 @@ def kind_of(model: Model, args: Any, kwargs: Any, placement: Placement, words: s
     Args:
         words: the strings that make kinds of their own, as in ``turn="critic"``. The model's first few are added.
     """
-    lengths: list[int] = []
+    tensors: list[Any] = []
     forms: list[Hashable] = []
     for value in (*args, *kwargs.values()):
         if type(value) is str and value.isidentifier() and (value in words or len(words) < _MOST_WORDS):
             words.add(value)
             forms.append(value)
         else:
-            forms.append(_form_of(value, lengths, placement.dim, 0))
-    modules = model.modules.values()
+            forms.append(_form_of(value, tensors, 0))
+    dim, modules = placement.dim, model.modules.values()
+    lengths = [tensor.shape[dim] for tensor in tensors if not tensor.is_nested and -tensor.ndim <= dim < tensor.ndim]
     grad_mode = "inference_mode" if torch.is_inference_mode_enabled() else "" if torch.is_grad_enabled() else "no_grad"
     kind = Kind(
         tuple(map(_training, modules)),
         grad_mode,
         (*forms, *kwargs),
-        len(set(lengths)) == 1,
+        len(set(lengths)) == 1 and len(set(map(id, tensors))) == len(tensors),
         (*map(_code_of, hooks_of(modules)), *_watchers_of_thread()),
         len(model.parameters),
         placement.dim,
@@ -78,6 +79,12 @@ def hooks_of(modules: Iterable[nn.Module]) -> list[Any]:
     """The program's hooks on the calls of these modules."""
     tables = chain(_torch.global_call_hooks(), chain.from_iterable(map(_torch.call_hooks_of, modules)))
     return [hook for table in filter(None, tables) for hook in table.values() if not _is_torchs_own(hook)]
+
+
+def has_torchs_hook(owner: Any) -> bool:
+    """Whether it is a module whose weight is pruned or normalized before each call."""
+    tables = _torch.call_hooks_of(owner) if isinstance(owner, nn.Module) else ()
+    return any(_is_torchs_own(hook) for table in tables for hook in table.values())
 
 
 def _watchers_of_thread() -> list[Hashable]:
@@ -109,15 +116,14 @@ def _word_for(value: Any) -> str:
     return "Tensor" if is_tensor(value) else type(value).__name__
 
 
-def _form_of(value: Any, lengths: list[int], dim: int, depth: int) -> Hashable:
-    """Adds the length of each tensor to ``lengths``."""
+def _form_of(value: Any, tensors: list[Any], depth: int) -> Hashable:
+    """Adds its tensors to ``tensors``."""
     if is_tensor(value):
-        if not value.is_nested and -value.ndim <= dim < value.ndim:
-            lengths.append(value.shape[dim])
-        return id(type(value)), value.ndim, value.dtype, value.device, value.layout
+        tensors.append(value)
+        return id(type(value)), value.ndim, value.dtype, value.device, value.layout, *vars(value)
     if not is_container(value) or depth > _DEEPEST:
         return value if _is_flag(value) else id(type(value))
     items = items_of(value)
-    forms = dict.fromkeys(_form_of(item, lengths, dim, depth + 1) for item in compress(items, compound_mask(items)))
+    forms = dict.fromkeys(_form_of(item, tensors, depth + 1) for item in compress(items, compound_mask(items)))
     keys = tuple(compress(value, map(is_tensor, items))) if issubclass(type(value), dict) else ()
     return id(type(value)), *forms, *keys

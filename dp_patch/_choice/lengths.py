@@ -35,8 +35,6 @@ class Lengths:
         return len(description) == len(judged) and all(map(self._is_same, description, judged))
 
     def _is_same(self, item: Any, judged: Any) -> bool:
-        if type(judged) is Result and type(item) is torch.Size:  # it has been the model's since then
-            return judged.is_lazy and item == judged.shape
         if type(judged) is type(item) is int and item != judged:
             return self._follows(abs(judged), abs(item))
         return bool(item == judged)

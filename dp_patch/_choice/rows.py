@@ -42,14 +42,14 @@ class RowTracker:
         self._confirmed: set[Result] = set()
         self._refuted: set[Result] = set()
 
-    def has_rows(self, result: Result | None) -> bool:
+    def has_rows(self, result: Result) -> bool:
         """For certain, and not on trial."""
-        return result is not None and self._may_have_rows(result) and not self._trial_of(result)
+        return self._may_have_rows(result) and not self._trial_of(result)
 
-    def sources_of(self, function: Any, operands: Sequence[Result | None]) -> dict[int, Result]:
+    def sources_of(self, function: Any, operands: Sequence[Result]) -> dict[int, Result]:
         """The operands whose values the operator reads, by their slots."""
         pattern = _PATTERNS.get(function)
-        return {slot: operand for slot, operand in enumerate(operands) if operand and slot != pattern}
+        return {slot: operand for slot, operand in enumerate(operands) if slot != pattern}
 
     def axes_after(self, function: Any, args: Any, kwargs: Any, sources: dict[int, Result]) -> tuple[int, ...] | None:
         """Before an operator runs: the axes of its results. Empty if it gets no rows, and None if it may mix them."""

@@ -53,7 +53,7 @@ def after_first_call(judge: Judge, model: Model, arguments: Any, output: Any, pl
     dim, count, rows = placement.dim, len(placement.devices), judge.trace.rows
     outputs = [tensor for tensor in tensors_among(output) if not tensor.is_nested]
     lengths = {tensor.shape[dim] for tensor in outputs if -tensor.ndim <= dim < tensor.ndim}
-    if rows > 1 and -(-rows // count) in lengths and rows not in lengths:
+    if rows > 1 and -(-rows // count) in lengths and rows not in lengths and not judge.returns_rows:
         if rows == count:
             return "it returns one row for a batch that has a row for each device"
         if judge.has_met_strangers and hooks_of(model.modules.values()):
@@ -92,30 +92,32 @@ def await_backward(output: Any, count: int, report: Callable[[bool], None]) -> b
 
 def before_backward(wrapped: Callable[..., Any], /, roots: Any, *args: Any, **kwargs: Any) -> Any:
     if _awaited:
-        for mark, divisor in list(_marks_behind(roots)):
+        for mark, is_divided in list(_marks_behind(roots)):
             _awaited.discard(mark)
-            mark.report(divisor == mark.count)
+            mark.report(is_divided)
     return wrapped(roots, *args, **kwargs)
 
 
-def _marks_behind(roots: Any) -> Iterator[tuple[_Awaited, float | None]]:
-    """Each mark that the graph leads to, with the number by which the sum of its output is divided, if any."""
-    pending: list[tuple[Any, float | None, bool]] = [
-        (root.grad_fn, None, False) for root in roots if type(root) is Tensor
+def _marks_behind(roots: Any) -> Iterator[tuple[_Awaited, bool]]:
+    """Each mark that the graph leads to, and whether its output is summed and divided by its count on the way."""
+    pending: list[tuple[Any, frozenset[Any], bool]] = [
+        (root.grad_fn, frozenset(), False) for root in roots if type(root) is Tensor
     ]
     seen = set()
     while pending:
-        node, divisor, is_summed = entry = pending.pop()
+        node, divisors, is_summed = entry = pending.pop()
         if node is None or entry in seen:
             continue
         seen.add(entry)
         if (mark := node.metadata.get(_MARK)) is not None:
-            yield mark, divisor if is_summed else None
+            yield mark, is_summed and mark.count in divisors
             continue
         name = node.name()
         if name.startswith("SumBackward"):
-            is_summed = True
+            is_summed = _torch.summed_count(node) == 1
+            divisors = divisors if is_summed else frozenset()
+        elif name.startswith("DivBackward"):
+            divisors |= {_torch.saved_divisor(node)}
         elif not name.startswith(("AddBackward", "MulBackward")):  # which make a weighted total of several losses
-            divisor = _torch.saved_divisor(node) if name.startswith("DivBackward") else None
-            is_summed = False
-        pending += [(earlier, divisor, is_summed) for earlier, _ in node.next_functions]
+            divisors, is_summed = frozenset(), False
+        pending += [(earlier, divisors, is_summed) for earlier, _ in node.next_functions]

@@ -25,7 +25,7 @@ import torch
 from torch import Tensor
 
 from dp_patch import _python, _torch
-from dp_patch._common.values import MISSING, fields_of, is_container, items_of
+from dp_patch._common.values import MISSING, Path, fields_of, is_container, items_of
 from dp_patch._sharded.geometry import with_length
 from dp_patch._sharded.table import RULES, functions_named
 
@@ -57,11 +57,12 @@ _OWN_DEVICE = "the device of the call"
 UNKNOWN = object()  # in a description, for a value that cannot be compared
 
 Description = list[Any]
+Place = tuple[int, str, Path]  # of a tensor in a model: its module's number, the name, and the way through containers
 
 
 @dataclass(eq=False, slots=True)
 class Result:
-    """A tensor of the judged call: an argument, or what a step has returned. It stands for that in descriptions.
+    """A tensor of the judged call: an argument, one of the model's, or a step's. It stands for that in descriptions.
 
     Attributes:
         axis: on which it has the batch's rows, if it does.
@@ -103,6 +104,8 @@ class Trace:
     """A call that replicas can repeat.
 
     Attributes:
+        state: the model's tensors that the forward has used, and those that it has put into empty attributes.
+        aliases: the attributes that it has set to an argument or an output, each with that tensor's number among those.
         writes: by the id of the module or the weight, and the name.
         axes: for the same keys, the axis on which each tensor in the value has the rows, by its path.
         depends_on_size: the forward asks for the length of the batch, or names a number of rows.
@@ -113,6 +116,8 @@ class Trace:
     arguments: list[Result] = field(default_factory=list)
     steps: list[Step] = field(default_factory=list)
     output: Description = field(default_factory=list)
+    state: dict[Place, Result] = field(default_factory=dict)
+    aliases: dict[Place, int] = field(default_factory=dict)
     writes: dict[tuple[int, str], Write] = field(default_factory=dict)
     axes: dict[tuple[int, str], dict[Any, int | None]] = field(default_factory=dict)
     depends_on_size: bool = False
@@ -150,21 +155,21 @@ class Origins:
         if lengths := _LENGTHS.get(function):
             args = list(args)
             del args[lengths]
-        description = self.describe(args, [])
+        description = self.describe(args, [torch.is_grad_enabled()])
         if kwargs:
             description += kwargs
             self.describe(kwargs.values(), description)
         return description
 
     def describe(self, values: Iterable[Any], description: Description, depth: int = 0) -> Description:
-        """Add the values, flattened. A tensor that the call has not made is known by its shape."""
+        """Add the values, flattened."""
         for value in values:
             kind = type(value)
             if kind in _CONSTANTS:
                 description.append(value)
             elif kind is Tensor or issubclass(kind, Tensor):
                 entry = self.known.get(id(value))
-                description.append(entry[1] if entry and entry[0]() is value else value.shape)
+                description.append(entry[1] if entry and entry[0]() is value else UNKNOWN)
             elif kind is torch.device:
                 description.append(_OWN_DEVICE if value == self._device else value)
             elif depth < _DEEPEST and (items := _items_in(value)) is not None:
@@ -181,7 +186,7 @@ class Origins:
         return Write(self.describe([new], []), increase, was_number)
 
     def count_holders(self) -> None:
-        """Before the forward, when only its arguments are known."""
+        """Before the forward, while only its arguments are known."""
         self._holders_before = {key: _torch.count_holders(entry[0]) for key, entry in self.known.items()}
 
     def have_rows_escaped(self, output: list[Any], kept: Iterable[Description]) -> bool:

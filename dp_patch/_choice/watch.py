@@ -8,7 +8,6 @@ import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NoReturn
 
-import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
@@ -18,11 +17,13 @@ from dp_patch._choice.judge import old_value, results_of
 from dp_patch._choice.lengths import Lengths
 from dp_patch._choice.trace import UNKNOWN, Description, Origins, Result, Step, Trace, Write
 from dp_patch._common import warnings
+from dp_patch._common.arguments import tensors_among
 from dp_patch._common.placement import Placement
 from dp_patch._common.snapshot import Snapshot
 from dp_patch._common.values import MISSING, is_mutable, is_tensor
 from dp_patch._common.walk import tensors_in, visit
 from dp_patch._exact.log import name_of
+from dp_patch._exact.model import Model
 from dp_patch._record import Record
 from dp_patch._replicas import parameter
 from dp_patch._replicas.call import call as call_on_replicas
@@ -71,9 +72,19 @@ def call(source: nn.Module, args: Any, kwargs: Any, placement: Placement, judged
         reason = watch.reason or f"a replica has raised {type(error).__name__}"
     else:
         judged.was_repeated = True
+        if judged.aliases:
+            _restore_aliases(source, judged, [*tensors_in((args, kwargs)).values(), *tensors_among(output)], placement)
         return output
     log.calls, log.cache_hits = counts
     raise TakenBack(reason, watch.step)
+
+
+def _restore_aliases(source: nn.Module, judged: Trace, tensors: Sequence[Tensor], placement: Placement) -> None:
+    """Scatter and gather copy. On one device, an attribute that was given an argument or an output is that tensor."""
+    modules = list(Model.of(source).modules.values())
+    for (position, name, _), number in judged.aliases.items():
+        if tensors[number].device == placement.devices[0]:
+            vars(modules[position])[name] = tensors[number]
 
 
 class _Watch:
@@ -139,9 +150,11 @@ def _snapshot_of(replica_set: ReplicaSet, shard: Shard) -> Snapshot:
     of_weights = filter(
         is_mutable, (value for table in filter(None, map(vars, first.parameters)) for value in table.values())
     )
-    values = [*tracker.shared.values(), *own, *of_weights, *replica_set.module_layout.class_attributes, shard]
+    values = [*tracker.shared.values(), *own, *of_weights, shard]
     members = {*first.index, *map(id, first.parameters), *map(id, first.buffers)}
-    return Snapshot(replica_set.devices[0], values=values, left_out=members)
+    return Snapshot(
+        replica_set.devices[0], values=values, classes=replica_set.module_layout.classes_with_state, left_out=members
+    )
 
 
 def _shares_tensors(replica_set: ReplicaSet, snapshot: Snapshot, shard: Shard) -> bool:
@@ -165,11 +178,11 @@ class _Follower(TorchFunctionMode):
         self._steps = iter(self._judged.steps)
         self._lengths = Lengths(self._judged, running.batch.weights[running.rank])
         self._shapes = self._judged.shapes_for(running.batch.weights[running.rank])
-        self._needs_gradients = torch.is_grad_enabled()
 
     def repeat(self, replica_set: ReplicaSet, /, *args: Any, **kwargs: Any) -> Any:
         self._note_arguments((args, kwargs))
         self._origins.count_holders()
+        self._note_state()
         with self:
             output = [self._running.replica.modules[0](*args, **kwargs)]
         if self._watch.reason is not None:  # the forward has caught even that
@@ -188,16 +201,13 @@ class _Follower(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         """It runs for every operator, so the usual case calls little."""
         if func in _PASSED_OVER:
-            measured = self._origins.find(args[0]) if func in trace.SIZE_QUERIES and args else None
-            if measured and measured.axis is not None and not measured.was_measured:
+            if func in trace.SIZE_QUERIES and args and not self._may_measure(args[0]):
                 self._watch.stop("it has asked for a size that the judged call did not")
             return func(*args, **kwargs) if kwargs else func(*args)
         description = self._origins.describe_step(func, args, kwargs)
         step = next(self._steps, None)
         if step is None or step.function != func or step.arguments != description:
             step = self._step_like(func, description, step)
-        if self._needs_gradients and not torch.is_grad_enabled() and _torch.is_in_unseen_function():
-            self._watch.stop("it has come to an autograd.Function")
         if step.edits and not self._running.rank:
             self._snapshot.keep(map(find((args, kwargs), Tensor).__getitem__, step.edits))
         returned = func(*args, **kwargs) if kwargs else func(*args)
@@ -206,6 +216,21 @@ class _Follower(TorchFunctionMode):
         else:
             self._note_results(step, results_of(func, args, returned))
         return returned
+
+    def _may_measure(self, tensor: Tensor) -> bool:
+        """An unknown tensor may be rows that an earlier call has stored, which a shard would not fit."""
+        result = self._origins.find(tensor)
+        return result is not None and (result.axis is None or result.was_measured)
+
+    def _note_state(self) -> None:
+        """One that has another shape by now stays unknown, and stops the replica if it is used."""
+        replica = self._running.replica
+        dicts, buffers = replica.dicts, replica.tables[_torch.BUFFERS]
+        for (position, name, path), result in self._judged.state.items():
+            value = dicts[position][name] if name in dicts[position] else buffers[position].get(name)
+            tensor = tensors_in(value).get(path) if path else value
+            if isinstance(tensor, Tensor) and tensor.shape == result.shape:
+                self._origins.note(tensor, result)
 
     def _note_results(self, step: Step, tensors: Sequence[Tensor]) -> None:
         if len(tensors) != len(step.results):
@@ -258,6 +283,9 @@ class _Follower(TorchFunctionMode):
             foreseen = self._judged.writes.get(key)
             if foreseen is None or UNKNOWN in write.value or not self._is_like(write, foreseen):
                 self._watch.stop(f"it has written `{key[1]}` in another way than the judged call")
+        for position, name, _ in self._judged.aliases:
+            if (id(self._running.sources[position]), name) not in writes:
+                self._watch.stop(f"it has not written `{name}`, as the judged call did")
         if self._judged.depends_on_size and not self._running.rank:
             for key, foreseen in self._judged.writes.items():
                 if foreseen.was_number and foreseen.increase and key not in writes:
@@ -278,4 +306,4 @@ def _is_lazy(step: Step) -> bool:
 
 def _tensors_in(description: Description) -> Description:
     """With the places of the other values left blank."""
-    return [item if type(item) in (Result, torch.Size) or isinstance(item, type) else None for item in description]
+    return [item if type(item) is Result or isinstance(item, type) else None for item in description]

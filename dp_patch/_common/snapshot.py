@@ -6,6 +6,7 @@ import logging
 import random
 import re
 import sys
+from collections import Counter, defaultdict, deque
 from collections.abc import Collection, Iterable, Sequence
 from itertools import chain, compress
 from types import BuiltinFunctionType, FunctionType, MethodType, ModuleType
@@ -29,6 +30,7 @@ from dp_patch._common.values import (
 )
 
 _MOST_ITEMS = 50_000
+_CLASS_STATE = frozenset({int, float, bool, list, dict, set, defaultdict, deque, Counter})
 _TABLES = (_torch.PARAMETERS, _torch.BUFFERS, _torch.CHILDREN, _torch.NON_PERSISTENT, *_torch.HOOKS)
 _NO_STATE = frozenset({*_TABLES, *_torch.FLAT_WEIGHTS})
 # They never change, or belong to the program and not to a model.
@@ -60,6 +62,7 @@ class Snapshot:
     Args:
         modules: whose attributes, tables and weights are covered, with all that the attributes hold.
         values: other things to cover, such as the arguments.
+        classes: from :func:`classes_with_state`.
         left_out: the ids of objects that are not entered.
 
     Attributes:
@@ -72,6 +75,7 @@ class Snapshot:
         device_0: torch.device,
         modules: Iterable[nn.Module] = (),
         values: Iterable[Any] = (),
+        classes: Iterable[type] = (),
         left_out: Collection[int] = (),
     ) -> None:
         self.tensors: dict[int, Tensor] = {}
@@ -83,6 +87,9 @@ class Snapshot:
         modules = list(modules)
         # A lazy module cannot go back, and need not.
         held = [self._enter_module(module) for module in modules if not _is_lazy(module)]
+        for kind in classes:
+            held.append(contents := _contents_of(kind))
+            self._contents.append((kind, contents))
         self._enter(chain(values, *held), {*left_out, *map(id, modules)})
 
     def keep(self, tensors: Iterable[Tensor], device: str | None = None) -> None:
@@ -162,10 +169,14 @@ class Snapshot:
         return [*held, vars(value)] if is_mutable(value) and kind.__dictoffset__ else held
 
 
-def class_attributes(kinds: Iterable[type]) -> list[Any]:
-    """The containers that all instances of these classes of module share."""
-    own = {base for kind in kinds for base in kind.__mro__ if not base.__module__.startswith(("torch.", "builtins"))}
-    return [value for base in own for name, value in vars(base).items() if is_mutable(value) and name[:2] != "__"]
+def classes_with_state(kinds: Iterable[type]) -> list[type]:
+    """Those among the classes of module and their bases that hold numbers or containers for all their instances."""
+    own = {base for kind in set(kinds) for base in kind.__mro__ if not base.__module__.startswith("torch.")}
+    return [base for base in own if _state_of_class(base)]
+
+
+def _state_of_class(kind: type) -> dict[str, Any]:
+    return {name: value for name, value in vars(kind).items() if type(value) in _CLASS_STATE and name[:2] != "__"}
 
 
 class _Generators:
@@ -220,7 +231,9 @@ def _contents_of(holder: Any) -> list[Any]:
         return [*dict.keys(holder), *dict.values(holder)]
     if is_mutable(holder):
         return list(holder)
-    return [holder.tobytes()] if is_array(holder) else _contents_of(fields_of(holder))
+    if is_array(holder):
+        return [holder.tobytes()]
+    return _contents_of(_state_of_class(holder) if issubclass(type(holder), type) else fields_of(holder))
 
 
 def as_dict(contents: Sequence[Any]) -> dict[Any, Any]:
@@ -240,6 +253,9 @@ def _refill(holder: Any, contents: list[Any]) -> None:
         fill(holder, as_dict(contents).items() if issubclass(type(holder), dict) else contents)
     elif is_array(holder):
         holder.flat = sys.modules["numpy"].frombuffer(contents[0], holder.dtype)
+    elif issubclass(type(holder), type):
+        for name, value in as_dict(contents).items():
+            setattr(holder, name, value)
     else:
         before = as_dict(contents)
         for name in fields_of(holder).keys() - before.keys():

@@ -10,7 +10,7 @@ from typing import Any
 from torch import nn
 
 from dp_patch import _torch
-from dp_patch._common.snapshot import class_attributes
+from dp_patch._common.snapshot import classes_with_state
 from dp_patch._common.warnings import Site
 from dp_patch._replicas.tables import Table, all_values
 
@@ -127,8 +127,8 @@ class ModuleLayout:
         return [(owner, name, child) for owner, name, child in entries if owner in rebuilt or child in rebuilt]
 
     @functools.cached_property
-    def class_attributes(self) -> list[Any]:
-        return class_attributes(set(self.kinds))
+    def classes_with_state(self) -> list[type]:
+        return classes_with_state(self.kinds)
 
     def modules(self) -> list[Any]:
         """The modules, with None for any that has died."""

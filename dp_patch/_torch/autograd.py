@@ -4,6 +4,7 @@ import collections
 import contextlib
 import functools
 import inspect
+import math
 import operator
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -88,6 +89,11 @@ def depends_on(roots: Sequence[Tensor], others: Sequence[Any]) -> bool:
     keys, nodes = set(map(id, others)), set(map(_node_of, others))
     behind = (node in nodes or id(getattr(node, "variable", None)) in keys for node in _nodes_behind(roots))
     return not keys.isdisjoint(map(id, roots)) or any(behind)
+
+
+def summed_count(node: Any) -> int:
+    """How many elements the node of a sum has had."""
+    return math.prod(getattr(node, "_saved_self_sym_sizes", (0,)))
 
 
 def saved_divisor(node: Any) -> Any:

@@ -170,6 +170,18 @@ def test_a_shard_of_one_row_keeps_that_call_exact(devices):
     assert outcome.on_replicas == 2
 
 
+def test_a_stored_output_or_argument_is_that_very_tensor(by_default):
+    def forward(self, x):
+        self.given, self.returned = x, self.layer(x)
+        return self.returned
+
+    model, x = nn.DataParallel(model_with(forward), by_default), rows()
+    for _ in range(3):
+        output = model(x).relu_()
+        assert model.given is x and torch.equal(model.returned, output)
+    assert calls_on_replicas(model) == 2
+
+
 def test_a_dataclass_comes_back_whole(by_default):
     net, x = model_with(lambda self, x: Pair(self.layer(x))), rows()
     model = nn.DataParallel(net, by_default)
@@ -201,7 +213,7 @@ def test_a_window_of_no_sync_survives_both_changes_of_way(devices):
         return net.layer.weight.grad, calls_on_replicas(net)
 
     expected, _ = script(lambda net: net)
-    with dp_patch.enabled(), pytest.warns(dp_patch.DataParallelWarning, match="differs from stock"):
+    with dp_patch.enabled(), pytest.warns(dp_patch.DataParallelWarning, match="differ from stock"):
         got, on_replicas = script(lambda net: nn.DataParallel(net, devices))
     assert_equal(got, expected)
     assert on_replicas == 2
@@ -221,7 +233,7 @@ def test_threads_may_call_one_wrapper_at_once(by_default):
 
 def test_the_functional_form_chooses_too(by_default):
     plain, across, x = MODELS["a plain model"](), model_with(lambda self, x: F.softmax(self.layer(x), 0)), rows()
-    with pytest.warns(dp_patch.DataParallelWarning, match="differs from stock"):
+    with pytest.warns(dp_patch.DataParallelWarning, match="differ from stock"):
         for net in (plain, across) * 3:
             assert_equal(nn.parallel.data_parallel(net, x, by_default), net(x))
     assert (calls_on_replicas(plain), calls_on_replicas(across)) == (2, 0)

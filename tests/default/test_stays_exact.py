@@ -2,6 +2,7 @@
 
 import collections
 import itertools
+import operator
 import random
 import types
 
@@ -47,6 +48,19 @@ def scales_its_gradient(self, x):
     return h.tanh()
 
 
+def without_gradient_if_large(self, x):
+    with torch.set_grad_enabled(len(x) <= ROWS // 2):
+        h = self.layer(x)
+    return h + self.layer.bias
+
+
+def carries_state(self, x):
+    if not hasattr(self, "hidden") or len(self.hidden) != len(x):
+        self.hidden = x.new_zeros(len(x), WIDTH)
+    self.hidden = self.layer(x) + self.hidden.detach()
+    return self.hidden.tanh()
+
+
 # What stock would compute otherwise. The user hears of it.
 DIFFERENT = {
     "an argument's maximum": lambda self, x: self.layer(x / x.max()),
@@ -71,6 +85,13 @@ DOUBTFUL = {
     "a slice of the weights": lambda self, x: self.layer(x) + self.layer.bias.repeat(3)[: len(x)].sum(),
     "a tensor made past torch's operators": lambda self, x: self.layer(x) / torch.from_numpy(np.ones(1) * len(x)).to(x),
     "a path for large batches": lambda self, x: self.layer(x).tanh() if len(x) > ROWS // 2 else self.layer(x),
+    "a weight for large batches": lambda self, x: (
+        self.layer(x) + (self.layer.weight[:, 0], self.layer.bias)[len(x) > 10]
+    ),
+    "no gradient for large batches": without_gradient_if_large,
+    "state that is reset when the size changes": carries_state,
+    "an output twice": lambda self, x: (self.layer(x),) * 2,
+    "each row's own entry": lambda self, x: self.layer(x)[torch.arange(len(x), device=x.device), 0],
     "a number in the output": lambda self, x: (self.layer(x), len(x)),
     "a check of the values": lambda self, x: self.layer(x) if x.isfinite().all() else None,
     "a Function's backward": lambda self, x: NormalizesItsGradient.apply(self.layer(x)),
@@ -98,7 +119,9 @@ def test_in_doubt_a_call_stays_exact(name, devices):
     assert train_like_one_device(devices, lambda: model_with(DOUBTFUL[name])).on_replicas == 0
 
 
-@pytest.mark.parametrize("name", ["a check of the values", "a hook on a tensor", "an output from another"])
+@pytest.mark.parametrize(
+    "name", ["a check of the values", "a hook on a tensor", "an output from another", "each row's own entry"]
+)
 def test_doubt_alone_says_nothing(name, devices):
     assert not train_like_one_device(devices, lambda: model_with(DOUBTFUL[name])).said
 
@@ -152,12 +175,33 @@ def test_an_object_that_the_forward_edits_sees_each_call_once(name, devices):
     assert count(outcome.net.it) == 5
 
 
-def test_a_list_of_the_class_sees_each_call_once(by_default):
-    net = model_with(writing(lambda self, h: self.log.append(1)))
-    type(net).log = []
+@pytest.mark.parametrize(("start", "step"), [(0, 1), ([], [1])])
+def test_an_attribute_of_the_class_sees_each_call_once(start, step, by_default):
+    net = model_with(writing(lambda self, h: setattr(type(self), "total", operator.iadd(self.total, step))))
+    type(net).total = start
     for _ in range(4):
         nn.DataParallel(net, by_default)(rows())
-    assert len(net.log) == 4
+    assert net.total == step * 4
+
+
+def test_a_stored_gate_gets_the_whole_batchs_gradient(by_default):
+    def forward(self, x):
+        self.gate = self.layer.bias.sigmoid()
+        return self.layer(x) * self.gate
+
+    net, x = model_with(forward), rows()
+    expected = torch.autograd.grad(net(x).sum(), net.gate)
+    for _ in range(3):
+        assert_equal(torch.autograd.grad(nn.DataParallel(net, by_default)(x).sum(), net.gate), expected)
+
+
+def test_one_tensor_twice_or_one_with_attributes_makes_another_kind(by_default):
+    net = model_with(lambda self, a, b: self.layer(a) * (2 if a is b else getattr(b, "scale", 1)))
+    model, x, tagged = nn.DataParallel(net, by_default), rows(), rows()
+    tagged.scale = 3
+    for other in (rows(), rows(), x, x, tagged, tagged):
+        assert_equal(model(x, other), net(x, other))
+    assert calls_on_replicas(model) == 1
 
 
 @pytest.mark.parametrize("what", ["a hidden layer", "the output", "the argument", "the output's dict", "on the host"])

@@ -67,11 +67,14 @@ def test_a_list_with_an_item_for_each_device(devices):
     assert_told(like_stock(devices, forward, lambda model: model(torch.zeros(2).cuda(), chunks).sum()), "list")
 
 
-@pytest.mark.parametrize("total", [lambda loss: loss.sum() / 2, lambda loss: (loss.sum() * 3 + loss.sum()) / 2 / 4])
+@pytest.mark.parametrize(
+    "total",
+    [lambda loss: loss.sum() / 2, lambda loss: (loss / 2).sum(), lambda loss: (loss.sum() * 3 + loss.sum()) / 2 / 4],
+)
 def test_a_caller_that_divides_by_the_number_of_devices(total, devices):
     forward = lambda self, x: self.layer(x).square().mean()  # noqa: E731
     said = like_stock(devices, forward, lambda model: total(model(rows())), first_compared=1)
-    assert "differs from stock" in said[0]
+    assert "differ from stock" in said[0]
     assert_told(said[1:], "divides")
 
 
@@ -147,9 +150,23 @@ def test_what_only_looks_like_a_sign_is_none(name, devices):
     assert outcome.on_replicas == 0
 
 
-@pytest.mark.parametrize("total", [lambda loss: loss / 2, lambda loss: loss.mean() / 2, lambda loss: loss.sum() / 3])
+@pytest.mark.parametrize(
+    "total",
+    [
+        lambda loss: loss / 2,
+        lambda loss: loss.mean() / 2,
+        lambda loss: loss.sum() / 3,
+        lambda loss: (loss + rows()).sum() / 2,
+    ],
+)
 def test_a_loss_that_is_divided_for_other_reasons_stays_a_scalar(total, by_default):
     model = nn.DataParallel(model_with(lambda self, x: self.layer(x).square().mean()), by_default)
     with recorded_warnings():
         total(model(rows())).backward()
         assert model(rows()).ndim == 0
+
+
+def test_a_last_state_for_one_row_on_each_device_is_no_shards_rows(devices):
+    make = lambda: model_with(lambda self, x: self.rnn(x)[1], rnn=nn.GRU(FEATURES, 4, batch_first=True))  # noqa: E731
+    outcome = train_like_one_device(devices, make, sizes=(2, 2), arguments=lambda size: (rows(size, 5, FEATURES),))
+    assert outcome.on_replicas == 0

@@ -234,9 +234,14 @@ def _shaped_as(operation: Operation) -> Plan:
 @rule("broadcast_tensors", "", is_view=True)
 def _broadcast_tensors(operation: Operation) -> Plan:
     shape = torch.broadcast_shapes(*(operand.shape for operand in operation.operands))
-    return lambda call: tuple(
-        tensor if tensor.shape == shape else call.dispatch(Tensor.expand, tensor, shape) for tensor in call.tensors
-    )
+    operands = operation.operands
+
+    def plan(call: Call) -> Any:
+        return tuple(own if own.shape == shape else call.dispatch(Tensor.expand, own, shape) for own in call.tensors)
+
+    axis, *other_axes = {operand.layout.axis - operand.ndim for operand in operands if operand.layout}
+    has_plain_rows = any(not own.layout and own.ndim >= -axis and own.shape[axis] > 1 for own in operands)
+    return row_by_row(plan, None if other_axes or has_plain_rows else (len(shape) + axis,))
 
 
 @_view_rule("view_as_real view_as_complex real imag conj resolve_conj resolve_neg")
