@@ -15,6 +15,7 @@ from dp_patch import _torch
 from dp_patch._choice import trace
 from dp_patch._choice.kinds import has_torchs_hook
 from dp_patch._choice.rows import RowTracker
+from dp_patch._choice.surroundings import state_beside
 from dp_patch._choice.trace import UNKNOWN, Origins, Place, Result, Step, Trace, ancestors_of
 from dp_patch._common.arguments import tensors_among
 from dp_patch._common.placement import Placement
@@ -94,12 +95,16 @@ class Judge:
 
     def run(self) -> Any:
         """The output, which may be spread."""
+        kinds = set(map(type, self._model.modules.values()))
+        beside = state_beside(kinds)
         self._origins.count_holders()
         output = [exact_call(self._model, self._forward, *self._arguments, self._placement)]
         self._judge_output(output[0])
         self._judge_writes(list(map(id, [*tensors_in(self._arguments).values(), *tensors_among(output[0])])))
         if self.snapshot.has_drawn():
             self._doubt(_DRAWS)
+        if state_beside(kinds) != beside:
+            self._doubt("it advances a global counter or a generator")
         self._tracker.end_trials()
         self.trace.depends_on_size |= any(result.axis is not None for result in self._sizes.asked)
         kept = self.trace.output, *(write.value for write in self.trace.writes.values())

@@ -4,6 +4,7 @@ import collections
 import itertools
 import operator
 import random
+import threading
 import types
 
 import numpy as np
@@ -182,6 +183,30 @@ def test_an_attribute_of_the_class_sees_each_call_once(start, step, by_default):
     for _ in range(4):
         nn.DataParallel(net, by_default)(rows())
     assert net.total == step * 4
+
+
+WARM_UP_STEPS = 0
+
+
+def test_a_global_counter_or_generator_advances_once_in_each_call(by_default):
+    def warms_up(self, x):
+        global WARM_UP_STEPS
+        WARM_UP_STEPS += 1
+        return self.layer(x)
+
+    generator, twin, before = np.random.default_rng(0), np.random.default_rng(0), WARM_UP_STEPS
+    for net in model_with(warms_up), model_with(lambda self, x: self.layer(x) if generator.random() < 2 else None):
+        for _ in range(3):
+            nn.DataParallel(net, by_default)(rows())
+    assert before + 3 == WARM_UP_STEPS and generator.random() == twin.random(4)[-1]
+
+
+def test_a_setting_that_only_the_calling_thread_has_keeps_a_call_exact(by_default):
+    setting, x = threading.local(), rows()
+    setting.scale = 3
+    net = model_with(lambda self, x: self.layer(x) * getattr(setting, "scale", 1))
+    for _ in range(3):
+        assert_equal(nn.DataParallel(net, by_default)(x), net(x))
 
 
 def test_a_stored_gate_gets_the_whole_batchs_gradient(by_default):

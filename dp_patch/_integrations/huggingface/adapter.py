@@ -15,12 +15,13 @@ from typing import Any
 import torch
 
 from dp_patch._common.options import value_of
+from dp_patch._common.snapshot import Snapshot
 from dp_patch._common.warnings import Site, add_note, advising, warn_once
 from dp_patch._exact.model import Model
 from dp_patch._integrations.huggingface import gpu_count, one_loss, wrapped_model
-from dp_patch._integrations.huggingface.snapshot import Snapshot
 from dp_patch._patching import Patches
 from dp_patch._sharded.native import is_refusal
+from dp_patch._sharded.tensor import whole_of
 from dp_patch._torch import DataParallel
 from dp_patch._wrapper.forward import (
     call_method,
@@ -192,10 +193,20 @@ def _inside_step(trainer: Any, run: _Run) -> Iterator[None]:
         yield
 
 
+def _snapshot_of(model: Any, device_0: torch.device) -> Snapshot:
+    """Nobody looks on during the step, so all is kept that it may edit, short of the parameters' values."""
+    snapshot = Snapshot(device_0, Model.of(model).modules.values())
+    state = [tensor for tensor in map(whole_of, snapshot.tensors.values()) if not tensor.requires_grad]
+    # On the host, because a quantized model keeps all its weights in buffers.
+    snapshot.keep([tensor for tensor in state if type(tensor) is torch.Tensor], "cpu")
+    snapshot.keep_gradients()
+    return snapshot
+
+
 def _first_step(step: Wrapped, trainer: Any, run: _Run, args: Any, kwargs: Any) -> Any:
     """Try exact calls. If a native kernel is refused their tensors, take the step back and repeat it on replicas."""
     model = trainer.model.module if isinstance(trainer.model, DataParallel) else trainer.model
-    snapshot = Snapshot(model)
+    snapshot = _snapshot_of(model, trainer.args.device)
     try:  # on copies of the inputs, from which a step may pop the labels
         return step(*map(_copy_of_inputs, args), **{key: _copy_of_inputs(value) for key, value in kwargs.items()})
     except Exception as error:

@@ -39,9 +39,14 @@ def run_calls(
     devices: Sequence[torch.device],
     running: Sequence[RunningReplica | None],
     sets: Sequence[ReplicaSet],
-    first_runs_here: bool = False,
+    first_runs_here: bool | None = None,
 ) -> list[Any]:
-    """A hand-written loop may mix the replicas of several ``sets`` with other callables."""
+    """A hand-written loop may mix the replicas of several ``sets`` with other callables.
+
+    By default they run on other threads, unless there is only one.
+    """
+    if first_runs_here is None:
+        first_runs_here = len(calls) == 1
     generators = None
     if sets:
         give_own_seeds(devices)

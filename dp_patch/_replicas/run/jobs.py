@@ -38,7 +38,7 @@ def run_jobs(
     state = workers.CallerState(devices)
     outcomes = [Outcome() for _ in modules]
     modules = observed(modules)
-    here = int(first_runs_here or len(modules) == 1)  # how many run on this thread
+    here = int(first_runs_here)  # how many run on this thread
     modules = [*modules[:here], *(functools.partial(_python.watched_like_a_new_thread, own) for own in modules[here:])]
     rows = zip(outcomes, modules, shards, devices, replicas, strict=True)
     jobs: list[workers.Job] = [functools.partial(_run_one, state, number, *row) for number, row in enumerate(rows)]
