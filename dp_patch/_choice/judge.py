@@ -39,6 +39,7 @@ _BACKWARDS = (Tensor.backward, torch.autograd.backward)
 _SET_DATA = Tensor.data.__set__  # type: ignore[attr-defined]
 _MEMORY = (Tensor.data_ptr, Tensor.untyped_storage, Tensor.storage_offset)
 _DRAWS = "it draws random numbers"
+_SPECIAL = "the model has a tensor of a special class or layout"
 _ESCAPES = "rows of the batch are kept outside the model, or leave the devices"
 
 
@@ -98,6 +99,7 @@ class Judge:
         kinds = set(map(type, self._model.modules.values()))
         beside = state_beside(kinds)
         self._origins.count_holders()
+        self._note_parameters()
         output = [exact_call(self._model, self._forward, *self._arguments, self._placement)]
         self._judge_output(output[0])
         self._judge_writes(list(map(id, [*tensors_in(self._arguments).values(), *tensors_among(output[0])])))
@@ -143,6 +145,13 @@ class Judge:
         attributes = (value for module in self._model.modules.values() for value in vars(module).values())
         own = [*self._model.weights(), *filter(is_tensor, attributes)]
         self._own_memory = _memory_of([tensor for tensor in own if tensor.device == self._device_0])
+
+    def _note_parameters(self) -> None:
+        parameters = list(self._model.parameters.values())
+        self.trace.parameters = [Result(_shape_of(parameter)) for parameter in parameters]
+        self._origins.note_all(parameters, self.trace.parameters)
+        if not all(map(can_fingerprint, parameters)):
+            self._doubt(_SPECIAL)
 
     def _forward(self, /, *args: Any, **kwargs: Any) -> Any:
         mode = current_mode()
@@ -211,7 +220,7 @@ class Judge:
         elif is_stand_in(tensor):
             self._doubt("it reads rows that an earlier call has stored")
         elif not can_fingerprint(tensor):
-            self._doubt("the model has a tensor of a special class or layout")
+            self._doubt(_SPECIAL)
         else:
             self.trace.state[self._places[id(tensor)]] = result
         return result
@@ -375,11 +384,11 @@ def results_of(function: Any, args: Sequence[Any], returned: Any) -> list[Tensor
 
 
 def _places_in(model: Model) -> dict[int, Place]:
-    """Where the model's tensors are, by their ids. Those that stand in other objects than containers have no place."""
+    """Where the model's buffers and plain tensors are, by their ids. Those in other objects have no place."""
     places: dict[int, Place] = {}
     for position, module in enumerate(model.modules.values()):
         attributes = {name: value for name, value in vars(module).items() if name not in BOOKKEEPING}
-        for table in (getattr(module, _torch.PARAMETERS), getattr(module, _torch.BUFFERS), attributes):
+        for table in (getattr(module, _torch.BUFFERS), attributes):
             for name, value in table.items():
                 for path, tensor in tensors_in(value).items():
                     places.setdefault(id(tensor), (position, name, path))

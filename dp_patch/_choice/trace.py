@@ -51,6 +51,7 @@ _LENGTHS = {
 _CONSTANTS = frozenset(
     {int, float, bool, str, type(None), type(...), type(MISSING), torch.dtype, torch.layout, torch.memory_format}
 )
+_is_grad_enabled = torch.is_grad_enabled
 _DEEPEST = 8
 _MOST_SIZES = 8
 _OWN_DEVICE = "the device of the call"
@@ -104,7 +105,8 @@ class Trace:
     """A call that replicas can repeat.
 
     Attributes:
-        state: the model's tensors that the forward has used, and those that it has put into empty attributes.
+        parameters: all the model's, in their order.
+        state: its other tensors that the forward has used, and those that it has put into empty attributes.
         aliases: the attributes that it has set to an argument or an output, each with that tensor's number among those.
         writes: by the id of the module or the weight, and the name.
         axes: for the same keys, the axis on which each tensor in the value has the rows, by its path.
@@ -116,6 +118,7 @@ class Trace:
     arguments: list[Result] = field(default_factory=list)
     steps: list[Step] = field(default_factory=list)
     output: Description = field(default_factory=list)
+    parameters: list[Result] = field(default_factory=list)
     state: dict[Place, Result] = field(default_factory=dict)
     aliases: dict[Place, int] = field(default_factory=dict)
     writes: dict[tuple[int, str], Write] = field(default_factory=dict)
@@ -147,19 +150,21 @@ class Origins:
     def note(self, tensor: Tensor, result: Result) -> None:
         self.known[id(tensor)] = weakref.ref(tensor), result
 
+    def note_all(self, tensors: Sequence[Tensor], results: Sequence[Result]) -> None:
+        entries = zip(map(weakref.ref, tensors), results, strict=True)
+        self.known.update(zip(map(id, tensors), entries, strict=True))
+
     def find(self, tensor: Tensor) -> Result | None:
         entry = self.known.get(id(tensor))
         return entry[1] if entry and entry[0]() is tensor else None
 
     def describe_step(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any] | None) -> Description:
-        if lengths := _LENGTHS.get(function):
+        if function in _LENGTHS:
             args = list(args)
-            del args[lengths]
-        description = self.describe(args, [torch.is_grad_enabled()])
+            del args[_LENGTHS[function]]
         if kwargs:
-            description += kwargs
-            self.describe(kwargs.values(), description)
-        return description
+            return self.describe((*args, *kwargs.values()), [_is_grad_enabled(), *kwargs])
+        return self.describe(args, [_is_grad_enabled()])
 
     def describe(self, values: Iterable[Any], description: Description, depth: int = 0) -> Description:
         """Add the values, flattened."""
@@ -167,9 +172,8 @@ class Origins:
             kind = type(value)
             if kind in _CONSTANTS:
                 description.append(value)
-            elif kind is Tensor or issubclass(kind, Tensor):
-                entry = self.known.get(id(value))
-                description.append(entry[1] if entry and entry[0]() is value else UNKNOWN)
+            elif (entry := self.known.get(id(value))) and entry[0]() is value:
+                description.append(entry[1])
             elif kind is torch.device:
                 description.append(_OWN_DEVICE if value == self._device else value)
             elif depth < _DEEPEST and (items := _items_in(value)) is not None:
@@ -192,9 +196,11 @@ class Origins:
     def have_rows_escaped(self, output: list[Any], kept: Iterable[Description]) -> bool:
         """Whether anything holds rows, other than the one item of ``output`` and the values that are ``kept``."""
         places = Counter(item for description in kept for item in description if type(item) is Result)
-        for key, (reference, result) in self.known.items():
-            is_rows = result.axis is not None and reference() is not None
-            if is_rows and _torch.count_holders(reference) > places[result] + self._holders_before.get(key, 0):
+        alive = [
+            (key, entry) for key, entry in self.known.items() if entry[1].axis is not None and entry[0]() is not None
+        ]
+        for key, (reference, result) in alive:
+            if _torch.count_holders(reference) > places.get(result, 0) + self._holders_before.get(key, 0):
                 return True
         return bool(places) and bool(_items_in(output[0])) and _python.count_references(output[0]) > 2
 

@@ -5,6 +5,7 @@ always watched, since its tensors are on the source's memory. The others have co
 """
 
 import functools
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NoReturn
 
@@ -206,13 +207,14 @@ class _Follower(TorchFunctionMode):
             return func(*args, **kwargs) if kwargs else func(*args)
         description = self._origins.describe_step(func, args, kwargs)
         step = next(self._steps, None)
-        if step is None or step.function != func or step.arguments != description:
+        if step is None or step.arguments != description or step.function != func:
             step = self._step_like(func, description, step)
-        if step.edits and not self._running.rank:
-            self._snapshot.keep(map(find((args, kwargs), Tensor).__getitem__, step.edits))
+        _, _, results, edits = step
+        if edits and not self._running.rank:
+            self._snapshot.keep(map(find((args, kwargs), Tensor).__getitem__, edits))
         returned = func(*args, **kwargs) if kwargs else func(*args)
-        if type(returned) is Tensor and len(step.results) == 1 and returned.shape == self._shapes[step.results[0]]:
-            self._origins.note(returned, step.results[0])
+        if type(returned) is Tensor and len(results) == 1 and returned.shape == self._shapes[results[0]]:
+            self._origins.known[id(returned)] = weakref.ref(returned), results[0]
         else:
             self._note_results(step, results_of(func, args, returned))
         return returned
@@ -225,6 +227,7 @@ class _Follower(TorchFunctionMode):
     def _note_state(self) -> None:
         """One that has another shape by now stays unknown, and stops the replica if it is used."""
         replica = self._running.replica
+        self._origins.note_all(replica.parameters, self._judged.parameters)
         dicts, buffers = replica.dicts, replica.tables[_torch.BUFFERS]
         for (position, name, path), result in self._judged.state.items():
             value = dicts[position][name] if name in dicts[position] else buffers[position].get(name)

@@ -75,7 +75,7 @@ class Snapshot:
         device_0: torch.device,
         modules: Iterable[nn.Module] = (),
         values: Iterable[Any] = (),
-        classes: Iterable[type] = (),
+        classes: Iterable["ClassState"] = (),
         left_out: Collection[int] = (),
     ) -> None:
         self.tensors: dict[int, Tensor] = {}
@@ -87,9 +87,9 @@ class Snapshot:
         modules = list(modules)
         # A lazy module cannot go back, and need not.
         held = [self._enter_module(module) for module in modules if not _is_lazy(module)]
-        for kind in classes:
-            held.append(contents := _contents_of(kind))
-            self._contents.append((kind, contents))
+        for state in classes:
+            held.append(contents := _contents_of(state))
+            self._contents.append((state, contents))
         self._enter(chain(values, *held), {*left_out, *map(id, modules)})
 
     def keep(self, tensors: Iterable[Tensor], device: str | None = None) -> None:
@@ -169,14 +169,23 @@ class Snapshot:
         return [*held, vars(value)] if is_mutable(value) and kind.__dictoffset__ else held
 
 
-def classes_with_state(kinds: Iterable[type]) -> list[type]:
-    """Those among the classes of module and their bases that hold numbers or containers for all their instances."""
+class ClassState(NamedTuple):
+    """The names of the numbers and containers that a class holds for all its instances."""
+
+    kind: type
+    names: list[str]
+
+
+def classes_with_state(kinds: Iterable[type]) -> list[ClassState]:
+    """Of these classes of module, and their bases."""
     own = {base for kind in set(kinds) for base in kind.__mro__ if not base.__module__.startswith("torch.")}
-    return [base for base in own if _state_of_class(base)]
-
-
-def _state_of_class(kind: type) -> dict[str, Any]:
-    return {name: value for name, value in vars(kind).items() if type(value) in _CLASS_STATE and name[:2] != "__"}
+    states = [
+        ClassState(
+            base, [name for name, value in vars(base).items() if type(value) in _CLASS_STATE and name[:2] != "__"]
+        )
+        for base in own
+    ]
+    return [state for state in states if state.names]
 
 
 class _Generators:
@@ -231,9 +240,9 @@ def _contents_of(holder: Any) -> list[Any]:
         return [*dict.keys(holder), *dict.values(holder)]
     if is_mutable(holder):
         return list(holder)
-    if is_array(holder):
-        return [holder.tobytes()]
-    return _contents_of(_state_of_class(holder) if issubclass(type(holder), type) else fields_of(holder))
+    if type(holder) is ClassState:
+        return list(map(vars(holder.kind).get, holder.names))
+    return [holder.tobytes()] if is_array(holder) else _contents_of(fields_of(holder))
 
 
 def as_dict(contents: Sequence[Any]) -> dict[Any, Any]:
@@ -253,9 +262,9 @@ def _refill(holder: Any, contents: list[Any]) -> None:
         fill(holder, as_dict(contents).items() if issubclass(type(holder), dict) else contents)
     elif is_array(holder):
         holder.flat = sys.modules["numpy"].frombuffer(contents[0], holder.dtype)
-    elif issubclass(type(holder), type):
-        for name, value in as_dict(contents).items():
-            setattr(holder, name, value)
+    elif type(holder) is ClassState:
+        for name, value in zip(holder.names, contents, strict=True):
+            setattr(holder.kind, name, value)
     else:
         before = as_dict(contents)
         for name in fields_of(holder).keys() - before.keys():

@@ -10,7 +10,7 @@ from typing import Any
 from torch import nn
 
 from dp_patch import _torch
-from dp_patch._common.snapshot import classes_with_state
+from dp_patch._common.snapshot import ClassState, classes_with_state
 from dp_patch._common.warnings import Site
 from dp_patch._replicas.tables import Table, all_values
 
@@ -127,7 +127,7 @@ class ModuleLayout:
         return [(owner, name, child) for owner, name, child in entries if owner in rebuilt or child in rebuilt]
 
     @functools.cached_property
-    def classes_with_state(self) -> list[type]:
+    def classes_with_state(self) -> list[ClassState]:
         return classes_with_state(self.kinds)
 
     def modules(self) -> list[Any]:
