@@ -26,8 +26,11 @@ def start(wrapped: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
 
     They would start from a spread tensor's empty stand-in.
     """
-    spread = [tensor for tensor in operands_in((args, kwargs)) if is_stand_in(tensor)]
-    if not spread and current_mode() is None:
+    operands = operands_in((args, kwargs))
+    spread = list(filter(is_stand_in, operands))
+    is_ours = bool(spread) or current_mode() is not None
+    # Where the program has turned `__torch_function__` off, the patch on the engine's entry makes the tensors whole.
+    if not is_ours or not torch.overrides.has_torch_function(operands):
         return wrapped(*args, **kwargs)
     named = dict(zip(_PARAMETERS, args, strict=False), **kwargs)
     return torch.overrides.handle_torch_function(torch.autograd.backward, spread, named.pop("tensors"), **named)
