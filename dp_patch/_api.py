@@ -73,7 +73,7 @@ def explain(model: nn.Module) -> Report:
     """
     _require_module("explain", model)
     model = model.module if isinstance(model, _torch.DataParallel) else model
-    paths = {id(module): path for path, module in model.named_modules()}
+    paths = {id(module): path for path, module in _torch.named_modules(model)}
     records = sorted(records_around(model), key=lambda record: paths.get(id(record.source()), ""))
     prefixes = [paths.get(id(record.source()), "") for record in records]
     report = report_of([record.log for record in records], type(model).__name__, prefixes)
@@ -96,7 +96,7 @@ def release(model: nn.Module) -> None:
     with warnings.Postponed(), LOCK:
         for record in records_around(model):
             pool.release(record)
-        materialize(model.modules())
+        materialize(_torch.modules_of(model))
 
 
 def verify(model: nn.Module, /, *args: Any, **kwargs: Any) -> Verdict:

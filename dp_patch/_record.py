@@ -3,11 +3,11 @@
 import functools
 import weakref
 from collections.abc import Collection, Sequence
-from typing import Any
 
 import torch
 from torch import nn
 
+from dp_patch import _torch
 from dp_patch._common import options, warnings
 from dp_patch._common.call_log import CallLog
 from dp_patch._common.lock import LOCK
@@ -23,12 +23,11 @@ _has_shared_out = False  # for a model that is gone
 
 
 class Record:
-    """One model's channel and log.
+    """One model's channel and log. A global table holds it, so it must hold none of the program's code or classes.
 
     Attributes:
         members: the ids of its modules, as of the last call.
         devices: those of the last call.
-        choices: what the default has found out about the model's calls.
     """
 
     def __init__(self, source: nn.Module) -> None:
@@ -37,7 +36,6 @@ class Record:
         self.channel = Channel(self.log)
         self.members: Collection[int] = ()
         self.devices: Sequence[torch.device] = ()
-        self.choices: Any = None
 
     def note_call(self, members: Collection[int], devices: Sequence[torch.device], *, is_exact: bool) -> None:
         if not is_exact and options.value_of("shares"):
@@ -96,13 +94,13 @@ def all_records() -> list[Record]:
 
 def records_around(model: nn.Module) -> list[Record]:
     """The records of the sources that lie inside ``model``, or that it lies inside of."""
-    inside = set(map(id, model.modules()))
+    inside = _torch.modules_by_id(model)
     sources = [(record, record.source()) for record in all_records()]
     return [
         record
         for record, source in sources
         if source is not None
-        and (id(source) in inside or (id(model) in record.members and any(m is model for m in source.modules())))
+        and (id(source) in inside or (id(model) in record.members and id(model) in _torch.modules_by_id(source)))
     ]
 
 

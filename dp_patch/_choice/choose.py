@@ -99,9 +99,11 @@ def is_for_shards(source: nn.Module, args: Any, kwargs: Any, placement: Placemen
 
 def _call_of(source: nn.Module, args: Any, kwargs: Any, placement: Placement) -> _Call:
     model, record = Model.of(source), record_of(source)
-    record.choices = record.choices or _Choices()
-    kind, rows = kinds.kind_of(model, args, kwargs, placement, record.choices.words)
-    return _Call(model, args, kwargs, placement, record, record.choices, kind, rows)
+    with LOCK:
+        holder = module_data.holder_of(source)
+        choices = holder.choices = holder.choices or _Choices()
+    kind, rows = kinds.kind_of(model, args, kwargs, placement, choices.words)
+    return _Call(model, args, kwargs, placement, record, choices, kind, rows)
 
 
 def _always_for_shards(call: _Call) -> str | None:

@@ -24,7 +24,6 @@ from dp_patch._common.snapshot import Snapshot
 from dp_patch._common.values import MISSING, is_mutable, is_tensor
 from dp_patch._common.walk import tensors_in, visit
 from dp_patch._exact.log import name_of
-from dp_patch._exact.model import Model
 from dp_patch._record import Record
 from dp_patch._replicas import parameter
 from dp_patch._replicas.call import call as call_on_replicas
@@ -82,7 +81,7 @@ def call(source: nn.Module, args: Any, kwargs: Any, placement: Placement, judged
 
 def _restore_aliases(source: nn.Module, judged: Trace, tensors: Sequence[Tensor], placement: Placement) -> None:
     """Scatter and gather copy. On one device, an attribute that was given an argument or an output is that tensor."""
-    modules = list(Model.of(source).modules.values())
+    modules = _torch.modules_of(source)
     for (position, name, _), number in judged.aliases.items():
         if tensors[number].device == placement.devices[0]:
             vars(modules[position])[name] = tensors[number]

@@ -50,6 +50,12 @@ def is_mutable(value: object) -> bool:
     return issubclass(type(value), _MUTABLE)
 
 
+def subclass_made_for(kind: type, mark: str) -> type | None:
+    """The subclass whose attribute ``mark`` is this class. A cache would keep both alive, with all they close over."""
+    subclasses: list[type] = type.__subclasses__(kind)
+    return next((made for made in subclasses if vars(made).get(mark) is kind), None)
+
+
 def is_array(value: object) -> bool:
     """NumPy's arrays and scalars, recognised without importing it."""
     return type(value).__module__ == "numpy" and hasattr(type(value), "shape")

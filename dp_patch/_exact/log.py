@@ -148,7 +148,9 @@ class WorkLog:
     def _place_of(self, operator: object) -> Place:
         if self._paths is None:
             source = self._source()
-            self._paths = {id(module): path for path, module in source.named_modules()} if source is not None else {}
+            self._paths = (
+                {id(module): path for path, module in _torch.named_modules(source)} if source is not None else {}
+            )
         path = next((self._paths[id(inner)] for inner in _torch.running_modules() if id(inner) in self._paths), "")
         return path, name_of(operator)
 

@@ -10,7 +10,8 @@ from torch import Tensor, nn
 from dp_patch import _torch
 from dp_patch._sharded.tensor import is_stand_in, whole_of
 
-_children_of, _parameters_of, _buffers_of = map(attrgetter, (_torch.CHILDREN, _torch.PARAMETERS, _torch.BUFFERS))
+_parameters_of = attrgetter(_torch.PARAMETERS)
+_buffers_of = attrgetter(_torch.BUFFERS)
 
 
 class WeightsById(NamedTuple):
@@ -31,14 +32,7 @@ class Model:
 
     @classmethod
     def of(cls, source: nn.Module) -> "Model":
-        modules: dict[int, nn.Module] = {}
-        pending: list[nn.Module | None] = [source]
-        while pending:
-            module = pending.pop()
-            if module is not None and id(module) not in modules:
-                modules[id(module)] = module
-                if children := _children_of(module):
-                    pending += reversed(list(children.values()))
+        modules = _torch.modules_by_id(source)
         return cls(modules, _by_id(map(_parameters_of, modules.values())), _by_id(map(_buffers_of, modules.values())))
 
     @property

@@ -27,8 +27,8 @@ def can_have_twins(module: nn.Module) -> bool:
     """Not for weights that do not exist yet, or that TorchScript keeps."""
     return not any(
         (isinstance(member, nn.modules.lazy.LazyModuleMixin) and member.has_uninitialized_params())
-        or (_torch.is_scripted(type(member)) and any(True for _ in (*member.parameters(), *member.buffers())))
-        for member in module.modules()
+        or (_torch.is_scripted(type(member)) and bool(_torch.weights_of(member)))
+        for member in _torch.modules_of(module)
     )
 
 
@@ -45,7 +45,7 @@ class Twins:
     ) -> None:
         self._scope, self._axis, self._partition, self._rows_of = scope, axis, partition, rows_of
         self._modules = {
-            path: member for path, member in module.named_modules() if not _torch.is_scripted(type(member))
+            path: member for path, member in _torch.named_modules(module) if not _torch.is_scripted(type(member))
         }
         self._copies: dict[int, tuple[Tensor, Sequence[Tensor], Any]] = {}  # with the copies' versions
         self._twins = {

@@ -8,7 +8,6 @@ import functools
 import threading
 import weakref
 from collections.abc import Callable, Sequence
-from itertools import chain
 from typing import Any, NamedTuple
 
 import torch
@@ -67,7 +66,7 @@ def forward(wrapper: Any, args: Any, kwargs: Any, no_sync: bool) -> Any:
         replicas = with_request(request, wrapper.replicate, source, wrapper.device_ids[: len(args)])
     finally:
         if not isinstance(replicas, _Replicas):  # ours checks the devices faster than stock, which does it first
-            check_devices(chain(source.parameters(), source.buffers()), wrapper.src_device_obj)
+            check_devices(_torch.weights_of(source), wrapper.src_device_obj)
             _check_origin(source, replicas)
     outputs = _apply(wrapper, replicas, args, kwargs)
     del replicas, args, kwargs  # which frees their memory before the gather needs its own

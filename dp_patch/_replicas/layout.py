@@ -103,7 +103,7 @@ class ModuleLayout:
                 self.paths.append(path)
                 self.parents.append(parent)
                 children = reversed(table_of(module, _torch.CHILDREN).items())
-                pending += [(child, f"{path}.{name}" if path else name, position) for name, child in children]
+                pending += [(child, _torch.dotted(path, name), position) for name, child in children]
         self._references = [weakref.ref(module, on_death) for module in modules]
         self.kinds = list(map(type, modules))
         overriding = set(filter(_torch.overrides_replication, set(self.kinds)))

@@ -4,7 +4,6 @@ A replica's weight is an inner node of the graph, so that its gradient flows to 
 much on such a tensor that it allows on a parameter. The class here lets it pass for one.
 """
 
-import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -12,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from dp_patch import _torch
+from dp_patch._common.values import subclass_made_for
 from dp_patch._replicas.running import current_replica
 from dp_patch._sharded.tensor import whole_of
 
@@ -71,14 +71,14 @@ class ReplicaParameter(nn.Parameter):
             running.data_aliases.pop(id(self), None)  # they would keep the old memory
 
 
-@functools.lru_cache(maxsize=256)
 def replica_class(kind: type) -> type:
     """The class for copies of a parameter of this class. It keeps a subclass's methods where that is safe."""
     if kind is nn.Parameter or not issubclass(kind, nn.Parameter) or _torch.overrides_torch_function(kind):
         return ReplicaParameter
     if "__slots__" in vars(kind):
         return ReplicaParameter
-    return type(kind.__name__, (ReplicaParameter, kind), {"source_class": kind})
+    made = subclass_made_for(kind, "source_class")
+    return made or type(kind.__name__, (ReplicaParameter, kind), {"source_class": kind})
 
 
 def make_replica_parameters(copies: Sequence[Tensor], classes: Sequence[type]) -> None:

@@ -5,7 +5,6 @@ import functools
 import weakref
 from collections import deque
 from collections.abc import Iterator
-from itertools import chain
 from operator import attrgetter
 from typing import Any, NoReturn
 
@@ -176,7 +175,7 @@ def _on_death(pool: "weakref.ref[Pool]", source: object) -> None:
 
 
 def _refuse_as_stock(source: nn.Module, devices: list[torch.device]) -> NoReturn:
-    check_devices(chain(source.parameters(), source.buffers()), devices[0])
+    check_devices(_torch.weights_of(source), devices[0])
     without_our_wrapper(_torch.parallel_module("replicate").replicate)(source, devices, not torch.is_grad_enabled())
     raise RuntimeError(f"{type(source).__name__} cannot be replicated. Call it once before you wrap it.")
 
@@ -212,7 +211,7 @@ def release(record: _record.Record, *, left_device: bool = False) -> None:
         if pool := find_pool(record):
             pool.release()
         source = record.source()
-        materialize(source.modules() if source is not None else (), detach=left_device)
+        materialize(_torch.modules_of(source) if source is not None else (), detach=left_device)
 
 
 def release_all() -> None:

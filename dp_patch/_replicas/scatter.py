@@ -4,7 +4,6 @@ import contextlib
 import functools
 import inspect
 from collections.abc import Callable, Sequence
-from itertools import chain
 from typing import Any
 
 import torch
@@ -35,7 +34,7 @@ def scatter(source: nn.Module, args: Any, kwargs: Any, placement: Placement) -> 
         describe = functools.partial(describe_argument, source)
         shards = split(stock, (args, kwargs), devices, dim, describe) if args or kwargs else [((), {})]
     except Exception:
-        check_devices(chain(source.parameters(), source.buffers()), devices[0])  # which stock does first
+        check_devices(_torch.weights_of(source), devices[0])  # which stock does first
         raise
     return shards, Batch.of(shards, dim)
 

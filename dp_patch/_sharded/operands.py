@@ -84,7 +84,8 @@ def key_of(
             if issubclass(kind, Cover):
                 raise NotDescribed
             tensors.append(value)
-            key.append((value.shape, value.dtype, value.device, value.layout, kind, id(value) in from_weights))
+            is_parameter = issubclass(kind, nn.Parameter)
+            key.append((value.shape, value.dtype, value.device, value.layout, is_parameter, id(value) in from_weights))
         elif isinstance(value, list | tuple):
             key.append((kind, key_of(value, tensors, spread, from_weights)))
             if len(value) > _LONGEST_LIST:

@@ -4,7 +4,6 @@ Its ``__torch_function__`` runs first, as on one device. When that calls the ope
 then gives the result its class, the result becomes a :class:`Cover` that derives from that class.
 """
 
-import functools
 import inspect
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -13,6 +12,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from dp_patch import _sharded, _torch
+from dp_patch._common.values import subclass_made_for
 from dp_patch._sharded.scope import Scope
 from dp_patch._sharded.table import HANDLERS, RULES
 from dp_patch._sharded.tensor import (
@@ -156,11 +156,12 @@ def converted(tensor: StandIn, kind: Any) -> Any:
     return whole_of(beneath).as_subclass(getattr(kind, "_shown_class", kind))
 
 
-@functools.lru_cache(maxsize=256)
 def _cover_for(kind: Any) -> Any:
     """The class of a spread tensor that is to pass for one of this class. None if there can be none."""
     if issubclass(kind, StandIn):
         return kind if hasattr(kind, "_shown_class") else None
+    if made := subclass_made_for(kind, "_shown_class"):
+        return made
     is_fit = issubclass(kind, Tensor) and not issubclass(kind, nn.Parameter) and not _torch.has_own_dispatch(kind)
     if not (is_fit and inspect.ismethod(kind.__torch_function__)):
         return None

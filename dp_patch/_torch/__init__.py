@@ -10,3 +10,4 @@ from dp_patch._torch.exporting import *
 from dp_patch._torch.modes import *
 from dp_patch._torch.modules import *
 from dp_patch._torch.tensors import *
+from dp_patch._torch.tree import *

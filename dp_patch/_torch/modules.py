@@ -2,7 +2,7 @@
 
 import operator
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from types import FunctionType
 from typing import Any
 
@@ -64,27 +64,6 @@ def overrides_replication(kind: type[nn.Module]) -> bool:
     # fx overrides it only because its `__new__` makes a class without a forward. We do not call `__new__`,
     # and its copy drops hooks and attributes, and takes the graph away from the source.
     return method is not nn.Module._replicate_for_data_parallel and method.__module__ != "torch.fx.graph_module"
-
-
-def first_weight_of(module: nn.Module, tables: Sequence[str] = (PARAMETERS, BUFFERS)) -> Tensor | None:
-    """A parameter or buffer of the tree, found in a fraction of the time that ``next(module.parameters())`` takes."""
-    pending: list[nn.Module | None] = [module]
-    seen = set()
-    while pending:
-        if (member := pending.pop()) is None or id(member) in seen:
-            continue
-        for table in tables:
-            for tensor in getattr(member, table).values():
-                if tensor is not None:
-                    return tensor  # type: ignore[no-any-return]
-        seen.add(id(member))
-        pending += member._modules.values()
-    return None
-
-
-def first_parameter_of(module: nn.Module) -> Tensor | None:
-    """Like :func:`first_weight_of`, for parameters alone."""
-    return first_weight_of(module, (PARAMETERS,))
 
 
 def replicate_one(module: nn.Module) -> nn.Module:

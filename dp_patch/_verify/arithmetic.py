@@ -126,7 +126,7 @@ def widened(model: nn.Module, args: Any, kwargs: Any) -> tuple[Any, Any, Any]:
     """Convert a copy of the model, and its arguments, to float64."""
     with _torch.outside_inference_mode(grad=True):
         args, kwargs = _converted((args, kwargs), torch.float64)
-        return model.double(), args, kwargs
+        return nn.Module.double(model), args, kwargs
 
 
 def may_use_tf32(modules: Iterable[nn.Module], device: torch.device) -> bool:

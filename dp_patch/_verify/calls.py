@@ -16,7 +16,6 @@ from dp_patch._common import options
 from dp_patch._common.arguments import tensors_among
 from dp_patch._common.placement import Placement
 from dp_patch._exact.arguments import on_device_0
-from dp_patch._exact.model import Model
 from dp_patch._replicas.run import jobs
 from dp_patch._wrapper import without_wrapper
 from dp_patch._wrapper.forward import exactly_by_mode, is_written_for_replicas, run_forward, set_driver, way_inside
@@ -156,7 +155,7 @@ def rows_of(call: Call) -> int | None:
 
 
 def wrappers_in(model: nn.Module) -> list[Any]:
-    return [module for module in Model.of(model).modules.values() if isinstance(module, _torch.DataParallel)]
+    return [module for module in _torch.modules_of(model) if isinstance(module, _torch.DataParallel)]
 
 
 def has_own_forward(wrapper: Any) -> bool:
@@ -169,7 +168,7 @@ def _wrapped_for_all_devices(model: nn.Module) -> Any:
 
     It is built around a stand-in, since it may move its module.
     """
-    first = next((weight.device.index for weight in model.parameters() if not weight.is_cpu), 0)
+    first = next((weight.device.index for weight in _torch.parameters_of(model) if not weight.is_cpu), 0)
     wrapper = _torch.DataParallel(
         nn.Identity(), sorted(_torch.all_device_ids() or (), key=lambda index: index != first)
     )

@@ -13,7 +13,6 @@ from dp_patch import _python, _torch
 from dp_patch._common.arguments import tensors_among
 from dp_patch._common.values import is_atomic, is_tensor
 from dp_patch._common.walk import TooLarge, tensors_in
-from dp_patch._exact.model import Model
 from dp_patch._replicas.references import Tracer, Translator
 from dp_patch._replicas.state.hidden import hidden_in
 from dp_patch._replicas.state.module_data import stored_of
@@ -43,12 +42,12 @@ def copy_of(model: nn.Module, args: Any, kwargs: Any) -> tuple[Any, Any, Any]:
             if _torch.is_out_of_memory(error):
                 raise
             raise CannotCopy(f"{_first_uncopyable(model, args, kwargs)} ({error!r:.200})") from error
-        for weight, twin in zip(model.parameters(), copies[0].parameters(), strict=False):
+        for weight, twin in zip(_torch.parameters_of(model), _torch.parameters_of(copies[0]), strict=False):
             vars(twin).update(vars(weight))  # which a parameter's copy leaves out
             twin.requires_grad = weight.requires_grad  # which TorchScript's does
-    modules = Model.of(model).modules
+    modules = _torch.modules_by_id(model)
     pairs = [(module, memo[key]) for key, module in modules.items() if key in memo]
-    if len(pairs) < len(modules) and not set(copies[0].modules()).isdisjoint(model.modules()):
+    if len(pairs) < len(modules) and modules.keys() & _torch.modules_by_id(copies[0]):
         raise CannotCopy("a module whose deep copy is the module itself")
     for module, twin in pairs:
         _copy_replicas_values(module, twin, memo)
@@ -70,11 +69,13 @@ def free_copies() -> None:
 
 def _without_graphs(model: nn.Module, arguments: Any) -> dict[int, Any]:
     """A memo for ``deepcopy``, which refuses tensors that have a graph, and lazy buffers."""
-    values = [value for module in model.modules() for value in vars(module).values() if not is_atomic(value)]
+    values = [value for module in _torch.modules_of(model) for value in vars(module).values() if not is_atomic(value)]
     held = [tensor for value in values for tensor in (*tensors_in(value).values(), *hidden_in(value))]
     given = [*tensors_among(arguments), *hidden_in(arguments)]
     memo = {id(tensor): tensor.detach().clone() for tensor in held if _has_graph(tensor)}
-    lazy = (buffer for buffer in model.buffers() if isinstance(buffer, nn.UninitializedBuffer))
+    lazy = (
+        buffer for buffer in _torch.weights_of(model, [_torch.BUFFERS]) if isinstance(buffer, nn.UninitializedBuffer)
+    )
     memo |= {id(buffer): nn.UninitializedBuffer(device=buffer.data.device, dtype=buffer.dtype) for buffer in lazy}  # type: ignore[call-arg]
     with torch.enable_grad():  # an argument stays an inner node, which the forward may edit in place
         return memo | {
@@ -87,11 +88,11 @@ def _has_graph(value: Any) -> bool:
 
 
 def _first_uncopyable(model: nn.Module, args: Any, kwargs: Any) -> str:
-    members: list[nn.Module | Tensor] = [*model.modules(), *model.parameters(), *model.buffers()]
+    members: list[nn.Module | Tensor] = [*_torch.modules_of(model), *_torch.weights_of(model)]
     memo = _without_graphs(model, (args, kwargs)) | {id(member): member for member in members}
     values = {
         f"the attribute `{path}.{name}`".replace("`.", "`").replace("`module.", "`"): value
-        for path, module in model.named_modules()
+        for path, module in _torch.named_modules(model)
         for name, value in vars(module).items()
         if name not in (*REGISTRIES, _torch.NON_PERSISTENT)
     }

@@ -125,12 +125,12 @@ def _verify_if_first(source: nn.Module, call: Call) -> None:
     """The kinds are kept by source, since frameworks and some programs make a new wrapper for each use."""
     global _count
     kind = (
-        (type(call.model), call.name, tuple(call.devices), call.dim, call.is_exact),
-        tuple(module.training for module in source.modules()),
-        torch.is_grad_enabled() and (True, any(weight.requires_grad for weight in source.parameters())),
+        (id(type(call.model)), call.name, tuple(call.devices), call.dim, call.is_exact),
+        tuple(module.training for module in _torch.modules_of(source)),
+        torch.is_grad_enabled() and (True, any(weight.requires_grad for weight in _torch.parameters_of(source))),
         rows_of(call) == 1,  # which compares nothing
     )
-    layers = list(source.children()) if type(source) is nn.Sequential else []  # a slice is a new module each time
+    layers = list(source) if type(source) is nn.Sequential else []  # a slice is a new module each time
     key = kind, *map(id, layers)
     if key not in (seen := _seen.setdefault(layers[0] if layers else source, set())):
         seen.add(key)

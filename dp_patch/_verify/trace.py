@@ -46,8 +46,8 @@ class Trace:
     def watch(self, model: nn.Module) -> None:
         for path, module in named_modules(model):
             if not _torch.is_scripted(type(module)):
-                module.register_forward_pre_hook(functools.partial(self._enter, path))
-                module.register_forward_hook(functools.partial(self._leave, path))
+                nn.Module.register_forward_pre_hook(module, functools.partial(self._enter, path))
+                nn.Module.register_forward_hook(module, functools.partial(self._leave, path))
 
     @contextlib.contextmanager
     def replica(self, rank: int) -> Iterator[None]:
@@ -100,4 +100,6 @@ def _candidates(parts: Sequence[Tensor | None], whole: Tensor) -> list[Tensor]:
 def named_modules(model: nn.Module) -> list[tuple[str, nn.Module]]:
     """The modules by their paths within the wrapped module. Wrappers are left out."""
     inner = model.module if isinstance(model, _torch.DataParallel) else model
-    return [(path, module) for path, module in inner.named_modules() if not isinstance(module, _torch.DataParallel)]
+    return [
+        (path, module) for path, module in _torch.named_modules(inner) if not isinstance(module, _torch.DataParallel)
+    ]

@@ -114,7 +114,9 @@ def run_trial(
                 noise.in_thread(is_backward=True),
                 torch.autocast(call.devices[0].type, enabled=False),
             ):
-                error = _backward(_computed_among(results, nodes), {*map(id, model.parameters()), *map(id, inputs)})
+                error = _backward(
+                    _computed_among(results, nodes), {*map(id, _torch.parameters_of(model)), *map(id, inputs)}
+                )
             if error is None:
                 trial.is_differentiated = True
                 _read_gradients(model, inputs, trial)
@@ -221,14 +223,14 @@ def _attributes_of(model: nn.Module) -> Iterator[tuple[str, str, Any]]:
     for path, module in named_modules(model):
         for name, value in list(vars(module).items()):
             if name not in BOOKKEEPING:
-                yield _place(path, name), path, value
+                yield _torch.dotted(path, name), path, value
 
 
 def _read_state(model: nn.Module, trial: Trial) -> None:
     tensors = [
-        (_place(path, name), path, tensor)
+        (_torch.dotted(path, name), path, tensor)
         for path, module in named_modules(model)
-        for name, tensor in (*module.named_parameters(recurse=False), *module.named_buffers(recurse=False))
+        for name, tensor in _torch.own_weights(module).items()
     ]
     for name, path, value in (*tensors, *_attributes_of(model)):
         for place, item in flattened(name, value):
@@ -237,11 +239,7 @@ def _read_state(model: nn.Module, trial: Trial) -> None:
 
 def _read_gradients(model: nn.Module, inputs: Sequence[Tensor], trial: Trial) -> None:
     for path, module in named_modules(model):
-        for name, weight in module.named_parameters(recurse=False):
-            trial.gradients.update(flattened(_place(path, name), weight.grad))
+        for name, weight in _torch.own_weights(module, [_torch.PARAMETERS]).items():
+            trial.gradients.update(flattened(_torch.dotted(path, name), weight.grad))
     for number, tensor in enumerate(inputs):
         trial.gradients.update(flattened(f"input {number}", tensor.grad))
-
-
-def _place(path: str, name: str) -> str:
-    return f"{path}.{name}" if path else name

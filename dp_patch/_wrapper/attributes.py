@@ -11,7 +11,6 @@ from torch import nn
 
 from dp_patch import _python, _torch
 from dp_patch._common.values import MISSING
-from dp_patch._exact.model import Model
 from dp_patch._wrapper import forward, machine
 
 _OF_CONTAINERS = ("__len__", "__getitem__", "__setitem__", "__delitem__")
@@ -201,7 +200,7 @@ def _as_exact_call(function: Callable[..., Any], wrapper: Any) -> Callable[..., 
         method, alive = MethodType(function, module), reference()
         if not forward.steps_are_exact():  # any more
             return method(*args, **kwargs)
-        if alive is not None and (alive.module is module or id(module) in Model.of(alive.module).modules):
+        if alive is not None and (alive.module is module or id(module) in _torch.modules_by_id(alive.module)):
             return forward.call_method(alive.module, method, args, kwargs, forward.placement_of(alive))
         return forward.call_method(module, method, args, kwargs, machine.fitted_for_method(listed, module))
 

@@ -2,7 +2,6 @@
 
 from collections import OrderedDict
 from collections.abc import Callable, Mapping
-from itertools import chain
 from typing import Any
 
 from torch import nn
@@ -26,8 +25,7 @@ def _fitted(state: Mapping[str, Any], module: nn.Module) -> Mapping[str, Any]:
     renamings += [_with_prefix] * isinstance(module, _torch.DataParallel)
     if not renamings:
         return state
-    tensors = chain(module.named_parameters(remove_duplicate=False), module.named_buffers(remove_duplicate=False))
-    names = {name for name, _ in tensors}
+    names = set(_torch.weight_names(module))
     if names.isdisjoint(state):
         for rename in renamings:
             if not names.isdisjoint(map(rename, state)):

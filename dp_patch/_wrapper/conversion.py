@@ -26,10 +26,10 @@ def apply(wrapped: Callable[..., Any], module: nn.Module, /, fn: Callable[..., A
             attributes[_torch.PARAMETERS] = parameters
 
     records = [record for record in all_records() if id(module) in record.members]
-    held.deliver_for(module.parameters(recurse=False))  # while they still have the device and dtype of the shares
+    held.deliver_for(_torch.own_weights(module).values())  # while they still have the device and dtype of the shares
     result = wrapped(module, fn, *args, **kwargs)
     for record in records:
-        tensors = (*module.parameters(recurse=False), *module.buffers(recurse=False))
+        tensors = _torch.own_weights(module).values()
         if id(module) in record.members and any(tensor.device not in record.devices[:1] for tensor in tensors):
             with warnings.Postponed():
                 pool.release(record, left_device=True)

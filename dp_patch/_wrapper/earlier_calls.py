@@ -11,7 +11,6 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from dp_patch import _torch
 from dp_patch._common.arguments import tensors_among
-from dp_patch._exact.model import Model
 from dp_patch._record import has_record
 from dp_patch._sharded import parts
 
@@ -73,9 +72,9 @@ def _tensors_in(value: Any) -> list[Tensor]:
 
 
 def _makeup_of(module: nn.Module) -> tuple[nn.Module, Hashable]:
-    layers = [member for member in Model.of(module).modules.values() if getattr(member, _torch.PARAMETERS)]
-    return layers[0], (type(module), *map(id, layers))
+    layers = [member for member in _torch.modules_of(module) if getattr(member, _torch.PARAMETERS)]
+    return layers[0], (weakref.ref(type(module)), *map(id, layers))
 
 
 def _contains(model: nn.Module, layer: nn.Module) -> bool:
-    return id(layer) in Model.of(model).modules
+    return id(layer) in _torch.modules_by_id(model)

@@ -1,7 +1,6 @@
 """A wrapper's call that has only the model's own device: no other is to be had, or the call is being recorded."""
 
 from collections.abc import Callable
-from itertools import chain
 from typing import Any
 
 import torch
@@ -48,7 +47,7 @@ def mover_to(device: torch.device) -> Callable[[Tensor], Tensor]:
 def _call_model(wrapper: Any, args: Any, kwargs: Any, placement: Placement) -> Any:
     model = wrapper.module
     device = placement.devices[0] if placement.devices else wrapper.src_device_obj
-    check_devices(chain(model.parameters(), model.buffers()), device)
+    check_devices(_torch.weights_of(model), device)
     if not placement.devices:
         return model(*args, **kwargs)
     if device.type == wrapper.src_device_obj.type and has_own_scatter(wrapper):

@@ -33,7 +33,9 @@ def create_script_module(
 
 @contextlib.contextmanager
 def _without_inner_wrappers(model: nn.Module) -> Iterator[None]:
-    tables = [getattr(module, _torch.CHILDREN) for module in model.modules() if not _torch.is_scripted(type(module))]
+    tables = [
+        getattr(module, _torch.CHILDREN) for module in _torch.modules_of(model) if not _torch.is_scripted(type(module))
+    ]
     with contextlib.ExitStack() as stack:
         for table in tables:
             for name, child in list(table.items()):

@@ -14,10 +14,10 @@ from typing import Any
 
 import torch
 
+from dp_patch import _torch
 from dp_patch._common.options import value_of
 from dp_patch._common.snapshot import Snapshot
 from dp_patch._common.warnings import Site, add_note, advising, warn_once
-from dp_patch._exact.model import Model
 from dp_patch._integrations.huggingface import gpu_count, one_loss, wrapped_model
 from dp_patch._patching import Patches
 from dp_patch._sharded.native import is_refusal
@@ -166,7 +166,7 @@ def _way_for(trainer: Any, wrapper: Any, run: _Run) -> _Way:
 def _uses_liger(trainer: Any) -> bool:
     if getattr(trainer.args, "use_liger_kernel", False):
         return True
-    forwards = (module.forward for module in Model.of(trainer.model).modules.values())
+    forwards = (module.forward for module in _torch.modules_of(trainer.model))
     return any(str(getattr(forward, "__module__", "")).startswith("liger_kernel") for forward in forwards)
 
 
@@ -195,7 +195,7 @@ def _inside_step(trainer: Any, run: _Run) -> Iterator[None]:
 
 def _snapshot_of(model: Any, device_0: torch.device) -> Snapshot:
     """Nobody looks on during the step, so all is kept that it may edit, short of the parameters' values."""
-    snapshot = Snapshot(device_0, Model.of(model).modules.values())
+    snapshot = Snapshot(device_0, _torch.modules_of(model))
     state = [tensor for tensor in map(whole_of, snapshot.tensors.values()) if not tensor.requires_grad]
     # On the host, because a quantized model keeps all its weights in buffers.
     snapshot.keep([tensor for tensor in state if type(tensor) is torch.Tensor], "cpu")

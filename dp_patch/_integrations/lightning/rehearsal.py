@@ -5,6 +5,7 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
+from dp_patch import _torch
 from dp_patch._integrations.proxy import With
 from dp_patch._verify.trial import count_as_output
 
@@ -16,7 +17,7 @@ def complete(module: Any, twin: Any) -> None:
     if trainer is None:
         return
     vars(twin).update(dict.fromkeys(_WITHOUT_EFFECT, _nothing), log=_log, log_dict=_log_dict)
-    copies = dict(zip(map(id, module.parameters()), twin.parameters(), strict=False))
+    copies = dict(zip(map(id, _torch.parameters_of(module)), _torch.parameters_of(twin), strict=False))
     idle = functools.partial(_idle_optimizer, copies)
     configs = [With(config, scheduler=_idle_scheduler(config.scheduler)) for config in trainer.lr_scheduler_configs]
     loggers = [_Deaf() for _ in trainer.loggers]

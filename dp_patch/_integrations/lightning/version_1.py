@@ -7,8 +7,8 @@ from collections.abc import Callable, Iterator
 from types import ModuleType
 from typing import Any
 
+from dp_patch import _torch
 from dp_patch._common import warnings
-from dp_patch._exact.model import Model
 from dp_patch._integrations.lightning import run
 from dp_patch._patching import Patches
 from dp_patch._torch import DataParallel
@@ -42,7 +42,7 @@ def _with_several_gpus(replacement: Wrapped, wrapped: Wrapped, strategy: Any, /,
 
 
 def _wrapper_of(strategy: Any) -> Any:
-    modules = Model.of(strategy.model).modules.values()
+    modules = _torch.modules_of(strategy.model)
     return next((module for module in modules if isinstance(module, DataParallel)), None)
 
 

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from dp_patch import _python
+from dp_patch import _python, _torch
 from dp_patch._integrations import deferred
 from dp_patch._integrations.deferred import Arguments, frozen, moved
 from dp_patch._integrations.torchmetrics import replay as metrics_replay
@@ -87,7 +87,7 @@ class _StandIn:
         self._made: list[nn.Module] = []
 
     def copy(self, module: Any) -> Any:
-        if module is None or not any(isinstance(member, self._metric) for member in module.modules()):
+        if module is None or not any(isinstance(member, self._metric) for member in _torch.modules_of(module)):
             return module  # such as the network of a perceptual metric
         attributes = {name: value for name, value in vars(module).items() if name not in _METHODS}
         if not self._with_history and isinstance(module, self._metric):

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from dp_patch import _torch
 from dp_patch._common.values import rebuild, weighted_mean
 from dp_patch._common.walk import zip_items
 from dp_patch._common.warnings import Site, warn_once
@@ -95,7 +96,7 @@ def device_of(metric: Any) -> torch.device:
 
 
 def _metrics_in(module: Any) -> list[Any]:
-    return [member for member in module.modules() if isinstance(member, sys.modules["torchmetrics"].Metric)]
+    return [member for member in _torch.modules_of(module) if isinstance(member, sys.modules["torchmetrics"].Metric)]
 
 
 def _join(shards: list[Arguments], metric: Any, sizes: Sizes, dim: int) -> Arguments:

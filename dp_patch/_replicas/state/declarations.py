@@ -39,7 +39,7 @@ def declare(module_or_class: nn.Module | type[nn.Module], /, **rules: str | Spli
         if isinstance(target, type):
             _by_class.setdefault(target, {}).update(parsed)
         else:
-            for module in target.modules():
+            for module in _torch.modules_of(target):
                 own = module_data.holder_of(module).data
                 (own.declared if module is target else own.inherited).update(parsed)
         module_data.announce_change()
@@ -54,11 +54,11 @@ def has_declarations(modules: Collection[nn.Module]) -> bool:
 
 def unmatched(model: nn.Module) -> Iterator[tuple[str, str, Rule]]:
     """The module's path, the name and the rule of each declaration in a model that covers no attribute."""
-    modules = dict(model.named_modules())
+    modules = dict(_torch.named_modules(model))
     for path, module in modules.items():
         own = module_data.find_data(module)
         for name, rule in own.declared.items() if own else ():
-            if not any(_has(member, name) for member in module.modules()):
+            if not any(_has(member, name) for member in _torch.modules_of(module)):
                 yield path, name, rule
     for kind, rules in list(_by_class.items()):
         paths = [path for path, module in modules.items() if isinstance(module, kind)]

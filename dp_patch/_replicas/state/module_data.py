@@ -52,14 +52,15 @@ with_stored: "weakref.WeakValueDictionary[int, nn.Module]" = weakref.WeakValueDi
 
 
 class _DataHolder(Marks):
-    """What replicas need to know of a module, in the same place as its marks."""
+    """What is known of a module, in the same place as its marks. It may lead back to the module, and dies with it."""
 
-    __slots__ = ("data", "owner", "pool")
+    __slots__ = ("choices", "data", "owner", "pool")
 
     def __init__(self, names: Any = ()) -> None:
         super().__init__(names)
         self.data = ModuleData()
         self.pool: Any = None
+        self.choices: Any = None
         self.owner: weakref.ref[nn.Module] | None = None
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "_DataHolder":

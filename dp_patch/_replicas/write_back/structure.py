@@ -84,9 +84,7 @@ class StructureWrites:
     def _fits(self, member: Any, key: Key) -> bool:
         """Whether a new member can be replicated from now on."""
         replica_set = self._replica_set
-        tensors = (
-            [*member.parameters(), *member.buffers()] if isinstance(member, nn.Module) else [member] * is_tensor(member)
-        )
+        tensors = _torch.weights_of(member) if isinstance(member, nn.Module) else [member] * is_tensor(member)
         new = [tensor for tensor in tensors if not replica_set.snapshot.is_member(tensor)]
         if any(tensor.device != replica_set.devices[0] for tensor in new):
             problem = f"was created in a forward with tensors that are not on {replica_set.devices[0]}"
