@@ -103,8 +103,8 @@ class KeptCopies:
         entries = map(Kept, map(_form_of, sources), layouts, zip(*rows, strict=True))
         with self._lock:
             self.forget(list(map(id, sources)))
-            self._entries.update(zip(map(id, sources), entries, strict=True))
             self._comparison = None
+            self._entries.update(zip(map(id, sources), entries, strict=True))
             self._shipments.append({id(source): copy.nbytes for source, copy in zip(sources, rows[0], strict=True)})
 
     def forget(self, keys: Collection[int]) -> None:
@@ -140,7 +140,8 @@ class KeptCopies:
             found = [fingerprints.to(expected.device) for fingerprints in _fingerprints_of_copies(comparison)]
             differs = (torch.stack(found) != expected).any(0)
         changed = {keys[position] for position in compress(plan.order, differs.tolist())}  # the host sync
-        comparison.stamp = stamp
+        if not changed:  # or a Ctrl-C before they are forgotten would leave stale copies with a stamp that fits
+            comparison.stamp = stamp
         return list(changed)
 
     def _unpin(self) -> None:
@@ -151,7 +152,7 @@ class KeptCopies:
                 self._shipments.append(shipment)
                 continue
             self._comparison = None
-            for key in shipment.keys() - {_OUTDATED}:
+            for key in shipment.keys() & self._entries.keys():
                 kept = self._entries[key]
                 self._entries[key] = Kept(kept.form, kept.layout, list(map(aligned_clone, kept.copies)))
 

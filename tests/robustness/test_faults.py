@@ -437,3 +437,22 @@ def test_ctrl_c_while_an_exact_call_patches_or_restores_a_class_leaves_it_as_it_
             seen.clear()
             model(x)
             assert len(seen) == 2 and sum(seen) == len(x), f"line {at}"
+
+
+@pytest.mark.parametrize("mode", ["replicas", "exact"])
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
+def test_ctrl_c_while_kept_copies_are_checked_leaves_none_stale(devices, mode):
+    net, x = nn.Sequential(nn.Linear(3, WIDTH), nn.Linear(WIDTH, 2)).cuda(), rows()
+    model, files = nn.DataParallel(net, devices), "kept.py"
+
+    def call_after_an_edit(at):
+        for _ in range(3):
+            model(x)
+        net[0].weight.data.neg_()
+        net[0].bias.data.neg_()
+        return _interrupted(model, x, at, files)
+
+    with dp_patch.enabled(mode=mode, broadcast="changed"), torch.no_grad():
+        for at in range(1, call_after_an_edit(-1) + 1):
+            call_after_an_edit(at)
+            assert_equal(model(x), net(x), where=f"line {at}")
