@@ -12,6 +12,7 @@ from dp_patch._common.arguments import map_arguments, tensors_among
 from dp_patch._common.values import rebuild
 from dp_patch._common.walk import zip_items
 from dp_patch._exact import entries
+from dp_patch._exact.common_tensors import CommonTensors, PartTensors
 from dp_patch._exact.scope import CallScope, current_scope, paused
 from dp_patch._exact.twins import Twins, can_have_twins
 from dp_patch._sharded import subclasses
@@ -19,6 +20,8 @@ from dp_patch._sharded.gradients import rows_like
 from dp_patch._sharded.partition import Partition
 from dp_patch._sharded.scope import Scope
 from dp_patch._sharded.tensor import from_parts, map_operands, operands_in, parts_of, uncovered, whole_of
+
+_GET_DATA = Tensor.data.__get__  # type: ignore[attr-defined]
 
 
 def call_on_rows(
@@ -86,14 +89,15 @@ def _on_parts(
     def rows_of(stored: Tensor) -> Sequence[Tensor]:
         if id(stored) not in pieces:
             pieces[id(stored)] = _Pieces(stored, scope, axis, partition)
-        return pieces[id(stored)].tensors
+        return pieces[id(stored)].shown
 
-    twins = None if module is None else Twins(module, scope, axis, partition, rows_of)
+    common = CommonTensors(scope, partition)
+    twins = None if module is None else Twins(module, scope, axis, partition, common, rows_of)
 
     def on_part(index: int, device: torch.device) -> Any:
         args, kwargs = map_arguments(lambda tensor: pieces[id(tensor)].shown[index], given)
         local = function if twins is None else twins.local(function, index)
-        with getattr(torch, device.type).device(device.index), _OnDevice(scope, partition, index):
+        with getattr(torch, device.type).device(device.index), _OnDevice(scope, partition, common, index):
             if index or not isinstance(scope, CallScope):
                 return local(*args, **kwargs)
             result, amount = scope.log.tally(_code_of(function, module), (args, kwargs), lambda: local(*args, **kwargs))
@@ -103,7 +107,8 @@ def _on_parts(
     pending = (on_part(index, device) for index, device in enumerate(partition.places))
     results = scope.draw(partition, pending, may_spare_device_0=True)
     for argument in pieces.values():
-        argument.write_back(name)
+        argument.write_back(name, common)
+    common.write_back(name)
     result = _joined(results, name, axis, partition, list(pieces.values()))
     if twins is not None:
         wholes = {id(parts.tensors[0]): tensor for tensor in tensors_among(result) if (parts := parts_of(tensor))}
@@ -135,14 +140,14 @@ class _Pieces:
             self.tensors = [tensor] * len(partition.ranks)
         else:
             self.tensors = list(map(scope.copies(whole_of(tensor), partition).__getitem__, partition.ranks))
-        self._versions = _torch.versions(self.tensors)
+        self._as_given = PartTensors.of(self.tensors)
         self.shown = [subclasses.dressed_like(self.given, piece) for piece in self.tensors]
 
-    def write_back(self, name: str) -> None:
+    def write_back(self, name: str, common: CommonTensors) -> None:
         """Pass the function's edits of the pieces on to the argument, if they were copies of it."""
         if not self._are_copies:
             return
-        was_edited = _torch.versions(self.tensors) != self._versions
+        was_edited = common.was_edited(self._as_given)
         if was_edited and not self._has_rows:
             raise RuntimeError(
                 f"dp_patch: {name} is declared rowwise, but edited an argument that all rows share, of shape "
@@ -153,7 +158,8 @@ class _Pieces:
         if self._has_rows and (was_edited or not whole.requires_grad) and 0 not in whole.stride():
             rows = torch.cat([piece.to(whole.device) for piece in self.tensors], self._axis)
             with torch.inference_mode(whole.is_inference()):
-                (whole if was_edited else whole.data).copy_(rows)
+                was_counted = _torch.versions(self.tensors) != self._as_given.versions
+                (whole if was_counted else whole.data).copy_(rows)
             self._scope.note_write([whole])
 
 
@@ -197,15 +203,16 @@ def _rows_joined(results: Sequence[Tensor], axis: int, partition: Partition, pie
 class _OnDevice(TorchFunctionMode):
     """Gives a part the copies of the weights that the function reaches by other ways than its arguments."""
 
-    def __init__(self, scope: Scope, partition: Partition, index: int) -> None:
+    def __init__(self, scope: Scope, partition: Partition, common: CommonTensors, index: int) -> None:
         super().__init__()
-        self._scope, self._partition, self._rank = scope, partition, partition.ranks[index]
+        self._scope, self._partition, self._common, self._index = scope, partition, common, index
         self._elsewhere = None if partition.places[index] == partition.device_0 else partition.device_0
 
     def local(self, tensor: Tensor) -> Tensor:
-        if self._rank and self._scope.is_weight(tensor) and tensor.device == self._partition.device_0:
-            return self._scope.copies(tensor, self._partition)[self._rank]
-        return tensor
+        if not self._scope.is_weight(tensor) or tensor.device != self._partition.device_0:
+            return tensor
+        copies = self._common.copies_of(tensor)  # also for the first part, which may be about to edit it
+        return tensor if self._index == self._partition.ranks[self._index] == 0 else copies[self._index]
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         # The compiler traces this method. It must see nothing of ours, unless an operand is on the wrong device.
@@ -218,7 +225,10 @@ class _OnDevice(TorchFunctionMode):
     @_torch.hidden_from_compiler
     def _run(self, func: Any, args: Any, kwargs: Any) -> Any:
         args, kwargs = map_operands(self.local, (args, kwargs))
-        return func(*args, **kwargs)
+        result = func(*args, **kwargs)
+        if func == _GET_DATA:
+            self._common.note_alias(result)
+        return result
 
 
 def on_this_device(args: Sequence[Any]) -> Any:

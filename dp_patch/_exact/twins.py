@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from dp_patch import _torch
 from dp_patch._common.values import MISSING, is_atomic, is_container, is_mutable, is_tensor, rebuild
 from dp_patch._common.walk import TooLarge, map_leaves, zip_items
+from dp_patch._exact.common_tensors import CommonTensors, are_equal, refusal
 from dp_patch._sharded.partition import Partition
 from dp_patch._sharded.scope import Scope
 from dp_patch._sharded.tensor import from_parts, is_stand_in
@@ -41,13 +42,14 @@ class Twins:
         scope: Scope,
         axis: int,
         partition: Partition,
+        common: CommonTensors,
         rows_of: Callable[[Tensor], Sequence[Tensor]],
     ) -> None:
-        self._scope, self._axis, self._partition, self._rows_of = scope, axis, partition, rows_of
+        self._scope, self._axis, self._partition = scope, axis, partition
+        self._common, self._rows_of = common, rows_of
         self._modules = {
             path: member for path, member in _torch.named_modules(module) if not _torch.is_scripted(type(member))
         }
-        self._copies: dict[int, tuple[Tensor, Sequence[Tensor], Any]] = {}  # with the copies' versions
         self._twins = {
             id(member): [object.__new__(type(member)) for _ in partition.ranks] for member in self._modules.values()
         }
@@ -62,8 +64,10 @@ class Twins:
             return value
         if id(value) in self._twins:
             return self._twins[id(value)][index]
+        if is_stand_in(value):  # an earlier forward has stored it, and it is split as an argument is
+            return self._rows_of(value)[index]
         if is_tensor(value):
-            return self._copies_of(value)[index] if value.device == self._partition.device_0 else value
+            return self._common.copies_of(value)[index] if value.device == self._partition.device_0 else value
         inner = functools.partial(self.local, index=index, seen=seen | {id(value)})
         if type(value) is MethodType:
             owner = inner(value.__self__) if id(value.__self__) in self._twins else value.__self__
@@ -87,13 +91,8 @@ class Twins:
         Args:
             wholes: the call's arguments and results, by the id of their first part.
         """
-        originals: dict[int, Any] = wholes | {id(copies[0]): tensor for tensor, copies, _ in self._copies.values()}
+        originals: dict[int, Any] = wholes | self._common.originals()
         originals |= {id(self._twins[id(member)][0]): member for member in self._modules.values()}
-        for tensor, copies, versions in self._copies.values():
-            if not is_stand_in(tensor) and _torch.versions(copies) != versions:
-                self._scope.note_write([tensor])
-                if not _are_equal(copies):
-                    raise _refusal(name, f"edited a tensor of shape {tuple(tensor.shape)} that all rows share")
         writes = []
         for (path, table, tables), before in zip(self._tables(), self._before, strict=True):
             for key in dict.fromkeys(key for part in (*before, *tables) for key in part):
@@ -118,16 +117,6 @@ class Twins:
     def _is_member(self, value: Any) -> bool:
         return id(value) in self._twins or (is_tensor(value) and self._scope.is_weight(value))
 
-    def _copies_of(self, tensor: Tensor) -> Sequence[Tensor]:
-        """A spread one has been stored by an earlier forward, and is split as an argument is."""
-        if id(tensor) not in self._copies:
-            if is_stand_in(tensor):
-                copies = self._rows_of(tensor)
-            else:
-                copies = list(map(self._scope.copies(tensor, self._partition).__getitem__, self._partition.ranks))
-            self._copies[id(tensor)] = tensor, copies, _torch.versions(copies)
-        return self._copies[id(tensor)][1]
-
     def _tables(self) -> Iterator[tuple[str, dict[str, Any], list[dict[str, Any]]]]:
         """Each module's path with each of its tables, and its twins' own."""
         for path, module in self._modules.items():
@@ -145,13 +134,13 @@ class Twins:
                 if tuple(value.device for value in values) == partition.places:
                     return from_parts(values, axis, partition)
                 return torch.cat([value.to(first.device) for value in values], axis)
-            if _are_equal(values):
+            if are_equal(values):
                 return first
         elif (columns := zip_items(values)) is not None:
             return rebuild(first, [self._joined(column, originals, name, place) for column in columns.values()])
         elif all(value is first or (value == first) is True for value in values):
             return first
-        raise _refusal(name, f"set `{place}`")
+        raise refusal(name, f"set `{place}`")
 
 
 def _with_closure(function: FunctionType, convert: Callable[[Any], Any]) -> FunctionType:
@@ -170,14 +159,3 @@ def _with_closure(function: FunctionType, convert: Callable[[Any], Any]) -> Func
     twin = FunctionType(function.__code__, function.__globals__, function.__name__, function.__defaults__, closure)
     twin.__kwdefaults__, twin.__dict__ = function.__kwdefaults__, function.__dict__
     return twin
-
-
-def _are_equal(tensors: Sequence[Tensor]) -> bool:
-    return all(torch.equal(tensors[0], other.to(tensors[0].device)) for other in tensors[1:])
-
-
-def _refusal(name: str, write: str) -> RuntimeError:
-    return RuntimeError(
-        f"dp_patch: {name} is declared rowwise, but {write}, with another result on each device. Do that outside it, "
-        "or remove the declaration."
-    )

@@ -182,6 +182,53 @@ def test_what_it_stores_is_one_devices(devices):
     assert_exact(steps(make, report=lambda part: (part.calls, part.table, part.state)), devices)
 
 
+EDITS = {
+    "in place": lambda count: count.add_(1),
+    "through data": lambda count: count.data.add_(1),
+    "by new data": lambda count: setattr(count, "data", count + 1),
+}
+BATCHES = {
+    "one batch": lambda h: h,
+    "two parts on each device": lambda h: torch.cat([h, -h]),
+    "no part on the first device": lambda h: h[ROWS // 2 :],
+}
+
+
+@pytest.mark.parametrize("batch", BATCHES)
+@pytest.mark.parametrize("edit", EDITS)
+def test_an_edit_that_all_parts_make_counts_once(edit, batch, devices):
+    def forward(self, h):
+        EDITS[edit](self.count)
+        return kernel(h, self.weight) + self.count
+
+    def make():
+        part = dp_patch.rowwise(new_class(forward)())
+        part.register_buffer("count", torch.zeros(()))
+        return part
+
+    def twice(self, x):
+        return self.part(self.part(BATCHES[batch](self.layer(x))))
+
+    assert_exact(steps(make, twice), devices, shared=batch != "no part on the first device")
+
+
+@pytest.mark.parametrize("batch", BATCHES)
+def test_a_functions_edit_of_a_buffer_from_its_closure_counts_once(batch, devices):
+    def forward(self, x):
+        count = dp_patch.rowwise(lambda h: h + self.part.mask.add_(1)[0])
+        return count(BATCHES[batch](self.layer(x))) + self.part.mask[0]
+
+    assert_exact(steps(Native, forward), devices, shared=False)
+
+
+def test_an_edit_of_a_parameter_that_two_parts_meet_is_refused(devices):
+    def make():
+        return dp_patch.rowwise(new_class(lambda self, h: h + self.bias.data.add_(1))())
+
+    with pytest.raises(RuntimeError, match=r"declared rowwise.*remove the declaration"):
+        assert_exact(steps(make, lambda self, x: self.part(torch.cat([self.layer(x)] * 2))), devices)
+
+
 def test_a_stored_argument_or_result_is_that_very_tensor(exact):
     def forward(self, h):
         self.given, self.result = h, kernel(h, self.weight)
@@ -196,6 +243,9 @@ def test_a_stored_argument_or_result_is_that_very_tensor(exact):
 LOOKS_ACROSS = {
     "an attribute": lambda: new_class(lambda self, h: setattr(self, "level", h.mean()) or h)(),
     "a buffer": lambda: new_class(lambda self, h: h + self.mask.add_(h.detach().mean())[0])(),
+    "a buffer's data": lambda: new_class(lambda self, h: h + self.mask.data.copy_(h.max())[0])(),
+    "a parameter's data": lambda: new_class(lambda self, h: h + self.bias.data[:1].copy_(h.max()))(),
+    "new data": lambda: new_class(lambda self, h: setattr(self.bias, "data", h.detach().mean(0)) or h + self.bias)(),
 }
 
 
