@@ -134,6 +134,15 @@ def set_data(tensor: Tensor, values: Tensor) -> None:
     Tensor.data.__set__(tensor, values)  # type: ignore[attr-defined]
 
 
+def renew_accumulator(leaf: Tensor) -> None:
+    """Let later graphs end in a new node for this leaf. torch drops the old one only when the dtype changes."""
+    values = leaf.data
+    try:
+        set_data(leaf, values.new_empty(0, dtype=torch.float32 if values.dtype is torch.float64 else torch.float64))
+    finally:
+        set_data(leaf, values)
+
+
 def parse_to(*args: Any, **kwargs: Any) -> tuple[torch.device | None, torch.dtype | None, Any]:
     """The device, dtype and memory format that the arguments of ``Tensor.to`` ask for."""
     device, dtype, _, memory_format = torch._C._nn._parse_to(*args, **kwargs)

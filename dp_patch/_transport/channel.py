@@ -28,6 +28,7 @@ LEAST_BYTES_KEPT = 1 << 24
 _CALLS_BETWEEN_RETRIES = 100
 
 _requires_grad, _dtype, _nbytes = attrgetter("requires_grad"), attrgetter("dtype"), attrgetter("nbytes")
+_is_nested = attrgetter("is_nested")
 
 
 class _Restless:
@@ -160,6 +161,7 @@ class Channel:
         self._kept: KeptCopies | None = None
         self._restless = _Restless()
         self._in_window = False
+        self._shapes: dict[int, torch.Size] = {}  # of the parameters at the last call with gradients, by their ids
 
     def open(
         self,
@@ -169,6 +171,8 @@ class Channel:
         no_sync: bool,
     ) -> Transport:
         """The transport of the next call."""
+        if differentiable:
+            self._follow_resized(parameters)
         in_window = no_sync or self._in_window or bool(self.held)
         self._in_window = no_sync or (in_window and not differentiable and bool(self.held))
         route = Route(weakref.ref(self.held), hold=no_sync)
@@ -197,6 +201,19 @@ class Channel:
             self._kept.keep_only(())
         self._kept = transport.kept if staying else None
         return transport
+
+    def _follow_resized(self, parameters: Collection[Tensor]) -> None:
+        """Give each parameter whose shape has changed a new place in the graph.
+
+        A weight that has only travelled with others is in an earlier call's graph too. While the program holds that, as
+        it does last step's loss, torch would expect a gradient of the old shape.
+        """
+        dense = list(filterfalse(_is_nested, parameters))
+        earlier, self._shapes = self._shapes, dict(zip(map(id, dense), map(Tensor.size, dense), strict=True))
+        if earlier != self._shapes:
+            for weight in filter(_requires_grad, dense):
+                if earlier.get(id(weight)) not in (None, weight.size()):
+                    _torch.renew_accumulator(weight)
 
     def _worth_keeping(self, parameters: Collection[Tensor], with_grad: bool) -> Collection[Tensor]:
         """The parameters that need no gradient in this call and do not keep changing, if they are large enough."""

@@ -4,7 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from exact_kit import assert_exact, one_step, own_gradients, with_head
-from helpers import ROWS, WIDTH, model_with, rows
+from helpers import ROWS, WIDTH, assert_like_one_device, model_with, rows
 from torch import nn
 
 
@@ -203,3 +203,23 @@ def test_an_output_can_be_assigned_as_data(devices):
         return queue + 1, model.head.weight * 1
 
     assert_exact(script, devices)
+
+
+@pytest.mark.parametrize("mode", ["auto", "exact", "replicas"])
+def test_a_head_that_the_last_call_left_unused_can_be_resized(mode, devices):
+    def forward(self, x, name):
+        return self.heads[name](self.layer(x))
+
+    def script(wrap):
+        heads = nn.ModuleDict({"old": nn.Linear(WIDTH, 2), "new": nn.Linear(WIDTH, 2, bias=False)})
+        model = model_with(forward, heads=heads)
+        call = wrap(model)
+        for _ in range(3):
+            loss = call(rows(), "old").sum()
+            loss.backward()
+        model.zero_grad()
+        heads["new"].weight.data = rows(5, WIDTH)
+        call(rows(), "new").sum().backward()
+        return loss, heads["new"].weight.grad
+
+    assert_like_one_device(script, devices, mode=mode)
