@@ -13,9 +13,8 @@ _VERSIONS = (
 
 @nox.session(python="3.10")
 def oldest(session: nox.Session) -> None:
-    """torch 2.1 and wrapt 2.4."""
-    # This torch was built against numpy 1, and imports pkg_resources.
-    _test(session, "torch==2.1.*", "wrapt==2.4.*", "numpy<2", "setuptools<70")
+    """torch 2.6 and wrapt 2.4."""
+    _test(session, "torch==2.6.*", "wrapt==2.4.*")
 
 
 @nox.session(python="3.11")

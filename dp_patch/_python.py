@@ -98,10 +98,6 @@ def functions_of(module: ModuleType) -> list[FunctionType]:
     return [holder for holder in gc.get_referrers(vars(module)) if type(holder) is FunctionType]
 
 
-def second_word_at(address: int) -> int:
-    return ctypes.c_size_t.from_address(address + ctypes.sizeof(ctypes.c_void_p)).value
-
-
 class ThreadState:
     """Lets the long-lived thread that makes it pass for one that was just started."""
 

@@ -44,25 +44,22 @@ class When(enum.Enum):
 
 
 def _wrap(patches: Patches, name: str, replacement: Any) -> None:
-    """``replacement`` gets the original as its first argument. A name that this torch lacks needs no patch."""
-    if place := _torch.locate(name):
-        patches.wrap(*place, replacement)
+    """``replacement`` gets the original as its first argument."""
+    patches.wrap(*_torch.locate(name), replacement)
 
 
 def _set(patches: Patches, name: str, value: Any) -> None:
-    if place := _torch.locate(name):
-        patches.set(*place, value)
+    patches.set(*_torch.locate(name), value)
 
 
 def _set_made_for(patches: Patches, name: str, replacement_for: Any) -> None:
-    if place := _torch.locate(name):
-        patches.set(*place, replacement_for(place[0]))
+    owner, attribute = _torch.locate(name)
+    patches.set(owner, attribute, replacement_for(owner))
 
 
 def _divert(patches: Patches, name: str, replacement: Any) -> None:
     """For a function that torch has bound to other names too."""
-    if place := _torch.locate(name):
-        patches.divert_function(inspect.unwrap(getattr(*place)), replacement)
+    patches.divert_function(inspect.unwrap(getattr(*_torch.locate(name))), replacement)
 
 
 def _add_to_wrapper(patches: Patches, name: str, method: Any) -> None:
@@ -114,8 +111,8 @@ def _wrap_compiler(patches: Patches, name: str, replacement: Any) -> None:
     is_wanted = [True]
 
     def patch(compiler: ModuleType) -> None:
-        unused = list(filter(_torch.locate, _torch.COMPILER_SWITCHES))[1:]
-        if is_wanted and name not in unused:
+        if is_wanted:
+            _torch.require([name])  # `enable()` could not, if it came before the import
             _wrap(patches, name, replacement)
 
     patches.on_undo(is_wanted.clear)
@@ -134,18 +131,25 @@ def _enter_compiled_code(wrapped: Callable[..., Any], callback: Any, /, *args: A
 
 
 class Patch(NamedTuple):
+    """A name that torch must have, or ``enable()`` refuses: without its patch, a result could be silently wrong.
+
+    ``is_needed`` is false in a release that works in another way. It tells that by something else than the name, so
+    that a name which has only moved is missed.
+    """
+
     when: When
     name: str
     replacement: Any
     put: Callable[[Patches, str, Any], None] = _wrap
-    is_needed: bool = True  # by this release of torch
+    is_needed: bool = True
 
 
 _WRAPPER, _PARALLEL = "torch.nn:DataParallel", "torch.nn.parallel"
 _make_module_call = functools.partial(without_wrapper.replacement_for, first_calls.may_share_out)
 _APPLY = "torch.autograd:Function.apply"
+_SCRIPTS = _torch.HAS_TORCHSCRIPT
+_SAVES_INPUTS = not _torch.FUNCTION_SAVES_CHECKPOINT_INPUTS
 _TAKE_MEMORY = (
-    *_torch.SCRIPT_BUILDERS,
     _torch.FAKE_CONVERTER,
     *(f"{module}:to_dlpack" for module in ("torch", "torch.utils.dlpack")),
     *(f"{module}.comm:{name}" for module in (_PARALLEL, "torch.cuda") for name in ("broadcast", "reduce_add")),
@@ -169,7 +173,7 @@ TABLE = (
     Patch(When.ENABLE, _APPLY, functions.replacement_for, _set_made_for, _torch.APPLY_IS_NATIVE),
     Patch(When.ENABLE, f"{_WRAPPER}.no_sync", no_sync.no_sync, _add_for_good),  # Lightning caches that it exists
     Patch(When.DEVICES, "torch.nn:Module.__call__", _make_module_call, _set_made_for),
-    Patch(When.FIRST_SCRIPT, _torch.SCRIPT_MODULE_BUILDER, scripting.create_script_module),
+    Patch(When.FIRST_SCRIPT, _torch.SCRIPT_MODULE_BUILDER, scripting.create_script_module, is_needed=_SCRIPTS),
     # For replicas.
     Patch(When.FIRST_CALL, _torch.CONVERT, conversion.apply),
     Patch(When.FIRST_CALL, "torch.nn:Module.register_parameter", parameter.register_parameter),
@@ -183,10 +187,11 @@ TABLE = (
     Patch(When.FIRST_CALL, "torch.autograd:backward", backward.start, _divert, not _torch.backward_asks_subclasses()),
     Patch(When.FIRST_CALL, _torch.NODE_OF_TENSOR, gradients.node_to_wait_for),
     Patch(When.FIRST_CALL, _torch.CHECKPOINT_HOOKS, checkpoints.make_hooks),
-    Patch(When.FIRST_CALL, _torch.CHECKPOINT_INPUTS, checkpoints.save_inputs),
-    *(Patch(When.FIRST_CALL, name, entries.enter_script) for name in _torch.SCRIPT_ENTRIES),
+    Patch(When.FIRST_CALL, _torch.CHECKPOINT_INPUTS, checkpoints.save_inputs, is_needed=_SAVES_INPUTS),
+    *(Patch(When.FIRST_CALL, name, entries.enter_script, is_needed=_SCRIPTS) for name in _torch.SCRIPT_ENTRIES),
+    *(Patch(When.FIRST_CALL, name, entries.enter_native, is_needed=_SCRIPTS) for name in _torch.SCRIPT_BUILDERS),
     *(Patch(When.FIRST_CALL, name, entries.enter_transform) for name in _torch.TRANSFORM_ENTRIES),
-    *(Patch(When.FIRST_CALL, name, _enter_compiled_code, _wrap_compiler) for name in _torch.COMPILER_SWITCHES),
+    Patch(When.FIRST_CALL, _torch.COMPILER_SWITCH, _enter_compiled_code, _wrap_compiler),
     Patch(When.FIRST_CALL, _torch.COMPILER_INPUT, entries.build_compiler_input, _wrap_compiler),
     *(Patch(When.FIRST_CALL, name, entries.enter_native) for name in _TAKE_MEMORY),
     Patch(When.FIRST_CALL, _torch.MAKE_SUBCLASS, native.make_subclass, _wrap_make_subclass),
@@ -209,7 +214,16 @@ _TRIGGERS = {
 _patches = {when: Patches() for when in (When.ENABLE, When.DEVICES, *_TRIGGERS)}
 
 
+def _required_names() -> list[str]:
+    """Those of later patches too, so that no program is refused in the middle of its run."""
+    left_out: list[object] = [_add_to_wrapper, _add_for_good]  # which make new names
+    if _torch.COMPILER not in sys.modules:  # it takes seconds to import
+        left_out.append(_wrap_compiler)
+    return [patch.name for patch in TABLE if patch.is_needed and patch.put not in left_out]
+
+
 def apply() -> None:
+    _torch.require(_required_names())
     _put_in(When.ENABLE, _patches[When.ENABLE])
     for when, trigger in _TRIGGERS.items():
         trigger.arm(functools.partial(_put_in, when, _patches[when]))

@@ -22,7 +22,7 @@ def on_one_thread_if_partial(wrapped: Callable[..., Any], /, *args: Any, **kwarg
 
 
 def start(wrapped: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    """Hand ``torch.autograd.backward`` to ``__torch_function__``, in the releases that do not.
+    """Hand ``torch.autograd.backward`` to ``__torch_function__``, in the releases that do not, such as 2.6.
 
     They would start from a spread tensor's empty stand-in.
     """

@@ -6,6 +6,7 @@ from dp_patch._torch.compiler import *
 from dp_patch._torch.devices import *
 from dp_patch._torch.experiments import check as check
 from dp_patch._torch.experiments import locate as locate
+from dp_patch._torch.experiments import require as require
 from dp_patch._torch.exporting import *
 from dp_patch._torch.modes import *
 from dp_patch._torch.modules import *

@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils import checkpoint
 
 from dp_patch import _python
 from dp_patch._torch.modes import natively, outside_dispatch_modes
@@ -54,7 +55,7 @@ def forget_accumulator(tensor: Tensor) -> None:
     set_data(tensor, torch.empty(0, dtype=torch.int8 if tensor.dtype is torch.bool else torch.bool))
 
 
-# Newer releases enter an `autograd.Function` in C. So `f = MyFunction.apply`, bound before `enable()`, misses us.
+# From 2.14, torch enters an `autograd.Function` in C. So `f = MyFunction.apply`, bound before `enable()`, misses us.
 APPLY_IS_NATIVE = hasattr(torch.autograd.function, "_call_custom_function_call")
 
 
@@ -123,23 +124,22 @@ def _nodes_behind(roots: Sequence[Any]) -> Iterator[Any]:
 
 # Called with the frame of each checkpoint that is not reentrant, to make the hooks for what it saves.
 CHECKPOINT_HOOKS = "torch.utils.checkpoint:_checkpoint_hook.__init__"
-# Saves such a checkpoint's inputs, in the releases where that is no `autograd.Function`.
+# Saves such a checkpoint's inputs, unless an `autograd.Function` does, as in torch 2.6 to 2.11.
 CHECKPOINT_INPUTS = "torch.utils.checkpoint:_CheckpointFrame.save_inputs"
-# Each backward passes through it, with the inputs that it is limited to as its fifth argument. Not in 2.1.
+FUNCTION_SAVES_CHECKPOINT_INPUTS = hasattr(checkpoint, "_NoopSaveInputs")
+# Each backward passes through it, with the inputs that it is limited to as its fifth argument.
 BACKWARD_ENTRY = "torch.autograd:_engine_run_backward"
 # The last `apply` in Python that every `autograd.Function` passes through, unless `APPLY_IS_NATIVE`.
 INNER_APPLY = "torch.autograd.function:_SingleLevelFunction.apply"
-
-
-# Finds the node that a multi-gradient hook waits for. Not in 2.1.
+# Finds the node that a multi-gradient hook waits for.
 NODE_OF_TENSOR = "torch.autograd.graph:_get_grad_fn_or_grad_acc"
 
-_top_hooks = getattr(_C._autograd, "_top_saved_tensors_default_hooks", None)
+_top_hooks = getattr(_C._autograd, "_top_saved_tensors_default_hooks", None)  # torch 2.6 lacks it
 CAN_MAP_UNPACK_HOOKS = _top_hooks is not None
 
 
 def map_unpack_hooks(function: Callable[[Any], Any]) -> None:
-    """Exchange the unpack hook of each pair of saved-tensor hooks that is in force. Older releases do not show them."""
+    """Exchange the unpack hook of each pair of saved-tensor hooks that is in force, where torch shows them."""
     pairs = []
     try:
         while _top_hooks and (pair := _top_hooks(True)):
@@ -190,7 +190,7 @@ def counts_gradients(hook: object) -> bool:
 
 
 def backward_asks_subclasses() -> bool:
-    """Whether ``torch.autograd.backward`` goes through ``__torch_function__``. Older releases leave that out."""
+    """Whether ``torch.autograd.backward`` goes through ``__torch_function__``. In torch 2.6 to 2.8 it does not."""
     return "handle_torch_function" in inspect.unwrap(torch.autograd.backward).__code__.co_names
 
 
@@ -199,14 +199,14 @@ def current_backward() -> int:
 
 
 def next_node_number() -> int:
-    """The number that this thread's next graph node will get. Always 0 in a release that does not tell."""
-    return int(getattr(_C._autograd, "_get_sequence_nr", int)())
+    """The number that this thread's next graph node will get."""
+    return int(_C._autograd._get_sequence_nr())
 
 
 def running_node_number() -> int:
     """That of the node whose backward this thread is in, or -1."""
     node = _C._current_autograd_node()
-    return int(node._sequence_nr()) if hasattr(node, "_sequence_nr") else -1
+    return -1 if node is None else int(node._sequence_nr())
 
 
 def after_backward(callback: Callable[[], None]) -> None:
@@ -216,12 +216,11 @@ def after_backward(callback: Callable[[], None]) -> None:
 
 
 def run_when_ready(node: Any) -> None:
-    """Put a node ahead of those that are waiting for its thread, in the releases that let us.
+    """Put a node ahead of those that are waiting for its thread.
 
     The newest node goes first, but each thread counts for itself: the caller's nodes seem older than a replica's.
     """
-    if hasattr(node, "_set_sequence_nr"):
-        node._set_sequence_nr(1 << 62)
+    node._set_sequence_nr(1 << 62)
 
 
 def will_accumulate(node: Any) -> bool:

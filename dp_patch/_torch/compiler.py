@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.fx import _symbolic_trace
 from torch.utils import _python_dispatch
 
 from dp_patch._torch.modes import function_modes, keep_function_modes, push_function_mode
@@ -23,7 +24,7 @@ def is_compiled(function: Any) -> bool:
 
 
 # True while the compiler traces the caller, and not for other threads meanwhile.
-is_compiling: Callable[[], bool] = getattr(torch.compiler, "is_dynamo_compiling", None) or torch._utils.is_compiling
+is_compiling: Callable[[], bool] = torch.compiler.is_dynamo_compiling
 
 
 def compiled_call_of(module: Any) -> Any:
@@ -47,7 +48,7 @@ def passed_over_by_compiler(function: Any) -> Any:
 
     Otherwise all modules would share one cache of compiled code. It still compiles what the function calls.
     """
-    if hasattr(_FRAMES, "skip_code"):
+    if hasattr(_FRAMES, "skip_code"):  # as in torch 2.6
         _FRAMES.skip_code(function.__code__)
     else:
         strategy = _FRAMES._FrameExecStrategy(_FRAMES._FrameAction.SKIP, _FRAMES._FrameAction.DEFAULT)
@@ -64,7 +65,10 @@ def is_compiler_on() -> bool:
 
 
 def is_tracing_symbolically() -> bool:
-    return bool(getattr(sys.modules.get("torch.fx._symbolic_trace"), "_is_fx_tracing_flag", False))
+    """Whether ``torch.fx`` is tracing. Its public function logs a warning in some releases."""
+    if hasattr(_symbolic_trace, "_get_is_fx_tracing"):  # from torch 2.14
+        return bool(_symbolic_trace._get_is_fx_tracing())
+    return bool(_symbolic_trace._is_fx_tracing_flag)  # type: ignore[attr-defined]
 
 
 def hidden_from_compiler(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -83,12 +87,8 @@ def hidden_from_compiler(function: Callable[..., Any]) -> Callable[..., Any]:
     return call
 
 
-# The function through which compiled code passes the compiler's callback is the first of these that exists.
-COMPILER_SWITCHES = tuple(
-    f"torch._dynamo.eval_frame:{name}" for name in ("_callback_from_stance", "_maybe_set_eval_frame", "set_eval_frame")
-)
-
-
+# Compiled code passes the compiler's callback through it.
+COMPILER_SWITCH = "torch._dynamo.eval_frame:_callback_from_stance"
 # Every value that a compiled function reads from outside passes through it: arguments, attributes, closures, globals.
 COMPILER_INPUT = "torch._dynamo.variables.builder:VariableBuilder.__call__"
 
@@ -125,9 +125,7 @@ def count_as_compiled() -> None:
 
 def uncompiled() -> contextlib.AbstractContextManager[Any]:
     """A compiled function that meets a dispatch mode is never compiled again, and neither are others."""
-    return (
-        torch.compiler.set_stance("force_eager") if hasattr(torch.compiler, "set_stance") else contextlib.nullcontext()
-    )
+    return torch.compiler.set_stance("force_eager")  # type: ignore[no-any-return]
 
 
 # Where a compiled backward gets the caller's `contextvars.Context` from, in releases that pass one.
@@ -140,6 +138,7 @@ def read_thread_local(wrapped: Callable[..., Any], /, *args: Any) -> Any:
     return value.copy() if type(value) is contextvars.Context else value
 
 
+HAS_TORCHSCRIPT = hasattr(getattr(torch, "jit", None), "script")  # releases after 2.14 drop it
 # The calls that enter TorchScript.
 SCRIPT_ENTRIES = ("torch._C:ScriptFunction.__call__", "torch._C:ScriptMethod.__call__")
 # The calls that hand tensors to TorchScript to keep: as a trace's inputs, or as a module's attributes.

@@ -12,7 +12,6 @@ from dp_patch import _python
 from dp_patch._torch.modules import is_stock, parallel_module
 
 _C: Any = torch._C
-_AUTOCAST_TAKES_DEVICE = hasattr(torch, "get_autocast_dtype")
 _device = functools.cache(torch.device)  # its parser takes longer than a look-up
 
 
@@ -50,21 +49,12 @@ def output_device_of(entry: Any, device_0: torch.device) -> torch.device:
 
 
 def autocast_state(device_type: str) -> tuple[bool, torch.dtype]:
-    if _AUTOCAST_TAKES_DEVICE:
-        return torch.is_autocast_enabled(device_type), torch.get_autocast_dtype(device_type)
-    if device_type == "cpu":
-        return torch.is_autocast_cpu_enabled(), torch.get_autocast_cpu_dtype()
-    return torch.is_autocast_enabled(), torch.get_autocast_gpu_dtype()
+    return torch.is_autocast_enabled(device_type), torch.get_autocast_dtype(device_type)
 
 
 def set_autocast_dtype(device_type: str, dtype: torch.dtype) -> None:
     """Set the dtype that this thread's ``torch.autocast`` takes when it is given none."""
-    if _AUTOCAST_TAKES_DEVICE:
-        torch.set_autocast_dtype(device_type, dtype)
-    elif device_type == "cpu":
-        torch.set_autocast_cpu_dtype(dtype)
-    else:
-        torch.set_autocast_gpu_dtype(dtype)
+    torch.set_autocast_dtype(device_type, dtype)
 
 
 def profiled(name: str) -> contextlib.AbstractContextManager[Any]:
@@ -139,7 +129,5 @@ def unflattened(buffer: Tensor, like: Sequence[Tensor]) -> Sequence[Tensor]:
 
 
 def multiply_bytes(rows: Tensor, columns: Tensor) -> Tensor:
-    """The int32 product of int8 matrices. Some devices and releases lack it, so callers try it first."""
-    if not hasattr(torch, "_int_mm"):
-        raise NotImplementedError
+    """The int32 product of int8 matrices. Some devices lack it, so callers try it first."""
     return torch._int_mm(rows, columns)

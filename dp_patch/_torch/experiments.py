@@ -2,6 +2,7 @@
 
 import functools
 import importlib
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -22,8 +23,12 @@ from dp_patch._torch.tensors import count_owners
 
 _REQUIRED = (
     "torch._C:DisableTorchFunction",
+    "torch._C:_AutoDispatchBelowADInplaceOrView",
     "torch._C:_EnableTorchFunction",
+    "torch._C:_FunctionBase._sequence_nr",
+    "torch._C:_FunctionBase._set_sequence_nr",
     "torch._C:_are_functorch_transforms_active",
+    "torch._C:_autograd._get_sequence_nr",
     "torch._C:_current_graph_task_id",
     "torch._C:_functorch.pop_dynamic_layer_stack",
     "torch._C:_functorch.push_dynamic_layer_stack",
@@ -33,17 +38,23 @@ _REQUIRED = (
     "torch._C:_nn._parse_to",
     "torch._C:_pop_torch_function_stack",
     "torch._C:_push_on_torch_function_stack",
+    "torch._C:_set_throw_on_mutable_data_ptr",
     "torch._C:_storage_Use_Count",
+    "torch._C:_swap_tensor_impl",
     "torch._C:_will_engine_execute_node",
     "torch:Tensor._backward_hooks",
+    "torch:Tensor._fix_weakref",
     "torch:Tensor._make_wrapper_subclass",
     "torch:Tensor._post_accumulate_grad_hooks",
+    "torch:Tensor._use_count",
     "torch:Tensor._version",
     "torch:_foreach_add_",
     "torch:_foreach_copy_",
     "torch:_foreach_mul",
     "torch:_foreach_norm",
     "torch:_has_compatible_shallow_copy_type",
+    "torch:_int_mm",
+    "torch:accelerator",
     "torch._utils:ExceptionWrapper",
     "torch._utils:_flatten_dense_tensors",
     "torch._utils:_get_available_device_type",
@@ -55,6 +66,7 @@ _REQUIRED = (
     "torch.autograd.forward_ad:_set_fwd_grad_enabled",
     "torch.autograd.function:_SingleLevelFunction",
     "torch.autograd.grad_mode:_unsafe_preserve_version_counter",
+    "torch.compiler:set_stance",
     "torch.nn:DataParallel.forward",
     "torch.nn:DataParallel.parallel_apply",
     "torch.nn:DataParallel.replicate",
@@ -77,14 +89,22 @@ _REQUIRED = (
 
 def check() -> None:
     """Raise unless this torch has all we rely on. Its version number plays no part."""
-    missing = [name.replace(":", ".") for name in _REQUIRED if not locate(name)]
+    require(_REQUIRED)
     tables = (PARAMETERS, BUFFERS, CHILDREN, NON_PERSISTENT, *FORWARD_HOOKS)
-    missing += [f"torch.nn.Module.{name}" for name in tables if name not in vars(nn.Module())]
-    missing = missing or _failed_experiments()
+    _refuse_for([f"torch.nn.Module.{name}" for name in tables if name not in vars(nn.Module())])
+    _refuse_for(_failed_experiments())
+
+
+def require(names: Iterable[str]) -> None:
+    """Raise unless torch has each of these, which are as :func:`locate` takes them."""
+    _refuse_for([name.replace(":", ".") for name in dict.fromkeys(names) if not _exists(name)])
+
+
+def _refuse_for(missing: list[str]) -> None:
     if missing:
         raise RuntimeError(
             f"dp_patch relies on {', '.join(missing)}, which torch {torch.__version__} lacks. "
-            "Nothing was patched. Upgrade dp_patch, or install a torch version that its README lists."
+            "It needs torch 2.6 or later. Upgrade dp_patch, or install a torch version that its README lists."
         )
 
 
@@ -162,12 +182,15 @@ _EXPERIMENTS = (
 )
 
 
-def locate(name: str) -> tuple[Any, str] | None:
-    """The owner and the attribute that ``"module:Class.attribute"`` names, or None if this torch lacks it."""
+def locate(name: str) -> tuple[Any, str]:
+    """The owner and the attribute that ``"module:Class.attribute"`` names."""
     module, _, path = name.partition(":")
     *owners, attribute = path.split(".")
+    return functools.reduce(getattr, owners, importlib.import_module(module)), attribute
+
+
+def _exists(name: str) -> bool:
     try:
-        owner = functools.reduce(getattr, owners, importlib.import_module(module))
+        return hasattr(*locate(name))
     except (ImportError, AttributeError):
-        return None
-    return (owner, attribute) if hasattr(owner, attribute) else None
+        return False

@@ -12,7 +12,6 @@ from dp_patch._torch.compiler import is_recording
 SCRIPT_MODULE_BUILDER = "torch.jit._recursive:create_script_module"
 
 _TRACER = sys.modules.get("torch.jit._trace")
-_is_read_by_compiler = getattr(getattr(torch, "compiler", None), "is_dynamo_compiling", bool)
 
 
 def is_recorded(module: nn.Module) -> bool:
@@ -25,8 +24,9 @@ def is_exporting_strictly() -> bool:
     """Whether the compiler reads this code for ``torch.export``.
 
     In some releases it takes ``torch.compiler.is_exporting()`` to be true under ``torch.compile`` too.
+    torch 2.6 does not tell.
     """
-    return bool(_is_read_by_compiler() and getattr(torch.compiler, "_is_exporting_flag", False))
+    return bool(torch.compiler.is_dynamo_compiling() and getattr(torch.compiler, "_is_exporting_flag", False))
 
 
 def is_exported_method(kind: type, name: str) -> bool:

@@ -181,8 +181,6 @@ def arguments_of(operator: Any) -> tuple[list[str], list[str]]:
     arguments = operator._schema.arguments if hasattr(operator, "_schema") else ()
     names = [own.name for own in arguments]
     written = [own.name for own in arguments if own.alias_info and own.alias_info.is_write]
-    if str(operator).startswith(("aten.rrelu_with_noise.", "aten.rrelu_with_noise_.")) and "noise" not in written:
-        written.append("noise")  # older releases do not declare it
     return names, written
 
 

@@ -75,10 +75,7 @@ def can_swap_data(old: Tensor, new: Tensor) -> bool:
 
 def count_owners(tensor: Tensor) -> int:
     """How many references to the tensor there are in C++, where a graph keeps what it has saved."""
-    if hasattr(tensor, "_use_count"):
-        return int(tensor._use_count())
-    # torch 2.1 does not tell. In those releases the count is the first field after the vtable pointer.
-    return _python.second_word_at(tensor._cdata)
+    return int(tensor._use_count())  # type: ignore[attr-defined]
 
 
 def count_holders(reference: Callable[[], Any]) -> int:
@@ -192,16 +189,13 @@ def flattened(tensors: Sequence[Tensor]) -> Tensor:
     return torch._utils._flatten_dense_tensors(tensors)  # type: ignore[no-any-return]
 
 
-_below_views = getattr(_C, "_AutoDispatchBelowADInplaceOrView", None)
-
-
 def aliases_in(
     buffer: Tensor, shapes: Sequence[Sequence[int]], strides: Sequence[Sequence[int]], offsets: Sequence[int]
 ) -> list[Tensor]:
     """Tensors on the buffer's memory that are no views to autograd, so each has a version counter of its own."""
-    if _below_views is None or _C._len_torch_dispatch_stack():  # a mode's own call would make views all the same
+    if _C._len_torch_dispatch_stack():  # a mode's own call would make views all the same
         return [view.data for view in map(buffer.as_strided, shapes, strides, offsets)]
-    with _below_views():
+    with _C._AutoDispatchBelowADInplaceOrView():
         return list(map(buffer.as_strided, shapes, strides, offsets))
 
 
@@ -226,19 +220,16 @@ def subclasses_are_asked() -> bool:
 
 
 def _guard_of_this_build() -> Callable[[Tensor, str], object]:
-    """The strongest way to make native code raise when it asks for a tensor's memory. Builds with CUDA have more."""
+    """The stronger way to make native code raise when it asks for a tensor's memory. Builds with CUDA have more."""
     if refuse_pointers := getattr(_C, "_set_storage_data_ptr_access_error_msg", None):
         address_of = _C._storage_address
         return lambda tensor, refusal: refuse_pointers(address_of(tensor), refusal)
-    if refuse_storage := getattr(_C, "_set_storage_access_error_msg", None):
-        return refuse_storage  # type: ignore[no-any-return]
-    refuse_writable_pointer = getattr(_C, "_set_throw_on_mutable_data_ptr", id)  # `const_data_ptr` gets past it
-    return lambda tensor, refusal: refuse_writable_pointer(tensor)
+    return lambda tensor, refusal: _C._set_throw_on_mutable_data_ptr(tensor)  # `const_data_ptr` gets past it
 
 
 _guard_memory = _guard_of_this_build()
 _make_wrapper: Any = Tensor._make_wrapper_subclass  # type: ignore[attr-defined]
-# What torch says in words of its own: under the weakest guard, and when a subclass is made of a wrapper subclass.
+# What torch says in words of its own: under the weaker guard, and when a subclass is made of a wrapper subclass.
 REFUSALS = ("Cannot access data pointer of Tensor", "the raw Tensor object is already associated to a python object")
 
 
@@ -252,21 +243,17 @@ def tensor_without_memory(kind: type, shape: Sequence[int], strides: Sequence[in
     return tensor
 
 
-_swap_insides, _count_users = getattr(_C, "_swap_tensor_impl", None), _C._storage_Use_Count
-
-
 def can_be_replaced(tensors: Sequence[Tensor]) -> bool:
     """Whether these, a tensor and views of it, are all that is on their memory, and no graph or kernel holds one."""
     base, *views = tensors
     with natively():
         storage = base.untyped_storage()  # which counts as a user
         owners = [1 + sum(map(is_view, views)), *[1] * len(views)]
-        is_alone = _count_users(storage._cdata) == 1 + len(tensors) and list(map(count_owners, tensors)) == owners
-        return bool(_swap_insides and is_alone and not base.requires_grad)
+        is_alone = _C._storage_Use_Count(storage._cdata) == 1 + len(tensors)
+        return is_alone and list(map(count_owners, tensors)) == owners and not base.requires_grad
 
 
 def exchange(tensor: Tensor, other: Tensor) -> None:
     """Let two objects swap their classes and all that torch knows of them. They keep their attributes."""
-    assert _swap_insides
     tensor.__class__, other.__class__ = type(other), type(tensor)
-    _swap_insides(tensor, other)
+    _C._swap_tensor_impl(tensor, other)

@@ -1,7 +1,7 @@
 """CUDA's autocast rules, by function name.
 
 torch applies them only to tensors that really are on a GPU. The CPU's own autocast is no substitute:
-it has other rules, and in older versions no float16.
+it has other rules.
 """
 
 from collections.abc import Callable
@@ -46,12 +46,12 @@ def cast_arguments(
     if kwargs.get("out") is not None or kwargs.get("dtype") is not None:
         return args, kwargs
     if name in _LOWER_PRECISION:
-        dtype = _autocast_dtype()
+        dtype = torch.get_autocast_dtype("cuda")
     elif name in _FLOAT32:
         dtype = torch.float32
     elif name in _WIDEST:
         is_wide = any(tensor.dtype == torch.float32 for tensor in tensors_in((*args, *kwargs.values())))
-        dtype = torch.float32 if is_wide else _autocast_dtype()
+        dtype = torch.float32 if is_wide else torch.get_autocast_dtype("cuda")
     else:
         return args, kwargs
 
@@ -63,9 +63,3 @@ def cast_arguments(
         return value
 
     return cast(args), {key: cast(value) for key, value in kwargs.items()}
-
-
-def _autocast_dtype() -> torch.dtype:
-    if hasattr(torch, "get_autocast_dtype"):
-        return torch.get_autocast_dtype("cuda")
-    return torch.get_autocast_gpu_dtype()

@@ -16,11 +16,8 @@ from ._patches import Patches
 def turn_compilers_off(patches: Patches) -> None:
     """Compiled and fused kernels bypass the dispatcher, so their results would have no device."""
     # On import, Dynamo fills tables with torch's functions for good. They have to be the real ones.
-    eval_frame = importlib.import_module("torch._dynamo.eval_frame")
-    if hasattr(torch.compiler, "set_stance"):
-        patches.enter_context(torch.compiler.set_stance("force_eager"))
-    else:
-        patches.set(eval_frame, "set_eval_frame", lambda callback: None)
+    importlib.import_module("torch._dynamo.eval_frame")
+    patches.enter_context(torch.compiler.set_stance("force_eager"))
     if hasattr(torch._C, "_jit_texpr_fuser_enabled"):
         patches.callback(torch._C._jit_set_texpr_fuser_enabled, torch._C._jit_texpr_fuser_enabled())
         torch._C._jit_set_texpr_fuser_enabled(False)

@@ -38,13 +38,8 @@ def run(machine: Machine, device: int, operator: Any, args: tuple[Any, ...], kwa
 
 @functools.cache
 def _describe(operator: Any) -> tuple[Callable[..., Any], bool, bool]:
-    name = operator._schema.name
-    is_missing = name in _CUDA_ONLY and not torch._C._dispatch_has_kernel_for_dispatch_key(name, "CPU")
-    # torch 2.1 hands us the number in `x | 1` as it is, but will not take it back for the same overload.
-    kernel = operator.overloadpacket if name.startswith("aten::bitwise_") else operator
-    kernel = _histogram if operator is torch.ops.aten.histc.default else kernel
     return (
-        _CUDA_ONLY[name] if is_missing else kernel,
+        _histogram if operator is torch.ops.aten.histc.default else operator,
         torch.Tag.nondeterministic_seeded in operator.tags,
         any(argument.name == "generator" and argument.kwarg_only for argument in operator._schema.arguments),
     )
@@ -66,7 +61,7 @@ def _call(kernel: Callable[..., Any], operator: Any, device: int, args: tuple[An
 
 
 def _call_in_float32(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    """Stand in for a float16 kernel, of which older versions of torch have few on the CPU."""
+    """Stand in for a float16 kernel that the CPU lacks."""
     narrow: dict[int, Tensor] = {}
 
     def widen(tensor: Tensor) -> Tensor:
@@ -97,30 +92,3 @@ def _histogram(values: Tensor, *args: Any, **kwargs: Any) -> Any:
     """A GPU also counts integers."""
     counts = torch.ops.aten.histc.default(values if values.is_floating_point() else values.double(), *args, **kwargs)
     return counts.to(values.dtype)
-
-
-def _unscale(gradients: list[Tensor], found_inf: Tensor, inverse_scale: Tensor) -> None:
-    for gradient in gradients:
-        if not gradient.isfinite().all():
-            found_inf.fill_(1)
-        gradient.mul_(inverse_scale.item())
-
-
-def _update_scale(
-    scale: Tensor, good_steps: Tensor, found_inf: Tensor, growth: float, backoff: float, interval: int
-) -> Tensor:
-    if found_inf.item():
-        good_steps.zero_()
-        scale.mul_(backoff)
-    elif good_steps.add_(1).item() == interval:
-        good_steps.zero_()
-        if (scale * growth).isfinite().item():
-            scale.mul_(growth)
-    return scale
-
-
-# GradScaler's operators, which older versions of torch have for CUDA alone.
-_CUDA_ONLY: dict[str, Callable[..., Any]] = {
-    "aten::_amp_foreach_non_finite_check_and_unscale_": _unscale,
-    "aten::_amp_update_scale_": _update_scale,
-}

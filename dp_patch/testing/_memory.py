@@ -12,15 +12,11 @@ from typing import Any
 
 import torch
 from torch import Tensor, UntypedStorage
-from torch.multiprocessing.reductions import StorageWeakRef
 
 HOST = -1
 # Inside torch every tensor looks like a CPU tensor, so a temporary that is meant to be on some
 # tensor's device is requested for the CPU. It mixes with any device, and joins the first that writes to it.
 UNDECIDED = -2
-
-# Without a sweep for every this many known storages, sweeping would take quadratic time.
-_SWEEP_BUDGET = 256
 
 _lock = threading.RLock()  # over the counters
 if hasattr(os, "register_at_fork"):
@@ -50,11 +46,6 @@ def storage_of(tensor: Tensor) -> UntypedStorage | None:
             return storage_of(tensor._values() if tensor.is_sparse else tensor.detach().values())
 
 
-def _storages_keep_their_identity() -> bool:
-    tensor = torch.empty(0, device="cpu")
-    return tensor.untyped_storage() is tensor.untyped_storage()
-
-
 class _Block:
     __slots__ = ("device", "nbytes", "watcher")
 
@@ -74,9 +65,6 @@ class Memory:
         self._blocks: dict[int, _Block] = {}
         # A storage can die at any point, also while the lock is held, so its bytes are settled later.
         self._freed: deque[_Block] = deque()
-        # Old versions of torch make a new Python object for each access, so a storage's death has to be polled.
-        self._polls = not _storages_keep_their_identity()
-        self._unswept = 0
 
     def label(self, storage: UntypedStorage | None) -> int:
         """A device index, `HOST` or `UNDECIDED`."""
@@ -98,8 +86,9 @@ class Memory:
         if block is None:
             if device == HOST:
                 return
-            block = self._blocks[storage._cdata] = _Block(self._watch(storage))
-        if device < 0 and block.device < 0 and not self._polls:
+            address = storage._cdata
+            block = self._blocks[address] = _Block(weakref.ref(storage, lambda _: self._forget(address)))
+        if device < 0 and block.device < 0:
             block.device = device
             return
         nbytes = storage.nbytes()
@@ -109,8 +98,7 @@ class Memory:
             self._count(block, -1)
             block.device, block.nbytes = device, nbytes
             self._count(block, +1)
-            self._unswept += 1
-            self._settle(sweep=self._unswept * _SWEEP_BUDGET >= len(self._blocks))
+            self._settle()
 
     def record_copy(self, source: int, target: int, nbytes: int) -> None:
         if source != target and min(source, target) >= 0:
@@ -119,12 +107,12 @@ class Memory:
 
     def allocated(self, device: int) -> int:
         with _lock:
-            self._settle(sweep=True)
+            self._settle()
             return self._live[device]
 
     def peak(self, device: int) -> int:
         with _lock:
-            self._settle(sweep=True)
+            self._settle()
             return self._peak[device]
 
     def reset_peak(self, device: int) -> None:
@@ -133,12 +121,6 @@ class Memory:
 
     def clear(self) -> None:
         self._blocks.clear()
-
-    def _watch(self, storage: UntypedStorage) -> object:
-        if self._polls:
-            return StorageWeakRef(storage)
-        address = storage._cdata
-        return weakref.ref(storage, lambda _: self._forget(address))
 
     def _forget(self, address: int) -> None:
         block = self._blocks.pop(address, None)
@@ -149,14 +131,7 @@ class Memory:
         if block.device >= 0:
             self._live[block.device] += sign * block.nbytes
 
-    def _settle(self, sweep: bool) -> None:
-        if self._polls:
-            if not sweep:
-                return
-            self._unswept = 0
-            for address, block in self._blocks.copy().items():
-                if UntypedStorage._expired(block.watcher.cdata):  # type: ignore[attr-defined]
-                    self._forget(address)
+    def _settle(self) -> None:
         while self._freed:
             self._count(self._freed.popleft(), -1)
         self._peak = list(map(max, self._peak, self._live))

@@ -11,7 +11,7 @@ from . import _streams
 from ._machine import Machine
 from ._patches import Patches
 
-_accelerator: Any = getattr(torch, "accelerator", None)
+_accelerator: Any = torch.accelerator
 
 
 @dataclass(frozen=True)

@@ -92,6 +92,6 @@ def install(patches: Patches, machine: Machine) -> None:
     patches.set(torch.cuda, "Event", Event)
     patches.replace(torch.Tensor, "record_stream", lambda tensor, stream: None)
     patches.replace(torch.cuda, "default_stream", lambda device=None: defaults[machine.index(device)])
-    for module in (torch.cuda, getattr(torch, "accelerator", None)):
+    for module in (torch.cuda, torch.accelerator):
         patches.replace(module, "current_stream", current_stream)
         patches.replace(module, "set_stream", set_stream)

@@ -11,6 +11,7 @@ from helpers import model_with, rows
 from torch import nn
 
 import dp_patch
+from dp_patch import _torch
 from dp_patch._activation.patch_table import TABLE, When
 
 MANUAL = (Path(__file__).parents[2] / "docs/patches.md").read_text()
@@ -25,6 +26,26 @@ def test_the_manual_lists_every_patched_name_under_its_time(when):
     section = MANUAL.split(f"## {when.value}\n")[1].split("\n## ")[0]
     first_cells = " ".join(line.split("|")[1] for line in section.splitlines() if line.startswith("|"))
     assert set(re.findall(r"`(.+?)`", first_cells)) == names_in_table(when)
+
+
+REMOVABLE = [
+    "torch.autograd:_engine_run_backward",
+    "torch.autograd.graph:_get_grad_fn_or_grad_acc",
+    "torch.utils.checkpoint:_checkpoint_hook",
+    "torch._functorch.vmap:_add_batch_dim",
+    "torch._subclasses.fake_tensor:FakeTensorConverter.from_real_tensor",
+    "torch._dynamo.eval_frame:_callback_from_stance",
+    "torch.nn:RNNBase.flatten_parameters",
+]
+
+
+@pytest.mark.parametrize("name", REMOVABLE)
+def test_enable_refuses_a_torch_that_lacks_the_name_of_a_later_patch(name, monkeypatch):
+    before = nn.DataParallel.forward, nn.Module.load_state_dict
+    monkeypatch.delattr(*_torch.locate(name))
+    with pytest.raises(RuntimeError, match=re.escape(name.replace(":", "."))):
+        dp_patch.enable()
+    assert not dp_patch.is_enabled() and (nn.DataParallel.forward, nn.Module.load_state_dict) == before
 
 
 def bindings():

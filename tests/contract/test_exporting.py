@@ -128,8 +128,6 @@ def test_another_method_is_traced(by_default):
 
 def test_an_export_has_a_dynamic_batch(by_default, home):
     model, x = nn.DataParallel(Net().to(home), by_default), rows().to(home)
-    if not hasattr(torch.export, "ShapesCollection"):
-        pytest.skip("this torch lacks ShapesCollection")
     shapes = torch.export.ShapesCollection()
     shapes[x] = {0: torch.export.Dim("batch")}
     assert_equal(exported(model, x, dynamic_shapes=shapes)(x[:7]), model.module(x[:7]))

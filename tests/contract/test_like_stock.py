@@ -159,11 +159,7 @@ def _saved_and_loaded(net):
             marks=pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="no TorchScript"),
             id="script",
         ),
-        pytest.param(
-            _saved_and_loaded,
-            marks=pytest.mark.skipif(not hasattr(torch.serialization, "safe_globals"), reason="it came with 2.5"),
-            id="weights_only",
-        ),
+        pytest.param(_saved_and_loaded, id="weights_only"),
     ],
 )
 def test_a_model_with_stored_state_is_converted(convert, request):

@@ -434,8 +434,6 @@ def step_with(use, wrap):
 
 @pytest.mark.parametrize("words", REFUSED)
 def test_each_remedy_for_a_refusal_gives_one_devices_result(words, devices):
-    if words == "swap_tensors" and not hasattr(torch.utils, "swap_tensors"):
-        pytest.skip("this torch has no such function")
     refused, *remedied = REFUSED[words]
     advice = advice_from(lambda: step_with(refused, nn.DataParallel), "exact")
     assert words in advice and 'mode="replicas"' not in advice

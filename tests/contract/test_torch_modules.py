@@ -277,8 +277,6 @@ def test_compiled_model_keeps_state_and_its_parameters(devices, compile_):
         net.register_buffer("scale", torch.ones(1).cuda())
         return train(compile_(wrap, net), net), net.kept, net(rows())
 
-    if not hasattr(nn.Module, "compile"):
-        pytest.skip("this torch has no Module.compile")
     assert_like_one_device(script, devices)
 
 

@@ -113,8 +113,6 @@ WRITES = {
     [(name, "changed") for name in WRITES] + [(name, "no_sync") for name in ("fused Adam", "earlier alias", "half")],
 )
 def test_every_write_is_seen(patched, name, scope):
-    if name == "fused Adam" and torch.__version__ < (2, 4):
-        pytest.skip("this torch has no fused Adam for the CPU, on which simulated devices run")
     net = showing(rows(64, 64))
     model, alias = nn.DataParallel(net, patched), net.weight.data
     with model.no_sync() if scope == "no_sync" else dp_patch.enabled(broadcast="changed"):

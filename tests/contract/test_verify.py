@@ -185,7 +185,6 @@ def test_an_output_that_cannot_be_differentiated_is_still_compared(devices):
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="simulated devices compile nothing")
-@pytest.mark.skipif(not hasattr(torch.compiler, "set_stance"), reason="this torch offers no way")
 def test_functions_are_still_compiled_afterwards(devices):
     graphs = []
     compiled = torch.compile(lambda x: x.sin(), backend=lambda graph, inputs: graphs.append(graph) or graph)

@@ -77,7 +77,6 @@ def test_input_and_gradient_that_are_not_contiguous(devices):
     assert_exact(script, devices)
 
 
-@pytest.mark.skipif(torch.__version__ < "2.2", reason="the CPU has no batch norm in float16")
 @pytest.mark.parametrize("how", ["autocast", "half"])
 def test_sixteen_bits_with_more_values_than_half_can_count(how, exact):
     results = []

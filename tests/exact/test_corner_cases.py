@@ -103,7 +103,6 @@ def test_hidden_edit_of_a_clone_or_after_a_gather_that_nothing_saved_is_fine(dev
     assert_exact(one_step(forward), devices)
 
 
-@pytest.mark.skipif(torch.__version__ < "2.3", reason="older releases offer no place to step in")
 @pytest.mark.parametrize("mode", ["all", "any"])
 def test_multi_gradient_hook_on_a_tensor_that_was_used_before(mode, devices):
     def script(wrap):
@@ -129,7 +128,7 @@ def test_node_that_earlier_uses_go_past_is_refused(use, exact):
     loss = h.sin().sum()
     assert h.grad_fn is h.grad_fn and loss.requires_grad
     with pytest.raises(RuntimeError, match=r"dp_patch.*before its first use"):
-        h.output_nr if use == "edge" and torch.__version__ < "2.2" else NODE_USERS[use](h)
+        NODE_USERS[use](h)
 
 
 def test_node_that_is_read_before_the_first_use_sees_the_whole_gradient(devices):

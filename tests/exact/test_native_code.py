@@ -188,7 +188,7 @@ def script_for(use, place):
 
 
 def assert_works(use, place, devices):
-    getattr(torch._dynamo, "reset_code_caches", torch._dynamo.reset)()
+    torch._dynamo.reset_code_caches()
     mode = "replicas" if place == "stored by replicas" else "exact"
     assert_like_one_device(script_for(use, place), devices, mode=mode)
 
@@ -231,10 +231,6 @@ REFUSED = {
 @pytest.mark.parametrize("place", PLACES[1:])
 @pytest.mark.parametrize("use", REFUSED)
 def test_is_right_or_names_the_remedy(use, place, devices):
-    if use == "swap_tensors" and not hasattr(torch.utils, "swap_tensors"):
-        pytest.skip("this torch has no such function")
-    if use.startswith("autograd.grad") and not hasattr(torch.autograd, "_engine_run_backward"):
-        pytest.skip("this torch has no place for the check")
     try:
         assert_works(REFUSED[use], place, devices)
     except RuntimeError as error:

@@ -163,9 +163,6 @@ def test_checkpoint_drops_the_same_places_of_a_weight_that_is_its_argument(reent
     assert torch.equal(first, second)
 
 
-@pytest.mark.skipif(
-    not hasattr(torch.utils.checkpoint, "create_selective_checkpoint_contexts"), reason="new in torch 2.4"
-)
 @pytest.mark.parametrize("keeps", ["mm", ""], ids=["products", "everything"])
 def test_selective_checkpoint_runs_the_same_operators_twice(keeps, devices):
     def contexts():
@@ -185,9 +182,6 @@ def test_selective_checkpoint_runs_the_same_operators_twice(keeps, devices):
     assert assert_exact(one_step(forward), devices, shared=False).gathers == ()
 
 
-@pytest.mark.skipif(
-    not hasattr(torch.utils.checkpoint, "create_selective_checkpoint_contexts"), reason="new in torch 2.4"
-)
 def test_selective_checkpoint_does_not_count_the_sending_of_weights(devices):
     def contexts():
         return torch.utils.checkpoint.create_selective_checkpoint_contexts(lambda *args, **kwargs: True)

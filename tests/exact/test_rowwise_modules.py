@@ -342,7 +342,7 @@ def test_compiled_code_runs_on_each_part(make, devices):
         compiled.append(graph)
         return lambda *inputs: ran.append(torch.cuda.current_device()) or graph(*inputs)
 
-    getattr(torch._dynamo, "reset_code_caches", torch._dynamo.reset)()
+    torch._dynamo.reset_code_caches()
     if is_simulated(rows()):
         pytest.skip("nothing is compiled for simulated devices")
     compiled, ran, compile = [], [], functools.partial(torch.compile, backend=backend, fullgraph=True)

@@ -160,7 +160,7 @@ def exported(module, args, kwargs):
 
 def compiled(backend):
     def convert(module):
-        getattr(torch._dynamo, "reset_code_caches", torch._dynamo.reset)()  # `reset` may need a build with CUDA
+        torch._dynamo.reset_code_caches()  # `reset` may need a build with CUDA
         # Called from a function, because the compiler passes over torch's own layers at the top.
         return torch.compile(lambda *args, **kwargs: module(*args, **kwargs), backend=backend, fullgraph=True)
 
@@ -237,9 +237,8 @@ def outcomes(which):
             module, args, kwargs = subject
             args, kwargs = tree_map_only(torch.Tensor, _own_leaf, (args, kwargs))
             found[name, way] = outcome(run, copy.deepcopy(module), args, kwargs)
-    for name in {patch.name for patch in TABLE if "parallel" not in patch.name.lower()}:
-        if place := _torch.locate(name):
-            found[name, "inspect"] = "returns", looks_of(getattr(*place))
+    for name in {patch.name for patch in TABLE if patch.is_needed and "parallel" not in patch.name.lower()}:
+        found[name, "inspect"] = "returns", looks_of(getattr(*_torch.locate(name)))
     found["a custom function's apply", "inspect"] = "returns", looks_of(Cube.apply)
     return found
 

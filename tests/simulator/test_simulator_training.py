@@ -30,8 +30,6 @@ def assign_into(x):
 @pytest.mark.parametrize("home", ["cpu", "cuda:0"])
 @pytest.mark.parametrize("send", [lambda x: x.to(1), copy_into, assign_into])
 def test_first_and_second_gradients_return_to_their_device(send, home):
-    if send is assign_into and torch.__version__ < (2, 2):
-        pytest.skip("this torch does not show item assignment to function modes")
     x = torch.tensor([1.0, 2.0], device=home, requires_grad=True)
     (slope,) = torch.autograd.grad(send(x * 1).pow(3).sum(), x, create_graph=True)
     slope.sum().backward()
@@ -140,11 +138,7 @@ def test_grad_scaler_skips_the_step_that_overflows():
     assert (weights, scaler.get_scale()) == ([1, -1], 2.0**15)
 
 
-HAS_FUSED = torch._C._dispatch_has_kernel_for_dispatch_key("aten::_fused_adamw_", "CPU")
-FUSED = pytest.param({"fused": True}, marks=pytest.mark.skipif(not HAS_FUSED, reason="no fused kernel on the CPU"))
-
-
-@pytest.mark.parametrize("options", [{}, {"foreach": False}, FUSED])
+@pytest.mark.parametrize("options", [{}, {"foreach": False}, {"fused": True}])
 def test_clipping_and_stepping_across_devices_match_the_cpu(options):
     def train(net, **options):
         optimizer = torch.optim.AdamW(net.parameters(), lr=0.1, **options)

@@ -141,8 +141,6 @@ def _span(tensor):
 @contextlib.contextmanager
 def recording(ignored_wait=None):
     """Record the work of all threads in a simulation. One of `Recording.waits` can be made to do nothing."""
-    if (tensor := torch.empty(1)).untyped_storage() is not tensor.untyped_storage():
-        pytest.skip("this torch does not tell when memory is freed")
     log, run = Recording(ignored_wait), OperatorMode._run
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(OperatorMode, "_run", lambda *call: log.run(run, *call))

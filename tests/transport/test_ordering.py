@@ -122,8 +122,6 @@ def test_devices_compute_while_weights_go_out_in_an_exact_call():
 
 @in_both_modes
 def test_devices_compute_while_gradients_return(mode):
-    if not hasattr(torch._C._FunctionBase, "_set_sequence_nr") and mode == "replicas":
-        pytest.skip("this torch runs the caller's nodes after the replicas'")
     assert devices_that_compute_beside_a_copy(third_step(mode)[1]) == {0, 1, 2, 3}
 
 

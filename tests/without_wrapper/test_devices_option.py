@@ -177,7 +177,7 @@ def test_compiled_code_gives_the_same_graphs(devices, compile_, first):
 
     def graphs_with(switch):
         graphs, net = [], with_head(lambda self, x: self.head(self.first(x)), first=first(FEATURES, WIDTH))
-        getattr(torch._dynamo, "reset_code_caches", torch._dynamo.reset)()
+        torch._dynamo.reset_code_caches()
         with switch:
             run = compile_(net, backend=lambda graph, _: graphs.append(len(graph.graph.nodes)) or graph)
             assert not any(is_spread(run(rows())) for _ in range(2))

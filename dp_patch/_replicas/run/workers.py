@@ -24,8 +24,7 @@ class CallerState:
     """The thread-local settings of the caller, to be taken on by a replica's thread."""
 
     def __init__(self, devices: Sequence[torch.device]) -> None:
-        self._stream_api = getattr(torch, "accelerator", getattr(torch, devices[0].type))  # the same calls, but faster
-        self._streams = {device: self._stream_api.current_stream(device.index) for device in devices}
+        self._streams = {device: torch.accelerator.current_stream(device.index) for device in devices}
         self._grad, self._inference = torch.is_grad_enabled(), torch.is_inference_mode_enabled()
         self._autocast = {kind: _torch.autocast_state(kind) for kind in (devices[0].type, "cpu")}
         self._autocast_cache = torch.is_autocast_cache_enabled()
@@ -33,7 +32,7 @@ class CallerState:
 
     def run(self, device: torch.device, function: Callable[[], Result]) -> Result:
         """Call ``function`` on ``device``. Everything is set anew, whatever an earlier forward left on this thread."""
-        self._stream_api.set_stream(self._streams[device])  # which makes its device current too, and leaves it so
+        torch.accelerator.set_stream(self._streams[device])  # which makes its device current too, and leaves it so
         autocast = self._take_autocast_defaults()
         if not autocast and not self._inference and self._default_device is None:
             torch.set_grad_enabled(self._grad)
