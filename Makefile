@@ -60,15 +60,18 @@ matrix: $(VENV)/.with-matrix releases ## run those, and the suite on the oldest 
 gpu-check: export PYTHONPATH := $(CURDIR)$(if $(PYTHONPATH),:$(PYTHONPATH))
 gpu-check: export PYTEST_DISABLE_PLUGIN_AUTOLOAD := 1
 gpu-check: export NVIDIA_TF32_OVERRIDE := 0
-gpu-check: ON_GPUS = $(PYTHON) -m pytest -p dp_patch._activation.pytest_plugin $(GPU_CHECK_ARGS) \
-	$$($(PYTHON) -c 'import torch; print("--one-gpu" * (torch.cuda.device_count() == 1))')
-gpu-check: ## run the tests on real GPUs, with the torch that is installed; a single GPU stands in for several
+gpu-check: ON_GPUS = $(PYTHON) -m pytest -p dp_patch._activation.pytest_plugin --gpus $(GPU_CHECK_ARGS)
+gpu-check: ## run the tests on real GPUs, with the torch that is installed; one or two GPUs stand in for more
 	@$(PYTHON) -c '$(SEES_A_GPU)' || { echo "$(PYTHON) sees no GPU. Set PYTHON to one that does, or use: make test"; exit 1; }
 	@$(PYTHON) -c 'import expecttest, hypothesis, numpy, pytest, wrapt' || \
 	{ echo "This check needs: pip install expecttest hypothesis numpy pytest wrapt"; exit 1; }
-	$(ON_GPUS) tests --ignore tests/activation
-	TORCH_CUDA_SANITIZER=1 $(ON_GPUS) tests/transport
-	$(ON_GPUS) tests/operators
+	@status=0; results=; \
+	step() { name=$$1; shift; printf '\n== %s\n' "$$name"; \
+	if $(ON_GPUS) "$$@"; then result=passed; else result=FAILED; status=1; fi; results="$$results$$result: $$name\n"; }; \
+	step "the suite" tests --ignore tests/activation --ignore tests/simulator; \
+	step "the stream sanitizer" --sanitize tests/transport; \
+	step "torch's samples of operators and layers" tests/operators; \
+	printf '\n%b' "$$results"; exit $$status
 
 # torch goes in first and alone, or a package that depends on it would choose the version.
 $(VENV)/.with-torch:

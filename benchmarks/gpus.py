@@ -21,11 +21,12 @@ from benchmarks.models import CLASSES, MAX_TOKENS, VOCABULARY, Bert, resnet
 from benchmarks.results import Results, Row, show_progress
 
 _REPEATS = 4  # of a single GPU among the device ids
+_ROWS = 64  # on each GPU, however often it is listed
 _WORDS = 30522
 
 
 class Workload(NamedTuple):
-    """``rows`` is each device's batch, which fits into 8 GB."""
+    """``rows`` is the batch of each entry among the device ids."""
 
     name: str
     model: Callable[[], nn.Module]
@@ -37,7 +38,9 @@ class Workload(NamedTuple):
 def run(quick: bool) -> Results:
     count = torch.cuda.device_count()
     devices = list(range(count)) if count > 1 else [0] * _REPEATS
-    workloads, steps, wrap = _workloads(quick), 1 if quick else 12, partial(nn.DataParallel, device_ids=devices)
+    workloads = _workloads(quick, _ROWS // devices.count(0))
+    steps = 1 if quick else 12
+    wrap = partial(nn.DataParallel, device_ids=devices)
     contenders: dict[str, tuple[Callable[..., Any], list[int], Any]] = {
         "one device": (lambda net: net, devices[:1], dp_patch.disabled()),
         "stock": (wrap, devices, dp_patch.disabled()),
@@ -69,14 +72,17 @@ def run(quick: bool) -> Results:
     )
 
 
-def _workloads(quick: bool) -> list[Workload]:
+def _workloads(quick: bool, rows: int) -> list[Workload]:
     bert = partial(Bert, 1, 8) if quick else partial(Bert, 12, 768, _WORDS)
     resnet50 = partial(resnet, (1,), 2) if quick else partial(resnet, (3, 4, 6, 3), 64)
-    tokens, rows = partial(_tokens, 4 if quick else MAX_TOKENS), 2 if quick else 64
+    tokens = partial(_tokens, 4 if quick else MAX_TOKENS)
+    images = partial(_images, 16 if quick else 224)
+    if quick:
+        rows = 2
     return [
-        Workload("BERT-base, 64 texts of 128 tokens a device", bert, tokens, rows),
+        Workload(f"BERT-base, {rows} texts of 128 tokens a device", bert, tokens, rows),
         Workload("The same, accumulating 4 batches", bert, tokens, rows, batches_per_step=4),
-        Workload("ResNet-50, 64 images of 224 pixels a device", resnet50, partial(_images, 16 if quick else 224), rows),
+        Workload(f"ResNet-50, {rows} images of 224 pixels a device", resnet50, images, rows),
     ]
 
 

@@ -1,5 +1,6 @@
-"""One fixture supplies the devices: real ones if torch sees enough, else simulated ones."""
+"""One fixture supplies the devices: real ones if torch sees enough, else simulated ones. The summary says which."""
 
+import collections
 import contextlib
 import logging
 import sys
@@ -10,17 +11,54 @@ import torch
 
 import dp_patch
 from dp_patch.testing import simulated_devices
+from dp_patch.testing._machine import Machine
+
+REAL = "on real devices"
+REPEATED = "on real devices, with an id repeated"
+SIMULATED = "on simulated devices"
+OTHER = "without asking for devices"
 
 
 def pytest_addoption(parser):
-    parser.addoption("--one-gpu", action="store_true", help="replicate onto the one real GPU, with device_ids=[0, 0]")
+    parser.addoption("--gpus", action="store_true", help="simulate nothing, and repeat ids if there are too few GPUs")
+    parser.addoption("--sanitize", action="store_true", help="fail a test in which real streams race for a tensor")
     parser.addoption("--exhaustive", action="store_true", help="try every case where tests take a sample")
 
 
 def pytest_configure(config):
     torch.backends.cudnn.allow_tf32 = False  # on a GPU, its rounding would hide what the comparisons look for
     config.addinivalue_line("markers", "devices(n): run the test on n devices instead of two")
-    config.addinivalue_line("markers", "distinct_devices: device_ids=[0, 0] will not do, so --one-gpu simulates them")
+    config.addinivalue_line("markers", "distinct_devices: no id may be repeated, so --gpus skips it on too few GPUs")
+    if config.getoption("--gpus") and not torch.cuda.is_available():
+        raise pytest.UsageError("--gpus needs a GPU, and torch sees none")
+    if config.getoption("--sanitize"):
+        if not config.getoption("--gpus"):
+            raise pytest.UsageError("--sanitize needs --gpus: simulated devices have no streams for it to watch")
+        config.pluginmanager.import_plugin("sanitizer")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_protocol(item):
+    """Notice every simulation, also one that a test or an example starts by itself."""
+    start = Machine.__init__
+
+    def noticed(machine, count):
+        if item.config.getoption("--gpus"):
+            pytest.skip("needs simulated devices")
+        item.user_properties.append(("devices", SIMULATED))
+        start(machine, count)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Machine, "__init__", noticed)
+        return (yield)
+
+
+def pytest_terminal_summary(terminalreporter):
+    reports = [report for outcome in ("passed", "failed") for report in terminalreporter.getreports(outcome)]
+    counts = collections.Counter(dict(report.user_properties).get("devices", OTHER) for report in reports)
+    terminalreporter.section(f"GPUs that torch sees: {torch.cuda.device_count()}")
+    for where in (REAL, REPEATED, SIMULATED, OTHER):
+        terminalreporter.line(f"{counts[where]:6} tests ran {where}")
 
 
 @pytest.fixture(autouse=True)
@@ -40,14 +78,19 @@ def devices(request, monkeypatch):
     """The ids of two devices, or of as many as the `devices` marker asks for. dp_patch is off."""
     marker = request.node.get_closest_marker("devices")
     count = marker.args[0] if marker else 2
-    ids, real = list(range(count)), torch.cuda.device_count() >= count
-    if request.config.getoption("--one-gpu") and not request.node.get_closest_marker("distinct_devices"):
-        if not torch.cuda.is_available():
-            pytest.fail("--one-gpu needs a GPU, and torch sees none")
-        ids, real = [0] * count, True
-    if real:  # for wrappers without `device_ids`, on a machine that has more
+    gpus = torch.cuda.device_count()
+    ids = list(range(count))
+    if gpus < count and not request.config.getoption("--gpus"):
+        machine = simulated_devices(count)
+    elif gpus < count and request.node.get_closest_marker("distinct_devices"):
+        pytest.skip(f"needs {count} distinct GPUs")
+    else:
+        machine = contextlib.nullcontext()
+        ids = [index % gpus for index in ids]
+        request.node.user_properties.append(("devices", REPEATED if gpus < count else REAL))
+        # For wrappers without `device_ids`, on a machine that has another number.
         monkeypatch.setattr(sys.modules["torch.nn.parallel.data_parallel"], "_get_all_device_indices", ids.copy)
-    with contextlib.nullcontext() if real else simulated_devices(count), dp_patch.disabled():
+    with machine, dp_patch.disabled():
         torch.manual_seed(0)
         yield ids
 
