@@ -188,6 +188,8 @@ def _take_verdict(call: _Call, judge: Judge) -> None:
         _choose(call, _Choice(), "exact", judge.difference or "a hook or a mode of the program's watches it")
     elif judge.doubt:
         _choose(call, _Choice(), "exact", judge.difference or judge.doubt)
+    elif call.kind.has_bulky_argument:
+        _choose(call, _Choice(), "exact", "replicas would each copy a large Python argument")
     elif options.value_of("shares"):
         _choose(call, _Choice(judge.trace), "exact", "only exact calls follow `shares`")
     else:

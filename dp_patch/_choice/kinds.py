@@ -9,12 +9,14 @@ import torch
 from torch import nn
 
 from dp_patch import _torch
+from dp_patch._common.arguments import glance_at
 from dp_patch._common.placement import Placement
 from dp_patch._common.values import compound_mask, is_container, is_tensor, items_of
 from dp_patch._exact.model import Model
 
 _DEEPEST = 8
 _MOST_WORDS = 8
+_BULKY = "a large container"
 _TORCHS_OWN_HOOKS = tuple(f"torch.nn.utils.{name}" for name in ("prune", "spectral_norm", "weight_norm"))
 _training = attrgetter("training")
 
@@ -30,12 +32,17 @@ class Kind(NamedTuple):
 
     training: tuple[bool, ...]
     grad_mode: str
-    arguments: Hashable
+    arguments: tuple[Hashable, ...]
     is_one_batch: bool
     watchers: tuple[Hashable, ...]
     members: int
     dim: int
     devices: tuple[torch.device, ...]
+
+    @property
+    def has_bulky_argument(self) -> bool:
+        """Then the kind says too little for replicas, and they would copy and watch all of that at each call."""
+        return _BULKY in self.arguments
 
 
 def kind_of(model: Model, args: Any, kwargs: Any, placement: Placement, words: set[str]) -> tuple[Kind, int]:
@@ -50,6 +57,9 @@ def kind_of(model: Model, args: Any, kwargs: Any, placement: Placement, words: s
         if type(value) is str and value.isidentifier() and (value in words or len(words) < _MOST_WORDS):
             words.add(value)
             forms.append(value)
+        elif is_container(value) and not (seen := glance_at(value)).is_complete:
+            forms.append(_BULKY)
+            tensors += seen.tensors
         else:
             forms.append(_form_of(value, tensors, 0))
     dim, modules = placement.dim, model.modules.values()

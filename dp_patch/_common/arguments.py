@@ -2,19 +2,21 @@
 
 import copy
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from itertools import compress
 from operator import is_not
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
 from dp_patch._common.values import (
+    MISSING,
     fields_of,
     identical,
     is_atomic,
+    is_bulk_without_tensors,
     is_container,
     is_mutable,
     is_tensor,
@@ -25,6 +27,7 @@ from dp_patch._common.values import (
 )
 
 _DEEPEST = 16
+_PATIENCE = 256  # a glance ends after this many items running that are no tensors
 
 
 def map_arguments(function: Callable[[Tensor], Tensor], value: Any, *, in_objects: bool = False) -> Any:
@@ -70,6 +73,8 @@ class _Walk:
             return item if data is item.data else PackedSequence(data, item.batch_sizes, *orders)
         result = item
         if is_container(item):
+            if is_bulk_without_tensors(item, in_objects=self._in_objects):
+                return item
             old = items_of(item)
             new = [self.visit(member, depth) for member in old]
             if self._in_place and is_mutable(item):
@@ -93,3 +98,32 @@ def tensors_among(value: Any, *, in_objects: bool = False) -> list[Tensor]:
     found: list[Tensor] = []
     map_arguments(lambda tensor: found.append(tensor) or tensor, value, in_objects=in_objects)  # type: ignore[func-returns-value]
     return found
+
+
+class Glance(NamedTuple):
+    """The tensors in a value, as far as they are quickly found. It serves guesses, whatever the value's size."""
+
+    tensors: list[Tensor]
+    is_complete: bool
+
+
+def glance_at(value: Any) -> Glance:
+    if is_tensor(value):
+        return Glance([value], is_complete=True)
+    found: dict[int, Tensor] = {}
+    pending: list[Iterator[Any]] = [iter([value])]
+    patience = _PATIENCE
+    while pending and patience:
+        item = next(pending[-1], MISSING)
+        if item is MISSING:
+            pending.pop()
+        elif is_tensor(item) and id(item) not in found:
+            found[id(item)] = item
+            patience = _PATIENCE
+        else:
+            patience -= 1
+            if is_container(item):
+                pending.append(iter(item.values() if issubclass(type(item), dict) else item))
+            elif dataclasses.is_dataclass(type(item)):
+                pending.append(iter(fields_of(item).values()))
+    return Glance(list(found.values()), is_complete=not pending)

@@ -6,9 +6,11 @@ asks ``type(value)`` and compares by identity, never with ``isinstance``, ``==``
 
 import contextlib
 import copy
+import dataclasses
 from collections import OrderedDict, deque
 from collections.abc import Iterable, Sequence
-from operator import is_, not_
+from itertools import chain, compress
+from operator import is_, methodcaller, not_
 from types import MemberDescriptorType
 from typing import Any, TypeGuard
 
@@ -23,6 +25,9 @@ _ATOMIC = frozenset(
 )
 _CONTAINERS = (tuple, list, dict)
 _MUTABLE = (list, dict, set, deque)
+_PLAIN_DATA = frozenset({type(None), bool, int, float, str, *_CONTAINERS})
+_BULK_LENGTH = 32
+_BULK_LEVELS = 8
 
 
 class _Missing:
@@ -76,6 +81,38 @@ def compound_mask(values: Iterable[object]) -> Iterable[bool]:
 
 def are_atomic(values: Iterable[object]) -> bool:
     return _ATOMIC.issuperset(map(id, map(type, values)))
+
+
+def is_bulk_without_tensors(container: Any, *, in_objects: bool = False) -> bool:
+    """Whether this is a long container that a search for tensors can pass over. In doubt it is not.
+
+    It looks at the types of a whole level at a time, at C speed, so a huge list of numbers or of dicts is cheap.
+    """
+    if len(container) <= _BULK_LENGTH:
+        return False
+    level = [container]
+    for _ in range(_BULK_LEVELS):
+        try:
+            kinds = set(map(type, level))
+        except TypeError:  # a metaclass has made one unhashable
+            return False
+        if any(issubclass(kind, Tensor) or dataclasses.is_dataclass(kind) for kind in kinds):
+            return False
+        if in_objects and not kinds <= _PLAIN_DATA:
+            return False
+        sequences = _instances_among(level, kinds, (list, tuple))
+        dicts = _instances_among(level, kinds, dict)
+        level = list(chain.from_iterable(chain(sequences, map(methodcaller("values"), dicts))))
+        if not level:
+            return True
+    return False
+
+
+def _instances_among(items: list[Any], kinds: set[type], base: Any) -> Iterable[Any]:
+    """Each once. ``kinds`` are the types of all the items."""
+    wanted = {kind for kind in kinds if issubclass(kind, base)}
+    found = list(compress(items, map(wanted.__contains__, map(type, items)))) if wanted else []
+    return dict(zip(map(id, found), found, strict=True)).values()
 
 
 def identical(these: Sequence[object], those: Sequence[object]) -> bool:

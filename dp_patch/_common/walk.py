@@ -1,6 +1,6 @@
 """The one walk through a module's nested state: :func:`map_leaves`, :func:`visit` and :func:`zip_leaves`."""
 
-from collections.abc import Callable, Container, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from itertools import compress
 from typing import Any
 
@@ -11,6 +11,7 @@ from dp_patch._common.values import (
     compound_mask,
     identical,
     is_atomic,
+    is_bulk_without_tensors,
     is_container,
     is_mutable,
     is_tensor,
@@ -62,26 +63,26 @@ def map_leaves(
     *,
     copy_mutable: bool = False,
     tuples_only: bool = False,
-    skipped: Container[int] = (),
+    skips: Callable[[Any], bool] = lambda container: False,
 ) -> Any:
     """Apply ``leaf`` to all but numbers and strings, through tuples, lists and dicts.
 
     Containers in which nothing changes are kept, unless they are mutable and ``copy_mutable`` is set.
-    Those whose ids are ``skipped`` are kept as they are.
+    Those that it ``skips`` are kept as they are.
 
     Raises:
         TooLarge: beyond the limits.
     """
     if not is_container(value):
         return value if is_atomic(value) else leaf((), value)
-    return _Map(leaf, copy_mutable, tuples_only, skipped).visit(value, ())
+    return _Map(leaf, copy_mutable, tuples_only, skips).visit(value, ())
 
 
 class _Map:
     def __init__(
-        self, leaf: Callable[[Path, Any], Any], copy_mutable: bool, tuples_only: bool, skipped: Container[int]
+        self, leaf: Callable[[Path, Any], Any], copy_mutable: bool, tuples_only: bool, skips: Callable[[Any], bool]
     ) -> None:
-        self._leaf, self._copy_mutable, self._tuples_only, self._skipped = leaf, copy_mutable, tuples_only, skipped
+        self._leaf, self._copy_mutable, self._tuples_only, self._skips = leaf, copy_mutable, tuples_only, skips
         self._budget = Budget()
         self._open: set[int] = set()
         self._leaves = 0
@@ -91,7 +92,7 @@ class _Map:
         if not is_container(value) or (self._tuples_only and is_mutable(value)):
             self._leaves += 1
             return self._leaf(path, value)
-        if id(value) in self._open or id(value) in self._leafless or id(value) in self._skipped:
+        if id(value) in self._open or id(value) in self._leafless or self._skips(value):
             return self._leafless.get(id(value), value)
         leaves = self._leaves
         self._open.add(id(value))
@@ -147,7 +148,9 @@ def _find_few_tensors(value: Any, path: Path, found: dict[Path, Tensor]) -> bool
 
 
 def _find_tensors(value: Any) -> dict[Path, Tensor]:
-    return {path: item for path, item in visit(value).items() if is_tensor(item)}
+    found: dict[Path, Any] = {}
+    map_leaves(value, found.setdefault, skips=is_bulk_without_tensors)
+    return {path: item for path, item in found.items() if is_tensor(item)}
 
 
 def map_tensors(value: Any, function: Callable[[Tensor], Any]) -> Any:

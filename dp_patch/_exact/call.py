@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from dp_patch import _torch
-from dp_patch._common.arguments import map_arguments, tensors_among
+from dp_patch._common.arguments import glance_at, map_arguments
 from dp_patch._common.placement import Placement
 from dp_patch._common.warnings import Site, add_note, warn_once
 from dp_patch._exact import checkpoints, entries, functions
@@ -29,7 +29,8 @@ _OFFER_OF_REPLICAS = (
 def open_call(model: Model, arguments: tuple[Any, Any], placement: Placement) -> Iterator[CallScope]:
     """Make the call's scope. Nothing is split or sent yet: operators ask the scope for that when they need it."""
     devices, shares = placement.devices, placement.shares()
-    record, tensors = record_of(model.source), tensors_among(arguments)
+    record = record_of(model.source)
+    seen = glance_at(arguments)
     first_exact_call.fire()
     if not record.log.exact_calls:
         functions.rebind_early_names(model.modules.values())
@@ -39,7 +40,7 @@ def open_call(model: Model, arguments: tuple[Any, Any], placement: Placement) ->
         splitter_for(dealer_for(devices, shares), placement.dim, *arguments),
         Weights(model, devices, record.channel, placement.no_sync),
         WorkLog(model.source, record.log, devices),
-        moves_host_tensors=any(tensor.is_cpu for tensor in tensors),
+        moves_host_tensors=not seen.is_complete or any(tensor.is_cpu for tensor in seen.tensors),
     )
     try:
         yield scope

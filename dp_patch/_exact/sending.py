@@ -3,7 +3,7 @@
 from collections import deque
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from itertools import chain, compress, filterfalse, repeat
+from itertools import chain, compress, filterfalse, repeat, takewhile
 from operator import attrgetter
 
 import torch
@@ -154,19 +154,22 @@ class Sender:
     def _bucket_for(self, source: Tensor) -> Sequence[int]:
         """The ids of the weights to send for the sake of ``source``.
 
-        Those are its bucket in the schedule. Without one, as much of what follows as has been needed so far.
+        Those are its bucket in the schedule. Without one, as much as has been needed so far of its unsent neighbours in
+        the model: first those after it, and then those before it, since layers may be used in reverse order.
         """
         if (planned := self.schedule.bucket_of.get(id(source))) is not None:
             return planned
         order = list(self._parameters if id(source) in self._parameters else self._weights)
+        place = order.index(id(source))
         so_far = bytes_in(list(map(self._weights.__getitem__, self._needed)))
         bucket, room = [id(source)], min(max(_SMALLEST_BUCKET, so_far), packing.ONE_BUCKET_BYTES)
-        for key in filterfalse(self.sent.__contains__, order[order.index(id(source)) + 1 :]):
-            if can_fingerprint(weight := self._weights[key]):
-                room -= weight.nbytes
-                if room < 0:
-                    break
-                bucket.append(key)
+        for neighbours in order[place + 1 :], reversed(order[:place]):
+            for key in takewhile(lambda key: key not in self.sent, neighbours):
+                if can_fingerprint(weight := self._weights[key]):
+                    room -= weight.nbytes
+                    if room < 0:
+                        return bucket
+                    bucket.append(key)
         return bucket
 
     def _send(self, keys: Sequence[int], devices: Devices, needed: Tensor | None = None) -> None:

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
-from dp_patch._common.arguments import tensors_among
+from dp_patch._common.arguments import glance_at
 from dp_patch._sharded.operands import Operand
 from dp_patch._sharded.partition import Dealer, Partition
 
@@ -87,7 +87,7 @@ _interned = functools.lru_cache(maxsize=1024)(Splitter)
 
 def splitter_for(dealer: Dealer, dim: int, args: Sequence[Any], kwargs: dict[str, Any]) -> Splitter:
     """The splitter for a call with these arguments."""
-    given = [(value, _having_axis(tensors_among(value), dim)) for value in (*args, *kwargs.values())]
+    given = [(value, _having_axis(glance_at(value).tensors, dim)) for value in (*args, *kwargs.values())]
     lengths = tuple(dict.fromkeys(length for value, tensors in given for length in _lengths_of(value, tensors, dim)))
     is_uneven = dim == 0 and any(length > 1 and not dealer.deal(length).is_even for length in lengths)
     seconds = [tensor.shape[1] for _, tensors in given for tensor in _having_axis(tensors, 1)] if is_uneven else ()

@@ -6,11 +6,11 @@ import weakref
 from collections.abc import Hashable, Iterator
 from typing import Any
 
-from torch import Tensor, nn
+from torch import nn
 from torch.utils.weak import WeakIdKeyDictionary
 
 from dp_patch import _torch
-from dp_patch._common.arguments import tensors_among
+from dp_patch._common.arguments import glance_at
 from dp_patch._record import has_record
 from dp_patch._sharded import parts
 
@@ -59,16 +59,12 @@ def was_shared(module: nn.Module) -> bool:
 def _form_of_single_sample(module: nn.Module, args: Any, kwargs: Any) -> Hashable | None:
     """What tells this call from others, if no argument has two rows. The forward may yet make many of the one."""
     values = *args, *kwargs.values()
-    tensors = [tensor for value in values for tensor in _tensors_in(value)]
+    tensors = [tensor for value in values for tensor in glance_at(value).tensors]
     if any(tensor.is_nested or (tensor.ndim and tensor.shape[0] > 1) for tensor in tensors):
         return None
     counts = [value for value in values if type(value) is int]
     first = next((tensor.shape for tensor in tensors if tensor.ndim), None)  # masks and caches grow with each token
     return first and (first, len(tensors), module.training, *counts)
-
-
-def _tensors_in(value: Any) -> list[Tensor]:
-    return [value] if isinstance(value, Tensor) else tensors_among(value)  # which is slow for a call this short
 
 
 def _makeup_of(module: nn.Module) -> tuple[nn.Module, Hashable]:

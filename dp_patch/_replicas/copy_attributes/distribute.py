@@ -105,7 +105,7 @@ class Distributor:
                     return item.copy()
             return self._moved(self.copy_object(item, ownership) if is_own else item)
 
-        return map_leaves(value, own, copy_mutable=True, skipped=ownership.shared)
+        return map_leaves(value, own, copy_mutable=True, skips=lambda container: id(container) in ownership.shared)
 
     def copy_object(self, value: Any, ownership: Ownership = NOTHING_KNOWN) -> Any:
         """A private copy of an ordinary object, and of the containers and tensors that it holds."""
