@@ -13,6 +13,7 @@ from dp_patch._common.call_log import CallLog
 from dp_patch._common.lock import LOCK
 from dp_patch._patching import Trigger
 from dp_patch._transport.channel import Channel
+from dp_patch._transport.faults import check_copies
 
 # The patches that only a program with a call on several devices needs.
 first_call = Trigger()
@@ -38,6 +39,7 @@ class Record:
         self.devices: Sequence[torch.device] = ()
 
     def note_call(self, members: Collection[int], devices: Sequence[torch.device], *, is_exact: bool) -> None:
+        check_copies(*devices)
         if not is_exact and options.value_of("shares"):
             warnings.warn_once(
                 warnings.Site(type(self.source()), "", "forward"),

@@ -17,13 +17,14 @@ from dp_patch._exact.model import Model
 from dp_patch._replicas.scatter import is_repeated
 from dp_patch._sharded.native import is_refusal
 from dp_patch._sharded.operands import is_dense
+from dp_patch._transport.faults import is_fault_of_machine
 
 _MARK = "dp_patch"
 
 
 def may_be_for_shards(error: Exception) -> bool:
     """Whether replicas are worth a try after an exact call has raised this. Our own errors name their remedy."""
-    if _torch.is_out_of_memory(error) or _torch.ends_recomputation(error) or isinstance(error, DataParallelWarning):
+    if is_fault_of_machine(error) or _torch.ends_recomputation(error) or isinstance(error, DataParallelWarning):
         return False
     return is_refusal(error) or not str(error).startswith("dp_patch")
 

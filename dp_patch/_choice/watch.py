@@ -34,6 +34,7 @@ from dp_patch._replicas.state.batch import Batch, Shard
 from dp_patch._replicas.tables import differing_names
 from dp_patch._replicas.tracker import BOOKKEEPING
 from dp_patch._sharded.operands import find
+from dp_patch._transport.faults import is_fault_of_machine
 
 _PASSED_OVER = trace.NO_STEPS | _torch.RNN_FLATTENING
 
@@ -66,7 +67,8 @@ def call(source: nn.Module, args: Any, kwargs: Any, placement: Placement, judged
         with warnings.rehearsal():  # nothing is guessed, so there is nothing to warn of
             output = call_on_replicas(source, None, args, kwargs, placement, watch.run)
     except (Exception, _Stop) as error:
-        if watch.has_passed:
+        # An exact call may need less memory. The machine's other faults it would only hide.
+        if watch.has_passed or (is_fault_of_machine(error) and not _torch.is_out_of_memory(error)):
             raise
         error.__traceback__ = None  # whose frames hold it in turn, and with it the model
         reason = watch.reason or f"a replica has raised {type(error).__name__}"

@@ -29,6 +29,7 @@ from dp_patch._sharded.tensor import (
     plain_tensors_of,
     whole_with_attributes,
 )
+from dp_patch._transport.faults import check_copies
 
 _DEVICE_MISMATCH = re.compile(r"device|should be the same|cpu", re.IGNORECASE)
 _IN_PLACE = re.compile(r"__setitem__|__set__|__i(?!nt|nvert|ndex|ter)\w+__|\w*[^_]_")
@@ -125,4 +126,5 @@ def to_output_device(output: Any, placement: Placement) -> Any:
     device = _torch.output_device_of(placement.output_device, placement.devices[0])
     if device == placement.devices[0]:
         return output
+    check_copies(*placement.devices, device)
     return map_arguments(lambda tensor: tensor if tensor.is_cpu else tensor.to(device), output, in_objects=True)

@@ -55,7 +55,7 @@ class Connector:
             if (reduction := self._reduction_for(keys, len(rows))) is not None and can_fingerprint(sources[0]):
                 rows = reduction.link(list(map(self._columns.pop, keys)), rows)
             else:
-                rows = link(sources, rows, self._transport.route if sources[0].is_leaf else None, zeros_if_unused=False)
+                rows = link(sources, rows, self._transport.route if sources[0].is_leaf else None)
         for sent, copies in zip(group, zip(*rows, strict=True), strict=True):
             sent.copies, sent.is_linked = copies, True
 

@@ -14,7 +14,7 @@ from dp_patch._replicas import parameter
 from dp_patch._replicas.replica_set import ReplicaSet
 from dp_patch._transport.channel import Transport
 from dp_patch._transport.copies import with_own_storage
-from dp_patch._transport.link import gives_zeros_if_unused, link
+from dp_patch._transport.link import are_replicas_like_stock, link
 
 _requires_grad, _is_leaf = attrgetter("requires_grad"), attrgetter("is_leaf")
 
@@ -82,7 +82,7 @@ def _is_stock(replica_set: ReplicaSet, entry: int) -> bool:
 
 
 def _link_plainly(sources: Sequence[Tensor], rows: Sequence[Sequence[Tensor]]) -> list[Sequence[Tensor]]:
-    return link(sources, rows, None, zeros_if_unused=gives_zeros_if_unused())
+    return link(sources, rows, None, like_stock=are_replicas_like_stock())
 
 
 def _connect(sources: Sequence[Tensor], rows: list[list[Tensor]], link_leaves: Callable[..., Any]) -> None:

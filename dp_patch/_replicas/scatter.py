@@ -16,11 +16,13 @@ from dp_patch._common.walk import map_leaves, tensors_in
 from dp_patch._common.warnings import add_note, exact_remedy
 from dp_patch._patching import without_our_wrapper
 from dp_patch._replicas.state.batch import Batch, Shard
+from dp_patch._transport.faults import check_copies
 
 
 def scatter(source: nn.Module, args: Any, kwargs: Any, placement: Placement) -> tuple[list[Shard], Batch]:
     """Each replica's arguments, and how they were divided."""
     devices, dim = placement.devices, placement.dim
+    check_copies(*devices, _torch.output_device_of(placement.output_device, devices[0]))
     stock = without_our_wrapper(_torch.parallel_module("scatter_gather").scatter)
     try:
         if not kwargs and (rows := _common_rows(args, dim)):  # the usual call, in which nothing needs putting right

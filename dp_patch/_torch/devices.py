@@ -2,7 +2,8 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Sequence
+import re
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -24,6 +25,30 @@ def devices_of(entries: Sequence[Any], kind: str | None = None) -> list[torch.de
 
 def all_device_ids() -> Sequence[int] | None:
     return parallel_module("data_parallel")._get_all_device_indices()  # type: ignore[no-any-return]
+
+
+def in_turn(devices: Sequence[torch.device], pending: Iterator[Any]) -> list[Any]:
+    """Take one result for each device, while that device is the current one.
+
+    A native kernel switches to its operands' device, but the code that chooses it does not, as attention's and cuDNN's,
+    nor does a kernel that is written in Python. This runs for every operator, so it makes no guard object.
+    """
+    backend = _backend_of(devices[0])
+    exchange = backend._exchange_device
+    earlier = exchange(devices[0].index)
+    try:
+        results = [next(pending)]
+        for device in devices[1:]:
+            exchange(device.index)
+            results.append(next(pending))
+        return results
+    finally:
+        backend._maybe_exchange_device(earlier)  # which makes no context
+
+
+@functools.cache
+def _backend_of(device: torch.device) -> Any:
+    return getattr(torch, device.type)  # `type` builds its string anew each time
 
 
 def count_devices(kind: str) -> int:
@@ -75,8 +100,60 @@ def is_out_of_memory(error: BaseException) -> bool:
     return isinstance(error, torch.cuda.OutOfMemoryError) or "out of memory" in str(error)
 
 
+_DEVICE_ERROR = re.compile(r"\b(CUDA|HIP|NCCL|cuDNN|MIOpen|cuFFT|cuSOLVER)( driver| runtime)? error\b", re.IGNORECASE)
+_REFUSED_ARGUMENTS = re.compile(r"_STATUS_(NOT_SUPPORTED|BAD_PARAM)")
+
+
+def is_device_error(error: BaseException) -> bool:
+    """Whether a device, its driver or one of its libraries has failed. Most of these have no class of their own."""
+    if is_out_of_memory(error) or isinstance(error, getattr(torch, "AcceleratorError", ())):
+        return True
+    if not isinstance(error, RuntimeError) or _REFUSED_ARGUMENTS.search(str(error)):
+        return False
+    return bool(_DEVICE_ERROR.search(str(error)))
+
+
 def generator_of(device: torch.device) -> torch.Generator:
     return getattr(torch, device.type).default_generators[device.index]  # type: ignore[no-any-return]
+
+
+def exchange_states(first: torch.Generator, second: torch.Generator) -> None:
+    """Swap the states of two generators of one device.
+
+    CUDA's can swap pointers. Setting its state would count as seeding, after which cuDNN builds the dropout state of
+    its RNNs again, and waits for the device.
+    """
+    if _shares_states(first.device):
+        state = first.graphsafe_get_state()
+        first.graphsafe_set_state(second)
+        second.graphsafe_set_state(state)
+    else:
+        numbers = first.get_state()
+        first.set_state(second.get_state())
+        second.set_state(numbers)
+
+
+@functools.cache
+def _shares_states(device: torch.device) -> bool:
+    try:
+        torch.Generator(device).graphsafe_get_state()
+    except RuntimeError:
+        return False
+    return True
+
+
+def is_seeded(function: Any) -> bool:
+    """Whether this is one of torch's functions for an operator that takes numbers from a generator."""
+    return function in _seeded_functions(getattr(function, "__name__", ""))
+
+
+@functools.lru_cache(maxsize=4096)
+def _seeded_functions(name: str) -> list[Any]:
+    packet: Any = getattr(torch.ops.aten, name, None)
+    overloads = packet.overloads() if isinstance(packet, torch._ops.OpOverloadPacket) else ()
+    if not any(torch.Tag.nondeterministic_seeded in getattr(packet, overload).tags for overload in overloads):
+        return []
+    return [getattr(owner, name, None) for owner in (torch, Tensor, nn.functional)]
 
 
 def state_bytes(generator: torch.Generator) -> bytes:
@@ -91,6 +168,11 @@ def generator_key(generator: torch.Generator) -> int:
 
 # NCCL hangs if two threads start their collectives on the devices in different orders.
 _collectives = _python.fork_safe_lock()
+
+
+def ignoring_subclasses() -> contextlib.AbstractContextManager[None]:
+    """Torch's own copies between devices are plain tensors, and ask no class's ``__torch_function__``."""
+    return _C.DisableTorchFunctionSubclass()  # type: ignore[no-any-return]
 
 
 def broadcast(tensors: Sequence[Tensor], devices: Sequence[int], bucket_bytes: int) -> list[list[Tensor]]:
@@ -122,10 +204,6 @@ def reduce_add(rows: Sequence[Sequence[Tensor]], destination: int) -> Sequence[T
 def warns_of_nccl() -> bool:
     """Whether :func:`reduce_add` would warn that torch was built without NCCL."""
     return not hasattr(_C, "_nccl_all_reduce") and torch.cuda.nccl.is_available.__module__ == "torch.cuda.nccl"
-
-
-def unflattened(buffer: Tensor, like: Sequence[Tensor]) -> Sequence[Tensor]:
-    return torch._utils._unflatten_dense_tensors(buffer, like)  # type: ignore[no-any-return]
 
 
 def multiply_bytes(rows: Tensor, columns: Tensor) -> Tensor:

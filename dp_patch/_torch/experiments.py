@@ -67,6 +67,8 @@ _REQUIRED = (
     "torch.autograd.function:_SingleLevelFunction",
     "torch.autograd.grad_mode:_unsafe_preserve_version_counter",
     "torch.compiler:set_stance",
+    "torch.cuda:_exchange_device",
+    "torch.cuda:_maybe_exchange_device",
     "torch.nn:DataParallel.forward",
     "torch.nn:DataParallel.parallel_apply",
     "torch.nn:DataParallel.replicate",

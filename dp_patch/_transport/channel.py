@@ -1,5 +1,6 @@
 """How each call of one module sends its weights and gets its gradients back, whichever way the call is run."""
 
+import functools
 import weakref
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field
@@ -14,11 +15,12 @@ from dp_patch._common import options
 from dp_patch._common.call_log import CallLog
 from dp_patch._common.warnings import add_note
 from dp_patch._transport import packing
-from dp_patch._transport.copies import bytes_in, offsets_in_stock, send, send_aligned
+from dp_patch._transport.copies import BUCKET_BYTES, Send, broadcast, bytes_in, offsets_in_stock, send, send_aligned
+from dp_patch._transport.faults import transfer
 from dp_patch._transport.fingerprint import can_fingerprint
 from dp_patch._transport.held import HeldGradients
 from dp_patch._transport.kept import Kept, KeptCopies
-from dp_patch._transport.link import Route, gives_zeros_if_unused, link
+from dp_patch._transport.link import Route, are_replicas_like_stock, link
 from dp_patch._transport.reduction import Reduction
 from dp_patch._transport.schedule import Schedules
 from dp_patch._transport.streams import is_capturing
@@ -92,6 +94,7 @@ class Transport:
             self.staying.difference_update(keys)
             self.kept.forget(keys)
 
+    @transfer
     def send_parameters(self, sources: Sequence[Tensor], devices: Sequence[torch.device]) -> list[list[Tensor]]:
         """For replicas: copies of all parameters for each device after the first, aligned as stock's would be."""
         if self.kept is None or len(devices) == 1:
@@ -113,7 +116,7 @@ class Transport:
         for (stays, _), positions in groups.items():
             group, layouts = [sources[position] for position in positions], [offsets[place] for place in positions]
             self.kept.forget(list(map(id, group)))
-            rows = send_aligned(group, devices, layouts)
+            rows = send_aligned(group, devices, layouts, self._way_to_replicas())
             self.channel.log.bytes_sent += bytes_in(group) * others
             if stays:
                 self.kept.keep(group, layouts, rows)
@@ -123,18 +126,24 @@ class Transport:
         with _torch.outside_inference_mode(grad=False):
             return [list(map(Tensor.detach, row)) for row in zip(*columns, strict=True)]
 
+    @transfer
     def send_buffers(self, sources: Sequence[Tensor], devices: Sequence[torch.device]) -> list[list[Tensor]]:
-        """Copies without a graph, for each device after the first. Unlike parameters, they are always sent."""
+        """For replicas: copies without a graph, for each device after the first. They are always sent."""
         self.channel.log.bytes_sent += bytes_in(sources) * (len(devices) - 1)
-        return send(sources, devices)
+        return self._way_to_replicas()(sources, devices, BUCKET_BYTES)
+
+    def _way_to_replicas(self) -> Send:
+        if are_replicas_like_stock():
+            return broadcast
+        return functools.partial(send, may_overlap=self.overlaps)
 
     def link_parameters(self, sources: Sequence[Tensor], rows: Sequence[Sequence[Tensor]]) -> list[Sequence[Tensor]]:
         """For replicas: connect each device's copies to leaves."""
-        zeros = gives_zeros_if_unused()
+        like_stock = are_replicas_like_stock()
         is_large = len(rows) > 1 and bytes_in(sources) > packing.ONE_BUCKET_BYTES
         if not (self.overlaps and is_large and all(map(can_fingerprint, sources))):
-            return link(sources, rows, self.route, zeros_if_unused=zeros)
-        reduction = Reduction(sources, [row[0].device for row in rows], self.route, zeros_if_unused=zeros)
+            return link(sources, rows, self.route, like_stock=like_stock)
+        reduction = Reduction(sources, [row[0].device for row in rows], self.route, zeros_if_unused=like_stock)
         order: list[int] = []
         linked: list[list[Tensor]] = [[] for _ in rows]
         for columns in packing.buckets_of(tuple(map(_dtype, sources)), tuple(map(_nbytes, sources))):

@@ -13,7 +13,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from dp_patch import _torch
 from dp_patch._common import options
-from dp_patch._transport.copies import add_up, moved
+from dp_patch._transport.copies import add_up, moved, reduce_add
 from dp_patch._transport.held import HeldGradients
 from dp_patch._transport.streams import CurrentStreams, lend_to_default_stream
 
@@ -38,11 +38,12 @@ class Route:
 class _Link(_torch.OwnFunction):
     @staticmethod
     def forward(
-        ctx: Any, rows: Sequence[Sequence[Tensor]], route: Route | None, zeros_if_unused: bool, *sources: Tensor
+        ctx: Any, rows: Sequence[Sequence[Tensor]], route: Route | None, like_stock: bool, *sources: Tensor
     ) -> tuple[Tensor, ...]:
         ctx.count, ctx.route, ctx.devices = len(sources), route, [row[0].device for row in rows]
         ctx.streams, ctx.dtypes = CurrentStreams(ctx.devices), [source.dtype for source in sources]
-        ctx.set_materialize_grads(zeros_if_unused)
+        ctx.add_up = reduce_add if like_stock else add_up
+        ctx.set_materialize_grads(like_stock)
         return tuple(chain.from_iterable(rows))
 
     @staticmethod
@@ -54,7 +55,7 @@ class _Link(_torch.OwnFunction):
         if ctx.route:
             ctx.route.was_taken = True
         with ctx.streams.restored():
-            totals = sum_columns(rows, ctx.devices, nodes, ctx.route)
+            totals = sum_columns(rows, ctx.devices, nodes, ctx.route, ctx.add_up)
             return None, None, None, *hand_over(totals, ctx.dtypes, nodes, ctx.devices[0])
 
 
@@ -74,7 +75,11 @@ def hand_over(
 
 
 def sum_columns(
-    rows: Sequence[Mapping[int, Any]], devices: Sequence[torch.device], nodes: Sequence[Any], route: Route | None
+    rows: Sequence[Mapping[int, Any]],
+    devices: Sequence[torch.device],
+    nodes: Sequence[Any],
+    route: Route | None,
+    add_up: Callable[..., Sequence[Tensor]] = add_up,
 ) -> dict[int, Tensor]:
     """Add up the devices' gradients on the current streams, but for what the route holds back or has held.
 
@@ -101,15 +106,15 @@ def sum_columns(
 
 
 def link(
-    sources: Sequence[Tensor], rows: Sequence[Sequence[Tensor]], route: Route | None, *, zeros_if_unused: bool
+    sources: Sequence[Tensor], rows: Sequence[Sequence[Tensor]], route: Route | None, *, like_stock: bool = False
 ) -> list[Sequence[Tensor]]:
     """Give ``rows`` a common graph node. Each is one device's copies of ``sources``, and device 0's comes first."""
-    linked = _Link.apply(rows, route, zeros_if_unused, *sources)
+    linked = _Link.apply(rows, route, like_stock, *sources)
     return [linked[start : start + len(sources)] for start in range(0, len(linked), len(sources))]
 
 
-def gives_zeros_if_unused() -> bool:
-    """Whether all of the replicas' weights get a gradient once backward reaches any, as in stock.
+def are_replicas_like_stock() -> bool:
+    """Whether replicas use stock's collectives, and all their weights get a gradient once backward reaches any.
 
     On one device an unused weight keeps None, and so an optimizer neither decays it nor moves it by its momentum.
     """
@@ -121,7 +126,7 @@ def copy_to(tensor: Tensor, devices: Sequence[torch.device]) -> Sequence[Tensor]
     values = tensor.detach()
     copies = [values, *(moved(values, device).detach() for device in devices[1:])]
     if tensor.requires_grad and torch.is_grad_enabled():
-        return [row[0] for row in link([tensor], [[copy] for copy in copies], None, zeros_if_unused=False)]
+        return [row[0] for row in link([tensor], [[copy] for copy in copies], None)]
     return copies
 
 

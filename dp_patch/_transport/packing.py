@@ -81,6 +81,12 @@ def packing_of(tensors: Sequence[Tensor], *, aligned_for: torch.dtype | None = N
 
 
 @functools.lru_cache(maxsize=1024)
+def plain_packing(shapes: tuple[torch.Size, ...]) -> Packing:
+    """As in stock's buckets: each tensor contiguous, and no gaps."""
+    return _packing(shapes, tuple(_strides_in_order(shape, range(len(shape))) for shape in shapes), 1)
+
+
+@functools.lru_cache(maxsize=1024)
 def _packing(shapes: tuple[torch.Size, ...], strides: tuple[tuple[int, ...], ...], step: int) -> Packing:
     dense, offsets, length, is_plain = [], [], 0, True
     for shape, stride in zip(shapes, strides, strict=True):

@@ -5,7 +5,6 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from dp_patch._transport.copies import send
 from dp_patch._transport.packing import Packing
 from dp_patch._transport.streams import Loan, pass_along
 
@@ -13,7 +12,7 @@ from dp_patch._transport.streams import Loan, pass_along
 class Shipment:
     """Starts to send a packed buffer, which nobody may edit. Call it without gradients.
 
-    With ``overlaps`` it goes from each device to the next on side streams, and else by torch's broadcast.
+    With ``overlaps`` it goes from each device to the next on side streams, and else on the current ones.
     """
 
     def __init__(self, buffer: Tensor, packing: Packing, devices: Sequence[torch.device], *, overlaps: bool) -> None:
@@ -24,7 +23,9 @@ class Shipment:
             self._loans = list(map(Loan, self._buffers))
             pass_along(self._loans, adds=False)
         else:
-            self._buffers = [buffer, *(row[0] for row in send([buffer], devices))]
+            self._buffers = [buffer]
+            while missing := devices[len(self._buffers) :]:  # each device that has it sends it to one that has not
+                self._buffers += [own.to(to, copy=True) for own, to in zip(self._buffers, missing, strict=False)]
 
     def receive(self) -> list[Tensor]:
         """The buffer on each device. From here on, the streams that were current at the start may use them."""

@@ -39,21 +39,22 @@ def is_capturing(device: torch.device) -> bool:
 
 
 class CurrentStreams:
-    """This thread's current device, and its current stream on each of some devices.
+    """This thread's current stream on each of some devices, the first of which is device 0.
 
     Autograd's threads each take on the forward's stream for one device only. Code that runs there and touches the
-    other devices needs the rest.
+    other devices needs the rest. It gets device 0 as its current device, and not the caller's, which may be a GPU that
+    the program does not use: to enter one makes a context on it.
     """
 
     def __init__(self, devices: Iterable[torch.device]) -> None:
         devices = list(dict.fromkeys(devices))
         self._backend, self._api = getattr(torch, devices[0].type), _api_for(devices[0])
-        self._device = self._backend.current_device()
+        self._device = devices[0].index
         self._indices = [device.index for device in devices]
         self._streams = self._now()
 
     def __eq__(self, other: object) -> bool:
-        return type(other) is CurrentStreams and (self._device, self._streams) == (other._device, other._streams)
+        return type(other) is CurrentStreams and self._streams == other._streams
 
     def __hash__(self) -> int:
         return hash(self._streams[0])
@@ -143,29 +144,29 @@ def pass_along(chain: Sequence[Loan], *, adds: bool) -> None:
     devices = [buffer.device for buffer in buffers]
     pieces = zip(*(buffer.chunk(count) for buffer in buffers), strict=True) if count > 1 else [buffers]
     backend, api = getattr(torch, devices[0].type), _api_for(devices[0])
-    present, earlier = backend.current_device(), list(map(current_stream, devices))
+    earlier = list(map(current_stream, devices))
     lanes: dict[int, list[Any]] = {}
-    try:
-        for piece in pieces:
-            lane = next(_turns) % _LANES
-            if lane not in lanes:
-                lanes[lane] = [_side_stream(backend.Stream, device, lane) for device in devices]
-                for side, loan in zip(lanes[lane], chain, strict=True):
-                    side.wait_event(loan.ready)
-            for side in lanes[lane]:
-                api.set_stream(side)
-            for sender, receiver in itertools.pairwise(piece):
-                if adds:
-                    receiver.add_(sender.to(receiver.device))  # what `to` allocates lives and dies on the side stream
-                else:
-                    receiver.copy_(sender)
-    finally:
-        for stream in earlier:
-            api.set_stream(stream)
-        backend.set_device(present)
-        for sides in lanes.values():
-            for side, loan in zip(sides, chain, strict=True):
-                loan.note_use(side)
+    with backend.device(devices[0].index):  # setting a stream changes the current device
+        try:
+            for piece in pieces:
+                lane = next(_turns) % _LANES
+                if lane not in lanes:
+                    lanes[lane] = [_side_stream(backend.Stream, device, lane) for device in devices]
+                    for side, loan in zip(lanes[lane], chain, strict=True):
+                        side.wait_event(loan.ready)
+                for side in lanes[lane]:
+                    api.set_stream(side)
+                for sender, receiver in itertools.pairwise(piece):
+                    if adds:
+                        receiver.add_(sender.to(receiver.device))  # what `to` makes lives and dies on the side stream
+                    else:
+                        receiver.copy_(sender)
+        finally:
+            for stream in earlier:
+                api.set_stream(stream)
+            for sides in lanes.values():
+                for side, loan in zip(sides, chain, strict=True):
+                    loan.note_use(side)
 
 
 @functools.cache

@@ -7,9 +7,10 @@ import torch
 from exact_kit import assert_exact, no_sync, own_gradients, with_head
 from helpers import ROWS, WIDTH, model_with, recorded_warnings, rows
 from torch import nn
-from torch.nn.parallel import comm
 
 import dp_patch
+from dp_patch._exact import sending
+from dp_patch._transport.shipment import Shipment
 
 
 def stack(layers=6, width=128):
@@ -35,8 +36,8 @@ def test_a_step_moves_one_broadcast_and_one_reduction(simulation):
 
 
 def test_weights_go_in_buckets(simulation, monkeypatch):
-    buckets, send = [], comm.broadcast_coalesced
-    monkeypatch.setattr(comm, "broadcast_coalesced", lambda tensors, *args: buckets.append(1) or send(tensors, *args))
+    buckets = []
+    monkeypatch.setattr(sending, "Shipment", lambda *args, **kwargs: buckets.append(1) or Shipment(*args, **kwargs))
     with dp_patch.enabled(mode="exact"):
         model = nn.DataParallel(stack(64, 64))
         model(rows(8, 64))
