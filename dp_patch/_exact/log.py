@@ -127,6 +127,15 @@ class WorkLog:
             f"The most, {most:,} bytes, was {self._words_for(place)}"
         )
 
+    def words_for_fault(self, operator: object, error: str) -> tuple[str, str]:
+        """The problem and its remedy, for an operator that has raised this on the parts and not on device 0."""
+        return (
+            f"gathered the batch on one device in an exact call, {self._words_for(self._place_of(operator))}, because "
+            f"sharing that out raised {error.rstrip('.')}",
+            "The result is right, and only slower. Unless the GPUs differ in what they support, this is a fault of "
+            'dp_patch: the logger "dp_patch" has its traceback at the level DEBUG.',
+        )
+
     def _words_for(self, place: Place) -> str:
         return f"for `{place[1]}` in `{place[0] or self._title}`"
 

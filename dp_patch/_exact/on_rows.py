@@ -15,10 +15,11 @@ from dp_patch._exact import entries
 from dp_patch._exact.common_tensors import CommonTensors, PartTensors
 from dp_patch._exact.scope import CallScope, current_scope, paused
 from dp_patch._exact.twins import Twins, can_have_twins
-from dp_patch._sharded import subclasses
+from dp_patch._sharded import randomness, subclasses
 from dp_patch._sharded.gradients import rows_like
 from dp_patch._sharded.partition import Partition
 from dp_patch._sharded.scope import Scope
+from dp_patch._sharded.table import RULES
 from dp_patch._sharded.tensor import from_parts, map_operands, operands_in, parts_of, uncovered, whole_of
 
 _GET_DATA = Tensor.data.__get__  # type: ignore[attr-defined]
@@ -94,18 +95,18 @@ def _on_parts(
     common = CommonTensors(scope, partition)
     twins = None if module is None else Twins(module, scope, axis, partition, common, rows_of)
 
-    def on_part(index: int, device: torch.device) -> Any:
+    def on_part(index: int, numbers: randomness.Numbers) -> Any:
+        device = partition.places[index]
         args, kwargs = map_arguments(lambda tensor: pieces[id(tensor)].shown[index], given)
         local = function if twins is None else twins.local(function, index)
-        with getattr(torch, device.type).device(device.index), _OnDevice(scope, partition, common, index):
+        with getattr(torch, device.type).device(device.index), _OnDevice(scope, partition, common, index, numbers):
             if index or not isinstance(scope, CallScope):
                 return local(*args, **kwargs)
             result, amount = scope.log.tally(_code_of(function, module), (args, kwargs), lambda: local(*args, **kwargs))
         scope.note_work(amount * partition.total // partition.sizes[0], partition)
         return result
 
-    pending = (on_part(index, device) for index, device in enumerate(partition.places))
-    results = scope.draw(partition, pending, may_spare_device_0=True)
+    results = randomness.draw_in_users_code(partition, on_part)
     for argument in pieces.values():
         argument.write_back(name, common)
     common.write_back(name)
@@ -203,8 +204,11 @@ def _rows_joined(results: Sequence[Tensor], axis: int, partition: Partition, pie
 class _OnDevice(TorchFunctionMode):
     """Gives a part the copies of the weights that the function reaches by other ways than its arguments."""
 
-    def __init__(self, scope: Scope, partition: Partition, common: CommonTensors, index: int) -> None:
+    def __init__(
+        self, scope: Scope, partition: Partition, common: CommonTensors, index: int, numbers: randomness.Numbers
+    ) -> None:
         super().__init__()
+        self._numbers = numbers
         self._scope, self._partition, self._common, self._index = scope, partition, common, index
         self._elsewhere = None if partition.places[index] == partition.device_0 else partition.device_0
 
@@ -225,6 +229,9 @@ class _OnDevice(TorchFunctionMode):
     @_torch.hidden_from_compiler
     def _run(self, func: Any, args: Any, kwargs: Any) -> Any:
         args, kwargs = map_operands(self.local, (args, kwargs))
+        if _torch.is_seeded(func) or (func in RULES and RULES[func].is_random):
+            with self._numbers:  # another thread's function may have put its own into the generator since
+                return func(*args, **kwargs)
         result = func(*args, **kwargs)
         if func == _GET_DATA:
             self._common.note_alias(result)

@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -13,13 +13,12 @@ from dp_patch import _torch
 from dp_patch._exact import arguments
 from dp_patch._exact.copies import Copies
 from dp_patch._exact.derived import Derived
-from dp_patch._exact.log import WorkLog
+from dp_patch._exact.log import WorkLog, name_of
 from dp_patch._exact.weights import Weights
 from dp_patch._patching import Span, Trigger
 from dp_patch._sharded import dispatch, movement
 from dp_patch._sharded.filling import NewTensors
 from dp_patch._sharded.partition import Partition
-from dp_patch._sharded.randomness import Generators
 from dp_patch._sharded.scope import OUTSIDE, Made, Scope
 from dp_patch._sharded.splitting import Splitter
 from dp_patch._sharded.tensor import is_stand_in, operands_in
@@ -46,7 +45,8 @@ class CallScope(Scope):
         self.splitter, self.weights, self.log, self.moves_host_tensors = splitter, weights, log, moves_host_tensors
         self._derived = Derived(weights.by_id.keys(), splitter.devices[0])
         self.from_weights = self._derived.from_weights
-        self._copies, self._generators, self._new = Copies(), Generators(), NewTensors(splitter.devices[0])
+        self._copies = Copies()
+        self._new = NewTensors(splitter.devices[0])
         self._made: dict[Hashable, Any] = {}
         self.dispatch: Callable[..., Any] = dispatch.run  # whoever judges the call comes in between
         self.has_run_unseen_code = False
@@ -77,7 +77,6 @@ class CallScope(Scope):
                 self._made.clear()
                 self._new.clear()
                 self._derived.outdate_all()
-                self._generators.give_back()
 
     @contextlib.contextmanager
     def resumed(self, streams: CurrentStreams) -> Iterator[None]:
@@ -91,9 +90,6 @@ class CallScope(Scope):
         if not self._entries:
             self.weights.clear()
             self.log.write()
-
-    def draw(self, partition: Partition, pending: Iterable[Any], *, may_spare_device_0: bool = False) -> list[Any]:
-        return self._generators.draw(partition, pending, may_spare_device_0=may_spare_device_0)
 
     def is_weight(self, tensor: Tensor) -> bool:
         return id(tensor) in self.weights.by_id or super().is_weight(tensor)
@@ -162,6 +158,9 @@ class CallScope(Scope):
     def note_gather(self, operator: object, nbytes: int) -> None:
         self.log.add_gather(operator, nbytes)
 
+    def note_fault(self, operator: object, error: str) -> None:
+        self.obstacles.setdefault(f"fault of {name_of(operator)}", self.log.words_for_fault(operator, error))
+
     def note_transform(self) -> None:
         self.obstacles["transform"] = (
             "runs under a torch.func transform or with forward-mode derivatives, which an exact call leaves on one "
@@ -210,7 +209,7 @@ def resumption(scope: Scope, operands: Any) -> Callable[[], contextlib.AbstractC
         return functools.partial(scope.resumed, CurrentStreams(scope.splitter.devices))
     spread = [tensor._parts for tensor in operands_in(operands) if is_stand_in(tensor)]
     spread = [parts for parts in spread if parts.tensors and not parts.tensors[0].is_cpu]  # or it has left the devices
-    devices = {device for parts in spread for device in parts.partition.devices}
+    devices = [device for parts in spread for device in parts.partition.devices]
     return functools.partial(as_in_forward, CurrentStreams(devices)) if devices else contextlib.nullcontext
 
 

@@ -10,7 +10,7 @@ import logging
 import traceback
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -35,12 +35,28 @@ from dp_patch._sharded.tensor import (
     with_originals,
 )
 from dp_patch._sharded.work import Tally, may_multiply
+from dp_patch._transport.faults import is_fault_of_machine
 
 _logger = logging.getLogger("dp_patch")
 
 _SYNONYMS = {"axis": "dim", "keepdims": "keepdim"}
 _ORDINARY = frozenset({Sharded, Tensor, nn.Parameter})
 MOST_DECISIONS = 4096  # a model needs some hundred for each shape of batch
+
+
+class _Fault(NamedTuple):
+    """An error of a rule or of its plan, in words, which keep no frame alive."""
+
+    summary: str
+    traceback: str
+
+
+def _fault_of_rule(error: Exception) -> _Fault:
+    """Raise the error that is being handled, unless whole tensors on device 0 are a fair way around it."""
+    if is_fault_of_machine(error) or _torch.ends_recomputation(error):
+        raise
+    first_line = str(error).strip().partition("\n")[0]
+    return _Fault(f"{type(error).__name__}: {first_line:.300}", traceback.format_exc())
 
 
 @dataclass(slots=True)
@@ -57,7 +73,7 @@ class _Decision:
         knows_graph: the plan itself notes only the uses that a gradient can come back through.
         written, kept: the slots of the operands that it edits, and of those that it edits or views.
         terms, partition: as on :class:`Operation`.
-        fault: the traceback, if the rule has raised anything but :class:`NoRule`.
+        fault: what the rule has raised, if that was not :class:`NoRule`.
     """
 
     plan: Plan | None = None
@@ -71,7 +87,7 @@ class _Decision:
     kept: Sequence[int] = ()
     terms: int = 0
     partition: Partition | None = None
-    fault: str | None = None
+    fault: _Fault | None = None
 
 
 _decisions: dict[tuple[Any, ...], _Decision] = {}
@@ -168,8 +184,8 @@ def _decide(function: Any, rule: Rule, arguments: Any, scope: Scope, newest: int
             decision.partition, decision.knows_graph = operation.partition, type(plan) is OnParts and plan.moves_no_rows
         except NoRule as refusal:
             decision.kept = written if refusal.copies else decision.kept
-        except Exception:
-            decision.fault = traceback.format_exc()
+        except Exception as error:
+            decision.fault = _fault_of_rule(error)
     decision.terms, decision.filling = operation.terms, decision.filling or operation.filling
     decision.is_new = not written and (rule.is_blank or all(operand.is_cpu for operand in operands))
     if not (is_spread or written or decision.plan):
@@ -231,16 +247,15 @@ def _carry_out(decision: _Decision, call: Call, args: Any, kwargs: Any, spread: 
         except NoRule as refusal:
             kept = decision.written if refusal.copies else kept
         except Exception as error:
-            if call.has_started or _torch.is_out_of_memory(error) or _torch.ends_recomputation(error):
+            if call.has_started:
                 raise
-            fault = traceback.format_exc()
+            fault = _fault_of_rule(error)
     if result is _NOT_RUN:
         # If the arguments are at fault, this raises one device's error, with the shapes that the user knows.
         result, partition = _run_gathered(call, args, kwargs, kept) if spread else call.function(*args, **kwargs), None
         if fault:
-            _logger.debug(
-                "The rule for %s failed where torch does not, so the batch was gathered.\n%s", call.function, fault
-            )
+            _logger.debug("The rule for %s failed where torch does not.\n%s", call.function, fault.traceback)
+            call.scope.note_fault(call.function, fault.summary)
     if decision.written:
         _note_write([call.tensors[slot] for slot in decision.written], call.scope)
     elif outside_graph and not _needs_gradient(result):

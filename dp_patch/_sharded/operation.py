@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from dp_patch._sharded import randomness
 from dp_patch._sharded.geometry import Layout
 from dp_patch._sharded.operands import Operand
 from dp_patch._sharded.partition import Partition
@@ -14,6 +15,7 @@ from dp_patch._sharded.plans import (
     Call,
     Computed,
     Copies,
+    Draw,
     Finish,
     NoRule,
     OnHost,
@@ -221,10 +223,18 @@ class Operation:
             return Copies(operand.slot, partition, self.rule.autocasts)
         return Computed(lambda call: call.copies(call[operand], partition, self.rule.autocasts))
 
-    def on_parts(self, partition: Partition, finish: Finish) -> Plan:
+    def on_parts(self, partition: Partition, finish: Finish, draw: Draw = randomness.draw) -> Plan:
         """The plan that runs the operator with its arguments as they stand now."""
         self.partition = partition
-        return OnParts(self.function, partition, self.args, self.kwargs, finish, draws=self.draws, target=self.target)
+        return OnParts(
+            self.function,
+            partition,
+            self.args,
+            self.kwargs,
+            finish,
+            draw=draw if self.draws else None,
+            target=self.target,
+        )
 
     def assembled(self, sharing: Sharing) -> Plan:
         """:meth:`on_parts`, for an operator that returns the parts of its result, or edits those of its target."""

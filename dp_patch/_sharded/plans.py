@@ -1,14 +1,14 @@
 """Plans, which rules return, and the means with which they run on one call's tensors."""
 
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
 
-from dp_patch import _sharded
+from dp_patch import _sharded, _torch
 from dp_patch._common.values import identical
 from dp_patch._sharded import geometry, movement
 from dp_patch._sharded.operands import Operand, find, is_dense, replace
@@ -16,6 +16,7 @@ from dp_patch._sharded.partition import Partition
 from dp_patch._sharded.parts import Parts
 from dp_patch._sharded.scope import Scope
 from dp_patch._sharded.tensor import parts_of, wrap
+from dp_patch._transport.faults import transfer
 
 SUMMED = -1  # in place of an axis of the result: the operator adds up along the split, so each part gives a term
 
@@ -55,6 +56,7 @@ class Call:
         """Run another operator in the same scope, for plans that build on others."""
         return _sharded.dispatch.run(function, (), args, kwargs, self.scope)
 
+    @transfer
     def rows(self, tensor: Tensor, axis: int, partition: Partition) -> Sequence[Tensor]:
         """Each part's rows of a tensor."""
         parts = parts_of(tensor)
@@ -64,10 +66,12 @@ class Call:
             return parts.use()
         return parts.note_copies(movement.repartitioned(parts.use(), axis, parts.partition, partition))
 
+    @transfer
     def copies(self, tensor: Tensor, partition: Partition, is_cast: bool) -> Sequence[Tensor]:
         """All of a tensor for each part."""
         return partition.by_part(self.scope.copies(self._plain(tensor, partition), partition, is_cast))
 
+    @transfer
     def gathered(self, tensor: Any) -> Any:
         """A plain tensor to read in place of a spread one. Any other value is returned as it is."""
         parts = parts_of(tensor)
@@ -92,6 +96,8 @@ class Call:
 # It holds no tensor, and runs for every call whose arguments have the same description.
 Plan = Callable[[Call], Any]
 Finish = Callable[[list[Any], Call], Any]  # makes the result from those of the parts
+# Computes the parts' pending results for an operator that draws random numbers, as `randomness.draw` does.
+Draw = Callable[[Partition, Iterator[Any]], list[Any]]
 Marked = TypeVar("Marked", Plan, Finish)
 # The axis on which each result has the rows, or one axis for all. None if a row may depend on others or on its place.
 RowAxes = tuple[int, ...] | None
@@ -194,6 +200,7 @@ class Copies(PerPart):
     is_cast: bool
     is_local = True
 
+    @transfer
     def values(self, call: Call) -> Sequence[Any]:
         return self.partition.by_part(call.scope.copies(call.tensors[self.slot], self.partition, self.is_cast))
 
@@ -228,13 +235,13 @@ class OnParts:
 
     Args:
         args, kwargs: the same for all parts, except where they hold a :class:`PerPart`.
-        draws: the function draws random numbers.
+        draw: given if the function draws random numbers.
         target: the spread operand that it edits in place.
     """
 
     __slots__ = (
         "_columns",
-        "_draws",
+        "_draw",
         "_fetched",
         "_finish",
         "_function",
@@ -253,7 +260,7 @@ class OnParts:
         kwargs: Mapping[str, Any],
         finish: Finish,
         *,
-        draws: bool = False,
+        draw: Draw | None = None,
         target: Operand | None = None,
     ) -> None:
         self._function, args = _without_keywords(function, args, kwargs)
@@ -263,7 +270,10 @@ class OnParts:
         self._fetched = [(place, column.values) for place, column in columns if type(column) not in (Listed, OwnParts)]
         self.moves_no_rows = all(type(column) in (Listed, OwnParts, Copies) for _, column in columns)
         self.row_axes = row_axes_of(finish) if all(column.is_local for _, column in columns) else None
-        self._partition, self._finish, self._draws, self._target = partition, finish, draws, target
+        self._partition = partition
+        self._finish = finish
+        self._draw = draw
+        self._target = target
 
     def __call__(self, call: Call) -> Any:
         columns, tensors = self._columns.copy(), call.tensors
@@ -274,7 +284,10 @@ class OnParts:
         if self._target is not None:
             _begin_edit(call, call[self._target]._parts, columns)
         pending = map(self._function, *columns)
-        results = call.scope.draw(self._partition, pending) if self._draws else list(pending)
+        if self._draw is None:
+            results = _torch.in_turn(self._partition.places, pending)
+        else:
+            results = self._draw(self._partition, pending)
         first = results[0]
         for _, slot in self._own:
             parts = tensors[slot]._parts

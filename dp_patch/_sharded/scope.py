@@ -1,13 +1,12 @@
 """What operators on spread tensors need from their surroundings."""
 
-from collections.abc import Callable, Container, Hashable, Iterable, Sequence
+from collections.abc import Callable, Container, Hashable, Sequence
 from typing import Any, TypeVar
 
 from torch import Tensor, nn
 
 from dp_patch._sharded import movement
 from dp_patch._sharded.partition import Partition
-from dp_patch._sharded.randomness import Generators
 from dp_patch._sharded.splitting import Splitter
 from dp_patch._transport.link import copy_to
 
@@ -29,14 +28,6 @@ class Scope:
     splitter: Splitter | None = None
     from_weights: Container[int] = frozenset()
     moves_host_tensors = False
-
-    def draw(self, partition: Partition, pending: Iterable[Any], *, may_spare_device_0: bool = False) -> list[Any]:
-        """Compute the pending results of the parts so that no two draw the same numbers."""
-        generators = Generators()
-        try:
-            return generators.draw(partition, pending, may_spare_device_0=may_spare_device_0)
-        finally:
-            generators.give_back()
 
     def is_weight(self, tensor: Tensor) -> bool:
         return isinstance(tensor, nn.Parameter)
@@ -89,6 +80,9 @@ class Scope:
 
     def note_gather(self, operator: object, nbytes: int) -> None:
         pass
+
+    def note_fault(self, operator: object, error: str) -> None:
+        """Take note that an operator ran on device 0, because it has raised this on the parts."""
 
     def note_transform(self) -> None:
         """Take note that an operator ran under a ``torch.func`` transform, or with forward-mode derivatives."""

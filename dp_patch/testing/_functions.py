@@ -48,14 +48,18 @@ class FunctionMode(TorchFunctionMode):
             kwargs = {**kwargs, "pin_memory": False}
         if (device := _requested_device(machine, func, kwargs)) is not None:
             return _create(machine, device, func, args, {**kwargs, "device": "cpu"})
-        if torch.is_autocast_enabled():
-            args, kwargs = _autocast.cast_arguments(machine.memory, func, args, kwargs)
-        if func in _ARITHMETIC and torch.is_grad_enabled():
-            args = _with_scalars_moved(machine, func, args)
-        result = func(*args, **kwargs)
-        if isinstance(result, (Tensor, tuple, list)):
-            _decide(machine, result, args)
-        return result
+        return _run(machine, func, args, kwargs)
+
+
+def _run(machine: Machine, func: _Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    if torch.is_autocast_enabled():
+        args, kwargs = _autocast.cast_arguments(machine.memory, func, args, kwargs)
+    if func in _ARITHMETIC and torch.is_grad_enabled():
+        args = _with_scalars_moved(machine, func, args)
+    result = func(*args, **kwargs)
+    if isinstance(result, (Tensor, tuple, list)):
+        _decide(machine, result, args)
+    return result
 
 
 def _requested_device(machine: Machine, func: _Function, kwargs: dict[str, Any]) -> int | None:
@@ -265,6 +269,17 @@ def _pin_memory(machine: Machine, func: _Function, tensor: Tensor, device: Any =
     if machine.memory.device_of(tensor) != HOST:
         raise RuntimeError("cannot pin a CUDA tensor: only dense CPU tensors can be pinned")
     return tensor.clone()
+
+
+@_handles(torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu)
+def _recurrent(machine: Machine, func: _Function, /, *args: Any, **kwargs: Any) -> Any:
+    """cuDNN takes only a contiguous state. That follows the steps, and the batch sizes if those are packed."""
+    state = args[2] if isinstance(args[3], (list, tuple)) else args[1]
+    if torch.backends.cudnn.enabled and machine.memory.device_of(args[0]) != HOST:
+        for name, tensor in zip(("hx", "cx"), tensors_in(state), strict=False):
+            if not tensor.is_contiguous():
+                raise RuntimeError(f"rnn: {name} is not contiguous")
+    return _run(machine, func, args, kwargs)
 
 
 @_handles(torch._pack_padded_sequence, torch._pad_packed_sequence)

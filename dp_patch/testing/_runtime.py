@@ -69,6 +69,11 @@ def _install_guards(patches: Patches, machine: Machine, activate: Callable[[], A
         if not (isinstance(device, int) and device < 0):
             machine.thread.device = machine.index(device)
 
+    def exchange_device(index: int) -> int:
+        earlier = machine.thread.device
+        set_device(index)
+        return earlier
+
     def enter(guard: Any) -> None:
         with ExitStack() as stack:
             stack.enter_context(machine.selecting(-1 if guard.idx is None else guard.idx))
@@ -80,6 +85,8 @@ def _install_guards(patches: Patches, machine: Machine, activate: Callable[[], A
 
     patches.replace(torch.cuda, "current_device", machine.index)
     patches.replace(torch.cuda, "set_device", set_device)
+    patches.replace(torch.cuda, "_exchange_device", exchange_device)
+    patches.replace(torch.cuda, "_maybe_exchange_device", exchange_device)
     for suffix in ("index", "idx"):
         patches.replace(_accelerator, f"current_device_{suffix}", machine.index)
         patches.replace(_accelerator, f"set_device_{suffix}", set_device)

@@ -17,6 +17,21 @@ def _devices():
         yield
 
 
+@pytest.mark.parametrize("kind", [nn.LSTM, nn.GRU, nn.RNN])
+@pytest.mark.parametrize("is_packed", [False, True])
+def test_an_rnn_refuses_a_state_that_is_not_contiguous_as_cudnn_does(kind, is_packed):
+    def run(device):
+        steps, state = torch.ones(5, 2, 3, device=device), torch.ones(2, 4, 3, device=device)[:, :2]
+        given = nn.utils.rnn.pack_padded_sequence(steps, [5, 5]) if is_packed else steps
+        return kind(3, 3, num_layers=2).to(device)(given, (state, state) if kind is nn.LSTM else state)
+
+    run("cpu")
+    with pytest.raises(RuntimeError, match="hx is not contiguous"):
+        run("cuda:1")
+    with torch.backends.cudnn.flags(enabled=False):
+        run("cuda:1")
+
+
 def copy_into(x):
     return torch.zeros(2, device=1).copy_(x)
 

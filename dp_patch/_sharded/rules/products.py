@@ -1,5 +1,6 @@
 """Matrix products and embeddings. These are where a plain tensor is first split."""
 
+import bisect
 import dataclasses
 import itertools
 import math
@@ -8,10 +9,11 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from dp_patch import _torch
 from dp_patch._sharded.operation import EVERYWHERE, Axes, Key, Operation
-from dp_patch._sharded.plans import SUMMED, Call, Computed, Listed, NoRule, Plan
+from dp_patch._sharded.plans import SUMMED, Assemble, Call, Listed, NoRule, OnParts, Plan
 from dp_patch._sharded.table import all_but, broadcast, dims_of, leading, ndim_of, rule
 from dp_patch._sharded.tensor import whole_of
 
@@ -99,20 +101,42 @@ def grouped_product(operation: Operation) -> Plan:
     if any(width * rows.dtype.itemsize % 16 for width in experts.shape[1:]):
         raise NoRule
     function = operation.function
+    options = {} if operation.get("out_dtype") is None else {"out_dtype": operation.get("out_dtype")}
+
+    def product(part: Tensor, matrices: Tensor, part_ends: Tensor | None) -> Tensor:
+        if not len(matrices):  # its rows lie past the last group. These zeros have a history, like the other parts.
+            return (part[:, :0] @ matrices.sum(0)[:0]).to(options.get("out_dtype", part.dtype))
+        return function(part.contiguous(), matrices, part_ends, **options)  # type: ignore[no-any-return]
+
     if ends is None:
         sharing = operation.align({0: (0, 1, None), 1: (0, None, None)})
-    else:
-        sharing = operation.align({0: (0, None), 1: EVERYWHERE})
-        partition, copies = sharing.partition, operation.copies(ends, sharing.partition)
+        operation.function = product
+        operation.args = [operation.get(0), operation.get(1), None]
+        operation.kwargs = {}
+        return operation.assembled(sharing)
+    if ends.shape != experts.shape[:1]:
+        raise NoRule
+    sharing = operation.align({0: (0, None), 1: EVERYWHERE})
+    partition = operation.partition = sharing.partition
+    copies_of_ends = operation.copies(ends, partition)
 
-        def local_ends(call: Call) -> list[torch.Tensor]:
-            spans = zip(copies.values(call), partition.starts, partition.sizes, strict=True)
-            return [(copy - start).clamp_(0, size) for copy, start, size in spans]
+    def plan(call: Call) -> Any:
+        """Each part gets only the experts from its first row's to its last row's. Finding those takes a sync.
 
-        operation.set("offs", Computed(local_ends))
-    if operation.args:
-        operation.function = lambda part, *args, **kwargs: function(part.contiguous(), *args, **kwargs)
-    return operation.assembled(sharing)
+        The others would be empty groups, for which some GPUs' kernels hang, or leave rubbish in the gradient.
+        """
+        bounds = call.gathered(call[ends]).tolist()
+        copies = zip(operation.get(1).values(call), copies_of_ends.values(call), strict=True)
+        matrices, part_ends = [], []
+        for (all_matrices, all_ends), start, size in zip(copies, partition.starts, partition.sizes, strict=True):
+            first = bisect.bisect_right(bounds, start)
+            last = bisect.bisect_left(bounds, min(start + size, bounds[-1]))
+            matrices.append(all_matrices[first : last + 1])
+            part_ends.append((all_ends[first : last + 1] - start).clamp_(max=size))
+        args = [operation.get(0), Listed(matrices), Listed(part_ends)]
+        return OnParts(product, partition, args, {}, Assemble(*sharing))(call)
+
+    return plan
 
 
 def _contraction(operation: Operation, left_dims: Any, right_dims: Any) -> Plan:

@@ -15,7 +15,7 @@ import torch
 import torch.nn.functional as F
 from torch import Generator, Tensor
 
-from dp_patch._sharded import geometry, movement
+from dp_patch._sharded import geometry, movement, randomness
 from dp_patch._sharded.operands import Operand, replace
 from dp_patch._sharded.operation import Operation
 from dp_patch._sharded.plans import (
@@ -119,14 +119,16 @@ def _by_mask(operation: Operation, rate: float) -> Plan:
     """For rows that lie along another axis than the draws. The mask has less to move, and no gradient."""
     tensor, multiply = operation.get(0), Tensor.mul_ if operation.target else Tensor.mul
     layout, (axis, partition) = tensor.layout, operation.choose([(tensor, all_but(tensor.ndim))])
+    # On a GPU the two are different kernels, which make other masks of the same numbers.
+    dropout = torch.dropout_ if operation.target else torch.dropout
 
     def kept(size: int, device: torch.device) -> Tensor:
         ones = torch.ones(geometry.with_length(layout.shape, axis, size), dtype=layout.dtype, device=device)
-        return torch.dropout(ones, rate, True).bool()
+        return dropout(ones, rate, True).bool()
 
     def plan(call: Call) -> Any:
         call.has_started = True
-        masks = call.scope.draw(partition, map(kept, partition.sizes, partition.places))
+        masks = randomness.draw(partition, map(kept, partition.sizes, partition.places))
         rows = movement.along_other_axis(masks, axis, layout.axis, layout.partition)
         masked = call.dispatch(multiply, call[tensor], from_parts(rows, layout.axis, layout.partition))
         return call.dispatch(Tensor.mul_, masked, 1 / (1 - rate))

@@ -1,15 +1,16 @@
 """Recurrent layers and cells, which torch hands over as single functions."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from dp_patch._sharded import randomness
 from dp_patch._sharded.operands import Operand, find, replace
 from dp_patch._sharded.operation import Operation
-from dp_patch._sharded.partition import Partition
 from dp_patch._sharded.plans import (
     Assemble,
     Call,
@@ -60,17 +61,17 @@ def _layers(operation: Operation) -> Plan:
     )
 
     def finish(results: list[Any], call: Call) -> Any:
-        _count_as_drawn(operation, sharing.partition)
         outputs, *states = zip(*results, strict=True)
         return Assemble(*sharing)(outputs, call), *(Assemble(*by_sample)(parts, call) for parts in states)
 
-    return operation.on_parts(sharing.partition, row_by_row(finish, (axis, 1, 1)))
+    operation.function = functools.partial(_with_contiguous_state, operation.function)
+    return operation.on_parts(sharing.partition, row_by_row(finish, (axis, 1, 1)), randomness.draw_in_rnn)
 
 
-def _count_as_drawn(operation: Operation, partition: Partition) -> None:
-    """cuDNN keeps a dropout state of its own, and mostly leaves device 0's generator where it was."""
-    if operation.draws:
-        randomness.advance(partition.device_0)
+def _with_contiguous_state(function: Any, steps: Tensor, state: Any, *others: Any) -> Any:
+    """cuDNN refuses any other. A part of a state is none if there are several layers or directions."""
+    packed = state.contiguous() if isinstance(state, Tensor) else [own.contiguous() for own in state]
+    return function(steps, packed, *others)
 
 
 def _note_work(operation: Operation, state: Any, weights: Sequence[Operand], draws: Any, bidirectional: bool) -> None:
@@ -101,7 +102,6 @@ def _packed(operation: Operation) -> Plan:
             return Listed([whole[:, way::ways].contiguous().to(device) for way, device in enumerate(places)])
 
         def finish(results: list[Any], call: Call) -> Any:
-            _count_as_drawn(operation, partition)
             outputs, *finals = ([part.to(device_0) for part in parts] for parts in zip(*results, strict=True))
             samples = torch.cat([torch.arange(way, partition.total, ways, device="cpu") for way in range(ways)])
             return torch.cat(outputs)[torch.cat(rows).argsort()], *(
@@ -115,6 +115,7 @@ def _packed(operation: Operation) -> Plan:
             copies,
             *options,
         ]
-        return OnParts(call.function, partition, args, {}, finish, draws=operation.draws)(call)
+        draw = randomness.draw_in_rnn if operation.draws else None
+        return OnParts(call.function, partition, args, {}, finish, draw=draw)(call)
 
     return plan

@@ -99,7 +99,8 @@ def _mean(operation: Operation, dims: tuple[int, ...]) -> Plan:
 
 def moments(tensors: Sequence[Tensor], partition: Partition, dims: Sequence[int]) -> tuple[Tensor, Tensor]:
     """The biased variance and the mean over axes that include the split one, on device 0, with those axes kept."""
-    pairs = [torch.stack(torch.var_mean(widened(part), list(dims), correction=0, keepdim=True)) for part in tensors]
+    pending = (torch.stack(torch.var_mean(widened(part), list(dims), correction=0, keepdim=True)) for part in tensors)
+    pairs = _torch.in_turn(partition.places, pending)
     variances, means = movement.stacked(pairs, partition.device_0).unbind(1)
     # From the first part's, so that equal means give exactly that mean, and a constant has no variance at all.
     first = means[0].detach().nan_to_num(0, 0, 0)
@@ -174,10 +175,8 @@ def _norm(operation: Operation, dims: tuple[int, ...]) -> Plan:
         args, kwargs = replace((operation.args, operation.kwargs), Operand, lambda _: parts[0].detach())
         dtype = call.function(*args, **kwargs).dtype  # and torch's errors
         terms = [widened(part) if part.is_complex() else widened(part.to(dtype)) for part in parts]
-        powers = [
-            (term if order == 2 and not term.is_complex() else term.abs()).pow(order).sum(dims, keepdim)
-            for term in terms
-        ]
+        bases = (term if order == 2 and not term.is_complex() else term.abs() for term in terms)
+        powers = _torch.in_turn(partition.places, (base.pow(order).sum(dims, keepdim) for base in bases))
         return _Root.apply(movement.stacked(powers, partition.device_0).sum(0), order, dtype)
 
     return plan
