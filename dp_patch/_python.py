@@ -7,7 +7,7 @@ import os
 import sys
 import threading
 import weakref
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from types import FrameType, FunctionType, ModuleType
 from typing import Any
 
@@ -122,6 +122,16 @@ def fork_safe_lock() -> "threading.RLock":
     """A reentrant lock that a forked child finds free, unless it was the forking thread that held it."""
     _locks.add(lock := threading.RLock())
     return lock
+
+
+_locks_by_key: weakref.WeakValueDictionary[Hashable, Any] = weakref.WeakValueDictionary()
+_finding_lock = fork_safe_lock()
+
+
+def lock_for(*key: Hashable) -> "threading.RLock":
+    """The lock that all threads get who ask with this key. It lasts while one of them has it."""
+    with _finding_lock:
+        return _locks_by_key.get(key) or _locks_by_key.setdefault(key, fork_safe_lock())  # type: ignore[no-any-return]
 
 
 def _free_locks_of_lost_threads() -> None:

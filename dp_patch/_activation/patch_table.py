@@ -198,6 +198,7 @@ TABLE = (
     Patch(When.FIRST_CALL, "torch.utils:swap_tensors", entries.swap_tensors),
     Patch(When.FIRST_CALL, _torch.BACKWARD_ENTRY, native.check_backward),
     Patch(When.FIRST_EXACT_CALL, _torch.BACKWARD_ENTRY, backward.on_one_thread_if_partial),
+    Patch(When.FIRST_EXACT_CALL, _torch.OPERATOR_COMPILATION, entries.compile_operator, _divert),
     Patch(When.FIRST_EXACT_CALL, _torch.BACKWARD_ENTRY, signs.before_backward),
     # TorchScript compiles a layer's forward from its source and its globals, and fails on ours.
     Patch(When.INSIDE_EXACT_CALL, "torch.nn:TransformerEncoder.forward", encoders.forward),

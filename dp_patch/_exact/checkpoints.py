@@ -14,11 +14,8 @@ import torch
 from dp_patch import _python, _torch
 from dp_patch._exact.scope import CallScope, as_in_forward, current_scope, resumption
 from dp_patch._sharded import parts
-from dp_patch._sharded.tensor import all_spread, is_stand_in, live
+from dp_patch._sharded.tensor import devices_in_use, is_stand_in, live
 from dp_patch._transport.streams import CurrentStreams
-
-# Each device's backward thread asks for the same recomputation, and that borrows the generators.
-_recomputing = _python.fork_safe_lock()
 
 
 def make_hooks(wrapped: Callable[..., None], hooks: Any, frame: Any, /, *args: Any, **kwargs: Any) -> None:
@@ -31,8 +28,10 @@ def make_hooks(wrapped: Callable[..., None], hooks: Any, frame: Any, /, *args: A
     scope = current_scope()
     if isinstance(scope, CallScope):
         unpack.serve_several_devices(resumption(scope, ()))
-    elif live or not _torch.CAN_MAP_UNPACK_HOOKS:
-        unpack.serve_several_devices(resumption(scope, all_spread()))
+    elif live and devices_in_use:  # its function may reach any of them
+        unpack.serve_several_devices(functools.partial(as_in_forward, CurrentStreams(devices_in_use.copy())))
+    elif not _torch.CAN_MAP_UNPACK_HOOKS:
+        unpack.serve_several_devices(contextlib.nullcontext)
 
 
 def join_open_checkpoints(devices: Sequence[torch.device]) -> None:
@@ -54,6 +53,7 @@ class _Unpack:
     def __init__(self, unpack: Callable[[Any], Any], frame: Any) -> None:
         self._unpack, self._frame, self._began_at = unpack, frame, parts.now()
         self._takes_turns = False
+        self._made_in_backward = _torch.current_backward()
 
     def serve_several_devices(self, surroundings: Callable[[], Any]) -> None:
         """Make the devices' backward threads take turns, and recompute inside ``surroundings``."""
@@ -62,7 +62,14 @@ class _Unpack:
             frame.recompute_fn = functools.partial(_recompute, frame.recompute_fn, surroundings, self._began_at)
 
     def __call__(self, packed: Any) -> Any:
-        with _recomputing if self._takes_turns else contextlib.nullcontext():
+        backward = _torch.current_backward()
+        if not self._takes_turns or backward < 0:
+            return self._unpack(packed)
+        if self._made_in_backward >= 0:  # by a reentrant checkpoint, whose own backward is a piece of that one
+            backward = self._made_in_backward
+        # One device would run this backward on one thread. Here each device's asks for the same recomputation, or
+        # for that of another branch, and each of those borrows the generators. No other backward waits for them.
+        with _python.lock_for("backward", backward):
             return self._unpack(packed)
 
 

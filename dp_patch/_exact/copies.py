@@ -31,23 +31,24 @@ class _Saved:
     def __init__(
         self, tensor: Tensor, copies: Sequence[Tensor], axis: int | None, on_death: Callable[..., Any]
     ) -> None:
-        self._geometry = tensor.shape, tensor.stride(), tensor.storage_offset()
-        self._version, self._axis = _torch.version(tensor), axis
+        self._tensor = tensor.detach()
+        self._version = _torch.version(tensor)
+        self._axis = axis
         self._sizes = [] if axis is None else [copy.shape[axis] for copy in copies]
         self._copies = [weakref.ref(copies[0], on_death), *map(weakref.ref, copies[1:])]
 
     def follow_hidden_edit(self) -> None:
-        """Repeat on the other devices an edit that went past the version counter.
+        """Repeat on the copies an edit that went past the version counter.
 
         On one device, backward would compute with the new values.
         """
-        first, *others = (reference() for reference in self._copies)
-        if first is None or _torch.version(first) != self._version:
+        whole = self._tensor
+        if _torch.version(whole) != self._version:
             return
-        whole = first.detach().as_strided(*self._geometry)
         rows = [whole] * len(self._copies) if self._axis is None else whole.split_with_sizes(self._sizes, self._axis)
-        for copy, edited in zip(others, rows[1:], strict=True):
-            if copy is not None and copy.device != edited.device:
+        for reference, edited in zip(self._copies, rows, strict=True):
+            copy = reference()
+            if copy is not None and _torch.storage_key(copy) != _torch.storage_key(whole):
                 without_repeats(copy.data).copy_(without_repeats(edited))
 
 
@@ -77,10 +78,13 @@ class Copies:
         way = destination, view, with_graph, torch.is_inference_mode_enabled()
         if way not in known.made:
             with _torch.outside_selective_checkpoints():
-                made = known.made[way] = make()
-            if torch.is_grad_enabled() and _torch.storage_key(made[0]) == known.storage:
-                saved, token = self._saved.setdefault(known.storage, {}), object()
-                saved[token] = _Saved(tensor, made, axis, functools.partial(saved.pop, token))
+                made = make()
+                if torch.is_grad_enabled() and _torch.storage_key(made[0]) == known.storage:
+                    if axis is not None and tensor.ndim > 2:
+                        made = [_apart_if_one_row(part, axis, tensor) for part in made]
+                    saved, token = self._saved.setdefault(known.storage, {}), object()
+                    saved[token] = _Saved(tensor, made, axis, functools.partial(saved.pop, token))
+            known.made[way] = made
         return known.made[way]
 
     def note_write(self, storage: int | None, tensor_id: int) -> None:
@@ -104,6 +108,13 @@ class Copies:
             others.discard(key)
             if not others:
                 self._by_storage.pop(known.storage, None)
+
+
+def _apart_if_one_row(part: Tensor, axis: int, whole: Tensor) -> Tensor:
+    """A product saves a reshaped copy of a batch, which may then be edited. Of one row it would save a view."""
+    if part.shape[axis] == 1 and part.device == whole.device and 0 not in part.stride():
+        return part.clone()
+    return part
 
 
 def _owner_of(tensor: Tensor) -> Tensor:

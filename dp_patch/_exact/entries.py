@@ -1,8 +1,9 @@
 """The ways out of Python that pass by ``__torch_function__``: TorchScript, ``torch.func``, the compiler, and more."""
 
+import contextvars
 import functools
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from torch import Tensor
@@ -12,7 +13,20 @@ from dp_patch._common.arguments import map_arguments, tensors_among
 from dp_patch._exact.scope import CallScope, current_mode, current_scope, paused
 from dp_patch._sharded import native
 from dp_patch._sharded.dispatch import make_whole
-from dp_patch._sharded.tensor import StandIn, has_stand_in, is_stand_in, live, operands_in, parts_of, whole_of
+from dp_patch._sharded.scope import OUTSIDE
+from dp_patch._sharded.tensor import (
+    StandIn,
+    has_stand_in,
+    is_stand_in,
+    live,
+    operands_in,
+    parts_of,
+    whole_of,
+    whole_with_attributes,
+)
+
+# The compiler takes this thread's modes away, and with them the way to its call.
+_compiling_in = contextvars.ContextVar("dp_patch_compiling_in", default=OUTSIDE)
 
 
 def run_whole(operator: object, function: Callable[..., Any], args: Any, kwargs: Any, *, code: object = None) -> Any:
@@ -78,8 +92,30 @@ def enter_transform(wrapped: Callable[..., Any], tensor: Any, /, *args: Any, **k
 def build_compiler_input(wrapped: Callable[..., Any], builder: Any, value: Any) -> Any:
     """Let compiled code take the whole tensor for a spread one, on every run and however it comes by it."""
     if is_stand_in(value):
-        return _torch.build_input_from(builder, value, StandIn.attribute_for_compiler())
+        return _torch.build_input_from(builder, value, _attribute_for_compiler())
     return wrapped(builder, value)
+
+
+@functools.cache
+def _attribute_for_compiler() -> str:
+    """The name under which compiled code finds the whole tensor. It is added once the compiler is loaded."""
+    StandIn._compiler_input = property(_torch.never_compiled(_whole_for_compiler))  # type: ignore[attr-defined]
+    return "_compiler_input"
+
+
+def _whole_for_compiler(tensor: StandIn) -> Tensor:
+    make_whole(tensor, "compiled code", _compiling_in.get())
+    return whole_with_attributes(tensor)
+
+
+def compile_operator(wrapped: Callable[[], Iterator[None]], /) -> Iterator[None]:
+    """``torch.cond`` and its kin need the compiler, which finds the tensors that their functions close over."""
+    token = _compiling_in.set(current_scope())
+    try:
+        with paused():
+            yield from wrapped()
+    finally:
+        _compiling_in.reset(token)
 
 
 def switch_compiler(wrapped: Callable[..., Any], callback: Any, /, *args: Any) -> Any:

@@ -21,7 +21,7 @@ from dp_patch._sharded.filling import NewTensors
 from dp_patch._sharded.partition import Partition
 from dp_patch._sharded.scope import OUTSIDE, Made, Scope
 from dp_patch._sharded.splitting import Splitter
-from dp_patch._sharded.tensor import is_stand_in, operands_in
+from dp_patch._sharded.tensor import devices_in_use, is_stand_in, operands_in
 from dp_patch._transport.link import copy_to
 from dp_patch._transport.streams import CurrentStreams
 
@@ -57,6 +57,7 @@ class CallScope(Scope):
     def active(self) -> Iterator[None]:
         """Run this thread's operators in the call, with device 0 as the current one."""
         device_0, mode = self.splitter.devices[0], ExactMode(self)
+        devices_in_use.update(self.splitter.devices)
         self._entries.append(None)
         try:
             inside_exact_call.hold(mode)
@@ -131,6 +132,9 @@ class CallScope(Scope):
     def note_unknown(self, tensors: Sequence[Tensor]) -> None:
         self._new.forget(tensors)
         self.note_write(tensors)
+
+    def note_opaque(self, classes: set[type]) -> None:
+        self.opaque |= classes
 
     def note_watched(self, tensor: Tensor) -> None:
         self._derived.note_watched(tensor)

@@ -30,9 +30,8 @@ from dp_patch._common.values import (
     shallow_copy,
 )
 from dp_patch._common.walk import Budget, TooLarge
+from dp_patch._replicas.running import current_replica
 
-# The compiler traces by patching torch for the whole process, so compiled replicas take turns.
-_compiled_turn = _python.fork_safe_lock()
 # What holds one of these runs the training, and must see every replica's calls, even if it holds the model too.
 _TRAINING = (torch.optim.Optimizer, _torch.DataParallel, torch.utils.data.DataLoader)
 _LONG = 64
@@ -74,8 +73,13 @@ def _make_function(original: FunctionType, parts: Sequence[Any]) -> Callable[...
 
 
 def _taking_turns(function: Callable[..., Any]) -> Callable[..., Any]:
+    """The compiler traces by patching torch for the whole process, so the compiled replicas of a model take turns."""
+
     def call(*args: Any, **kwargs: Any) -> Any:
-        with _compiled_turn:
+        running = current_replica()
+        if running is None:
+            return function(*args, **kwargs)
+        with _python.lock_for("compiled", id(running.sources[0])):
             return function(*args, **kwargs)
 
     call.__wrapped__ = function  # type: ignore[attr-defined]

@@ -4,15 +4,17 @@ import functools
 import threading
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
-from dp_patch._replicas.replica import Changes, Replica
 from dp_patch._replicas.state.batch import Batch
 from dp_patch._replicas.tables import Table
+
+if TYPE_CHECKING:  # a replica's translated functions ask which one is running
+    from dp_patch._replicas.replica import Changes, Replica
 
 # Gets the payloads of each replica, in device order.
 Handler = Callable[[list[list[Any]], Batch], object]
@@ -31,7 +33,7 @@ class RunningReplica:
     rank: int
     device: torch.device
     batch: Batch
-    replica: Replica
+    replica: "Replica"
     sources: Sequence[nn.Module]
     source_hook_tables: Sequence[Table]
     thread: int = 0
@@ -45,7 +47,7 @@ class RunningReplica:
         return {id(table): place for place, table in enumerate(self.source_hook_tables)}
 
     @functools.cached_property
-    def changes(self) -> Changes:
+    def changes(self) -> "Changes":
         """What the forward has written. Ask once it has returned."""
         return self.replica.changes()
 

@@ -316,6 +316,7 @@ def _needs_gradient(result: Any) -> bool:
 
 
 def run_unknown(function: Any, args: Sequence[Any], kwargs: dict[str, Any], scope: Scope) -> Any:
+    native.check_edit_of_shape(function, args)
     plain_args, plain_kwargs = map_operands(lambda tensor: make_whole(tensor, function, scope), (args, kwargs))
     operands = operands_in((plain_args, plain_kwargs))
     is_counted = scope.splitter and function not in HANDLERS and may_multiply(function, operands)
@@ -339,8 +340,9 @@ def make_whole(tensor: Any, operator: object, scope: Scope) -> Any:
 
 
 def _plain_if_whole(tensor: Tensor) -> Tensor:
-    whole = tensor._parts.whole if type(tensor) is Sharded else None
-    return tensor if whole is None else whole
+    if type(tensor) is Sharded and tensor._parts.whole is not None:
+        return whole_of(tensor)  # type: ignore[no-any-return]
+    return tensor
 
 
 def _as_given(result: Any, arguments: Any) -> Any:

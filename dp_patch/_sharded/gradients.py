@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from dp_patch import _torch
-from dp_patch._sharded import movement
+from dp_patch._sharded import movement, native
 from dp_patch._sharded.dispatch import make_whole, run_unknown
 from dp_patch._sharded.partition import Partition
 from dp_patch._sharded.parts import Parts
@@ -179,7 +179,7 @@ def _get_grad(scope: Scope, tensor: Sharded) -> Tensor | None:
         return parts.grad if parts.grad is not None else ends.tensors[0].grad  # with torch's warning
     new = _total([end.grad for end in ends.tensors], len(ends.parts), parts.axis, parts.partition)
     if new is not None:
-        _set_grad(scope, tensor, new if parts.grad is None else parts.grad + new)
+        _keep_grad(parts, new if parts.grad is None else parts.grad + new)
     return parts.grad
 
 
@@ -187,9 +187,13 @@ def _get_grad(scope: Scope, tensor: Sharded) -> Tensor | None:
 def _set_grad(scope: Scope, tensor: Sharded, gradient: Tensor | None) -> None:
     if gradient is not None and (gradient.shape, gradient.dtype) != (tensor.shape, tensor.dtype):
         whole_of(tensor).grad = whole_of(gradient)  # for torch's error
-    for end in _Ends.of(tensor._parts).tensors:
+    _keep_grad(tensor._parts, gradient)
+
+
+def _keep_grad(parts: Parts, gradient: Tensor | None) -> None:
+    for end in _Ends.of(parts).tensors:
         end.grad = None
-    tensor._parts.grad = gradient
+    parts.grad = gradient
 
 
 @_handles(Tensor.register_hook)
@@ -202,14 +206,30 @@ def _register_hook(scope: Scope, tensor: Sharded, hook: Callable[[Tensor], Any])
     for part in ends.parts:
         _ = part.grad_fn  # which renews an edited view's node. If `register_hook` has to do that, torch crashes.
     late = _LateHook(hook, len(ends.tensors), len(ends.parts), parts.axis, parts.partition)
-    return _Handles([end.register_hook(functools.partial(late.receive, i)) for i, end in enumerate(ends.tensors)])
+    # The whole's own gradient comes to the parts too, unless it is a view.
+    on_whole = functools.partial(late.receive_whole, list(map(_torch.edge_of, ends.parts)), not ends.whole)
+    handles = [whole.register_hook(on_whole)]
+    handles += [end.register_hook(functools.partial(late.receive, i)) for i, end in enumerate(ends.tensors)]
+    return _Handles(handles)
+
+
+@_handles(Tensor.register_post_accumulate_grad_hook)
+def _register_accumulation_hook(scope: Scope, tensor: Sharded, hook: Callable[[Tensor], None]) -> Any:
+    whole = make_whole(tensor, Tensor.register_post_accumulate_grad_hook, scope)
+    if _is_leaf(scope, tensor) and not whole.is_leaf:
+        raise RuntimeError(
+            "dp_patch: this tensor was used while its rows lay on several devices, and each of those adds up its own "
+            "part of the gradient. Call register_post_accumulate_grad_hook() before the tensor's first use."
+        )
+    return whole.register_post_accumulate_grad_hook(hook)
 
 
 class _LateHook:
     """A hook on a tensor that has been used already.
 
-    Those uses lead to the parts, and no node sees all their gradients at once. So the hook is called when the last
-    has arrived. The others have moved on by then, and it can only look.
+    Those uses lead to the parts. If the backward passes none of them, as after ``x.clone().detach()``, the whole has
+    all of the gradient, and the hook runs there. Otherwise no node sees all of it at once, so the hook is called when
+    the last piece has arrived. The others have moved on by then, and it can only look.
     """
 
     def __init__(self, hook: Callable[[Tensor], Any], ends: int, parts: int, axis: int, partition: Partition) -> None:
@@ -218,16 +238,29 @@ class _LateHook:
         # By backward pass. Its callback keeps the entry alive, so that a pass that fails leaves nothing.
         self._arrived: weakref.WeakValueDictionary[int, _Arrivals] = weakref.WeakValueDictionary()
 
+    def receive_whole(self, edges_of_parts: Sequence[Any], from_whole: int, gradient: Tensor | None) -> Any:
+        if gradient is None or any(native.gradients_due_at(edge) > from_whole for edge in edges_of_parts):
+            return None
+        self._arrivals().has_run = True
+        return self._hook(gradient)
+
     def receive(self, index: int, gradient: Tensor | None) -> None:
+        arrived = self._arrivals()
+        if arrived.has_run:
+            return
+        with self._lock:
+            arrived[index] = gradient
+            is_last = len(arrived) == self._ends
+        if is_last:
+            self._call(arrived)
+
+    def _arrivals(self) -> "_Arrivals":
         with self._lock:
             arrived = self._arrived.get(backward := _torch.current_backward())
             if arrived is None:
                 arrived = self._arrived[backward] = _Arrivals()
                 _torch.after_backward(functools.partial(self._call, arrived))  # in case some never get one
-            arrived[index] = gradient
-            is_last = len(arrived) == self._ends
-        if is_last:
-            self._call(arrived)
+        return arrived
 
     def _call(self, arrived: "_Arrivals") -> None:
         gradient = whole_of(_total([arrived.pop(index, None) for index in range(self._ends)], *self._layout))
@@ -244,7 +277,9 @@ class _LateHook:
 
 
 class _Arrivals(dict[int, Tensor | None]):
-    """A dict that can be referred to weakly."""
+    """The pieces of the gradient in one backward. ``has_run`` if the hook has had the whole's instead."""
+
+    has_run = False
 
 
 class _Handles:

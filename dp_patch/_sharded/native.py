@@ -5,8 +5,9 @@ gradient that came this way would be lost. It is refused instead.
 """
 
 import functools
+import math
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NoReturn
 
 import torch
@@ -16,6 +17,7 @@ from dp_patch import _torch
 from dp_patch._sharded import subclasses
 from dp_patch._sharded.tensor import (
     all_spread,
+    devices_in_use,
     has_stand_in,
     is_stand_in,
     live,
@@ -38,6 +40,14 @@ UNSEEN_FUNCTION = (
 _RESHAPED = (
     "dp_patch: native code called {} on a tensor whose rows lay on several devices, and whose shape was then "
     "changed in place. It would see the old one. Pass it tensor.as_subclass(torch.Tensor)."
+)
+_COLLECTS_GRADIENT = (
+    "dp_patch: {}() cannot edit a tensor that keeps its gradient in .grad, and was used while its rows lay on several "
+    "devices. Call the method without the underscore, and go on with its result."
+)
+_EDITS_OF_SHAPE = frozenset(
+    getattr(Tensor, f"{name}_")
+    for name in ("t", "transpose", "swapaxes", "swapdims", "squeeze", "unsqueeze", "as_strided", "detach")
 )
 _SWAPPED = (
     "dp_patch: swap_tensors() cannot exchange a tensor whose rows lie on several devices. Swap "
@@ -68,6 +78,16 @@ def run(operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     return args[0] if args and result is plain_args[0] and is_stand_in(args[0]) else result
 
 
+def check_edit_of_shape(function: Any, args: Sequence[Any]) -> None:
+    """torch goes on collecting ``.grad`` in the old shape after these, and the parts' share of it would be left out."""
+    if function in _EDITS_OF_SHAPE and args and is_stand_in(args[0]):
+        parts = args[0]._parts
+        if not parts.is_in_graph or not parts.requires_grad or parts.was_edited:
+            return
+        if parts.retains_grad or (parts.tensors[0].is_leaf and function is not Tensor.detach_):
+            _refuse(_COLLECTS_GRADIENT.format(function.__name__))
+
+
 def guard_gradients(tensors: Sequence[Tensor], refusal: str) -> None:
     """Raise if a gradient ever arrives at the empty stand-in of one of these."""
     for tensor in tensors:
@@ -89,7 +109,30 @@ def check_backward(wrapped: Callable[..., Any], /, outputs: Any, seeds: Any, *ar
             reached = [leaf for leaf in _torch.leaves_behind(outputs) if id(leaf) in _guarded] if _guarded else []
             if has_stand_in(inputs) or any(_torch.depends_on([whole_of(leaf)], inputs) for leaf in reached):
                 _refuse(_NATIVE_CODE.format("an operator"))
-    return wrapped(outputs, seeds, *args, **kwargs)
+    backward = _Backward(outputs)
+    try:
+        _running.add(backward)
+        return wrapped(outputs, seeds, *args, **kwargs)
+    finally:
+        _running.discard(backward)
+
+
+class _Backward:
+    def __init__(self, roots: Sequence[Any]) -> None:
+        self._roots = roots
+
+    @functools.cached_property
+    def edges(self) -> Mapping[tuple[Any, int], int]:
+        return _torch.edges_behind(self._roots)
+
+
+# A hook runs on a device's thread, where nothing tells from which tensors its backward has started.
+_running: set[_Backward] = set()
+
+
+def gradients_due_at(edge: tuple[Any, int]) -> float:
+    """At most how many gradients the running backward brings to this input of a node. Infinite if we have missed it."""
+    return max((backward.edges[edge] for backward in _running.copy()), default=math.inf)
 
 
 def _refuse(refusal: str, gradient: object = None) -> NoReturn:
@@ -145,3 +188,4 @@ def make_all_real() -> None:
                         _torch.tie(tensor, whole)
         live.pop(id(tensor), None)
     _guarded.clear()
+    devices_in_use.clear()

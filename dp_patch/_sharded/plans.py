@@ -317,6 +317,9 @@ def _begin_edit(call: Call, edited: Parts, columns: Sequence[Sequence[Any]]) -> 
     is_recorded = edited.is_some_rows and torch.is_grad_enabled()
     if is_recorded and any(getattr(column[0], "requires_grad", False) for column in columns):
         raise NoRule
+    # Where a product has saved a reshaped copy of the whole, it has saved a part with one row itself.
+    if 1 in edited.partition.sizes and edited.root.is_in_graph:
+        raise NoRule
     call.has_started = True
 
 

@@ -23,11 +23,13 @@ class Scope:
         splitter: picks the axis along which a plain tensor is split.
         from_weights: the ids of the model's weights, and of the tensors that were computed from those alone.
         moves_host_tensors: a CPU tensor that meets one on a GPU is moved, instead of being an error.
+        opaque: the tensor subclasses that get whole tensors.
     """
 
     splitter: Splitter | None = None
     from_weights: Container[int] = frozenset()
     moves_host_tensors = False
+    opaque: frozenset[type] = frozenset()
 
     def is_weight(self, tensor: Tensor) -> bool:
         return isinstance(tensor, nn.Parameter)
@@ -62,6 +64,9 @@ class Scope:
 
     def note_unknown(self, tensors: Sequence[Tensor]) -> None:
         """Take note that code of which we know nothing has had these real tensors."""
+
+    def note_opaque(self, classes: set[type]) -> None:
+        """Take note that these tensor subclasses run their operators out of our sight."""
 
     def note_watched(self, tensor: Tensor) -> None:
         """Take note that the user may want to see all of this plain tensor's gradient."""

@@ -17,6 +17,7 @@ from dp_patch._sharded.scope import Scope
 from dp_patch._sharded.table import HANDLERS, RULES
 from dp_patch._sharded.tensor import (
     Cover,
+    PassesForShownClass,
     StandIn,
     attributes_of,
     blank_cover,
@@ -30,9 +31,6 @@ from dp_patch._sharded.tensor import (
     whole_of,
     with_originals,
 )
-
-# Those that have run an operator out of our sight, or have handed a stand-in to native code. They get whole tensors.
-_opaque: set[type] = set()
 
 
 class _Opaque(Exception):
@@ -51,13 +49,13 @@ def run(function: Any, types: Any, args: Sequence[Any], kwargs: dict[str, Any], 
     operands = operands_in((args, kwargs))
     may_be_shared = has_stand_in(operands) or (rule and scope.splitter and (rule.is_costly or rule.is_random))
     is_in_weights = any(type(tensor) in classes and scope.is_weight(tensor) for tensor in operands)
-    if may_be_shared and not is_in_weights and all(_cover_for(kind) and kind not in _opaque for kind in classes):
+    if may_be_shared and not is_in_weights and all(_cover_for(kind) and kind not in scope.opaque for kind in classes):
         generator = scope.splitter and _torch.generator_of(scope.splitter.devices[0])
         state = generator and generator.get_state()
         try:
             return _ask(classes, function, args, kwargs, scope)
         except _Opaque:
-            _opaque.update(classes)
+            _note_opaque(classes, operands, scope)
             if generator:
                 generator.set_state(state)  # type: ignore[arg-type]
     return _sharded.dispatch.run_unknown(function, args, kwargs, scope)
@@ -69,9 +67,16 @@ def _ask(classes: list[Any], function: Any, args: Sequence[Any], kwargs: dict[st
         answers = (kind.__torch_function__(function, tuple(classes), args, kwargs) for kind in classes)
         result = next((answer for answer in answers if answer is not NotImplemented), NotImplemented)
     if not mode.has_run and result is not NotImplemented:
-        _opaque.update(classes)
-        scope.note_unknown([tensor for tensor in operands_in((args, kwargs)) if not is_stand_in(tensor)])
+        operands = operands_in((args, kwargs))
+        _note_opaque(classes, operands, scope)
+        scope.note_unknown([tensor for tensor in operands if not is_stand_in(tensor)])
     return result
+
+
+def _note_opaque(classes: list[Any], operands: Sequence[Tensor], scope: Scope) -> None:
+    """These have run an operator out of our sight. A class that has a spread instance does not do so with all."""
+    spread = {getattr(type(tensor), "_shown_class", None) for tensor in operands}
+    scope.note_opaque(set(classes) - spread)
 
 
 class _Beneath(TorchFunctionMode):
@@ -182,6 +187,7 @@ def _cover_for(kind: Any) -> Any:
         "_in_own_class": in_own_class,
     }
     try:
-        return type(kind)(kind.__name__, (kind, Cover), namespace)
+        metaclass = type("Metaclass", (PassesForShownClass, type(kind)), {})
+        return metaclass(kind.__name__, (kind, Cover), namespace)
     except TypeError:  # it cannot be derived from
         return None

@@ -24,11 +24,23 @@ NO_MEMORY = (
 # Every spread tensor, by its id. A WeakValueDictionary would add a tenth to the host time of each operator.
 live: "dict[int, weakref.ref[StandIn]]" = {}
 
+# All that may hold a part of one.
+devices_in_use: set[torch.device] = set()
+
 _ENCODER_CODE = getattr(inspect.unwrap(nn.TransformerEncoder.forward), "__code__", None)
 _NOWHERE: Any = None  # the partition of a tensor that was never spread
 
 
-class StandIn(Tensor):
+class PassesForShownClass(_torch.TensorMeta):
+    """Makes ``type(x) == torch.Tensor`` hold. Each class keeps its own hash, so sets and dicts tell them apart."""
+
+    __hash__ = type.__hash__
+
+    def __eq__(cls, other: object) -> bool:
+        return other is cls or other is getattr(cls, "_shown_class", Tensor)
+
+
+class StandIn(Tensor, metaclass=PassesForShownClass):
     """Stands for a tensor on device 0. Operators reach it through ``__torch_function__``, above autograd.
 
     What models ask for most is answered here at once. All else goes through ``dispatch``.
@@ -57,13 +69,7 @@ class StandIn(Tensor):
         """Make every spread tensor whole. The simulator looks for this name, and calls it before its devices go."""
         for tensor in all_spread():
             tensor._parts.make_whole()
-
-    @classmethod
-    @functools.cache
-    def attribute_for_compiler(cls) -> str:
-        """The name under which compiled code finds the whole tensor. It is added once the compiler is loaded."""
-        cls._compiler_input = property(_torch.never_compiled(whole_with_attributes))  # type: ignore[attr-defined]
-        return "_compiler_input"
+        devices_in_use.clear()
 
     @property
     def shape(self) -> torch.Size:  # type: ignore[override]
@@ -124,6 +130,9 @@ class StandIn(Tensor):
 
     def data_ptr(self) -> int:
         return Tensor.data_ptr(_whole_if_unasked(self))
+
+    def record_stream(self, s: Any) -> None:
+        self._parts.record_stream(s)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
         whole = _with_own_attributes(self)
@@ -250,6 +259,7 @@ def all_spread() -> list[StandIn]:
 
 
 def from_parts(tensors: Sequence[Tensor], axis: int, partition: Partition) -> Sharded:
+    devices_in_use.update(partition.places)
     return wrap(Parts(tensors, geometry.layout_of_parts(tensors, axis, partition)))
 
 

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from torch.utils import checkpoint
 
 from dp_patch import _python
-from dp_patch._torch.modes import natively, outside_dispatch_modes
+from dp_patch._torch.modes import keeping_history, natively, outside_dispatch_modes
 from dp_patch._torch.tensors import count_owners, keeping_version, set_data
 
 _C: Any = torch._C
@@ -90,6 +90,21 @@ def depends_on(roots: Sequence[Tensor], others: Sequence[Any]) -> bool:
     keys, nodes = set(map(id, others)), set(map(_node_of, others))
     behind = (node in nodes or id(getattr(node, "variable", None)) in keys for node in _nodes_behind(roots))
     return not keys.isdisjoint(map(id, roots)) or any(behind)
+
+
+def edges_behind(roots: Sequence[Any]) -> collections.Counter[tuple[Any, int]]:
+    """How many gradients a backward from these would bring to each input of each node."""
+    edges = collections.Counter((_node_of(root), root.output_nr) for root in roots)
+    for node in _nodes_behind(roots):
+        edges.update(node.next_functions)
+    return edges
+
+
+def edge_of(tensor: Tensor) -> tuple[Any, int]:
+    """Its key in :func:`edges_behind`."""
+    with keeping_history():
+        edge = torch.autograd.graph.get_gradient_edge(tensor)
+    return edge.node, edge.output_nr
 
 
 def summed_count(node: Any) -> int:
@@ -196,6 +211,11 @@ def backward_asks_subclasses() -> bool:
 
 def current_backward() -> int:
     return int(torch._C._current_graph_task_id())
+
+
+def keeps_graph() -> bool:
+    """Whether the running backward was given ``retain_graph``."""
+    return bool(_C._autograd._get_current_graph_task_keep_graph())
 
 
 def next_node_number() -> int:

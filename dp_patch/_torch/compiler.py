@@ -94,9 +94,11 @@ COMPILER_INPUT = "torch._dynamo.variables.builder:VariableBuilder.__call__"
 
 
 def build_input_from(builder: Any, value: object, attribute: str) -> Any:
-    """Have the compiled code read this attribute in place of the value, whenever it is given one of that type."""
+    """Have the compiled code read this attribute in place of the value, whenever it is given one that has it.
+
+    There is no guard on the type: that would discard the code at exit, which fails once IPython has cleared its names.
+    """
     compiler = sys.modules[COMPILER]
-    builder.tx.output.guards.add(builder.source.make_guard(compiler.guards.GuardBuilder.TYPE_MATCH))
     return type(builder)(builder.tx, compiler.source.AttrSource(builder.source, attribute))(getattr(value, attribute))
 
 
@@ -114,6 +116,10 @@ def reintroduce_make_subclass() -> None:
     if traceable := getattr(stand_in, "__torch_dynamo_polyfill__", None):
         with contextlib.suppress(ValueError):  # it knows the original already
             torch.compiler.substitute_in_graph(Tensor._make_subclass)(traceable)
+
+
+# The block in which `torch.cond`, `flex_attention` and their kin compile the functions that they were given.
+OPERATOR_COMPILATION = "torch._higher_order_ops.utils:_set_compilation_env"
 
 
 def count_as_compiled() -> None:

@@ -28,6 +28,7 @@ _REQUIRED = (
     "torch._C:_FunctionBase._sequence_nr",
     "torch._C:_FunctionBase._set_sequence_nr",
     "torch._C:_are_functorch_transforms_active",
+    "torch._C:_autograd._get_current_graph_task_keep_graph",
     "torch._C:_autograd._get_sequence_nr",
     "torch._C:_current_graph_task_id",
     "torch._C:_functorch.pop_dynamic_layer_stack",

@@ -15,6 +15,7 @@ from dp_patch import _python
 from dp_patch._torch.modes import natively
 
 _C: Any = torch._C
+TensorMeta = torch._C._TensorMeta
 _version_of = operator.attrgetter("_version")
 GROUPED_PRODUCT = "torch._grouped_mm"  # which `F.grouped_mm` calls without asking `__torch_function__`
 

@@ -33,8 +33,6 @@ _BOOKKEEPING = (
     "_groups",
 )
 
-_direct_calls = _python.fork_safe_lock()
-
 
 def apply(package: ModuleType, patches: Patches) -> None:
     for kind in (package.Metric, package.MetricCollection):
@@ -59,7 +57,7 @@ def _call(source: Any, replica: Callable[[], Any], method: str, /, *args: Any, *
     running = current_replica()
     call = deferred.Call(metrics_replay.plan, source, "", method, frozen(Arguments(args, kwargs)))
     if running is None:  # on a thread of the user's own, or recomputed for a checkpoint
-        with _direct_calls:
+        with _python.lock_for("metric", id(source)):
             result = metrics_replay.call_source(source, method, call.arguments)
         return moved(result, metrics_replay.device_of(replica()))
     result = None

@@ -103,7 +103,11 @@ class _Synchronized(_torch.OwnFunction):
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
-        (settings, memory_format, setup), (weight, *parts) = ctx.context, ctx.saved_tensors
+        weight, *parts = ctx.saved_tensors
+        settings, memory_format, setup = ctx.context
+        messages = ctx.messages
+        if not _torch.keeps_graph():  # the node lives as long as the loss, and torch frees only what was saved
+            del ctx.context, ctx.messages
         _, _, weight_needs, bias_needs, input_needs, *_ = ctx.needs_input_grad
         with setup.streams.restored():
             rows = movement.with_zeros_for_missing(gradients, settings.layout.axis, settings.layout.partition)
@@ -113,9 +117,7 @@ class _Synchronized(_torch.OwnFunction):
                 for_weight, for_bias, for_parts = _differentiate_composed(rows, parts, weight, settings)
             else:
                 rows = [row.contiguous(memory_format=memory_format) for row in rows]
-                for_weight, for_bias, for_parts = _differentiate(
-                    rows, parts, ctx.messages, settings, setup, input_needs
-                )
+                for_weight, for_bias, for_parts = _differentiate(rows, parts, messages, settings, setup, input_needs)
         for_weight = _as(weight.dtype, for_weight) if weight_needs else None
         return None, None, for_weight, _as(ctx.bias_dtype, for_bias) if bias_needs else None, *for_parts
 
