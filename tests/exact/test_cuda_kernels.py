@@ -10,6 +10,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.checkpoint import checkpoint
 
 import dp_patch
+from dp_patch._sharded import dispatch
 
 pytestmark = pytest.mark.devices(3)
 
@@ -110,6 +111,7 @@ def test_a_part_of_a_grouped_product_gets_no_group_without_rows(devices, ends):
 def test_dropout_has_one_mask_however_its_rows_lie(exact, monkeypatch, inplace):
     """On a GPU, dropout out of place is another kernel than in place, with other masks. Here it is made one too."""
     monkeypatch.setattr(torch, "dropout", lambda x, p, train: x * (torch.rand_like(x) < 1 - p).flip(-1) / (1 - p))
+    monkeypatch.setattr(dispatch, "_decisions", {})  # plans keep the function that they were made with
     masks = []
     for axis in 0, 1:
         ones = spread(torch.ones(ROWS, WIDTH).cuda(), axis, exact)
