@@ -183,7 +183,7 @@ class Derived:
                     return None
                 with _unseen_by_checkpoints(columns) if step.with_grad else contextlib.nullcontext():
                     rows = zip(zip(*columns, strict=True), devices, strict=True)
-                    step.repeated[devices] = [self._run(step, operands, device) for operands, device in rows]
+                    step.repeated[devices] = _torch.in_turn(devices, (self._run(step, *row) for row in rows))
         others = [each if result.index is None else each[result.index] for each in step.repeated[devices]]
         # A step may name its device, or follow a default that has changed since.
         forms = [(other.device, other.shape, other.dtype) for other in others]

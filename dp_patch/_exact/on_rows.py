@@ -230,7 +230,7 @@ class _OnDevice(TorchFunctionMode):
     def _run(self, func: Any, args: Any, kwargs: Any) -> Any:
         args, kwargs = map_operands(self.local, (args, kwargs))
         if _torch.is_seeded(func) or (func in RULES and RULES[func].is_random):
-            with self._numbers:  # another thread's function may have put its own into the generator since
+            with self._numbers.for_operator():
                 return func(*args, **kwargs)
         result = func(*args, **kwargs)
         if func == _GET_DATA:

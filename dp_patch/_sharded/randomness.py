@@ -9,8 +9,9 @@ Most kernels take no generator, so a part's numbers have to stand in its device'
 Each device has a lock for that. It is held for one of torch's operators at a time, and never together with another
 device's. Afterwards the generator is as it was, so threads that share a device do not see each other's numbers.
 
-A rowwise function may draw in a kernel that we do not see, and may run for long. Its numbers stay in the generator for
-all of its run, with no lock held. Whoever draws under the lock meanwhile puts their own in first.
+A rowwise function gets the same for each of torch's operators in it. But it may also draw in a kernel that we do not
+see. If its first part has, the other parts' numbers stay in their generators for all of their run, with no lock held.
+Whoever draws under the lock meanwhile puts their own in first.
 """
 
 import contextlib
@@ -46,6 +47,8 @@ class Numbers:
         self._default = _defaults.get(device) or _defaults.setdefault(device, _DefaultGenerator())
         self._generator = _torch.generator_of(device)
         self._seed = seed
+        self._last_seen: bytes | None = None
+        self.has_drawn_unseen = False
         # While the default generator has our numbers, this one keeps the device's own.
         self._spare = None if seed is None else torch.Generator(self._generator.device).manual_seed(seed)
 
@@ -65,13 +68,27 @@ class Numbers:
 
     @contextlib.contextmanager
     def without_lock(self) -> Iterator[None]:
+        """For the user's code. Afterwards ``has_drawn_unseen`` tells whether that drew outside :meth:`for_operator`."""
         with self._default.lock:
             self._borrow()
+            self._last_seen = self.state()
         try:
             yield
         finally:
             with self._default.lock:
+                self._look_for_unseen_draws()
                 self._give_back()
+
+    @contextlib.contextmanager
+    def for_operator(self) -> Iterator[None]:
+        """For one of torch's operators in the user's code."""
+        with self:
+            self._look_for_unseen_draws()
+            yield
+            self._last_seen = self.state()
+
+    def _look_for_unseen_draws(self) -> None:
+        self.has_drawn_unseen |= self._last_seen not in (None, self.state())
 
     def state(self) -> bytes:
         with self:
@@ -131,18 +148,20 @@ def _drawn(partition: Partition, pending: Iterator[Any], *, is_recurrent: bool) 
 
 
 def draw_in_users_code(partition: Partition, run_part: Callable[[int, Numbers], Any]) -> list[Any]:
-    """Call ``run_part`` with each part's index and numbers, which it is to enter for each operator that may draw."""
+    """Call ``run_part`` with each part's index and numbers. It asks those ``for_operator`` wherever one may draw."""
     own = Numbers(partition.device_0)
     start = own.state()
+    all_numbers = _numbers_of_parts(partition, start)
+    first = all_numbers[0]
     results = []
     has_drawn = False
-    for index, numbers in enumerate(_numbers_of_parts(partition, start)):
-        with numbers.without_lock():
-            before = numbers.state()
-            if has_drawn:  # perhaps for an RNN
-                numbers.reseed_cudnn()
+    for index, numbers in enumerate(all_numbers):
+        before = numbers.state()
+        if has_drawn:  # perhaps for an RNN
+            numbers.reseed_cudnn()
+        with numbers.without_lock() if numbers is first or first.has_drawn_unseen else contextlib.nullcontext():
             results.append(run_part(index, numbers))
-            has_drawn = has_drawn or numbers.state() != before
+        has_drawn = has_drawn or numbers.state() != before
     if has_drawn and own.state() == start:
         advance(partition.device_0)
     return results

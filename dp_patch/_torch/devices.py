@@ -33,6 +33,8 @@ def in_turn(devices: Sequence[torch.device], pending: Iterator[Any]) -> list[Any
     A native kernel switches to its operands' device, but the code that chooses it does not, as attention's and cuDNN's,
     nor does a kernel that is written in Python. This runs for every operator, so it makes no guard object.
     """
+    if not devices:
+        return []
     backend = _backend_of(devices[0])
     exchange = backend._exchange_device
     earlier = exchange(devices[0].index)

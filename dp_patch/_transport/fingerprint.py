@@ -101,7 +101,9 @@ class Plan:
             yield parts
 
     def fingerprints_of(self, blocks: Iterable[Sequence[Tensor]], device: torch.device) -> Tensor:
-        with _torch.outside_inference_mode(grad=False), torch.autocast(device.type, enabled=False):
+        # The current device picks the kernels.
+        guard = contextlib.nullcontext() if device.index is None else getattr(torch, device.type).device(device.index)
+        with guard, _torch.outside_inference_mode(grad=False), torch.autocast(device.type, enabled=False):
             if not self.order:
                 return torch.zeros(0, dtype=torch.int64, device=device)
             constants = self._constants_on(device)

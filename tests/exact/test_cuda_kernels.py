@@ -64,6 +64,13 @@ def test_each_part_runs_with_its_device_current(exact, name):
     assert afterwards == exact[0]
 
 
+def test_what_is_computed_from_weights_is_repeated_with_each_device_current(exact):
+    model = nn.DataParallel(model_with(lambda self, x: F.linear(x, torch.tanh(self.layer.weight))), exact)
+    with Calls(torch.tanh) as calls:
+        model(rows())
+    assert [(args[0].device.index, current) for args, current in calls.seen] == [(own, own) for own in exact]
+
+
 def test_an_operator_outside_a_call_leaves_the_current_device_as_it_was(exact):
     tensor = spread(rows(), 0, exact)
     with torch.cuda.device(exact[1]):

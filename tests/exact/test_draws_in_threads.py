@@ -54,16 +54,46 @@ def test_a_plain_draw_in_the_middle_of_a_call_gets_its_devices_own_numbers(exact
     assert_equal(drawn, [torch.rand(4, device=1), torch.rand(4, device=1)], exact=True)
 
 
+def test_a_plain_draw_in_the_middle_of_a_rowwise_function_gets_its_devices_own_numbers(exact):
+    @dp_patch.rowwise
+    def waits(h):
+        h = F.dropout(h)
+        if h.device.index == 1:
+            drawn.append(in_thread(lambda: torch.rand(4, device=1)))
+        return F.dropout(h)
+
+    drawn, call = [], caller([0, 1], waits)
+    torch.manual_seed(0)
+    call()
+    torch.manual_seed(0)
+    assert_equal(drawn, [torch.rand(4, device=1)], exact=True)
+
+
+def native_dropout(h):
+    """Like an extension's kernel, it takes from its device's generator by no function of torch's that we know."""
+    return torch.ops.aten.native_dropout.default(h, 0.5, True)[0]
+
+
+def test_a_native_kernel_draws_other_numbers_on_each_device_and_repeats_them(exact):
+    call = caller([0, 1], dp_patch.rowwise(lambda h: native_dropout(torch.ones_like(h))))
+    torch.manual_seed(0)
+    state, first = torch.cuda.get_rng_state(0), call()
+    torch.cuda.set_rng_state(state, 0)
+    assert_equal(call(), first, exact=True)
+    assert not torch.equal(*first.chunk(2))
+
+
+@pytest.mark.parametrize("dropout", [F.dropout, native_dropout])
 @pytest.mark.parametrize("ids", [[2, 1], [1, 2]], ids=str)
-def test_a_model_draws_as_ever_while_a_rowwise_function_waits_for_it(exact, ids):
+def test_a_model_draws_as_ever_while_a_rowwise_function_waits_for_it(exact, ids, dropout):
     outputs = []
 
     @dp_patch.rowwise
     def waits(h):
-        h = F.dropout(h)
+        h = dropout(h)
         if is_interrupted and h.device.index == 1:
             outputs.append(in_thread(other))
-        return F.dropout(h)
+        return dropout(h)
 
     call, other = caller([0, 1], waits), caller(ids, F.dropout)
     torch.manual_seed(0)
@@ -103,7 +133,7 @@ def test_two_rowwise_functions_that_take_turns_on_a_device_draw_as_each_does_alo
 def test_a_rowwise_function_that_raises_gives_the_generator_back(exact):
     @dp_patch.rowwise
     def fails(h):
-        if F.dropout(h).device.index == 1:
+        if native_dropout(h).device.index == 1:
             raise KeyError
         return h
 

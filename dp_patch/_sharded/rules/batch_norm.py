@@ -190,7 +190,8 @@ def _differentiate_composed(
     partition, dims = settings.layout.partition, _reduced_axes(parts[0])
 
     def total(terms: Sequence[Tensor]) -> Tensor:
-        return movement.stacked([term.sum(dims, keepdim=True) for term in terms], partition.device_0).sum(0)
+        sums = _torch.in_turn(partition.places, (term.sum(dims, keepdim=True) for term in terms))
+        return movement.stacked(sums, partition.device_0).sum(0)
 
     variance, mean = moments(parts, partition, dims)
     inverse_std = (variance + settings.eps).rsqrt()

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from dp_patch import _torch
 from dp_patch._sharded import geometry
 from dp_patch._sharded.operands import Operand, find
 from dp_patch._sharded.operation import Axes, Operation
@@ -481,7 +482,7 @@ def _masked_scatter(operation: Operation) -> Plan:
 
     def plan(call: Call) -> Any:
         masks = call.rows(call.dispatch(Tensor.expand, call[mask], layout.shape), 0, layout.partition)
-        counts = [int(part.sum()) for part in masks]
+        counts = list(map(int, _torch.in_turn(layout.partition.places, map(Tensor.sum, masks))))
         pieces = call.gathered(call[source]).reshape(-1)[: sum(counts)].split_with_sizes(counts)
         sources = Listed([piece.to(part.device) for piece, part in zip(pieces, masks, strict=True)])
         return operation.with_arguments(mask=Listed(masks), source=sources).assembled(Sharing(0, layout.partition))(
