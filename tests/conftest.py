@@ -123,8 +123,10 @@ def without_nccl(devices, monkeypatch):
 
 
 @pytest.fixture
-def simulation():
+def simulation(monkeypatch):
     """Four devices that are always simulated, for tests that count bytes. dp_patch is off."""
+    # Only the first test of a process would count the bytes that try each link.
+    monkeypatch.setattr("dp_patch._transport.faults._check_copy", lambda sender, receiver: None)
     with simulated_devices(4) as simulation, dp_patch.disabled():
         torch.manual_seed(0)
         yield simulation
