@@ -4,6 +4,7 @@ Simulated tensors are ordinary CPU tensors. The label belongs to the storage, so
 and ``set_`` need no bookkeeping, and it is kept in a table, so tensors carry no trace of it.
 """
 
+import ctypes
 import os
 import threading
 import weakref
@@ -86,8 +87,7 @@ class Memory:
         if block is None:
             if device == HOST:
                 return
-            address = storage._cdata
-            block = self._blocks[address] = _Block(weakref.ref(storage, lambda _: self._forget(address)))
+            block = self._blocks[storage._cdata] = _Block(self._watch(storage))
         if device < 0 and block.device < 0:
             block.device = device
             return
@@ -121,6 +121,13 @@ class Memory:
 
     def clear(self) -> None:
         self._blocks.clear()
+
+    def _watch(self, storage: UntypedStorage) -> object:
+        # torch 2.6 lets the collector clear weak references to a storage that a tensor still uses, once a cycle has
+        # held it. `torch.save` leaves such a cycle.
+        ctypes.pythonapi.PyObject_GC_UnTrack(ctypes.py_object(storage))
+        address = storage._cdata
+        return weakref.ref(storage, lambda _: self._forget(address))
 
     def _forget(self, address: int) -> None:
         block = self._blocks.pop(address, None)

@@ -351,7 +351,7 @@ def test_the_edit_that_is_named_ends_the_problem_on_replicas(words, devices):
 def reads_memory(h):
     if is_spread(h):
         with torch._C.DisableTorchFunction():
-            torch._C._to_dlpack(h)
+            Tensor.data_ptr(h)
     return h
 
 

@@ -1,6 +1,7 @@
 """Copies and files keep their devices inside a simulation, and load on the CPU outside one."""
 
 import copy
+import gc
 import io
 import pickle
 
@@ -56,3 +57,14 @@ def test_a_file_loads_without_the_simulator():
     assert b"dp_patch" not in file.getvalue()
     weight = torch.load(file, weights_only=True)["weight"]
     assert (weight.device.type, weight.tolist()) == ("cpu", [1, 1])
+
+
+def test_a_tensor_keeps_its_device_when_a_cycle_that_held_its_storage_is_collected(simulation):
+    tensor = torch.ones(4, device="cuda:1")
+    cycle = [tensor.untyped_storage()]
+    cycle.append(cycle)
+    del cycle
+    gc.collect()
+    assert tensor.device == torch.device("cuda:1") and torch.cuda.memory_allocated(1) == 16
+    del tensor
+    assert torch.cuda.memory_allocated(1) == 0
