@@ -29,6 +29,7 @@ def pytest_configure(config):
     torch.backends.cudnn.allow_tf32 = False  # on a GPU, its rounding would hide what the comparisons look for
     config.addinivalue_line("markers", "devices(n): run the test on n devices instead of two")
     config.addinivalue_line("markers", "distinct_devices: no id may be repeated, so --gpus skips it on too few GPUs")
+    config.addinivalue_line("markers", "out_of_bounds: always simulated, since a GPU is lost after a kernel's assert")
     if config.getoption("--gpus") and not torch.cuda.is_available():
         raise pytest.UsageError("--gpus needs a GPU, and torch sees none")
     if config.getoption("--sanitize"):
@@ -80,7 +81,8 @@ def devices(request, monkeypatch):
     count = marker.args[0] if marker else 2
     gpus = torch.cuda.device_count()
     ids = list(range(count))
-    if gpus < count and not request.config.getoption("--gpus"):
+    is_short = gpus < count and not request.config.getoption("--gpus")
+    if is_short or request.node.get_closest_marker("out_of_bounds"):
         machine = simulated_devices(count)
     elif gpus < count and request.node.get_closest_marker("distinct_devices"):
         pytest.skip(f"needs {count} distinct GPUs")

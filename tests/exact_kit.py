@@ -57,8 +57,9 @@ class Work(TorchDispatchMode):
         by_device = collections.Counter()
         for result, amount in self._results:  # only now, since simulated devices do not show below the dispatcher
             by_device[result.device.index] += amount
-        even = by_device.total() / len(set(devices))
-        assert even and max(by_device.values()) <= 1.15 * even, f"work by device: {dict(by_device)}"
+        even = by_device.total() / len(devices)
+        busiest = max((amount / devices.count(device) for device, amount in by_device.items()), default=0)
+        assert even and busiest <= 1.15 * even, f"work by device: {dict(by_device)}"
 
 
 def assert_exact(script, devices, *, shared=True, **options):

@@ -170,12 +170,24 @@ def map_unpack_hooks(function: Callable[[Any], Any]) -> None:
 def outside_saved_tensor_hooks() -> Iterator[None]:
     """For a graph that is no part of the program's, which a checkpoint around it must not count."""
     with contextlib.ExitStack() as stack:
-        if _top_hooks is None:  # they cannot be taken off, but only the innermost pair applies
-            stack.enter_context(torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda tensor: tensor))
+        if _top_hooks is None and has_saved_tensor_hooks():  # they cannot be taken off, but only the innermost applies
+            stack.enter_context(torch.autograd.graph.saved_tensors_hooks(_pack_with_version, _unpack_if_unedited))
         while _top_hooks and (pair := _top_hooks(True)):
             _C._autograd._pop_saved_tensors_default_hooks()
             stack.callback(_C._autograd._push_saved_tensors_default_hooks, *pair)
         yield
+
+
+def _pack_with_version(tensor: Tensor) -> tuple[Tensor, int]:
+    return tensor.detach(), tensor._version
+
+
+def _unpack_if_unedited(packed: tuple[Tensor, int]) -> Tensor:
+    """Under any hooks, torch leaves this check out."""
+    tensor, version = packed
+    if tensor._version != version:
+        raise RuntimeError("a tensor that is needed for gradient computation has been modified by an inplace operation")
+    return tensor
 
 
 def has_saved_tensor_hooks() -> bool:

@@ -455,7 +455,7 @@ def reshaped(prepare):
 class Doubles(torch.autograd.Function):
     @staticmethod
     def forward(ctx, source, anchor):
-        return 2 * (source() if callable(source) else source)
+        return source() if callable(source) else 2 * source
 
     @staticmethod
     def backward(ctx, gradient):
@@ -466,9 +466,14 @@ def anchor():
     return torch.ones(()).cuda().requires_grad_()
 
 
+def doubled_in_a_closure(h):
+    doubled = 2 * h.detach()
+    return Doubles.apply(lambda: doubled, anchor())
+
+
 REFUSED_AFTERWARDS = {
     "changed in place": (reshaped(lambda h: h), reshaped(whole)),
-    "to apply() as an argument": (lambda h: Doubles.apply(lambda: h, anchor()), lambda h: Doubles.apply(h, anchor())),
+    "to apply() as an argument": (doubled_in_a_closure, lambda h: Doubles.apply(h, anchor())),
 }
 
 

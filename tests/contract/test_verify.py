@@ -179,8 +179,10 @@ def test_autocast_inside_the_model_lazy_layers_and_torchscript_are_no_difference
         assert "gradients" in str(verify(torch.jit.script(layers()), devices, mode))
 
 
-def test_an_output_that_cannot_be_differentiated_is_still_compared(devices):
-    report = verify(layers(edited=lambda h: h.exp().add_(1)), devices, "replicas")
+@pytest.mark.parametrize("around", [torch.enable_grad, torch.autograd.graph.save_on_cpu])
+def test_an_output_that_cannot_be_differentiated_is_still_compared(devices, around):
+    with around():
+        report = verify(layers(edited=lambda h: h.exp().add_(1)), devices, "replicas")
     assert report and "Gradients were not compared" in str(report)
 
 
