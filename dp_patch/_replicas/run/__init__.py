@@ -49,7 +49,7 @@ def run_calls(
         first_runs_here = len(calls) == 1
     generators = None
     if sets:
-        give_own_seeds(devices)
+        give_own_seeds([*sets[0].devices, *devices])  # these calls may be only the later ones of their set
         if faults.Generators.are_due(sets[0]):
             generators = faults.Generators(sets[0], devices)
     try:
