@@ -130,6 +130,11 @@ def _enter_compiled_code(wrapped: Callable[..., Any], callback: Any, /, *args: A
     return entries.switch_compiler(wrapped, callback, *args)
 
 
+def _run_backward(wrapped: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Two patches in one, since a second wrapper of a name at the same time would take the place of the first."""
+    return signs.before_backward(functools.partial(backward.on_one_thread_if_partial, wrapped), *args, **kwargs)
+
+
 class Patch(NamedTuple):
     """A name that torch must have, or ``enable()`` refuses: without its patch, a result could be silently wrong.
 
@@ -197,9 +202,8 @@ TABLE = (
     Patch(When.FIRST_CALL, _torch.MAKE_SUBCLASS, native.make_subclass, _wrap_make_subclass),
     Patch(When.FIRST_CALL, "torch.utils:swap_tensors", entries.swap_tensors),
     Patch(When.FIRST_CALL, _torch.BACKWARD_ENTRY, native.check_backward),
-    Patch(When.FIRST_EXACT_CALL, _torch.BACKWARD_ENTRY, backward.on_one_thread_if_partial),
+    Patch(When.FIRST_EXACT_CALL, _torch.BACKWARD_ENTRY, _run_backward),
     Patch(When.FIRST_EXACT_CALL, _torch.OPERATOR_COMPILATION, entries.compile_operator, _divert),
-    Patch(When.FIRST_EXACT_CALL, _torch.BACKWARD_ENTRY, signs.before_backward),
     # TorchScript compiles a layer's forward from its source and its globals, and fails on ours.
     Patch(When.INSIDE_EXACT_CALL, "torch.nn:TransformerEncoder.forward", encoders.forward),
     Patch(When.INSIDE_EXACT_CALL, "torch.nn:RNNBase.flatten_parameters", recurrent.flatten_parameters),

@@ -28,6 +28,20 @@ def test_the_manual_lists_every_patched_name_under_its_time(when):
     assert set(re.findall(r"`(.+?)`", first_cells)) == names_in_table(when)
 
 
+def test_no_patch_takes_the_place_of_another():
+    places = [(patch.when, patch.name) for patch in TABLE]
+    assert len(set(places)) == len(places)
+
+
+@pytest.mark.parametrize("is_partial", [True, False])
+def test_after_an_exact_call_a_backward_towards_chosen_inputs_runs_on_one_thread(devices, is_partial):
+    net, seen = nn.Linear(3, 3).cuda(), []
+    net.weight.register_hook(lambda _: seen.append(torch.autograd.is_multithreading_enabled()))
+    with dp_patch.enabled(mode="exact"):
+        nn.DataParallel(net, devices)(rows()).sum().backward(inputs=[net.weight] if is_partial else None)
+    assert seen == [not is_partial]
+
+
 REMOVABLE = [
     "torch.autograd:_engine_run_backward",
     "torch.autograd.graph:_get_grad_fn_or_grad_acc",

@@ -144,7 +144,10 @@ BAD = {
 }
 
 
-@pytest.mark.parametrize("fault", BAD)
+MARKS = {"an index": pytest.mark.out_of_bounds, "devices": pytest.mark.distinct_devices}
+
+
+@pytest.mark.parametrize("fault", [pytest.param(fault, marks=MARKS.get(fault, ())) for fault in BAD])
 def test_bad_input_gets_one_devices_error_and_leaves_no_mode(fault, exact):
     model, modes = model_with(lambda self, x: BAD[fault](self.layer(x))), _get_current_function_mode_stack()
     with pytest.raises(Exception) as expected:
