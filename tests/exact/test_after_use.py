@@ -131,4 +131,5 @@ def test_control_flow_operators_lead_back_to_what_their_functions_close_over(ope
             result = operator(*inputs)
         return result, sum(node is not None for node, _ in result.grad_fn.next_functions)
 
-    assert_exact(lambda wrap: wrap(with_head(forward))(rows()), devices)
+    report = assert_exact(lambda wrap: wrap(with_head(forward))(rows()), devices, shared=False)  # without a mode
+    assert report.shares == (0.5, 0.5)

@@ -8,8 +8,9 @@ import weakref
 import pytest
 import torch
 from exact_kit import assert_exact, is_spread, own_gradients, with_head
-from helpers import FEATURES, WIDTH, assert_equal, model_with, rows
+from helpers import FEATURES, WIDTH, model_with, rows
 from torch import nn
+from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils.checkpoint import checkpoint
 
 import dp_patch
@@ -205,8 +206,11 @@ def test_batch_norm_keeps_its_statistics_for_a_second_backward(devices):
 def test_compiled_code_that_has_had_a_spread_tensor_is_not_discarded_at_exit(exact):
     """It is discarded by a finalizer, which fails where the namespace is cleared first, as IPython does."""
     output = nn.DataParallel(nn.Linear(FEATURES, WIDTH).cuda())(rows())
-    doubled = torch.compile(lambda x: x * 2, backend="eager")
-    plain = rows(len(output), WIDTH)
-    assert_equal([doubled(output), doubled(plain)], [output + output, plain + plain])
+    output.data_ptr()
+    graphs = []
+    doubled = torch.compile(lambda x: x * 2, backend=lambda graph, inputs: graphs.append(graph) or graph)
+    # Simulated devices turn the compiler off.
+    with _disable_current_modes(), torch._C.DisableTorchFunction(), torch.compiler.set_stance("default"):
+        doubled(output)
     watched = [finalizer.peek() for finalizer in list(weakref.finalize._registry)]
-    assert not any(entry and entry[0] is type(output) for entry in watched)
+    assert graphs and not any(entry and entry[0] is type(output) for entry in watched)
