@@ -11,6 +11,7 @@ from exact_kit import assert_exact, one_step, with_head
 from helpers import WIDTH, rows
 from torch import nn
 
+import dp_patch
 from dp_patch._sharded import dispatch, table
 
 
@@ -31,7 +32,8 @@ def test_a_rule_that_fails_gives_the_gathered_result_and_is_reported(error, devi
         raise error("planted")
 
     monkeypatch.setitem(table.RULES, torch.tanh, dataclasses.replace(table.RULES[torch.tanh], apply=faulty))
-    assert_exact(one_step(lambda self, x: self.head(torch.tanh(self.layer(x)))), devices)
+    with pytest.warns(dp_patch.DataParallelWarning, match=f"`tanh`.*{error.__name__}: '?planted"):
+        assert_exact(one_step(lambda self, x: self.head(torch.tanh(self.layer(x)))), devices)
     assert "planted" in rule_faults.pop()
 
 
