@@ -78,7 +78,7 @@ def test_a_torch_that_cannot_be_patched_prints_one_message_and_still_imports(ins
     damage = "import wrapt; wrapt.register_post_import_hook(lambda torch: vars(torch).pop('_foreach_norm', 0), 'torch')"
     (environment.site_packages / "b_damage.pth").write_text(damage)
     script = f"import torch; assert not hasattr(torch.nn.DataParallel.forward, '__wrapped__'); {ENABLED}"
-    assert_one_message(environment.execute(script, DP_PATCH="1"), "torch._foreach_norm", "Nothing was patched")
+    assert_one_message(environment.execute(script, DP_PATCH="1"), "torch._foreach_norm", "lacks")
 
 
 def test_it_works_when_wrapt_is_in_a_folder_that_python_adds_later(installed, new_environment):
