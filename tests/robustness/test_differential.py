@@ -46,7 +46,7 @@ def search(request):
     """Settings with these limits, unless a profile was chosen."""
 
     def with_limits(**limits):
-        chosen = request.config.getoption("--hypothesis-profile")
+        chosen = request.config.getoption("--hypothesis-profile", None)
         limits = {} if chosen else {**limits, "derandomize": True}
         return settings(**limits, deadline=None, suppress_health_check=list(HealthCheck), report_multiple_bugs=False)
 
