@@ -139,7 +139,7 @@ def test_lazy_attribute_is_built_once_per_device(patched, style):
     for size in (ROWS, 1, ROWS):
         model(rows(size))
         assert_equal(net.table, torch.arange(WIDTH).cuda())
-    assert sorted(built) == patched
+    assert sorted(built) == sorted(patched)
 
 
 @on_devices(3)
@@ -200,7 +200,7 @@ def test_cached_property_is_built_once_per_device(patched):
     net = Net(FEATURES, WIDTH).cuda()
     train(nn.DataParallel(net, patched), net)
     assert_equal(net.table, torch.ones(WIDTH).cuda())
-    assert sorted(built) == patched
+    assert sorted(built) == sorted(patched)
 
 
 @on_devices(3)

@@ -181,6 +181,7 @@ def test_change_of_memory_format_gives_the_outputs_of_stock(devices):
     },
 )
 @pytest.mark.parametrize("device", [0, 2])
+@pytest.mark.distinct_devices
 def test_write_on_any_device_lasts_only_if_that_is_device_0(skipping, write, device):
     net = showing(rows())
     model, before = nn.DataParallel(net, skipping), net.weight.detach().clone()

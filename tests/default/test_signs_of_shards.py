@@ -44,17 +44,20 @@ def assert_told(said, cause):
     assert len(said) == 1 and cause in said[0] and 'mode="exact"' in said[0], said
 
 
+@pytest.mark.distinct_devices
 def test_a_forward_that_takes_only_a_shard(devices):
     forward = lambda self, x: self.layer(x).view(ROWS // 2, WIDTH).softmax(0)  # noqa: E731
     assert_told(like_stock(devices, forward, lambda model: model(rows()).square().sum()), "RuntimeError")
 
 
+@pytest.mark.distinct_devices
 def test_a_table_that_is_repeated_for_each_device(devices):
     forward = lambda self, x, table: self.layer(x) @ table.T  # noqa: E731
     loss_of = lambda model: model(rows(), rows(3, WIDTH).repeat(2, 1)).square().sum()  # noqa: E731
     assert_told(like_stock(devices, forward, loss_of), "table")
 
 
+@pytest.mark.distinct_devices
 def test_one_sample_for_each_device(devices):
     forward = lambda self, x: self.layer(x[0]).amax(0, keepdim=True)  # noqa: E731
     assert_told(like_stock(devices, forward, lambda model: model(rows(2, 5, FEATURES)).square().sum()), "one row")
@@ -71,6 +74,7 @@ def test_a_list_with_an_item_for_each_device(devices):
     "total",
     [lambda loss: loss.sum() / 2, lambda loss: (loss / 2).sum(), lambda loss: (loss.sum() * 3 + loss.sum()) / 2 / 4],
 )
+@pytest.mark.distinct_devices
 def test_a_caller_that_divides_by_the_number_of_devices(total, devices):
     forward = lambda self, x: self.layer(x).square().mean()  # noqa: E731
     said = like_stock(devices, forward, lambda model: total(model(rows())), first_compared=1)
