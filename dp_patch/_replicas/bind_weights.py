@@ -40,7 +40,9 @@ def _parameters(replica_set: ReplicaSet, transport: Transport, others: list[list
         with torch.inference_mode(any(map(Tensor.is_inference, sources))):
             for copy in compress(rows[0], trainable):
                 copy.requires_grad_()
-    classes = list(map(parameter.replica_class, map(type, sources)))
+    kinds = list(map(type, sources))
+    by_kind = {kind: parameter.replica_class(kind) for kind in set(kinds)}  # and not a Python call for each weight
+    classes = list(map(by_kind.__getitem__, kinds))
     replica_set.frozen = list(compress(count(), map(not_, trainable)))
     for row in rows:
         parameter.make_replica_parameters(row, classes)

@@ -28,7 +28,11 @@ from torch.utils._pytree import tree_flatten, tree_map_only
 
 import dp_patch
 
-pytestmark = [pytest.mark.devices(3), pytest.mark.filterwarnings("ignore::dp_patch.DataParallelWarning")]
+pytestmark = [
+    pytest.mark.devices(3),
+    pytest.mark.distinct_devices,
+    pytest.mark.filterwarnings("ignore::dp_patch.DataParallelWarning"),
+]
 
 NUMBERS = ("training", "scale", "calls", "odd", "rows")
 TENSORS = ("table", "features", "named", "penalty", "hidden")

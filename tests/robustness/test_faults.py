@@ -114,7 +114,7 @@ def test_the_exception_is_the_one_stock_raises(devices, error, failing):
         assert outcome() == expected
 
 
-@pytest.mark.parametrize("step", ["scatter", "broadcast_coalesced"])
+@pytest.mark.parametrize("step", ["scatter", pytest.param("broadcast_coalesced", marks=pytest.mark.distinct_devices)])
 def test_running_out_of_memory_before_the_forward_leaves_no_trace(patched, monkeypatch, step):
     model, twin = warmed_up(patched)
     x = rows()
