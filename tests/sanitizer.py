@@ -13,6 +13,8 @@ from torch.cuda import _sanitizer  # the import starts the tracing of streams, e
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+from dp_patch import _torch
+
 BOOKS = _sanitizer.cuda_sanitizer.dispatch.event_handler
 WITHOUT_A_KERNEL = ("aten::empty", "aten::new_empty", "aten::set_", "aten::record_stream", "aten::is_", "aten::_has_")
 
@@ -64,6 +66,9 @@ def races():
     """
     with pytest.MonkeyPatch.context() as patch, Sanitizer() as sanitizer:
         patch.setattr(sys, "tracebacklimit", 16, raising=False)  # each use keeps its stack, most of which is pytest's
+        # Under a mode of the program's, the default would keep every call exact.
+        modes = _torch.modes_of_the_program
+        patch.setattr(_torch, "modes_of_the_program", lambda: [mode for mode in modes() if mode is not sanitizer])
         with torch.autograd.set_multithreading_enabled(False):
             yield sanitizer.races
     assert not sanitizer.races, f"{len(sanitizer.races)} races. The first:\n{sanitizer.races[0]}"

@@ -24,12 +24,8 @@ PIECE_BYTES = 1 << 24
 _turns = itertools.count()
 
 
-def _api_for(device: torch.device) -> Any:
-    return getattr(torch, "accelerator", None) or getattr(torch, device.type)  # the same calls, but faster
-
-
 def current_stream(device: torch.device) -> Any:
-    return _api_for(device).current_stream(device.index)
+    return torch.accelerator.current_stream(device.index)  # as in `torch.cuda`, but faster
 
 
 def is_capturing(device: torch.device) -> bool:
@@ -48,7 +44,7 @@ class CurrentStreams:
 
     def __init__(self, devices: Iterable[torch.device]) -> None:
         devices = list(dict.fromkeys(devices))
-        self._backend, self._api = getattr(torch, devices[0].type), _api_for(devices[0])
+        self._backend = getattr(torch, devices[0].type)
         self._device = devices[0].index
         self._indices = [device.index for device in devices]
         self._streams = self._now()
@@ -63,7 +59,7 @@ class CurrentStreams:
         return self._now() == self._streams
 
     def is_current_on_device_0(self) -> bool:
-        return bool(self._api.current_stream(self._indices[0]) == self._streams[0])
+        return bool(torch.accelerator.current_stream(self._indices[0]) == self._streams[0])
 
     def restored(self) -> contextlib.AbstractContextManager[Any]:
         """Make them current again, on any thread."""
@@ -75,12 +71,12 @@ class CurrentStreams:
         with self._backend.device(self._device):
             try:
                 for stream in self._streams:
-                    self._api.set_stream(stream)
+                    torch.accelerator.set_stream(stream)
                 self._backend.set_device(self._device)  # setting a stream has changed it
                 yield
             finally:
                 for stream in earlier:
-                    self._api.set_stream(stream)
+                    torch.accelerator.set_stream(stream)
 
     def visited(self) -> contextlib.AbstractContextManager[None]:
         """Like :meth:`restored`, but the block also runs in order with the work on the streams that are current now."""
@@ -97,7 +93,7 @@ class CurrentStreams:
             present.wait_stream(home)
 
     def _now(self) -> list[Any]:
-        return list(map(self._api.current_stream, self._indices))
+        return list(map(torch.accelerator.current_stream, self._indices))
 
 
 def take_over(tensors: Iterable[Tensor], earlier: Any, stream: Any) -> None:
@@ -143,7 +139,7 @@ def pass_along(chain: Sequence[Loan], *, adds: bool) -> None:
     buffers = [loan.buffer for loan in chain]
     devices = [buffer.device for buffer in buffers]
     pieces = zip(*(buffer.chunk(count) for buffer in buffers), strict=True) if count > 1 else [buffers]
-    backend, api = getattr(torch, devices[0].type), _api_for(devices[0])
+    backend = getattr(torch, devices[0].type)
     earlier = list(map(current_stream, devices))
     lanes: dict[int, list[Any]] = {}
     with backend.device(devices[0].index):  # setting a stream changes the current device
@@ -155,7 +151,7 @@ def pass_along(chain: Sequence[Loan], *, adds: bool) -> None:
                     for side, loan in zip(lanes[lane], chain, strict=True):
                         side.wait_event(loan.ready)
                 for side in lanes[lane]:
-                    api.set_stream(side)
+                    torch.accelerator.set_stream(side)
                 for sender, receiver in itertools.pairwise(piece):
                     if adds:
                         receiver.add_(sender.to(receiver.device))  # what `to` makes lives and dies on the side stream
@@ -163,7 +159,7 @@ def pass_along(chain: Sequence[Loan], *, adds: bool) -> None:
                         receiver.copy_(sender)
         finally:
             for stream in earlier:
-                api.set_stream(stream)
+                torch.accelerator.set_stream(stream)
             for sides in lanes.values():
                 for side, loan in zip(sides, chain, strict=True):
                     loan.note_use(side)
@@ -176,7 +172,7 @@ def _side_stream(kind: Any, device: torch.device, lane: int) -> Any:
     It has a high priority, so that a sum does not queue behind the model's kernels. And it is of the type that
     :func:`current_stream` gives: torch has two types of stream, and neither can wait for the other's events.
     """
-    _api_for(device).set_stream(kind(device, priority=-1))
+    torch.accelerator.set_stream(kind(device, priority=-1))
     return current_stream(device)
 
 
