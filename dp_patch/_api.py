@@ -8,7 +8,6 @@ from torch import nn
 
 from dp_patch import _torch
 from dp_patch._common import warnings
-from dp_patch._common.lock import LOCK
 from dp_patch._common.values import MISSING
 from dp_patch._common.walk import TooLarge
 from dp_patch._common.warnings import Site
@@ -18,7 +17,6 @@ from dp_patch._replicas import pool
 from dp_patch._replicas.copy_attributes.distribute import Distributor, find_cuts
 from dp_patch._replicas.state import module_data
 from dp_patch._replicas.state.declarations import declare, unmatched
-from dp_patch._replicas.state.materialize import materialize
 from dp_patch._replicas.state.rules import AUTO, Split
 from dp_patch._verify.calls import call_of
 from dp_patch._verify.check import check
@@ -45,12 +43,12 @@ def per_device(module: nn.Module, name: str) -> list[Any]:
     _require_module("per_device", module)
     if isinstance(module, _torch.DataParallel) and name not in vars(module):
         module = module.module
-    with LOCK:
+    record = next((record for record in records_around(module) if id(module) in record.members), None)
+    with record.lock if record else contextlib.nullcontext():
         stored = module_data.stored_of(module).get(name)
         if stored and stored.catch_up_with(vars(module).get(name, MISSING)):
             return [None if part is MISSING else part for part in stored.parts]
     value = getattr(module, name)
-    record = next((record for record in records_around(module) if id(module) in record.members), None)
     idle = record and pool.find_pool(record)
     if record is None or not (idle and idle.last_batch):
         return [value]
@@ -93,10 +91,8 @@ def release(model: nn.Module) -> None:
         model: a ``DataParallel``, the module that it wraps, or a module that contains either.
     """
     _require_module("release", model)
-    with warnings.Postponed(), LOCK:
-        for record in records_around(model):
-            pool.release(record)
-        materialize(_torch.modules_of(model))
+    with warnings.Postponed():
+        pool.release_with(records_around(model), _torch.modules_of(model))
 
 
 def verify(model: nn.Module, /, *args: Any, **kwargs: Any) -> Verdict:

@@ -9,7 +9,9 @@ import threading
 import weakref
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from types import FrameType, FunctionType, ModuleType
-from typing import Any
+from typing import Any, TypeAlias
+
+Lock: TypeAlias = "threading.RLock"
 
 _thread_state: Any = ctypes.PYFUNCTYPE(ctypes.c_void_p)(("PyThreadState_GetDict", ctypes.pythonapi))
 _LOCAL_KEYS = ("_thread._local.", "thread.local.")
@@ -118,7 +120,7 @@ class ThreadState:
                 del self._state[key]
 
 
-def fork_safe_lock() -> "threading.RLock":
+def fork_safe_lock() -> Lock:
     """A reentrant lock that a forked child finds free, unless it was the forking thread that held it."""
     _locks.add(lock := threading.RLock())
     return lock
@@ -128,7 +130,7 @@ _locks_by_key: weakref.WeakValueDictionary[Hashable, Any] = weakref.WeakValueDic
 _finding_lock = fork_safe_lock()
 
 
-def lock_for(*key: Hashable) -> "threading.RLock":
+def lock_for(*key: Hashable) -> Lock:
     """The lock that all threads get who ask with this key. It lasts while one of them has it."""
     with _finding_lock:
         return _locks_by_key.get(key) or _locks_by_key.setdefault(key, fork_safe_lock())  # type: ignore[no-any-return]

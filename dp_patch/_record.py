@@ -7,7 +7,7 @@ from collections.abc import Collection, Sequence
 import torch
 from torch import nn
 
-from dp_patch import _torch
+from dp_patch import _python, _torch
 from dp_patch._common import options, warnings
 from dp_patch._common.call_log import CallLog
 from dp_patch._common.lock import LOCK
@@ -27,6 +27,7 @@ class Record:
     """One model's channel and log. A global table holds it, so it must hold none of the program's code or classes.
 
     Attributes:
+        lock: see Note [The order of locks]. Whoever has only the channel finds it by that.
         members: the ids of its modules, as of the last call.
         devices: those of the last call.
     """
@@ -35,6 +36,7 @@ class Record:
         self.source = weakref.ref(source, functools.partial(_forget, id(source)))
         self.log = CallLog(type(source).__name__)
         self.channel = Channel(self.log)
+        self.lock = _python.lock_for(self.channel)
         self.members: Collection[int] = ()
         self.devices: Sequence[torch.device] = ()
 
@@ -54,7 +56,7 @@ class Record:
 
     def release(self) -> None:
         """Deliver the held gradients, and free the copies of the weights."""
-        with LOCK:
+        with self.lock:
             self.channel.held.deliver()
             self.channel.free_copies()
             self.members = ()

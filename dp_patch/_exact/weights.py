@@ -7,9 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dp_patch import _torch
+from dp_patch import _python, _torch
 from dp_patch._common.arguments import tensors_among
-from dp_patch._common.lock import LOCK
 from dp_patch._exact.connecting import Connector
 from dp_patch._exact.model import Model
 from dp_patch._exact.sending import Sender, Sent
@@ -75,7 +74,7 @@ class Weights:
             return (self._sender or self._open(id(source))).fetch(source, reach, cast)
 
     def _open(self, first: int) -> Sender:
-        with LOCK:
+        with _python.lock_for(self.channel):
             transport = self.channel.open(
                 self._members.parameters.values(), self.devices, self._with_grad, self.no_sync
             )

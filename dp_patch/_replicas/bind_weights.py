@@ -9,7 +9,6 @@ import torch
 from torch import Tensor
 
 from dp_patch import _torch
-from dp_patch._common.lock import LOCK
 from dp_patch._replicas import parameter
 from dp_patch._replicas.replica_set import ReplicaSet
 from dp_patch._transport.channel import Transport
@@ -22,7 +21,7 @@ _requires_grad, _is_leaf = attrgetter("requires_grad"), attrgetter("is_leaf")
 def bind_weights(replica_set: ReplicaSet) -> None:
     transport = replica_set.transport
     copies = transport.send_parameters(replica_set.snapshot.parameters, replica_set.devices)  # may wait for devices
-    with LOCK, _torch.outside_inference_mode(grad=transport.differentiable):
+    with replica_set.lock, _torch.outside_inference_mode(grad=transport.differentiable):
         rows = zip(_parameters(replica_set, transport, copies), _buffers(replica_set, transport), strict=True)
         for replica, (parameters, buffers) in zip(replica_set.replicas, rows, strict=True):
             replica.bind(replica_set.snapshot, parameters, buffers)

@@ -120,7 +120,7 @@ def replicate(
     replicas.origin = pool, replica_set
     with LOCK:
         _made[replica_set] = request.dim
-        pool.await_return(replica_set)
+    pool.await_return(replica_set)
     return replicas
 
 
@@ -171,11 +171,11 @@ class _Replicas(list[nn.Module]):
         if origin:
             origin[1].is_wanted = False
         # A finalizer can run anywhere, so it must not wait. What it misses, the next call gives back.
-        if origin and LOCK.acquire(blocking=False):
+        if origin and origin[1].lock.acquire(blocking=False):
             try:
                 origin[0].give_back()
             finally:
-                LOCK.release()
+                origin[1].lock.release()
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
         return list, (list(self),)

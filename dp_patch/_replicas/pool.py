@@ -4,7 +4,7 @@ import contextlib
 import functools
 import weakref
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from operator import attrgetter
 from typing import Any, NoReturn
 
@@ -71,7 +71,7 @@ class Pool:
         self, source: nn.Module, devices: list[torch.device], batch: Batch | None, with_grad: bool, no_sync: bool
     ) -> ReplicaSet | None:
         """None for a module that cannot be replicated as it stands."""
-        with warnings.Postponed(), LOCK:
+        with warnings.Postponed(), self.record.lock:
             if self._borrowed:
                 self.give_back()
             snapshot = self._snapshot(source)
@@ -85,11 +85,13 @@ class Pool:
                 shared.clone_inference_tensors_in(snapshot.tracker.shared.values())
             self._ran_inference = torch.is_inference_mode_enabled()
             transport = self.record.channel.open(snapshot.parameters, devices, with_grad, no_sync)
-            return ReplicaSet(snapshot, replicas, devices, self.record.log, transport, batch, self.last_batch)
+            return ReplicaSet(
+                snapshot, replicas, devices, self.record.log, transport, batch, self.last_batch, self.record.lock
+            )
 
     def await_return(self, replica_set: ReplicaSet) -> None:
         """From now on, :meth:`give_back` takes these replicas as soon as nobody holds them."""
-        with LOCK:
+        with self.record.lock:
             self._borrowed.add(replica_set)
             self._awaited.append(replica_set)
             if len(self._awaited) > _AWAITED_SETS:
@@ -97,7 +99,7 @@ class Pool:
 
     def give_back(self, just_used: ReplicaSet | None = None) -> None:
         """Empty the replicas that nobody holds any more, and keep them for later calls."""
-        with LOCK:
+        with self.record.lock:
             for replica_set in list(self._borrowed):
                 if replica_set not in self._borrowed:  # a finalizer has got here first
                     continue
@@ -110,7 +112,7 @@ class Pool:
 
     def release(self) -> None:
         """Free the replicas."""
-        with LOCK:
+        with self.record.lock:
             self.give_back()
             for replica_set in self._borrowed:
                 if replica_set.runs:
@@ -206,7 +208,7 @@ def find_pool(record: _record.Record) -> Pool | None:
 
 def release(record: _record.Record, *, left_device: bool = False) -> None:
     """Deliver a model's held gradients, leave plain values on it, and free all that the devices keep of it."""
-    with LOCK:
+    with record.lock:
         record.release()
         if pool := find_pool(record):
             pool.release()
@@ -214,13 +216,24 @@ def release(record: _record.Record, *, left_device: bool = False) -> None:
         materialize(_torch.modules_of(source) if source is not None else (), detach=left_device)
 
 
+def release_with(records: list[_record.Record], modules: Iterable[nn.Module]) -> None:
+    """Release these models. Also leave plain values on those modules that are in none of them, and so have no lock."""
+    others = {id(module): module for module in modules}
+    for record in records:
+        release(record)
+        if (source := record.source()) is not None:
+            for key in _torch.modules_by_id(source):
+                others.pop(key, None)
+    materialize(others.values())
+
+
 def release_all() -> None:
-    with LOCK:
-        held.deliver_all()
-        for record in _record.all_records():
-            release(record)
+    records = _record.all_records()
+    for record in records:
+        with record.lock:
             record.channel.held = held.HeldGradients()  # graphs from before must not hold anything any more
-        materialize(list(module_data.with_stored.values()))  # also those that have left their model
+    held.deliver_all()
+    release_with(records, module_data.modules_with_stored())
 
 
 def release_if_disabled() -> None:

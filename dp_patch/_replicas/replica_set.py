@@ -11,8 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from dp_patch import _python
 from dp_patch._common.call_log import CallLog
-from dp_patch._common.lock import LOCK
 from dp_patch._common.warnings import Postponed, Site
 from dp_patch._replicas.layout import ModuleLayout
 from dp_patch._replicas.replica import Replica
@@ -83,6 +83,7 @@ class ReplicaSet:
     transport: Transport
     batch: Batch | None
     last_batch: deque[Batch]  # the pool's
+    lock: _python.Lock  # the record's
     held_by_user: bool = False
     is_ready: bool = False
     is_wanted: bool = False
@@ -110,7 +111,7 @@ class ReplicaSet:
     @contextlib.contextmanager
     def locked(self) -> Iterator[None]:
         """For work on the source. Warnings wait until it is done."""
-        with Postponed(), LOCK:
+        with Postponed(), self.lock:
             try:
                 self.sources = self.module_layout.modules()
                 yield

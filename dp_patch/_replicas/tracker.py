@@ -201,7 +201,7 @@ class SourceTracker:
         if not module_data.with_stored:
             return {}
         index = self.module_layout.index
-        modules = [(index[key], module) for key, module in module_data.with_stored.items() if key in index]
+        modules = [(index[id(module)], module) for module in module_data.modules_with_stored() if id(module) in index]
         return {(place, name): own for place, module in modules for name, own in module_data.stored_of(module).items()}
 
     def _copy_changed_attributes(self, modules: list[nn.Module]) -> list[Key]:

@@ -4,6 +4,7 @@ Device 0's share goes to ``.grad`` as usual. While other shares wait, ``nn.Param
 delivers them first, and assigning to it discards them. So nobody sees a part of a gradient.
 """
 
+import contextlib
 import functools
 import weakref
 from collections.abc import Callable, Iterable, Sequence
@@ -19,9 +20,9 @@ from dp_patch._transport.streams import current_stream, take_over
 Place = tuple[int, torch.device]  # a device with its rank, since it may be listed twice
 Shares = dict[Place, Tensor]
 
-_lock = _python.fork_safe_lock()
 # Those that hold anything. They outlive their module for as long as its parameters do.
 _holders: list["HeldGradients"] = []
+_holders_lock = _python.fork_safe_lock()  # the property comes and goes with them
 
 
 class Lent(NamedTuple):
@@ -39,6 +40,7 @@ class HeldGradients:
         self._entries: dict[int, tuple[weakref.ref[Tensor], Shares]] = {}  # by the id of their parameter
         self._streams: dict[torch.device, Any] = {}  # on which the shares were last used
         self._additions = 0
+        self._lock = _python.fork_safe_lock()
 
     def __bool__(self) -> bool:
         return bool(self._entries)
@@ -46,7 +48,7 @@ class HeldGradients:
     def hold(self, nodes: Sequence[Any], rows: Sequence[Sequence[Tensor]], device_0: torch.device) -> list[Tensor]:
         """In the backward of a forward inside ``no_sync``: keep what can wait, and return the rest."""
         shares = _columns(rows)
-        with _lock:
+        with self._lock:
             self._follow_streams(device for _, device in shares[0])
             self._additions += 1
             waiting = [
@@ -61,7 +63,7 @@ class HeldGradients:
     def close(self, nodes: Sequence[Any], rows: Sequence[Sequence[Tensor]], device_0: torch.device) -> list[Tensor]:
         """In the backward of a forward outside: send the held gradients along with its own, in one reduction."""
         shares = _columns(rows)
-        with _lock:
+        with self._lock:
             self._follow_streams(self._streams)
             accumulating = [(node, column) for node, column in zip(nodes, shares, strict=True) if _accumulates(node)]
             held = [(column, self._take(id(node.variable))) for node, column in accumulating]
@@ -78,7 +80,7 @@ class HeldGradients:
 
     def lend(self, place: Place, targets: dict[int, Tensor]) -> Lent:
         """Add one device's dense shares to these tensors, by the id of their parameter. They stay held all the same."""
-        with _lock:
+        with self._lock:
             self._follow_streams([place[1]])
             found = ((key, self._share_at(key, place)) for key in targets)
             shares = {key: share for key, share in found if share is not None and not share.is_sparse}
@@ -88,7 +90,7 @@ class HeldGradients:
 
     def give_up(self, loans: Sequence[Lent]) -> bool:
         """Stop holding what was lent, and say so. But if any of it has been read, discarded or added to, do nothing."""
-        with _lock:
+        with self._lock:
             for place, shares, additions in loans:
                 if shares and additions != self._additions:
                     return False
@@ -110,7 +112,7 @@ class HeldGradients:
 
     def deliver(self) -> None:
         """Add whatever is held to ``.grad``. If that fails for lack of memory, it stays held."""
-        with _lock, _torch.outside_inference_mode(grad=False):
+        with self._lock, _torch.outside_inference_mode(grad=False):
             self._follow_streams(self._streams)
             entries = [(reference(), shares) for reference, shares in list(self._entries.values())]
             held = [(parameter, shares) for parameter, shares in entries if parameter is not None and shares]
@@ -141,21 +143,23 @@ class HeldGradients:
         key = id(parameter)
         if key not in self._entries:
             self._entries[key] = weakref.ref(parameter, functools.partial(self._take, key)), {}
-            if self not in _holders:
-                _holders.append(self)
-                _torch.govern_gradients(_GRAD)
+            with _holders_lock:
+                if self not in _holders:
+                    _holders.append(self)
+                    _torch.govern_gradients(_GRAD)
         return self._entries[key][1]
 
     def _take(self, key: int, dead: object = None) -> Shares:
         """Remove and return a parameter's shares.
 
-        It also runs when a parameter dies, which can be anywhere, so it takes no lock.
+        It also runs when a parameter dies, which can be anywhere, so it does not wait for a delivery.
         """
         _, shares = self._entries.pop(key, (None, {}))
-        if not self._entries and self in _holders:
-            _holders.remove(self)
-            if not _holders:
-                _torch.govern_gradients(None)
+        with _holders_lock:
+            if not self._entries and self in _holders:
+                _holders.remove(self)
+                if not _holders:
+                    _torch.govern_gradients(None)
         return shares
 
     @staticmethod
@@ -190,9 +194,12 @@ def _read(parameter: Tensor) -> Tensor | None:
 
 
 def _replace(parameter: Tensor, gradient: Tensor | None = None) -> None:
-    with _lock:
+    holders = [held for held in list(_holders) if id(parameter) in held._entries]
+    with contextlib.ExitStack() as locks:
+        for held in sorted(holders, key=id):
+            locks.enter_context(held._lock)
         _torch.set_gradient(parameter, gradient)
-        for held in list(_holders):
+        for held in holders:
             held._take(id(parameter))
 
 

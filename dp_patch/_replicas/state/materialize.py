@@ -27,8 +27,8 @@ def materialize(modules: Iterable[nn.Module], *, detach: bool = False) -> None:
 
 def join_stored_shards() -> None:
     """For code that takes only plain tensors. No result changes, since the next call splits them as they were."""
-    for module in list(module_data.with_stored.values()):
-        for name, stored in list(module_data.stored_of(module).items()):
+    for module in module_data.modules_with_stored():
+        for name, stored in module_data.stored_of(module).items():
             shown = [entry.shown() for entry in stored.recent]
             if shown and all(type(tensor) is Sharded for tensor in shown) and not stored.ownership.objects:
                 _make_plain(module, name, detach=False)

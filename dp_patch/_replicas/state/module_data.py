@@ -10,6 +10,7 @@ from typing import Any
 from torch import nn
 
 from dp_patch import _torch
+from dp_patch._common.lock import LOCK
 from dp_patch._common.marks import Marks
 from dp_patch._common.values import MISSING, is_tensor
 from dp_patch._common.walk import tensors_in
@@ -49,6 +50,11 @@ class ModuleData:
 
 # The modules for which replicas have stored values, by id.
 with_stored: "weakref.WeakValueDictionary[int, nn.Module]" = weakref.WeakValueDictionary()
+
+
+def modules_with_stored() -> list[nn.Module]:
+    """``values()`` would raise if another model's thread added one meanwhile."""
+    return [module for reference in with_stored.valuerefs() if (module := reference()) is not None]
 
 
 class _DataHolder(Marks):
@@ -102,13 +108,15 @@ def holder_of(module: nn.Module) -> _DataHolder:
     holder = vars(module).get(_torch.NON_PERSISTENT, ())
     if type(holder) is _DataHolder and holder.owner is not None and holder.owner() is module:
         return holder
-    if type(holder) is not _DataHolder:
-        holder = _DataHolder(holder)
-    elif holder.owner is not None and holder.owner() is not module:  # `copy.copy` shares it
-        shared, holder = holder, _DataHolder(holder)
-        holder.data = copy.deepcopy(shared.data)
-    holder.owner = weakref.ref(module)
-    vars(module)[_torch.NON_PERSISTENT] = holder
+    with LOCK:  # a module may be part of several models
+        holder = vars(module).get(_torch.NON_PERSISTENT, ())
+        if type(holder) is not _DataHolder:
+            holder = _DataHolder(holder)
+        elif holder.owner is not None and holder.owner() is not module:  # `copy.copy` shares it
+            shared, holder = holder, _DataHolder(holder)
+            holder.data = copy.deepcopy(shared.data)
+        holder.owner = weakref.ref(module)
+        vars(module)[_torch.NON_PERSISTENT] = holder
     return holder
 
 
@@ -117,9 +125,10 @@ def stored_of(module: nn.Module) -> dict[str, StoredValue]:
     if with_stored.get(id(module)) is not module:
         return {}
     stored, attributes = holder_of(module).data.stored, vars(module)
-    for name in [name for name, own in stored.items() if not own.is_behind(attributes.get(name, MISSING))]:
-        del stored[name]
-    return stored
+    for name, own in stored.copy().items():
+        if not own.is_behind(attributes.get(name, MISSING)):
+            stored.pop(name, None)
+    return stored.copy()  # another model that has this module may write to it meanwhile
 
 
 def note_write(module: nn.Module, name: str, stored: StoredValue | None) -> None:

@@ -7,7 +7,6 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from dp_patch import _torch
-from dp_patch._common.lock import LOCK
 from dp_patch._common.walk import tensors_in
 from dp_patch._replicas.bind_weights import refreeze
 from dp_patch._replicas.replica import Changes
@@ -53,7 +52,7 @@ def write_back(replica_set: ReplicaSet, running: Sequence[RunningReplica], outpu
 
 def drop_writes(replica_set: ReplicaSet) -> None:
     """After an error. In-place edits of tensors remain."""
-    with LOCK:
+    with replica_set.lock:
         refreeze(replica_set)
         replica_set.snapshot.tracker.look_at_everything_again()
     for replica in replica_set.replicas:
