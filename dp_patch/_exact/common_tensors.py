@@ -60,6 +60,12 @@ class CommonTensors:
             if not self.was_edited(copies):
                 continue
             first, storage = copies.tensors[0].detach(), _torch.storage_key(copies.tensors[0])
+            if storage == copies.storages[0] and first.shape != tensor.shape:  # copies lie side by side in a bucket
+                self._scope.note_write([tensor])
+                raise RuntimeError(
+                    f"dp_patch: {name} is declared rowwise, but changed the shape of a tensor that all rows share in "
+                    "place. Assign it a new tensor instead, or remove the declaration."
+                )
             counts_once = len(set(map(id, copies.tensors))) == len(copies.tensors)
             is_good = counts_once and are_equal(copies.tensors)
             if is_good and storage != copies.storages[0]:

@@ -229,6 +229,14 @@ def test_an_edit_of_a_parameter_that_two_parts_meet_is_refused(devices):
         assert_exact(steps(make, lambda self, x: self.part(torch.cat([self.layer(x)] * 2))), devices)
 
 
+def test_resizing_a_buffer_is_refused_and_not_lost(devices):
+    def make():
+        return dp_patch.rowwise(new_class(lambda self, h: h + self.mask.resize_(2).fill_(1)[0])())
+
+    with pytest.raises(RuntimeError, match=r"changed the shape.*Assign it a new tensor"):
+        assert_exact(steps(make), devices)
+
+
 def test_a_stored_argument_or_result_is_that_very_tensor(exact):
     def forward(self, h):
         self.given, self.result = h, kernel(h, self.weight)
