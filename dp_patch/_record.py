@@ -2,7 +2,9 @@
 
 import functools
 import weakref
-from collections.abc import Collection, Sequence
+from collections import OrderedDict
+from collections.abc import Collection, Hashable, Sequence
+from typing import Any
 
 import torch
 from torch import nn
@@ -30,6 +32,7 @@ class Record:
         lock: see Note [The order of locks]. Whoever has only the channel finds it by that.
         members: the ids of its modules, as of the last call.
         devices: those of the last call.
+        estimates, counts_of_passes: what the choice of the number of devices has learned.
     """
 
     def __init__(self, source: nn.Module) -> None:
@@ -39,10 +42,12 @@ class Record:
         self.lock = _python.lock_for(self.channel)
         self.members: Collection[int] = ()
         self.devices: Sequence[torch.device] = ()
+        self.estimates: dict[Hashable, Any] = {}
+        self.counts_of_passes: OrderedDict[int | None, int] = OrderedDict()
 
     def note_call(self, members: Collection[int], devices: Sequence[torch.device], *, is_exact: bool) -> None:
         check_copies(*devices)
-        if not is_exact and options.value_of("shares"):
+        if not is_exact and options.numbers_for_shares():
             warnings.warn_once(
                 warnings.Site(type(self.source()), "", "forward"),
                 "runs on replicas, which ignore `shares` and divide the batch evenly",

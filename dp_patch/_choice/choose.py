@@ -17,6 +17,7 @@ from dp_patch._common.placement import Placement, check_devices
 from dp_patch._common.warnings import Site, warn_once
 from dp_patch._exact.arguments import on_device_0, plain_outputs, to_output_device
 from dp_patch._exact.call import call as exact_call
+from dp_patch._exact.device_count import DeviceCount
 from dp_patch._exact.model import Model
 from dp_patch._record import Record, record_of
 from dp_patch._replicas.call import call as call_on_replicas
@@ -76,12 +77,15 @@ def call(source: nn.Module, args: Any, kwargs: Any, placement: Placement) -> Any
             _say_on_replicas(source, reason)
         return _on_replicas(call)
     choice = call.choices.by_kind.get(call.kind)
-    if choice is None:
-        return _exactly(call) if call.rows == 1 else _first_call(call)
-    if choice.for_shards:
+    if choice is not None and choice.for_shards:
         return _on_replicas(call)
-    if choice.trace is None or _has_lone_row(call) or options.value_of("shares"):
-        return _exactly(call)
+    chosen = DeviceCount(call.model, args, kwargs, placement)
+    is_on_fewer = chosen.count < len(placement.devices)
+    if choice is None:
+        can_be_judged = call.rows != 1 and not (is_on_fewer and chosen.is_repeat)
+        return _first_call(call) if can_be_judged else _exactly(call, chosen)
+    if choice.trace is None or is_on_fewer or _has_lone_row(call) or options.numbers_for_shares():
+        return _exactly(call, chosen)
     if call.rows > choice.trace.rows and (choice.trace.depends_on_size or not choice.trace.was_repeated):
         return _judged_again(call)  # a replica shows what the forward does with fewer rows, and not with more
     try:
@@ -190,7 +194,7 @@ def _take_verdict(call: _Call, judge: Judge) -> None:
         _choose(call, _Choice(), "exact", judge.difference or judge.doubt)
     elif call.kind.has_bulky_argument:
         _choose(call, _Choice(), "exact", "replicas would each copy a large Python argument")
-    elif options.value_of("shares"):
+    elif options.numbers_for_shares():
         _choose(call, _Choice(judge.trace), "exact", "only exact calls follow `shares`")
     else:
         _choose(call, _Choice(judge.trace), "replicas", "its first call has shown that they give the same result")
@@ -211,9 +215,10 @@ def _on_replicas(call: _Call) -> Any:
     return call_on_replicas(call.model.source, None, call.args, call.kwargs, call.placement)
 
 
-def _exactly(call: _Call) -> Any:
+def _exactly(call: _Call, chosen: DeviceCount) -> Any:
+    placement = call.placement._replace(output_device=None)
     with _arguments_on_device_0(call) as (args, kwargs):
-        output = exact_call(call.model, call.model.source, args, kwargs, call.placement._replace(output_device=None))
+        output = exact_call(call.model, call.model.source, args, kwargs, placement, chosen)
     return _returned(call, output)
 
 

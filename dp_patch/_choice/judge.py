@@ -24,6 +24,7 @@ from dp_patch._common.values import MISSING, is_tensor
 from dp_patch._common.walk import tensors_in
 from dp_patch._exact.arguments import edited_by
 from dp_patch._exact.call import call as exact_call
+from dp_patch._exact.device_count import DeviceCount
 from dp_patch._exact.log import name_of
 from dp_patch._exact.model import Model
 from dp_patch._exact.scope import CallScope, current_mode
@@ -100,7 +101,8 @@ class Judge:
         beside = state_beside(kinds)
         self._origins.count_holders()
         self._note_parameters()
-        output = [exact_call(self._model, self._forward, *self._arguments, self._placement)]
+        chosen = DeviceCount(self._model, *self._arguments, self._placement, uses_all=True)
+        output = [exact_call(self._model, self._forward, *self._arguments, self._placement, chosen)]
         self._judge_output(output[0])
         self._judge_writes(list(map(id, [*tensors_in(self._arguments).values(), *tensors_among(output[0])])))
         if self.snapshot.has_drawn():

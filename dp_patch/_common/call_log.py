@@ -19,6 +19,8 @@ class CallLog:
     # (module path, attribute) -> (rule, reason)
     rows: dict[tuple[str, str], tuple[str, str]] = field(default_factory=dict)
     ways: dict[Hashable, tuple[str, str, str]] = field(default_factory=dict)  # by kind of call: its name, its way, why
+    # by kind of exact call: how many devices pay, its name, how many are listed, and what would make more pay
+    device_counts: dict[Hashable, tuple[int, str, int, str]] = field(default_factory=dict)
 
     def has_shared_out(self) -> bool:
         return self.calls > self.exact_calls or any(amount for (rank, _), amount in self.work.items() if rank)

@@ -16,7 +16,9 @@ CHOICES: Mapping[str, tuple[str, ...]] = {
     "overlap": ("on", "off"),
 }
 ALL = "all"
-# `devices` is ALL or a tuple of ids, and `shares` a tuple of numbers.
+EVEN = "even"
+_WORDS = {"devices": ALL, "shares": EVEN}
+# `devices` is ALL or a tuple of ids, and `shares` EVEN or a tuple of numbers.
 DEFAULTS: Mapping[str, Any] = {
     **{name: choices[0] for name, choices in CHOICES.items()},
     "devices": None,
@@ -35,6 +37,11 @@ def put_in_force(options: Mapping[str, Any] | None) -> None:
 def value_of(option: str) -> Any:
     """The value in force. Another thread may have called ``disable()`` a moment ago, and then it is the default."""
     return (current or DEFAULTS)[option]
+
+
+def numbers_for_shares() -> tuple[float, ...]:
+    shares = value_of("shares")
+    return shares if isinstance(shares, tuple) else ()
 
 
 def variable_for(option: str) -> str:
@@ -63,7 +70,7 @@ def parse(option: str, value: object, given_as: str) -> Any:
         if isinstance(value, str) and value in CHOICES[option]:
             return value
         advice = f"Use {' or '.join(map(repr, CHOICES[option]))}."
-    elif value is None or (option == "devices" and isinstance(value, str) and value == ALL):
+    elif value is None or (isinstance(value, str) and value == _WORDS[option]):
         return value
     else:
         parse_item, advice = _LISTS[option]
@@ -96,13 +103,17 @@ def _share(item: Any) -> float:
 
 _LISTS: Mapping[str, tuple[Callable[[Any], Any], str]] = {
     "devices": (_device_id, "Use 'all', or a list of GPU ids: [0, 1] in Python, and 0,1 in a flag or a variable."),
-    "shares": (_share, "Use a positive number for each device: (1, 3) in Python, and 1,3 in a flag or a variable."),
+    "shares": (
+        _share,
+        "Use 'even', or a positive number for each device: (1, 3) in Python, and 1,3 elsewhere.",
+    ),
 }
 
 
 def _fitting_together(options: dict[str, Any]) -> dict[str, Any]:
-    if isinstance(devices := options.get("devices"), tuple) and len(devices) > 1 and options.get("shares"):
-        check_shares(options["shares"], len(devices))
+    devices, shares = options.get("devices"), options.get("shares")
+    if isinstance(devices, tuple) and len(devices) > 1 and isinstance(shares, tuple):
+        check_shares(shares, len(devices))
     return options
 
 

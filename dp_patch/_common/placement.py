@@ -19,9 +19,16 @@ class Placement(NamedTuple):
     listed_count: int = 0
     positions: tuple[int, ...] = ()
 
+    def on_first(self, count: int) -> "Placement":
+        if count == len(self.devices):
+            return self
+        listed_count = self.listed_count or len(self.devices)
+        positions = (self.positions or tuple(range(count)))[:count]
+        return self._replace(devices=self.devices[:count], listed_count=listed_count, positions=positions)
+
     def shares(self) -> tuple[float, ...]:
         """Each device's share of an exact call's rows. Empty if none are set."""
-        shares: tuple[float, ...] = options.value_of("shares") or ()
+        shares = options.numbers_for_shares()
         if shares:
             options.check_shares(shares, self.listed_count or len(self.devices))
         return tuple(shares[position] for position in self.positions) if shares and self.positions else shares

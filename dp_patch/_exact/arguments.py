@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
+from torch.overrides import TorchFunctionMode
 
 from dp_patch import _torch
 from dp_patch._common.arguments import map_and_list, map_arguments, replace_tensors, tensors_among
@@ -103,6 +104,19 @@ def host_operands_moved(
     if any(tensor.is_cpu for tensor in edited_by(function, args, kwargs)):  # the edit would go to a copy
         return None
     return map_operands(lambda tensor: tensor.to(device) if tensor.is_cpu else tensor, (args, kwargs))  # type: ignore[no-any-return]
+
+
+class MovingHostTensors(TorchFunctionMode):
+    """Gives the operators of a call on device 0 alone their second try."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        try:
+            return func(*args, **kwargs)
+        except RuntimeError as error:
+            if not (moved := host_operands_moved(error, func, args, kwargs)):
+                raise
+        return func(*moved[0], **moved[1])
 
 
 def plain_outputs(output: Any) -> Any:

@@ -4,12 +4,15 @@ import contextlib
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import torch
+
 from dp_patch import _torch
 from dp_patch._common.arguments import glance_at, map_arguments
 from dp_patch._common.placement import Placement
 from dp_patch._common.warnings import Site, add_note, warn_once
 from dp_patch._exact import checkpoints, entries, functions
-from dp_patch._exact.arguments import to_output_device
+from dp_patch._exact.arguments import MovingHostTensors, to_output_device
+from dp_patch._exact.device_count import DeviceCount
 from dp_patch._exact.log import WorkLog
 from dp_patch._exact.model import Model
 from dp_patch._exact.scope import CallScope, first_exact_call
@@ -30,7 +33,6 @@ def open_call(model: Model, arguments: tuple[Any, Any], placement: Placement) ->
     """Make the call's scope. Nothing is split or sent yet: operators ask the scope for that when they need it."""
     devices, shares = placement.devices, placement.shares()
     record = record_of(model.source)
-    seen = glance_at(arguments)
     first_exact_call.fire()
     if not record.log.exact_calls:
         functions.rebind_early_names(model.modules.values())
@@ -40,7 +42,7 @@ def open_call(model: Model, arguments: tuple[Any, Any], placement: Placement) ->
         splitter_for(dealer_for(devices, shares), placement.dim, *arguments),
         Weights(model, devices, record.channel, placement.no_sync),
         WorkLog(model.source, record.log, devices),
-        moves_host_tensors=not seen.is_complete or any(tensor.is_cpu for tensor in seen.tensors),
+        moves_host_tensors=_may_hold_host_tensors(arguments),
     )
     try:
         yield scope
@@ -99,9 +101,37 @@ def _obstacle_in(model: Model) -> tuple[str, str] | None:
     return None
 
 
-def call(model: Model, function: Callable[..., Any], args: Any, kwargs: Any, placement: Placement) -> Any:
-    """``function(*args, **kwargs)``, once, with the model's work shared out."""
-    with open_call(model, (args, kwargs), placement) as scope:
-        output = run_once(function, args, kwargs, scope, model)
-        close_window(scope.weights, output)
+def _plain_call(model: Model, function: Callable[..., Any], args: Any, kwargs: Any, placement: Placement) -> Any:
+    """On device 0 alone. Nothing watches its operators, unless a CPU tensor may have to be moved for one."""
+    record, device_0 = record_of(model.source), placement.devices[0]
+    record.note_call(set(model.modules), placement.devices, is_exact=True)
+    record.channel.free_copies()
+    moving = MovingHostTensors() if _may_hold_host_tensors((args, kwargs)) else contextlib.nullcontext()
+    with getattr(torch, device_0.type).device(device_0.index), moving:
+        return function(*args, **kwargs)
+
+
+def _may_hold_host_tensors(arguments: Any) -> bool:
+    seen = glance_at(arguments)
+    return not seen.is_complete or any(tensor.is_cpu for tensor in seen.tensors)
+
+
+def call(
+    model: Model,
+    function: Callable[..., Any],
+    args: Any,
+    kwargs: Any,
+    placement: Placement,
+    chosen: DeviceCount | None = None,
+) -> Any:
+    """``function(*args, **kwargs)``, once, with the model's work shared out among as many devices as pay."""
+    chosen = chosen or DeviceCount(model, args, kwargs, placement)
+    with chosen.noting_draws():
+        if chosen.count == 1:
+            output = _plain_call(model, function, args, kwargs, placement)
+        else:
+            with open_call(model, (args, kwargs), placement.on_first(chosen.count)) as scope:
+                output = run_once(function, args, kwargs, scope, model)
+                close_window(scope.weights, output)
+                chosen.learn_from(scope)
     return to_output_device(output, placement)

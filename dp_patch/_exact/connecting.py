@@ -10,6 +10,7 @@ from dp_patch._exact.sending import Sender, Sent
 from dp_patch._sharded.partition import Devices
 from dp_patch._transport import packing
 from dp_patch._transport.fingerprint import can_fingerprint
+from dp_patch._transport.kept import Linked
 from dp_patch._transport.link import link
 from dp_patch._transport.reduction import Reduction
 from dp_patch._transport.streams import CurrentStreams
@@ -58,6 +59,11 @@ class Connector:
                 rows = link(sources, rows, self._transport.route if sources[0].is_leaf else None)
         for sent, copies in zip(group, zip(*rows, strict=True), strict=True):
             sent.copies, sent.is_linked = copies, True
+        transport = self._transport
+        # Gradients in 16 bits would add up in 16 bits, which on one device they do only within one autocast block.
+        if transport.shares_links and transport.kept and not needed.cast and _can_share_node(needed.source):
+            for key, sent in zip(keys, group, strict=True):
+                transport.kept.note_linked(key, Linked(transport.route, sent.version, sent.copies))
 
     def _reduction_for(self, keys: Sequence[int], reach: int) -> Reduction | None:
         """The way back that overlaps with backward, if these weights can take it. Each expected weight can, once."""

@@ -11,6 +11,7 @@ from dp_patch import _torch
 from dp_patch._common.arguments import tensors_among
 from dp_patch._common.call_log import CallLog
 from dp_patch._common.lock import LOCK
+from dp_patch._exact.estimate import Counts
 from dp_patch._sharded.partition import Devices, Partition
 from dp_patch._sharded.splitting import Splitter
 from dp_patch._sharded.work import Tally
@@ -55,6 +56,7 @@ class WorkLog:
         self._call_log, self._devices = call_log, devices
         self._paths: dict[int, str] | None = None
         self.work: Counter[Partition] = Counter()
+        self.counts = Counts()
         self._gathered, self._unshared = _Places(), _Places()
         self._on_rows: Counter[Place] = Counter()  # of the unshared work, what does not come from weights alone
         self._watched: set[Hashable] = set()

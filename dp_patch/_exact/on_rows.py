@@ -103,7 +103,10 @@ def _on_parts(
             if index or not isinstance(scope, CallScope):
                 return local(*args, **kwargs)
             result, amount = scope.log.tally(_code_of(function, module), (args, kwargs), lambda: local(*args, **kwargs))
-        scope.note_work(amount * partition.total // partition.sizes[0], partition)
+        amount = amount * partition.total // partition.sizes[0]
+        scope.note_work(amount, partition)
+        read = sum(piece.numel() * piece.element_size() for own in pieces.values() for piece in own.tensors)
+        scope.note_operator(read, amount, is_half=tensors[0].dtype.itemsize <= 2)
         return result
 
     results = randomness.draw_in_users_code(partition, on_part)

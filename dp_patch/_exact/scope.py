@@ -151,6 +151,20 @@ class CallScope(Scope):
             self.weights.note_backward()
             self._derived.outdate_all()
 
+    def note_operator(self, read: int, multiply_adds: int, is_half: bool) -> None:
+        counts = self.log.counts
+        counts.operators += 1
+        counts.read += read
+        if read > counts.most_read:
+            counts.most_read = read
+        if is_half:
+            counts.half += multiply_adds
+        else:
+            counts.single += multiply_adds
+
+    def note_exchange(self) -> None:
+        self.log.counts.exchanges += 1
+
     def note_work(self, amount: int, partition: Partition) -> None:
         self.log.work[partition] += amount
 

@@ -16,7 +16,7 @@ from dp_patch._transport import packing
 from dp_patch._transport.channel import Transport
 from dp_patch._transport.copies import bytes_in, send_aligned
 from dp_patch._transport.fingerprint import can_fingerprint
-from dp_patch._transport.kept import Kept
+from dp_patch._transport.kept import Kept, Linked
 from dp_patch._transport.schedule import Entry, Needs
 from dp_patch._transport.shipment import Shipment
 
@@ -150,6 +150,17 @@ class Sender:
             for sent, copies in zip(self._note_sent(sources, cast, _Bucket(keys, stays=True)), columns, strict=True):
                 sent.copies = (sent.source.detach(), *copies)
                 self._found[id(sent.source)] = copies[0].nbytes * len(copies)
+                if cast is None and (linked := usable[id(sent.source)].linked) and self._may_join(linked, sent):
+                    sent.copies = linked.copies
+                    sent.is_linked = sent.is_awaited = True
+
+    def _may_join(self, linked: Linked, sent: Sent) -> bool:
+        """Whether an earlier call's nodes will do with this weight's gradient what this call's own would."""
+        route = linked.route
+        if not self.transport.shares_links or route.was_taken or route.hold != self.transport.route.hold:
+            return False
+        is_same_memory = _torch.storage_key(linked.copies[0]) == _torch.storage_key(sent.source)
+        return is_same_memory and linked.version == sent.version and sent.source.requires_grad
 
     def _bucket_for(self, source: Tensor) -> Sequence[int]:
         """The ids of the weights to send for the sake of ``source``.

@@ -40,8 +40,11 @@ class Weights:
     def transport(self) -> Transport | None:
         return None if self._sender is None else self._sender.transport
 
+    def needed(self) -> list[Tensor]:
+        return list(map(self.by_id.__getitem__, self._needed))
+
     def bytes_needed(self) -> int:
-        return bytes_in(list(map(self.by_id.__getitem__, self._needed)))
+        return bytes_in(self.needed())
 
     def copies(self, source: Tensor, reach: int, is_cast: bool = False) -> Sequence[Tensor]:
         """The weight on at least that many of the first devices.

@@ -72,6 +72,7 @@ class _Decision:
         filling: it writes a spread operand into its first, which is plain. It could run on parts if that were split so.
         knows_graph: the plan itself notes only the uses that a gradient can come back through.
         written, kept: the slots of the operands that it edits, and of those that it edits or views.
+        read: the bytes of the operands that do not come from weights alone. A view reads none.
         terms, partition: as on :class:`Operation`.
         fault: what the rule has raised, if that was not :class:`NoRule`.
     """
@@ -85,6 +86,7 @@ class _Decision:
     knows_graph: bool = False
     written: Sequence[int] = ()
     kept: Sequence[int] = ()
+    read: int = 0
     terms: int = 0
     partition: Partition | None = None
     fault: _Fault | None = None
@@ -187,6 +189,9 @@ def _decide(function: Any, rule: Rule, arguments: Any, scope: Scope, newest: int
         except Exception as error:
             decision.fault = _fault_of_rule(error)
     decision.terms, decision.filling = operation.terms, decision.filling or operation.filling
+    if not (rule.is_view or rule.is_query):
+        rows = [operand for operand in operands if not (operand.is_from_weights or operand.is_cpu)]
+        decision.read = sum(operand.shape.numel() * operand.dtype.itemsize for operand in rows)
     decision.is_new = not written and (rule.is_blank or all(operand.is_cpu for operand in operands))
     if not (is_spread or written or decision.plan):
         decision.is_plain = not (rule.is_costly or decision.fault)
@@ -261,12 +266,16 @@ def _carry_out(decision: _Decision, call: Call, args: Any, kwargs: Any, spread: 
     elif outside_graph and not _needs_gradient(result):
         for parts in outside_graph:
             parts.is_in_graph = False
-    if decision.terms:
-        first: Any = result[0] if isinstance(result, tuple) else result
-        if partition:
-            call.scope.note_work(decision.terms * first.numel(), partition)
-        else:
-            call.scope.note_unshared(decision.terms * first.numel(), call.function, call.tensors)
+    if not decision.terms:
+        call.scope.note_operator(decision.read, 0, is_half=False)
+        return result
+    first: Any = result[0] if isinstance(result, tuple) else result
+    amount = decision.terms * first.numel()
+    call.scope.note_operator(decision.read, amount, is_half=first.dtype.itemsize <= 2)
+    if partition:
+        call.scope.note_work(amount, partition)
+    else:
+        call.scope.note_unshared(amount, call.function, call.tensors)
     return result
 
 

@@ -77,6 +77,12 @@ class Scope:
     def note_backward(self) -> None:
         pass
 
+    def note_operator(self, read: int, multiply_adds: int, is_half: bool) -> None:
+        """Count an operator that has read this many bytes of rows, for the choice of the number of devices."""
+
+    def note_exchange(self) -> None:
+        """Count an operator for which the devices wait for each other."""
+
     def note_work(self, amount: int, partition: Partition) -> None:
         """Count multiply-adds that were shared out by this partition."""
 

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -82,6 +82,27 @@ def autocast_state(device_type: str) -> tuple[bool, torch.dtype]:
 def set_autocast_dtype(device_type: str, dtype: torch.dtype) -> None:
     """Set the dtype that this thread's ``torch.autocast`` takes when it is given none."""
     torch.set_autocast_dtype(device_type, dtype)
+
+
+_CUDNN_LAYERS = (
+    nn.Conv1d,
+    nn.Conv2d,
+    nn.Conv3d,
+    nn.ConvTranspose1d,
+    nn.ConvTranspose2d,
+    nn.ConvTranspose3d,
+    nn.RNNBase,
+)
+
+
+def may_use_tf32(modules: Iterable[nn.Module], device: torch.device) -> bool:
+    if torch.version.cuda is None or torch.cuda.get_device_capability(device) < (8, 0):
+        return False
+    uses_cudnn = any(isinstance(module, _CUDNN_LAYERS) for module in modules)
+    try:
+        return bool(torch.backends.cuda.matmul.allow_tf32 or (uses_cudnn and torch.backends.cudnn.allow_tf32))
+    except RuntimeError:  # the program has chosen a precision by torch's newer settings
+        return True
 
 
 def profiled(name: str) -> contextlib.AbstractContextManager[Any]:

@@ -2,7 +2,7 @@
 
 import functools
 import weakref
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass, field
 from itertools import compress, filterfalse
 from operator import attrgetter
@@ -15,6 +15,7 @@ from dp_patch._common import options
 from dp_patch._common.call_log import CallLog
 from dp_patch._common.warnings import add_note
 from dp_patch._transport import packing
+from dp_patch._transport.accumulation import Accumulation
 from dp_patch._transport.copies import BUCKET_BYTES, Send, broadcast, bytes_in, offsets_in_stock, send, send_aligned
 from dp_patch._transport.faults import transfer
 from dp_patch._transport.fingerprint import can_fingerprint
@@ -64,6 +65,7 @@ class Transport:
         usable: the parameters whose kept copies it may use, by their ids.
         staying: the ids of those whose copies are kept after it.
         restless: given where copies are kept only because their weights are not expected to change.
+        shares_links: calls that wait for one backward use the same nodes, so their gradients add up on each device.
     """
 
     differentiable: bool
@@ -75,6 +77,7 @@ class Transport:
     usable: dict[int, Tensor] = field(default_factory=dict)
     staying: set[int] = field(default_factory=set)
     restless: _Restless | None = None
+    shares_links: bool = False
 
     def check_kept(self) -> dict[int, Kept]:
         """The copies that this call need not send, by the id of their weight. It waits for the devices: ask once."""
@@ -167,9 +170,12 @@ class Channel:
         self.held = HeldGradients()
         self.log = log
         self.schedules = Schedules()
+        self.accumulation = Accumulation()
         self._kept: KeptCopies | None = None
         self._restless = _Restless()
         self._in_window = False
+        self._first_route: Callable[[], Route | None] = lambda: None  # of the calls that wait. It dies with its graph.
+        self._is_following = False
         self._shapes: dict[int, torch.Size] = {}  # of the parameters at the last call with gradients, by their ids
 
     def open(
@@ -182,6 +188,8 @@ class Channel:
         """The transport of the next call."""
         if differentiable:
             self._follow_resized(parameters)
+            if options.value_of("mode") != "replicas" and not is_capturing(devices[0]):
+                no_sync |= self.accumulation.goes_on_after(list(filter(_requires_grad, parameters)))
         in_window = no_sync or self._in_window or bool(self.held)
         self._in_window = no_sync or (in_window and not differentiable and bool(self.held))
         route = Route(weakref.ref(self.held), hold=no_sync)
@@ -200,6 +208,11 @@ class Channel:
             transport.restless = self._restless
         else:
             staying = ()
+        outlast_backward = bool(staying)
+        if differentiable and broadcast != "always" and self._shares_with_other_calls(route):
+            staying = parameters
+            transport.restless = None
+            transport.shares_links = True
         usable = parameters if in_window else staying
         if usable:
             is_fit = self._kept is not None and self._kept.serves(devices)
@@ -209,7 +222,18 @@ class Channel:
         elif self._kept is not None:
             self._kept.keep_only(())
         self._kept = transport.kept if staying else None
+        if self._kept is not None and not outlast_backward:
+            route.kept = weakref.ref(self._kept)
         return transport
+
+    def _shares_with_other_calls(self, route: Route) -> bool:
+        """Whether an earlier call is still waiting for its backward, or this is likely to be the first of several."""
+        first = self._first_route()
+        is_following = first is not None and not first.was_taken
+        was_following, self._is_following = self._is_following, is_following
+        if not is_following:
+            self._first_route = weakref.ref(route)
+        return is_following or was_following
 
     def _follow_resized(self, parameters: Collection[Tensor]) -> None:
         """Give each parameter whose shape has changed a new place in the graph.

@@ -1,22 +1,38 @@
 """Parameter copies that stay on their devices, and are sent again only when they differ from the source."""
 
+import weakref
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import compress
 from operator import attrgetter
+from typing import TYPE_CHECKING, NamedTuple
 
 import torch
 from torch import Tensor
 
 from dp_patch import _python, _torch
+from dp_patch._common.lock import LOCK
 from dp_patch._transport.copies import aligned_clone
 from dp_patch._transport.fingerprint import Plan
 from dp_patch._transport.streams import CurrentStreams
+
+if TYPE_CHECKING:
+    from dp_patch._transport.link import Route
 
 _OUTDATED = 0  # in a shipment, in place of an id
 
 _form_of = attrgetter("dtype", "shape", "layout", "device", "__class__")
 _dtype = attrgetter("dtype")
+
+_of_all_models: "weakref.WeakSet[KeptCopies]" = weakref.WeakSet()
+
+
+class Linked(NamedTuple):
+    """A weight's copies with their place in a call's graph, device 0's first, and the weight's version then."""
+
+    route: "Route"
+    version: int
+    copies: Sequence[Tensor]
 
 
 @dataclass(eq=False, slots=True)
@@ -32,6 +48,7 @@ class Kept:
     form: object
     layout: object
     copies: Sequence[Tensor]
+    linked: Linked | None = None
 
 
 @dataclass
@@ -65,6 +82,8 @@ class KeptCopies:
         self._comparison: _Comparison | None = None
         self._are_exposed = False
         self._lock = _python.fork_safe_lock()  # its own, so that no other model waits for this one's devices
+        with LOCK:
+            _of_all_models.add(self)
 
     @property
     def is_empty(self) -> bool:
@@ -82,7 +101,10 @@ class KeptCopies:
 
         All other copies are dropped. They are never overwritten: a graph may have saved them.
         """
+        with LOCK:
+            others = [other for other in _of_all_models if other is not self]
         with self._lock, _torch.outside_inference_mode(grad=False):
+            self._adopt(sources.keys() - self._entries.keys(), others)
             reach = max((len(kept.copies) for kept in self._entries.values()), default=0)
             self.forget(
                 [
@@ -107,6 +129,12 @@ class KeptCopies:
             self._entries.update(zip(map(id, sources), entries, strict=True))
             self._shipments.append({id(source): copy.nbytes for source, copy in zip(sources, rows[0], strict=True)})
 
+    def note_linked(self, key: int, linked: Linked) -> None:
+        """Let further calls use these, if they are the kept copies."""
+        kept = self._entries.get(key)
+        if kept is not None and _torch.storage_keys(kept.copies) == _torch.storage_keys(linked.copies[1:]):
+            kept.linked = linked
+
     def forget(self, keys: Collection[int]) -> None:
         with self._lock:
             gone = self._entries.keys() & keys
@@ -122,6 +150,17 @@ class KeptCopies:
     def keep_only(self, keys: Collection[int]) -> None:
         with self._lock:
             self.forget(self._entries.keys() - keys)
+
+    def _adopt(self, missing: set[int], others: Iterable["KeptCopies"]) -> None:
+        """Share the copies that other models keep of these weights, as heads do of one body. They are checked next."""
+        for other in others if missing else ():
+            entries = dict(other._entries)  # without its lock, so as not to wait for its devices
+            found = missing & entries.keys()
+            if found and other._devices == self._devices and other._streams == self._streams:
+                self._are_exposed = other._are_exposed = True  # either model's code may get them
+                self._comparison = None
+                self._entries.update((key, entries[key]) for key in found)
+                missing -= found
 
     def _changed_among(self, keys: list[int], sources: Mapping[int, Tensor]) -> list[int]:
         comparison, weights = self._comparison, list(map(sources.__getitem__, keys))

@@ -15,6 +15,7 @@ from dp_patch import _torch
 from dp_patch._common import options
 from dp_patch._transport.copies import add_up, moved, reduce_add
 from dp_patch._transport.held import HeldGradients
+from dp_patch._transport.kept import KeptCopies
 from dp_patch._transport.streams import CurrentStreams, lend_to_default_stream
 
 _missed = WeakIdKeyDictionary()  # for each weight, the last backward that brought it no gradient
@@ -28,11 +29,19 @@ class Route:
         held: where gradients wait during ``no_sync``. Weak, since a graph must not keep the model alive.
         hold: leave this call's gradients there.
         was_taken: a backward has come this way.
+        kept: copies of weights that are kept only until then, for the calls that wait for the same backward.
     """
 
     held: weakref.ref[HeldGradients]
     hold: bool
     was_taken: bool = False
+    kept: weakref.ref[KeptCopies] | None = None
+
+    def take(self) -> None:
+        self.was_taken = True
+        if self.kept is not None and (kept := self.kept()) is not None:
+            kept.keep_only(())
+        self.kept = None
 
 
 class _Link(_torch.OwnFunction):
@@ -53,7 +62,7 @@ class _Link(_torch.OwnFunction):
         if type(None) in map(type, gradients):
             rows = [{column: gradient for column, gradient in row.items() if gradient is not None} for row in rows]
         if ctx.route:
-            ctx.route.was_taken = True
+            ctx.route.take()
         with ctx.streams.restored():
             totals = sum_columns(rows, ctx.devices, nodes, ctx.route, ctx.add_up)
             return None, None, None, *hand_over(totals, ctx.dtypes, nodes, ctx.devices[0])

@@ -111,7 +111,7 @@ class _Arrive(_torch.OwnFunction):
     @staticmethod
     def backward(ctx: Any, token: None) -> tuple[Tensor | None, ...]:
         shared, nodes = ctx.shared, [node for node, _ in ctx.next_functions]
-        shared.route.was_taken = True
+        shared.route.take()
         with shared.streams.restored():
             return None, *hand_over(shared.backward().arrive(nodes), ctx.dtypes, nodes, shared.devices[0])
 

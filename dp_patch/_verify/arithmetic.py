@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -16,15 +16,6 @@ from dp_patch._verify.values import TOLERANCES
 _ADDS_UP = re.compile(
     r"mm_?$|mv|dot|conv(?!ert)|linear|sum|mean|norm(?!al)|(^|_)(var|std)|softmax|attention|rnn|lstm|gru|_loss|dist"
     r"|avg_pool|fft|embedding_(bag|dense)|(index|scatter)_(add|reduce)|grid_sampl|linalg"
-)
-_CUDNN_LAYERS = (
-    nn.Conv1d,
-    nn.Conv2d,
-    nn.Conv3d,
-    nn.ConvTranspose1d,
-    nn.ConvTranspose2d,
-    nn.ConvTranspose3d,
-    nn.RNNBase,
 )
 # In units of the last place. Kernels add narrow types up in float32, so these are rounded only once.
 _NUDGES = {torch.float64: 256, torch.float32: 4, torch.float16: 0.5, torch.bfloat16: 0.5}
@@ -127,16 +118,6 @@ def widened(model: nn.Module, args: Any, kwargs: Any) -> tuple[Any, Any, Any]:
     with _torch.outside_inference_mode(grad=True):
         args, kwargs = _converted((args, kwargs), torch.float64)
         return nn.Module.double(model), args, kwargs
-
-
-def may_use_tf32(modules: Iterable[nn.Module], device: torch.device) -> bool:
-    if torch.version.cuda is None or torch.cuda.get_device_capability(device) < (8, 0):
-        return False
-    uses_cudnn = any(isinstance(module, _CUDNN_LAYERS) for module in modules)
-    try:
-        return bool(torch.backends.cuda.matmul.allow_tf32 or (uses_cudnn and torch.backends.cudnn.allow_tf32))
-    except RuntimeError:  # the program has chosen a precision by torch's newer settings
-        return True
 
 
 def _converted(value: Any, dtype: torch.dtype) -> Any:

@@ -7,7 +7,7 @@ import torch
 
 from dp_patch import _torch
 from dp_patch._common.values import is_tensor
-from dp_patch._verify.arithmetic import Arithmetic, Nudge, may_use_tf32
+from dp_patch._verify.arithmetic import Arithmetic, Nudge
 from dp_patch._verify.calls import Call, Run, for_the_functional
 from dp_patch._verify.judge import Difference, Judge
 from dp_patch._verify.noise import Generators, Noise
@@ -28,7 +28,7 @@ class Comparison:
     def __init__(self, call: Call, generators: Generators, *, is_wide: bool = False) -> None:
         self.call, self._generators, self._is_wide = call, generators, is_wide
         self._noise, self.had_same_noise = Noise(generators), True
-        self._uses_tf32 = may_use_tf32(_torch.modules_of(call.model), call.devices[0])
+        self._uses_tf32 = _torch.may_use_tf32(_torch.modules_of(call.model), call.devices[0])
         arithmetic = self._arithmetic()
         generators.restore()
         self.expected = run_trial(call, call.on_one_device, self._noise, arithmetic)

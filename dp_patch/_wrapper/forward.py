@@ -17,6 +17,7 @@ from dp_patch._common.values import identical
 from dp_patch._common.warnings import EXACT_REMEDY, advising, exact_remedy
 from dp_patch._exact.arguments import on_device_0
 from dp_patch._exact.call import call as exact_call
+from dp_patch._exact.device_count import DeviceCount
 from dp_patch._exact.model import Model
 from dp_patch._exact.scope import current_mode
 from dp_patch._patching import without_our_wrapper
@@ -170,7 +171,8 @@ def call_method(module: nn.Module, method: Callable[..., Any], args: Any, kwargs
     model = Model.of(module)
     if not any(weight.device == placement.devices[0] for weight in model.weights()):
         return method(*args, **kwargs)
-    return exact_call(model, method, args, kwargs, placement._replace(output_device=None))
+    chosen = DeviceCount(model, args, kwargs, placement, method=getattr(method, "__name__", "forward"))
+    return exact_call(model, method, args, kwargs, placement._replace(output_device=None), chosen)
 
 
 def placement_of(wrapper: Wrapper) -> Placement:

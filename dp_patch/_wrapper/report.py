@@ -153,8 +153,17 @@ def report_of(logs: Iterable[CallLog], title: str | None = None, prefixes: Itera
         exact_calls,
         tuple(sorted(unshared, key=lambda place: -place.multiply_adds)),
         work.total(),
-        tuple((_joined(prefix, kind), way, why) for log, prefix in named for kind, way, why in list(log.ways.values())),
+        tuple((_joined(prefix, kind), way, why) for log, prefix in named for kind, way, why in _ways_of(log)),
     )
+
+
+def _ways_of(log: CallLog) -> list[_Line]:
+    on_fewer = [
+        (name, f"on {count} of {listed} devices", remedy)
+        for count, name, listed, remedy in list(log.device_counts.values())
+        if count < listed
+    ]
+    return [*on_fewer, *log.ways.values()]
 
 
 def _joined(prefix: str, path: str) -> str:

@@ -16,11 +16,16 @@ _accelerator: Any = torch.accelerator
 
 @dataclass(frozen=True)
 class _Properties:
+    """So slow a device that even a toy model gains from several."""
+
     name: str = "Simulated GPU"
     major: int = 8
     minor: int = 0
     total_memory: int = 16 * 2**30
-    multi_processor_count: int = 64
+    multi_processor_count: int = 1
+    clock_rate: float = 1e-6
+    memory_clock_rate: float = 1e-6
+    memory_bus_width: int = 8
 
 
 def install(patches: Patches, machine: Machine, activate: Callable[[], AbstractContextManager[None]]) -> None:

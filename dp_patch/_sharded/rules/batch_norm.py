@@ -62,6 +62,7 @@ def normalize(
 ) -> Sequence[Tensor]:
     """The parts of the result. ``running`` is the mean and the variance to update, or empty."""
     partition = settings.layout.partition
+    scope.note_exchange()
     # A part with one value in each channel has no variance, and the kernels would recover that zero from `eps`.
     if partition.device_0.type != "cuda" or settings.count == len(partition.sizes):
         return _composed(parts, affine[0], affine[1], running, settings)

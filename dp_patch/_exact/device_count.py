@@ -1,0 +1,167 @@
+"""On how many of its devices an exact call runs: as many as pay. The first call of each kind uses all, and is measured.
+
+Note [Repeated passes keep their devices]
+A result does not depend on the number of devices, but dropout's masks do, and so do the tensors that are saved for
+backward. So a call that starts from a state of device 0's generator from which an earlier one has drawn gets that
+one's number. And a call under saved-tensor hooks, which a checkpoint may repeat, always gets all.
+"""
+
+import contextlib
+from collections.abc import Iterator
+from operator import attrgetter
+from typing import Any, NamedTuple
+
+import torch
+
+from dp_patch import _torch
+from dp_patch._common import options, warnings
+from dp_patch._common.arguments import glance_at
+from dp_patch._common.placement import Placement
+from dp_patch._exact.estimate import Device, Estimate
+from dp_patch._exact.model import Model
+from dp_patch._exact.scope import CallScope
+from dp_patch._record import record_of
+from dp_patch._transport.copies import bytes_in
+from dp_patch._transport.streams import is_capturing
+
+_MOST_KINDS = 64
+_MOST_PASSES = 8192
+_MOST_GROWTH = 2  # a larger call is measured anew, since attention grows faster than its arguments
+
+_requires_grad = attrgetter("requires_grad")
+
+
+class _Kind(NamedTuple):
+    """Calls whose work differs only by their size."""
+
+    method: str
+    training: bool
+    with_grad: bool
+    autocast: bool
+    parameters: int
+    trained: int
+    devices: tuple[torch.device, ...]
+
+
+class DeviceCount:
+    """The choice for one call.
+
+    Attributes:
+        count: how many of the devices it runs on.
+        is_repeat: it has to run on just so many.
+    """
+
+    def __init__(
+        self,
+        model: Model,
+        args: Any,
+        kwargs: Any,
+        placement: Placement,
+        *,
+        method: str = "forward",
+        uses_all: bool = False,
+    ) -> None:
+        record, devices = record_of(model.source), placement.devices
+        self._record = record
+        self._model = model
+        self._devices = devices
+        self._size = _size_of(args, kwargs)
+        with_grad = torch.is_grad_enabled()
+        self._trained = list(filter(_requires_grad, model.parameters.values())) if with_grad else []
+        self._kind = _Kind(
+            method,
+            model.source.training,
+            with_grad,
+            torch.is_autocast_enabled(devices[0].type),
+            len(model.parameters),
+            len(self._trained),
+            devices,
+        )
+        self._estimate: Estimate | None = record.estimates.get(self._kind)
+        if self._estimate is not None and self._size > _MOST_GROWTH * self._estimate.size:
+            self._estimate = None
+        self._start = self._state_of_generator()
+        earlier = record.counts_of_passes.get(self._start)
+        self.is_repeat = earlier is not None
+        self.count = len(devices) if uses_all else min(earlier or self._paying(), len(devices))
+
+    def _paying(self) -> int:
+        listed = len(self._devices)
+        if self._estimate is None or options.value_of("shares") or warnings.is_rehearsal():
+            return listed
+        if _torch.has_saved_tensor_hooks():
+            return listed
+        window = self._record.channel.accumulation.window_at(self._trained) if self._trained else 1
+        count = self._estimate.best_count(listed, self._size, window)
+        if self._record.log.device_counts.get(self._kind, (listed,))[0] != count:
+            self._tell(count, self._estimate, window)
+        return count
+
+    def _tell(self, count: int, estimate: Estimate, window: int) -> None:
+        listed = len(self._devices)
+        factors = (2**power for power in range(1, 21))
+        factor = next((f for f in factors if estimate.best_count(listed, f * self._size, window) > count), None)
+        remedy = f"more pay from about {factor} times this batch" if factor else "no batch would make more pay"
+        kind = self._kind
+        name = f"{kind.method}, {'training' if kind.training else 'evaluation'}{'' if kind.with_grad else ', no_grad'}"
+        self._record.log.device_counts[kind] = count, name, listed, remedy
+        if count < listed:
+            warnings.warn_once(
+                warnings.Site(type(self._model.source), "", kind.method),
+                f"runs on {count} of its {listed} devices, since by an estimate of its work more would be slower",
+                f'The result is the same; {remedy}. shares="even" uses them all, and says nothing.',
+                topic="fewer devices",
+            )
+
+    @contextlib.contextmanager
+    def noting_draws(self) -> Iterator[None]:
+        try:
+            yield
+        finally:
+            if self._start != self._state_of_generator():
+                passes = self._record.counts_of_passes
+                passes[self._start] = self.count
+                if len(passes) > _MOST_PASSES:
+                    passes.popitem(last=False)
+
+    def learn_from(self, scope: CallScope) -> None:
+        counts, device_0 = scope.log.counts, self._devices[0]
+        if self._estimate is not None or not (counts.single or counts.half or counts.read):
+            return
+        device = Device.of(device_0)
+        if _torch.may_use_tf32(self._model.modules.values(), device_0):
+            device = device._replace(single=max(device.single, device.half / 2))
+        needed, transport = scope.weights.needed(), scope.weights.transport
+        kept = [weight for weight in needed if transport is not None and id(weight) in transport.staying]
+        kept = [weight for weight in kept if not (self._trained and weight.requires_grad)]
+        trained = bytes_in(list(filter(_requires_grad, needed))) if self._trained else 0
+        narrowing = 2 if counts.half > counts.single and any(w.dtype.itemsize == 4 for w in needed[:1]) else 1
+        # The call's rows are in this figure too, as far as device 0 has them. Adam is yet to make its two moments.
+        occupied = getattr(torch, device_0.type).memory_allocated(device_0) + 3 * trained
+        estimates = self._record.estimates
+        if len(estimates) >= _MOST_KINDS:
+            estimates.clear()
+            self._record.log.device_counts.clear()
+        estimates[self._kind] = Estimate(
+            counts,
+            self._size,
+            has_backward=self._kind.with_grad,
+            sent=(bytes_in(needed) - bytes_in(kept)) // narrowing,
+            trained=trained // narrowing,
+            occupied=occupied,
+            device=device,
+        )
+
+    def _state_of_generator(self) -> int | None:
+        device_0 = self._devices[0]
+        return None if is_capturing(device_0) else hash(_torch.state_bytes(_torch.generator_of(device_0)))
+
+
+def _size_of(args: Any, kwargs: Any) -> int:
+    """The number of values among the arguments. Without tensors, as in ``sample(64)``, numbers and lengths stand in."""
+    if tensors := glance_at((args, kwargs)).tensors:
+        return max(1, sum(tensor.numel() for tensor in tensors))
+    values = *args, *kwargs.values()
+    numbers = [abs(value) for value in values if type(value) is int]
+    lengths = [len(value) for value in values if type(value) in (list, tuple)]
+    return max([1, *numbers, *lengths])

@@ -1,0 +1,133 @@
+"""About how long a call would take on each number of devices, and whether it would fit. It reads no clock.
+
+The figures are rough, and may be off by a factor of two. That costs time, and never changes a result.
+"""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+
+# Seconds of a current server CPU, for each operator and its backward.
+_PLAIN_OPERATOR = 25e-6
+_SPREAD_OPERATOR = 45e-6  # on top of that
+_EACH_PART = 13e-6
+_EACH_PART_OF_EXCHANGE = 100e-6
+_EACH_DEVICE_OF_CALL = 400e-6
+
+# A multiprocessor's multiply-adds in a cycle, in 32 and in 16 bits, from each compute capability on.
+_MULTIPLY_ADDS = {
+    (0, 0): (128, 128),
+    (7, 0): (64, 512),
+    (8, 0): (64, 1024),
+    (8, 6): (128, 256),
+    (9, 0): (128, 2048),
+    (10, 0): (128, 4096),
+    (11, 0): (128, 256),
+}
+_SUSTAINED = 0.65  # of the peak rate of multiply-adds
+_TYPICAL_KILOHERTZ = 1_600_000
+_TYPICAL_BANDWIDTH = 9e9  # for each multiprocessor
+# No property tells of NVLink, but the names of the GPUs that always have it do.
+_NAMES_WITH_NVLINK = ("SXM", "HBM3", "H200", "B200", "B300")
+_NVLINK, _PCIE_4, _PCIE_3 = 150e9, 12e9, 6e9
+
+_AMPLE = 2 / 3  # of a device's memory
+_WORTHWHILE = 0.95  # more devices must bring the time down to this
+
+
+class Device(NamedTuple):
+    """Its rates in multiply-adds or bytes a second, and its memory."""
+
+    single: float
+    half: float
+    bandwidth: float
+    link: float
+    memory: int
+
+    @classmethod
+    def of(cls, device: torch.device) -> "Device":
+        found = getattr(torch, device.type).get_device_properties(device)
+        capability = found.major, found.minor
+        single, half = _MULTIPLY_ADDS[max(known for known in _MULTIPLY_ADDS if known <= capability)]
+        # torch 2.6 tells no clock rates.
+        cycles = found.multi_processor_count * getattr(found, "clock_rate", _TYPICAL_KILOHERTZ) * 1e3 * _SUSTAINED
+        if hasattr(found, "memory_clock_rate"):
+            bandwidth = 2 * found.memory_clock_rate * 1e3 * found.memory_bus_width / 8 * 0.85
+        else:
+            bandwidth = found.multi_processor_count * _TYPICAL_BANDWIDTH
+        link = _PCIE_4 if capability >= (8, 0) else _PCIE_3
+        if any(word in found.name for word in _NAMES_WITH_NVLINK):
+            link = _NVLINK
+        return cls(single * cycles, half * cycles, bandwidth, link, found.total_memory)
+
+
+@dataclass(slots=True)
+class Counts:
+    """What one forward has done.
+
+    Attributes:
+        exchanges: the operators for which the devices have waited for each other, as batch norm does.
+        single, half: multiply-adds in 32 and in 16 bits.
+        read, most_read: the bytes of rows that all the operators have read, and that the largest has.
+    """
+
+    operators: int = 0
+    exchanges: int = 0
+    single: int = 0
+    half: int = 0
+    read: int = 0
+    most_read: int = 0
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """What a measured call tells of later ones of its kind.
+
+    Attributes:
+        size: of its arguments. The work of another call is taken to be in proportion.
+        sent, trained: the bytes of the weights that travel at each call, and of the gradients that return.
+        occupied: the bytes of device 0 that are taken apart from the call's own tensors.
+    """
+
+    counts: Counts
+    size: int
+    has_backward: bool
+    sent: int
+    trained: int
+    occupied: int
+    device: Device
+
+    def best_count(self, most: int, size: int, window: int) -> int:
+        """The number of devices for a call of this size, in a window of so many backwards for one optimizer step."""
+        scale = size / self.size
+        fitting = [count for count in range(1, most) if self._fits(count, scale)]
+        times = {count: self.seconds(count, scale, window) for count in (*fitting, most)}
+        best = min(times, key=times.__getitem__)
+        return 1 if 1 in times and times[best] > _WORTHWHILE * times[1] else best
+
+    def seconds(self, count: int, scale: float, window: int) -> float:
+        """The host, the kernels and the links work side by side, so each pass takes as long as the slowest of them."""
+        counts, device = self.counts, self.device
+        kernels = counts.single / device.single + counts.half / device.half + 2 * counts.read / device.bandwidth
+        kernels *= scale / count
+        host = counts.operators * _PLAIN_OPERATOR
+        way_out = way_back = 0.0
+        if count > 1:
+            host += counts.operators * (_SPREAD_OPERATOR + count * _EACH_PART)
+            host += count * (counts.exchanges * _EACH_PART_OF_EXCHANGE + _EACH_DEVICE_OF_CALL)
+            way_out = self.sent / window / device.link
+            way_back = self.trained / window / device.link
+        forward = _side_by_side(host, kernels, way_out)
+        backward = _side_by_side(host, 2 * kernels, way_back) if self.has_backward else 0
+        return forward + backward
+
+    def _fits(self, count: int, scale: float) -> bool:
+        """A backward needs about what the operators have read. Without one, a few tensors are alive at a time."""
+        rows = self.counts.read if self.has_backward else 4 * self.counts.most_read
+        return self.occupied + rows * scale / count <= _AMPLE * self.device.memory
+
+
+def _side_by_side(*times: float) -> float:
+    """They never overlap in full."""
+    return 0.75 * max(times) + 0.25 * sum(times)
