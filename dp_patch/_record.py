@@ -32,7 +32,7 @@ class Record:
         lock: see Note [The order of locks]. Whoever has only the channel finds it by that.
         members: the ids of its modules, as of the last call.
         devices: those of the last call.
-        estimates, counts_of_passes: what the choice of the number of devices has learned.
+        estimates, counts_of_passes, shortcuts: what the choice of the number of devices has learned.
     """
 
     def __init__(self, source: nn.Module) -> None:
@@ -44,6 +44,7 @@ class Record:
         self.devices: Sequence[torch.device] = ()
         self.estimates: dict[Hashable, Any] = {}
         self.counts_of_passes: OrderedDict[int | None, int] = OrderedDict()
+        self.shortcuts: dict[Hashable, int] = {}
 
     def note_call(self, members: Collection[int], devices: Sequence[torch.device], *, is_exact: bool) -> None:
         check_copies(*devices)
@@ -65,6 +66,7 @@ class Record:
             self.channel.held.deliver()
             self.channel.free_copies()
             self.members = ()
+            self.shortcuts.clear()
 
 
 def record_of(source: nn.Module) -> Record:
@@ -91,9 +93,8 @@ def has_shared_out() -> bool:
     return any(record.log.has_shared_out() for record in all_records()) or _has_shared_out
 
 
-def has_record(source: nn.Module) -> bool:
-    with LOCK:
-        return id(source) in _records
+def find_record(source: nn.Module) -> Record | None:
+    return _records.get(id(source))
 
 
 def all_records() -> list[Record]:

@@ -82,7 +82,8 @@ def call(source: nn.Module, args: Any, kwargs: Any, placement: Placement) -> Any
     chosen = DeviceCount(call.model, args, kwargs, placement)
     is_on_fewer = chosen.count < len(placement.devices)
     if choice is None:
-        can_be_judged = call.rows != 1 and not (is_on_fewer and chosen.is_repeat)
+        can_be_judged = call.rows != 1 and not (is_on_fewer and chosen.this_pass.earlier_count)
+        call.placement = placement._replace(form=None)
         return _first_call(call) if can_be_judged else _exactly(call, chosen)
     if choice.trace is None or is_on_fewer or _has_lone_row(call) or options.numbers_for_shares():
         return _exactly(call, chosen)
@@ -231,14 +232,17 @@ def _returned(call: _Call, output: Any) -> Any:
     output = to_output_device(plain_outputs(output), call.placement)
     choices = call.choices
     if choices.tries_left > 0:
-        report = functools.partial(_after_backward, choices)
-        choices.tries_left -= signs.await_backward(output, len(call.placement.devices), report)
+        report = functools.partial(_after_backward, choices, call.record)
+        if signs.await_backward(output, len(call.placement.devices), report):
+            choices.tries_left -= 1
+            call.record.shortcuts.pop(call.placement.form, None)  # which would not look
     return output
 
 
-def _after_backward(choices: _Choices, divides_by_devices: bool) -> None:
+def _after_backward(choices: _Choices, record: Record, divides_by_devices: bool) -> None:
     choices.tries_left = 0
     if divides_by_devices:
+        record.shortcuts.clear()
         choices.for_shards = "its caller divides the sum of a scalar output by the number of devices"
 
 

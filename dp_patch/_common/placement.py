@@ -1,6 +1,6 @@
 """Where a call runs, whichever way it is run."""
 
-from collections.abc import Iterable
+from collections.abc import Hashable, Iterable
 from typing import Any, NamedTuple
 
 import torch
@@ -18,6 +18,7 @@ class Placement(NamedTuple):
     # If the devices are not the listed ones: how many were listed, and where each of these stood among them.
     listed_count: int = 0
     positions: tuple[int, ...] = ()
+    form: Hashable | None = None  # of the calls that may take the shortcut, if this one runs on device 0 alone
 
     def on_first(self, count: int) -> "Placement":
         if count == len(self.devices):

@@ -10,7 +10,7 @@ from dp_patch import _torch
 from dp_patch._common.arguments import glance_at, map_arguments
 from dp_patch._common.placement import Placement
 from dp_patch._common.warnings import Site, add_note, warn_once
-from dp_patch._exact import checkpoints, entries, functions
+from dp_patch._exact import checkpoints, entries, functions, shortcut
 from dp_patch._exact.arguments import MovingHostTensors, to_output_device
 from dp_patch._exact.device_count import DeviceCount
 from dp_patch._exact.log import WorkLog
@@ -126,12 +126,16 @@ def call(
 ) -> Any:
     """``function(*args, **kwargs)``, once, with the model's work shared out among as many devices as pay."""
     chosen = chosen or DeviceCount(model, args, kwargs, placement)
-    with chosen.noting_draws():
+    try:
         if chosen.count == 1:
             output = _plain_call(model, function, args, kwargs, placement)
+            if chosen.this_pass.earlier_count is None:
+                shortcut.allow(record_of(model.source), placement.form)
         else:
             with open_call(model, (args, kwargs), placement.on_first(chosen.count)) as scope:
                 output = run_once(function, args, kwargs, scope, model)
                 close_window(scope.weights, output)
                 chosen.learn_from(scope)
+    finally:
+        chosen.this_pass.finish(chosen.count)
     return to_output_device(output, placement)

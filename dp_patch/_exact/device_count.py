@@ -1,13 +1,5 @@
-"""On how many of its devices an exact call runs: as many as pay. The first call of each kind uses all, and is measured.
+"""On how many of its devices an exact call runs: as many as pay. The first of each kind uses all, and is measured."""
 
-Note [Repeated passes keep their devices]
-A result does not depend on the number of devices, but dropout's masks do, and so do the tensors that are saved for
-backward. So a call that starts from a state of device 0's generator from which an earlier one has drawn gets that
-one's number. And a call under saved-tensor hooks, which a checkpoint may repeat, always gets all.
-"""
-
-import contextlib
-from collections.abc import Iterator
 from operator import attrgetter
 from typing import Any, NamedTuple
 
@@ -19,13 +11,12 @@ from dp_patch._common.arguments import glance_at
 from dp_patch._common.placement import Placement
 from dp_patch._exact.estimate import Device, Estimate
 from dp_patch._exact.model import Model
+from dp_patch._exact.passes import Pass
 from dp_patch._exact.scope import CallScope
 from dp_patch._record import record_of
 from dp_patch._transport.copies import bytes_in
-from dp_patch._transport.streams import is_capturing
 
 _MOST_KINDS = 64
-_MOST_PASSES = 8192
 _MOST_GROWTH = 2  # a larger call is measured anew, since attention grows faster than its arguments
 
 _requires_grad = attrgetter("requires_grad")
@@ -48,7 +39,6 @@ class DeviceCount:
 
     Attributes:
         count: how many of the devices it runs on.
-        is_repeat: it has to run on just so many.
     """
 
     def __init__(
@@ -80,16 +70,15 @@ class DeviceCount:
         self._estimate: Estimate | None = record.estimates.get(self._kind)
         if self._estimate is not None and self._size > _MOST_GROWTH * self._estimate.size:
             self._estimate = None
-        self._start = self._state_of_generator()
-        earlier = record.counts_of_passes.get(self._start)
-        self.is_repeat = earlier is not None
+        self.this_pass = Pass(record, devices[0])
+        earlier = self.this_pass.earlier_count
         self.count = len(devices) if uses_all else min(earlier or self._paying(), len(devices))
 
     def _paying(self) -> int:
         listed = len(self._devices)
         if self._estimate is None or options.value_of("shares") or warnings.is_rehearsal():
             return listed
-        if _torch.has_saved_tensor_hooks():
+        if _torch.has_saved_tensor_hooks():  # see Note [Repeated passes keep their devices]
             return listed
         window = self._record.channel.accumulation.window_at(self._trained) if self._trained else 1
         count = self._estimate.best_count(listed, self._size, window)
@@ -112,17 +101,6 @@ class DeviceCount:
                 f'The result is the same; {remedy}. shares="even" uses them all, and says nothing.',
                 topic="fewer devices",
             )
-
-    @contextlib.contextmanager
-    def noting_draws(self) -> Iterator[None]:
-        try:
-            yield
-        finally:
-            if self._start != self._state_of_generator():
-                passes = self._record.counts_of_passes
-                passes[self._start] = self.count
-                if len(passes) > _MOST_PASSES:
-                    passes.popitem(last=False)
 
     def learn_from(self, scope: CallScope) -> None:
         counts, device_0 = scope.log.counts, self._devices[0]
@@ -151,10 +129,6 @@ class DeviceCount:
             occupied=occupied,
             device=device,
         )
-
-    def _state_of_generator(self) -> int | None:
-        device_0 = self._devices[0]
-        return None if is_capturing(device_0) else hash(_torch.state_bytes(_torch.generator_of(device_0)))
 
 
 def _size_of(args: Any, kwargs: Any) -> int:

@@ -11,7 +11,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from dp_patch import _torch
 from dp_patch._common.arguments import glance_at
-from dp_patch._record import has_record
+from dp_patch._record import find_record
 from dp_patch._sharded import parts
 
 _MOST_FORMS = 1024
@@ -31,7 +31,7 @@ def had_nothing_to_share(module: nn.Module, args: Any, kwargs: Any) -> bool:
 @contextlib.contextmanager
 def noting_shared(module: nn.Module, args: Any, kwargs: Any) -> Iterator[None]:
     """For the block that makes an exact call."""
-    if not has_record(module):  # a slice such as `layers[:2]` is a new module each time, but of the same makeup
+    if not find_record(module):  # a slice such as `layers[:2]` is a new module each time, but of the same makeup
         first, makeup = _makeup_of(module)
         _containers.setdefault(first, set()).add(makeup)
     form, start = _form_of_single_sample(module, args, kwargs), parts.now()
@@ -52,7 +52,7 @@ def note_unshared(module: nn.Module, first_node: int) -> None:
 def was_shared(module: nn.Module) -> bool:
     """For a call in a backward, such as a checkpoint's: whether the forward's call of this module was an exact one."""
     first, makeup = _makeup_of(module)
-    if not (has_record(module) or makeup in _containers.get(first, ())):
+    if not (find_record(module) or makeup in _containers.get(first, ())):
         return False
     node = _torch.running_node_number()
     callers = [caller() for caller, nodes in list(_unshared) if node in nodes]

@@ -2,7 +2,7 @@
 
 import contextlib
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from itertools import takewhile
 from typing import Any, TypeAlias
 
@@ -13,8 +13,9 @@ from dp_patch._choice import choose
 from dp_patch._common import options
 from dp_patch._common.arguments import map_arguments
 from dp_patch._common.placement import Placement, check_devices
-from dp_patch._common.values import identical
+from dp_patch._common.values import MISSING, identical
 from dp_patch._common.warnings import EXACT_REMEDY, advising, exact_remedy
+from dp_patch._exact import shortcut
 from dp_patch._exact.arguments import on_device_0
 from dp_patch._exact.call import call as exact_call
 from dp_patch._exact.device_count import DeviceCount
@@ -25,6 +26,7 @@ from dp_patch._replicas import by_steps
 from dp_patch._replicas.call import call as call_on_replicas
 from dp_patch._replicas.replica_dicts import is_replica
 from dp_patch._replicas.running import current_replica
+from dp_patch._replicas.state import module_data
 from dp_patch._wrapper import machine, one_device
 from dp_patch._wrapper.construction import needing_a_module
 from dp_patch._wrapper.no_sync import is_inside_no_sync
@@ -86,7 +88,10 @@ def run_forward(wrapper: Wrapper, args: tuple[Any, ...], kwargs: dict[str, Any],
     model = wrapper.module
     if _torch.is_recorded(model):
         return one_device.record(wrapper, args, kwargs)
-    listed = machine.listed_placement(wrapper)
+    form = None if exactly is False else _form_of(wrapper, args, kwargs, exactly)
+    if form and (output := shortcut.call(model, model, args, kwargs, form, wrapper.src_device_obj)) is not MISSING:
+        return output
+    listed = machine.listed_placement(wrapper)._replace(form=form)
     placement = machine.fitted(listed, model)
     if placement is not listed:
         machine.warn_of_changes(listed, placement, model)
@@ -105,6 +110,16 @@ def run_forward(wrapper: Wrapper, args: tuple[Any, ...], kwargs: dict[str, Any],
         contextlib.nullcontext(wrapper) if placement is listed else machine.wrapper_for(wrapper, placement) as fitting,
     ):
         return by_steps.forward(fitting, args, kwargs, placement.no_sync)
+
+
+def _form_of(wrapper: Wrapper, args: tuple[Any, ...], kwargs: dict[str, Any], exactly: bool | None) -> Hashable | None:
+    if _observers or not wrapper.device_ids or is_written_for_replicas(wrapper):
+        return None
+    device_0 = wrapper.src_device_obj
+    if _torch.output_index_of(wrapper.output_device, device_0) != device_0.index:
+        return None
+    settings = exactly, options.value_of("shares"), module_data.revision, len(wrapper.device_ids), wrapper.dim
+    return shortcut.form_of(wrapper.module, args, kwargs, device_0, *settings)
 
 
 @_torch.hidden_from_compiler

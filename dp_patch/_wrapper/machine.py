@@ -39,7 +39,11 @@ def fitted(listed: Placement, model: nn.Module) -> Placement:
         devices = (home,)
     output_device = output if output < count and output != first.index else None
     return listed._replace(
-        devices=devices, output_device=output_device, listed_count=len(listed.devices), positions=tuple(positions)
+        devices=devices,
+        output_device=output_device,
+        listed_count=len(listed.devices),
+        positions=tuple(positions),
+        form=None,
     )
 
 

@@ -1,0 +1,69 @@
+"""Running a call on device 0 with next to no thought, because the last one of the same form has run there.
+
+The calls that one device serves best are the shortest, so a look at the model would take a good part of their time.
+"""
+
+import dataclasses
+from collections.abc import Callable, Hashable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from dp_patch import _torch
+from dp_patch._common.values import MISSING, is_container, is_tensor
+from dp_patch._exact.passes import Pass
+from dp_patch._record import Record, find_record
+
+_CALLS = 32  # then the choice is made anew, since the model may have changed
+_MOST_FORMS = 256
+
+
+def form_of(module: nn.Module, args: Any, kwargs: Any, device_0: torch.device, *others: Hashable) -> Hashable | None:
+    """What calls have in common that one choice serves. None unless all arguments can be passed as they are."""
+    forms: list[Hashable] = []
+    has_tensor = False
+    for value in (*args, *kwargs.values()):
+        kind = type(value)
+        if kind is Tensor and value.device == device_0:
+            has_tensor = True
+            size = value.numel()
+            digits = size.bit_length()
+            forms.append((digits, size >> max(digits - 3, 0)))  # to within a quarter
+        elif kind is bool or kind is str or value is None:
+            forms.append(value)
+        elif is_tensor(value) or is_container(value) or dataclasses.is_dataclass(kind):
+            return None
+        else:
+            forms.append(id(kind))
+    if not has_tensor or _torch.has_saved_tensor_hooks():
+        return None
+    modes = module.training, torch.is_grad_enabled(), torch.is_autocast_enabled(device_0.type)
+    return *forms, *kwargs, modes, device_0, others
+
+
+def allow(record: Record, form: Hashable | None) -> None:
+    if form is not None:
+        if len(record.shortcuts) >= _MOST_FORMS:
+            record.shortcuts.clear()
+        record.shortcuts[form] = _CALLS
+
+
+def call(
+    module: nn.Module, function: Callable[..., Any], args: Any, kwargs: Any, form: Hashable, device_0: torch.device
+) -> Any:
+    """The output, or ``MISSING`` if the call has to go the long way."""
+    record = find_record(module)
+    if record is None or (calls_left := record.shortcuts.get(form, 0)) < 1:
+        return MISSING
+    this_pass = Pass(record, device_0)
+    if this_pass.earlier_count not in (None, 1):
+        return MISSING
+    record.shortcuts[form] = calls_left - 1
+    record.log.calls += 1
+    record.log.exact_calls += 1
+    try:
+        with getattr(torch, device_0.type).device(device_0.index):
+            return function(*args, **kwargs)
+    finally:
+        this_pass.finish(1)
