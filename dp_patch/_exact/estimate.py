@@ -8,12 +8,13 @@ from typing import NamedTuple
 
 import torch
 
-# Seconds of a current server CPU, for each operator and its backward.
+# Seconds of a current server CPU in a forward. Sharing adds a fixed time, and one for each device.
 _PLAIN_OPERATOR = 25e-6
-_SPREAD_OPERATOR = 45e-6  # on top of that
-_EACH_PART = 13e-6
-_EACH_PART_OF_EXCHANGE = 100e-6
-_EACH_DEVICE_OF_CALL = 400e-6
+_SHARED_OPERATOR = 55e-6, 10e-6
+_SHARED_OPERATOR_WITH_GRAD = 55e-6, 25e-6
+_EXCHANGE = 230e-6, 55e-6
+_SHARED_CALL = 1000e-6, 300e-6
+_SHARING_IN_BACKWARD = 0.25  # of the forward's time for it, since there each device has a thread
 
 # A multiprocessor's multiply-adds in a cycle, in 32 and in 16 bits, from each compute capability on.
 _MULTIPLY_ADDS = {
@@ -112,15 +113,17 @@ class Estimate:
         kernels = counts.single / device.single + counts.half / device.half + 2 * counts.read / device.bandwidth
         kernels *= scale / count
         host = counts.operators * _PLAIN_OPERATOR
-        way_out = way_back = 0.0
+        sharing = way_out = way_back = 0.0
         if count > 1:
-            host += counts.operators * (_SPREAD_OPERATOR + count * _EACH_PART)
-            host += count * (counts.exchanges * _EACH_PART_OF_EXCHANGE + _EACH_DEVICE_OF_CALL)
+            operator = _SHARED_OPERATOR_WITH_GRAD if self.has_backward else _SHARED_OPERATOR
+            costs = (counts.operators, operator), (counts.exchanges, _EXCHANGE), (1, _SHARED_CALL)
+            sharing = sum(times * (fixed + count * each) for times, (fixed, each) in costs)
             way_out = self.sent / window / device.link
             way_back = self.trained / window / device.link
-        forward = _side_by_side(host, kernels, way_out)
-        backward = _side_by_side(host, 2 * kernels, way_back) if self.has_backward else 0
-        return forward + backward
+        forward = _side_by_side(host + sharing, kernels, way_out)
+        if not self.has_backward:
+            return forward
+        return forward + _side_by_side(host + _SHARING_IN_BACKWARD * sharing, 2 * kernels, way_back)
 
     def _fits(self, count: int, scale: float) -> bool:
         """A backward needs about what the operators have read. Without one, a few tensors are alive at a time."""

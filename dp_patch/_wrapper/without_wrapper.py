@@ -12,7 +12,9 @@ from torch.nn.utils.parametrize import ParametrizationList
 from dp_patch import _torch
 from dp_patch._common import options
 from dp_patch._common.placement import Placement
+from dp_patch._common.values import MISSING
 from dp_patch._common.warnings import Site, warn_once, was_announced
+from dp_patch._exact import shortcut
 from dp_patch._exact.call import call as exact_call
 from dp_patch._exact.model import Model
 from dp_patch._exact.scope import current_mode
@@ -51,7 +53,13 @@ def replacement_for(gate: Gate, owner: type[nn.Module]) -> Callable[..., Any]:
             placement = placement_for(module)
             if placement is None:
                 return stock(module, *args, **kwargs)
+            first_node = _torch.next_node_number()
             if _is_free_to_share(module, placement) and not earlier_calls.had_nothing_to_share(module, args, kwargs):
+                plain, device_0 = functools.partial(stock, module), placement.devices[0]
+                form = shortcut.form_of(module, args, kwargs, device_0, options.value_of("shares"))
+                if form and (output := shortcut.call(module, plain, args, kwargs, form, device_0)) is not MISSING:
+                    earlier_calls.note_unshared(module, first_node)
+                    return output
                 model = Model.of(module)
                 if _holds_wrapper(model):  # which keeps its own devices. The parts beside it decide for themselves.
                     _thread.is_inside = False
@@ -60,8 +68,7 @@ def replacement_for(gate: Gate, owner: type[nn.Module]) -> Callable[..., Any]:
                     functools.partial(run, placement, stock), module, args, kwargs, placement
                 ):
                     with earlier_calls.noting_shared(module, args, kwargs):
-                        return exact_call(model, functools.partial(stock, module), args, kwargs, placement)
-            first_node = _torch.next_node_number()
+                        return exact_call(model, plain, args, kwargs, placement._replace(form=form))
             output = stock(module, *args, **kwargs)
             earlier_calls.note_unshared(module, first_node)
             return output
