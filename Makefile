@@ -21,7 +21,7 @@ install: $(VENV)/.with-dev ## set up everything for development
 
 demo: $(VENV)/.with-demo ## run a one-GPU script on two devices, show what the default mends and which way it runs, and train a GAN
 	@set -e; launch="$(BIN)/python -m dp_patch $$($(BIN)/python -c '$(SIMULATE_IF_FEW)')"; \
-	for devices in '' '--devices 0,1 --explain'; do \
+	for devices in '' '--devices 0,1 --shares even --explain'; do \
 	echo "\$$" $$launch $$devices examples/one_gpu.py; $$launch $$devices examples/one_gpu.py 2>&1; echo; done
 	$(BIN)/python examples/quickstart.py
 	@echo

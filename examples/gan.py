@@ -58,7 +58,7 @@ def show(step: int, gan: Gan, real: Tensor) -> None:
 
 
 def main() -> None:
-    dp_patch.enable()
+    dp_patch.enable(shares="even")  # so small a model would run on one GPU
     with two_devices() as devices:
         torch.manual_seed(0)
         gan = Gan().cuda()

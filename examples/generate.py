@@ -22,7 +22,7 @@ def compare(model: nn.Module, tokenizer: Any) -> tuple[list[str], list[str], tup
             return tokenizer.batch_decode(tokens, skip_special_tokens=True)
 
         one = texts_from(model.cuda())
-        with dp_patch.enabled():
+        with dp_patch.enabled(shares="even"):
             return one, texts_from(nn.DataParallel(model, device_ids)), dp_patch.explain(model).shares
 
 

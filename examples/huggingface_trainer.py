@@ -48,7 +48,7 @@ def train(gpus: int) -> list[float]:
 def main() -> tuple[list[float], list[float]]:
     with two_devices():
         one = train(gpus=1)
-        with dp_patch.enabled():
+        with dp_patch.enabled(shares="even"):
             patched = train(gpus=2)
     print("step   loss on one GPU   with dp_patch")
     for step, (expected, got) in enumerate(zip(one, patched, strict=True), start=1):

@@ -50,7 +50,7 @@ def main() -> tuple[float, float, set[int]]:
     torch.manual_seed(0)
     gan = Gan()
     before = gan.distance()
-    with two_devices(), dp_patch.enabled():
+    with two_devices(), dp_patch.enabled(shares="even"):
         trainer = pl.Trainer(
             accelerator="gpu",
             devices=2,

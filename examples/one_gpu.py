@@ -1,6 +1,6 @@
 """An image classifier for one GPU. It knows nothing of dp_patch or of DataParallel.
 
-    python -m dp_patch --devices all --explain examples/one_gpu.py
+    python -m dp_patch --devices all --shares even --explain examples/one_gpu.py
 
 Without two GPUs, add `--simulate 2`.
 """

@@ -108,7 +108,7 @@ def main() -> None:
         columns = {
             "one device": (lambda module: module, dp_patch.disabled()),
             "stock": (parallel, dp_patch.disabled()),
-            "dp_patch": (parallel, dp_patch.enabled()),
+            "dp_patch": (parallel, dp_patch.enabled(shares="even")),
         }
         print(" " * 36 + "".join(f"{name:>16}" for name in columns))
         for case in (stored_batch, lazy_attribute, parameter_flag, assigned_buffer):

@@ -108,7 +108,7 @@ def main() -> None:
             run = functools.partial(attempt, case)
             with dp_patch.disabled():
                 cells = [run(lambda module: module), run(parallel)]
-            with dp_patch.enabled():
+            with dp_patch.enabled(shares="even"):
                 cells.append(run(parallel))
                 report = dp_patch.explain(wrappers[-1])
                 shares = " ".join(f"{share:.0%}" for share in report.shares)

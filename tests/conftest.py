@@ -90,6 +90,8 @@ def devices(request, monkeypatch):
         machine = contextlib.nullcontext()
         ids = [index % gpus for index in ids]
         request.node.user_properties.append(("devices", REPEATED if gpus < count else REAL))
+        if torch.version.cuda:  # on GPUs, the tests' small models would run on one
+            monkeypatch.setenv("DP_PATCH_SHARES", "even")
         # For wrappers without `device_ids`, on a machine that has another number.
         monkeypatch.setattr(sys.modules["torch.nn.parallel.data_parallel"], "_get_all_device_indices", ids.copy)
     with machine, dp_patch.disabled():

@@ -66,9 +66,9 @@ def _parser() -> argparse.ArgumentParser:
     )
     parser.add_argument(
         "--shares",
-        metavar="NUMBERS",
-        help="divide the rows of exact calls among the devices in this proportion, as in 1,3 "
-        "(default: $DP_PATCH_SHARES, else evenly)",
+        metavar="even|NUMBERS",
+        help="divide the rows of exact calls among all devices, evenly or in this proportion, as in 1,3 "
+        "(default: $DP_PATCH_SHARES, else evenly among as many as pay)",
     )
     parser.add_argument(
         "--mode",

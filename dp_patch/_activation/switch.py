@@ -28,7 +28,7 @@ def enable(**options: Any) -> None:
             ``broadcast="auto"`` (the default), ``"always"`` or ``"changed"``;
             ``overlap="on"`` (the default) or ``"off"``;
             ``devices="all"`` or a list of ids, which shares out the calls of modules that have no wrapper;
-            ``shares``, a number for each device, in whose proportion exact calls divide the rows.
+            ``shares="even"`` or a number for each device, by which exact calls divide the rows among all devices.
 
     Raises:
         TypeError: for an unknown option.

@@ -22,5 +22,9 @@ class CallLog:
     # by kind of exact call: how many devices pay, its name, how many are listed, and what would make more pay
     device_counts: dict[Hashable, tuple[int, str, int, str]] = field(default_factory=dict)
 
+    def add_work_alone(self, device_0: object, amount: float) -> None:
+        place = 0, str(device_0)
+        self.work[place] = self.work.get(place, 0) + amount
+
     def has_shared_out(self) -> bool:
         return self.calls > self.exact_calls or any(amount for (rank, _), amount in self.work.items() if rank)

@@ -128,9 +128,11 @@ def call(
     chosen = chosen or DeviceCount(model, args, kwargs, placement)
     try:
         if chosen.count == 1:
+            record = record_of(model.source)
             output = _plain_call(model, function, args, kwargs, placement)
+            record.log.add_work_alone(placement.devices[0], chosen.expected_work())
             if chosen.this_pass.earlier_count is None:
-                shortcut.allow(record_of(model.source), placement.form)
+                shortcut.allow(record, placement.form, chosen.expected_work())
         else:
             with open_call(model, (args, kwargs), placement.on_first(chosen.count)) as scope:
                 output = run_once(function, args, kwargs, scope, model)

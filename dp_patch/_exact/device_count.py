@@ -102,6 +102,13 @@ class DeviceCount:
                 topic="fewer devices",
             )
 
+    def expected_work(self) -> float:
+        """In multiply-adds, for ``explain``. A call on one device counts nothing itself."""
+        if self._estimate is None:
+            return 0
+        counts = self._estimate.counts
+        return (counts.single + counts.half) * self._size / self._estimate.size
+
     def learn_from(self, scope: CallScope) -> None:
         counts, device_0 = scope.log.counts, self._devices[0]
         if self._estimate is not None or not (counts.single or counts.half or counts.read):

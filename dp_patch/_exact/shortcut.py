@@ -42,11 +42,12 @@ def form_of(module: nn.Module, args: Any, kwargs: Any, device_0: torch.device, *
     return *forms, *kwargs, modes, device_0, others
 
 
-def allow(record: Record, form: Hashable | None) -> None:
+def allow(record: Record, form: Hashable | None, work: float) -> None:
+    """For the next calls of this form, each of which has about so many multiply-adds."""
     if form is not None:
         if len(record.shortcuts) >= _MOST_FORMS:
             record.shortcuts.clear()
-        record.shortcuts[form] = _CALLS
+        record.shortcuts[form] = _CALLS, work
 
 
 def call(
@@ -54,12 +55,14 @@ def call(
 ) -> Any:
     """The output, or ``MISSING`` if the call has to go the long way."""
     record = find_record(module)
-    if record is None or (calls_left := record.shortcuts.get(form, 0)) < 1:
+    calls_left, work = record.shortcuts.get(form, (0, 0)) if record else (0, 0)
+    if record is None or not calls_left:
         return MISSING
     this_pass = Pass(record, device_0)
     if this_pass.earlier_count not in (None, 1):
         return MISSING
-    record.shortcuts[form] = calls_left - 1
+    record.shortcuts[form] = calls_left - 1, work
+    record.log.add_work_alone(device_0, work)
     record.log.calls += 1
     record.log.exact_calls += 1
     try:

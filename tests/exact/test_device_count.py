@@ -1,0 +1,188 @@
+"""An exact call uses as many devices as pay, and gives the same result on any number."""
+
+import copy
+from types import SimpleNamespace
+
+import pytest
+import torch
+import torch.nn.functional as F
+from helpers import FEATURES, WIDTH, assert_equal, gradients, model_with, recorded_warnings, rows
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+import dp_patch
+
+pytestmark = pytest.mark.filterwarnings("ignore::dp_patch.DataParallelWarning")
+
+A100 = {
+    "name": "NVIDIA A100-SXM4-40GB",
+    "major": 8,
+    "minor": 0,
+    "multi_processor_count": 108,
+    "clock_rate": 1_410_000,
+    "memory_clock_rate": 1_215_000,
+    "memory_bus_width": 5120,
+    "total_memory": 40 << 30,
+}
+WAYS = ["auto", "exact", "devices"]
+
+
+@pytest.fixture
+def describe(simulation, monkeypatch):
+    """Four simulated devices that claim to be A100s, or what the test passes instead."""
+
+    def as_(without=(), **changes):
+        found = SimpleNamespace(**{name: value for name, value in (A100 | changes).items() if name not in without})
+        monkeypatch.setattr(torch.cuda, "get_device_properties", lambda device: found)
+
+    as_()
+    return as_
+
+
+def enabled(way, **options):
+    return dp_patch.enabled(**{"devices": "all"} if way == "devices" else {"mode": way}, **options)
+
+
+def wrapped(model, way):
+    return model if way == "devices" else nn.DataParallel(model)
+
+
+def moves(simulation, step):
+    before = simulation.bytes_moved
+    step()
+    return simulation.bytes_moved > before
+
+
+def small_model():
+    layers = nn.Linear(FEATURES, WIDTH), nn.BatchNorm1d(WIDTH), nn.Linear(WIDTH, 2)
+    return type("Small", (nn.Sequential,), {})(*layers).cuda()  # a warning comes once for each class
+
+
+@pytest.mark.parametrize("way", WAYS)
+@pytest.mark.parametrize("without", [(), ("clock_rate", "memory_clock_rate", "memory_bus_width")])
+def test_a_small_model_runs_on_one_device_after_its_first_call(way, without, describe, simulation):
+    describe(without)
+    model, batches = small_model(), [rows() for _ in range(40)]
+    reference = copy.deepcopy(model)
+    for x in batches:
+        reference(x).square().mean().backward()
+    with enabled(way), recorded_warnings() as messages:
+        call = wrapped(model, way)
+        shared = [moves(simulation, lambda x=x: call(x).square().mean().backward()) for x in batches]
+        report = dp_patch.explain(model)
+    assert shared == [True] + [False] * 39
+    assert_equal([gradients(model), model[1].running_var], [gradients(reference), reference[1].running_var])
+    [message] = [message for message in messages if "1 of its 4 devices" in message]
+    assert 'shares="even"' in message
+    assert report.calls == 40 and report.shares[0] > 0.95
+    assert "on 1 of 4 devices" in str(report) and "times this batch" in str(report)
+
+
+@pytest.mark.parametrize("way", WAYS)
+@pytest.mark.parametrize("shares", ["even", (1, 1, 1, 2)])
+def test_shares_use_all_devices(way, shares, describe, simulation):
+    model = small_model()
+    with enabled(way, shares=shares), recorded_warnings() as messages:
+        assert all(moves(simulation, lambda: wrapped(model, way)(rows())) for _ in range(4))
+    assert not [message for message in messages if "devices" in message and "pay" in message]
+
+
+def test_replicas_serve_only_where_all_devices_pay(describe):
+    def cache_hits(**options):
+        model = nn.DataParallel(nn.Linear(FEATURES, WIDTH).cuda())
+        with dp_patch.enabled(**options), torch.no_grad():
+            for _ in range(4):
+                model(rows())
+            return dp_patch.explain(model).cache_hits
+
+    assert cache_hits() == 0 < cache_hits(shares="even")
+
+
+@pytest.mark.parametrize("way", WAYS)
+def test_the_number_follows_the_size_of_the_batch(way, describe):
+    describe(clock_rate=20, multi_processor_count=1)
+
+    def forward(self, x):
+        h = self.layer(x)
+        return dp_patch.rowwise(lambda part: used.add(part.device) or part * 2)(h)
+
+    model, used, counts = model_with(forward), set(), []
+    with enabled(way), torch.no_grad():
+        for size in (4000, 8, 4000, 8, 120, 4000):
+            used.clear()
+            x = rows(size)
+            output = wrapped(model, way)(x)
+            counts.append(len(used))
+            with dp_patch.disabled():
+                assert_equal(output, model(x))
+    assert counts[:4] + counts[5:] == [4, 1, 4, 1, 4] and 1 < counts[4] < 4
+
+
+def test_a_call_that_would_crowd_one_device_keeps_them_all(describe, simulation):
+    model, x = nn.DataParallel(small_model()), rows(4000)
+    describe(total_memory=4000 * WIDTH * 4)
+    with dp_patch.enabled():
+        assert all(moves(simulation, lambda: model(x).sum().backward()) for _ in range(3))
+        assert max(dp_patch.explain(model).shares) < 0.3
+
+
+@pytest.mark.parametrize("way", WAYS)
+def test_a_repeated_pass_gets_the_same_masks_though_later_calls_use_fewer_devices(way, describe):
+    model, chunks = model_with(lambda self, x: F.dropout(self.layer(x))), [rows() for _ in range(5)]
+    with enabled(way):
+        call, states, first = wrapped(model, way), [], []
+        for x in chunks:
+            states.append(torch.cuda.get_rng_state())
+            with torch.no_grad():
+                first.append(call(x))
+        for x, state, expected in reversed(list(zip(chunks, states, first, strict=True))):
+            torch.cuda.set_rng_state(state)
+            assert_equal(call(x), expected)
+
+
+@pytest.mark.parametrize("way", WAYS)
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_a_checkpoint_around_the_call_differentiates_what_its_forward_computed(way, reentrant, describe):
+    model = model_with(lambda self, x: F.dropout(self.layer(x) * 0 + self.scale), scale=nn.Parameter(torch.ones(())))
+    with enabled(way):
+        for _ in range(4):
+            model.zero_grad()
+            total = checkpoint(wrapped(model, way), rows().requires_grad_(), use_reentrant=reentrant).sum()
+            total.backward()
+            assert_equal(model.scale.grad, total)
+
+
+def test_on_one_device_host_tensors_are_still_moved(describe, simulation):
+    model, shift = model_with(lambda self, x, shift: self.layer(x) + shift), torch.randn(20, 1)
+    x = rows()
+    expected = model(x, shift.cuda())
+    with dp_patch.enabled():
+        for _ in range(4):
+            assert_equal([nn.DataParallel(model)(given, shift) for given in (x, x.cpu())], [expected] * 2)
+        assert not moves(simulation, lambda: nn.DataParallel(model)(x, shift))
+
+
+def test_on_one_device_the_output_device_is_still_served(describe):
+    model = small_model()
+    with dp_patch.enabled():
+        for _ in range(4):
+            assert nn.DataParallel(model)(rows()).device.index == 0
+            assert nn.DataParallel(model, output_device=2)(rows()).device.index == 2
+
+
+def test_a_caller_that_divides_by_the_number_of_devices_still_gets_replicas(describe):
+    model = nn.DataParallel(model_with(lambda self, x: self.layer(x).mean()))
+    with dp_patch.enabled():
+        shapes = []
+        for _ in range(4):
+            losses = model(rows())
+            (losses.sum() / 4).backward()
+            shapes.append(losses.shape)
+    assert shapes == [(), (4,), (4,), (4,)]
+
+
+def test_a_model_that_has_moved_is_no_longer_called_where_it_was(describe):
+    model, x = nn.DataParallel(small_model().eval()), rows()
+    with dp_patch.enabled():
+        outputs = [model(x) for _ in range(4)]
+        assert_equal(model.cpu()(x), outputs[-1].cpu())
