@@ -4,8 +4,6 @@ import contextlib
 from collections.abc import Callable, Iterator
 from typing import Any
 
-import torch
-
 from dp_patch import _torch
 from dp_patch._common.arguments import glance_at, map_arguments
 from dp_patch._common.placement import Placement
@@ -101,14 +99,19 @@ def _obstacle_in(model: Model) -> tuple[str, str] | None:
     return None
 
 
-def _plain_call(model: Model, function: Callable[..., Any], args: Any, kwargs: Any, placement: Placement) -> Any:
-    """On device 0 alone. Nothing watches its operators, unless a CPU tensor may have to be moved for one."""
+def run_alone(
+    model: Model, function: Callable[..., Any], args: Any, kwargs: Any, placement: Placement, chosen: DeviceCount
+) -> Any:
+    """On device 0. Nothing watches its operators, unless a CPU tensor may have to be moved for one."""
     record, device_0 = record_of(model.source), placement.devices[0]
     record.note_call(set(model.modules), placement.devices, is_exact=True)
-    record.channel.free_copies()
-    moving = MovingHostTensors() if _may_hold_host_tensors((args, kwargs)) else contextlib.nullcontext()
-    with getattr(torch, device_0.type).device(device_0.index), moving:
-        return function(*args, **kwargs)
+    record.log.add_work_alone(device_0, chosen.expected_work())
+    with record.lock:
+        record.channel.free_copies()
+    if chosen.this_pass.earlier_count is None:
+        shortcut.allow(record, placement.form, chosen.expected_work())
+    with MovingHostTensors() if _may_hold_host_tensors((args, kwargs)) else contextlib.nullcontext():
+        return shortcut.run_on(device_0, function, args, kwargs)
 
 
 def _may_hold_host_tensors(arguments: Any) -> bool:
@@ -128,11 +131,7 @@ def call(
     chosen = chosen or DeviceCount(model, args, kwargs, placement)
     try:
         if chosen.count == 1:
-            record = record_of(model.source)
-            output = _plain_call(model, function, args, kwargs, placement)
-            record.log.add_work_alone(placement.devices[0], chosen.expected_work())
-            if chosen.this_pass.earlier_count is None:
-                shortcut.allow(record, placement.form, chosen.expected_work())
+            output = run_alone(model, function, args, kwargs, placement, chosen)
         else:
             with open_call(model, (args, kwargs), placement.on_first(chosen.count)) as scope:
                 output = run_once(function, args, kwargs, scope, model)

@@ -66,6 +66,12 @@ class CommonTensors:
                     f"dp_patch: {name} is declared rowwise, but changed the shape of a tensor that all rows share in "
                     "place. Assign it a new tensor instead, or remove the declaration."
                 )
+            if any(other is not tensor and _overlap(other, tensor) for other, _ in self._given.values()):
+                self._scope.note_write([tensor])
+                raise RuntimeError(
+                    f"dp_patch: {name} is declared rowwise, but edited a tensor that shares its memory with another, "
+                    "which their copies do not. Keep one name for it, or remove the declaration."
+                )
             counts_once = len(set(map(id, copies.tensors))) == len(copies.tensors)
             is_good = counts_once and are_equal(copies.tensors)
             if is_good and storage != copies.storages[0]:
@@ -81,6 +87,17 @@ def _each_in_own_memory(copies: Sequence[Tensor]) -> list[Tensor]:
     """A device has several parts after a ``cat`` of batches."""
     storages = _torch.storage_keys(copies)
     return [copy.clone() if storages[index] in storages[:index] else copy for index, copy in enumerate(copies)]
+
+
+def _overlap(first: Tensor, second: Tensor) -> bool:
+    """Whether they begin within each other's bytes. Weights that lie side by side in one buffer do not."""
+    if (storage := _torch.storage_key(first)) is None or storage != _torch.storage_key(second):
+        return False
+    earlier, later = sorted((first, second), key=lambda tensor: tensor.storage_offset() * tensor.element_size())
+    last = sum((length - 1) * stride for length, stride in zip(earlier.shape, earlier.stride(), strict=True))
+    return (
+        later.storage_offset() * later.element_size() < (earlier.storage_offset() + last + 1) * earlier.element_size()
+    )
 
 
 def are_equal(tensors: Sequence[Tensor]) -> bool:

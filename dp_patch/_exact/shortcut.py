@@ -14,6 +14,7 @@ from dp_patch import _torch
 from dp_patch._common.values import MISSING, is_container, is_tensor
 from dp_patch._exact.passes import Pass
 from dp_patch._record import Record, find_record
+from dp_patch._sharded.dispatch import gathers_operands
 
 _CALLS = 32  # then the choice is made anew, since the model may have changed
 _MOST_FORMS = 256
@@ -66,7 +67,15 @@ def call(
     record.log.calls += 1
     record.log.exact_calls += 1
     try:
+        return run_on(device_0, function, args, kwargs)
+    finally:
+        this_pass.finish(1)
+
+
+def run_on(device_0: torch.device, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    token = gathers_operands.set(True)
+    try:
         with getattr(torch, device_0.type).device(device_0.index):
             return function(*args, **kwargs)
     finally:
-        this_pass.finish(1)
+        gathers_operands.reset(token)

@@ -5,6 +5,7 @@ apply reads gathered copies. An unknown one might edit or keep whatever it gets,
 """
 
 import contextlib
+import contextvars
 import functools
 import logging
 import traceback
@@ -94,6 +95,9 @@ class _Decision:
 
 _decisions: dict[tuple[Any, ...], _Decision] = {}
 
+# True in a call on device 0 alone. A spread argument or cache would else spread all that is computed from it.
+gathers_operands = contextvars.ContextVar("gathers_operands", default=False)
+
 
 def run(function: Any, types: Any, args: Sequence[Any], kwargs: dict[str, Any], scope: Scope = OUTSIDE) -> Any:
     if _torch.APPLY_IS_NATIVE and _torch.is_in_unseen_function():
@@ -111,6 +115,9 @@ def run(function: Any, types: Any, args: Sequence[Any], kwargs: dict[str, Any], 
         return handler(scope, *args, **kwargs) if handler else run_unknown(function, args, kwargs, scope)
     if rule.is_query and args and type(args[0]) is not Sharded:
         return function(*args, **kwargs)
+    # Not under a checkpoint, whose recomputation comes after the call and has to save the same tensors.
+    if scope is OUTSIDE and gathers_operands.get() and not (rule.is_query or _torch.has_saved_tensor_hooks()):
+        return run_unknown(function, args, kwargs, scope)
 
     tensors: list[Any] = []
     spread: list[Parts] = []

@@ -186,3 +186,21 @@ def test_a_model_that_has_moved_is_no_longer_called_where_it_was(describe):
     with dp_patch.enabled():
         outputs = [model(x) for _ in range(4)]
         assert_equal(model.cpu()(x), outputs[-1].cpu())
+
+
+@pytest.mark.parametrize("way", WAYS)
+def test_what_the_first_call_has_left_spread_does_not_keep_later_ones_busy(way, describe, simulation):
+    def forward(self, x):
+        self.state = self.cell(self.layer(x) + self.state).tanh()
+        return self.state * 2
+
+    model, x = model_with(forward, cell=nn.Linear(WIDTH, WIDTH), state=0), rows()
+    reference = copy.deepcopy(model)
+    sum(reference(x).sum() for _ in range(5)).backward()
+    with enabled(way):
+        total = sum(wrapped(model, way)(x).sum() for _ in range(4))
+        before = simulation.bytes_moved
+        last = wrapped(model, way)(x)
+        assert simulation.bytes_moved == before
+        (total + last.sum()).backward()
+        assert_equal(gradients(model), gradients(reference))

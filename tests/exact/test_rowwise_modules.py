@@ -237,6 +237,16 @@ def test_resizing_a_buffer_is_refused_and_not_lost(devices):
         assert_exact(steps(make), devices)
 
 
+def test_an_edit_of_memory_that_has_two_names_is_refused(devices):
+    def make():
+        part = dp_patch.rowwise(new_class(lambda self, h: h + self.row.add_(1) + self.mask[1])()).cuda()
+        part.row = part.mask[1]
+        return part
+
+    with pytest.raises(RuntimeError, match=r"shares its memory.*remove the declaration"):
+        assert_exact(steps(make), devices)
+
+
 def test_a_stored_argument_or_result_is_that_very_tensor(exact):
     def forward(self, h):
         self.given, self.result = h, kernel(h, self.weight)
