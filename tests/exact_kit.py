@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import math
+import traceback
 
 import torch
 from helpers import WIDTH, assert_equal, model_with, rows
@@ -10,7 +11,9 @@ from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import dp_patch
+from dp_patch._transport import fingerprint
 
+_FINGERPRINT = fingerprint._float_product.__code__  # a check of the weights, and none of the model's work
 _copy_by_rows = dp_patch.rowwise(torch.clone)
 
 
@@ -47,6 +50,8 @@ class Work(TorchDispatchMode):
             return NotImplemented
         with torch._C.DisableTorchFunction():  # or simulated devices would take torch's inner calls for the user's
             result, name = func(*args, **(kwargs or {})), func.overloadpacket.__name__
+        if name == "mm" and any(frame.f_code is _FINGERPRINT for frame, _ in traceback.walk_stack(None)):
+            return result
         if name in ("mm", "bmm", "addmm", "baddbmm", "linear", "matmul", "_grouped_mm"):
             self._results.append((result, result.numel() * args["add" in name].shape[-1]))
         elif name == "convolution":
