@@ -43,7 +43,7 @@ class Record:
         self.members: Collection[int] = ()
         self.devices: Sequence[torch.device] = ()
         self.estimates: dict[Hashable, Any] = {}
-        self.counts_of_passes: OrderedDict[int | None, int] = OrderedDict()
+        self.counts_of_passes: OrderedDict[Hashable, int] = OrderedDict()
         self.shortcuts: dict[Hashable, tuple[int, float]] = {}
 
     def note_call(self, members: Collection[int], devices: Sequence[torch.device], *, is_exact: bool) -> None:

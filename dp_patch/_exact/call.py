@@ -4,6 +4,8 @@ import contextlib
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import torch
+
 from dp_patch import _torch
 from dp_patch._common.arguments import glance_at, map_arguments
 from dp_patch._common.placement import Placement
@@ -108,6 +110,8 @@ def run_alone(
     record.log.add_work_alone(device_0, chosen.expected_work())
     with record.lock:
         record.channel.free_copies()
+        if torch.is_grad_enabled():
+            record.channel.follow_resized(model.parameters.values())
     if chosen.this_pass.earlier_count is None:
         shortcut.allow(record, placement.form, chosen.expected_work())
     with MovingHostTensors() if _may_hold_host_tensors((args, kwargs)) else contextlib.nullcontext():

@@ -70,7 +70,8 @@ class DeviceCount:
         self._estimate: Estimate | None = record.estimates.get(self._kind)
         if self._estimate is not None and self._size > _MOST_GROWTH * self._estimate.size:
             self._estimate = None
-        self.this_pass = Pass(record, devices[0])
+        self._has_hooks = _torch.has_saved_tensor_hooks()
+        self.this_pass = Pass(record, devices[0], has_hooks=self._has_hooks)
         earlier = self.this_pass.earlier_count
         self.count = len(devices) if uses_all else min(earlier or self._paying(), len(devices))
 
@@ -78,7 +79,7 @@ class DeviceCount:
         listed = len(self._devices)
         if self._estimate is None or options.value_of("shares") or warnings.is_rehearsal():
             return listed
-        if _torch.has_saved_tensor_hooks():  # see Note [Repeated passes keep their devices]
+        if self._has_hooks:  # see Note [Repeated passes keep their devices]
             return listed
         window = self._record.channel.accumulation.window_at(self._trained) if self._trained else 1
         count = self._estimate.best_count(listed, self._size, window)
@@ -112,6 +113,8 @@ class DeviceCount:
     def learn_from(self, scope: CallScope) -> None:
         counts, device_0 = scope.log.counts, self._devices[0]
         if self._estimate is not None or not (counts.single or counts.half or counts.read):
+            return
+        if self._kind.with_grad and scope.may_move_in_backward:  # after a call on one device, nothing would move it
             return
         device = Device.of(device_0)
         if _torch.may_use_tf32(self._model.modules.values(), device_0):

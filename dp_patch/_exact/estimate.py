@@ -51,9 +51,10 @@ class Device(NamedTuple):
         found = getattr(torch, device.type).get_device_properties(device)
         capability = found.major, found.minor
         single, half = _MULTIPLY_ADDS[max(known for known in _MULTIPLY_ADDS if known <= capability)]
-        # torch 2.6 tells no clock rates.
-        cycles = found.multi_processor_count * getattr(found, "clock_rate", _TYPICAL_KILOHERTZ) * 1e3 * _SUSTAINED
-        if hasattr(found, "memory_clock_rate"):
+        # torch 2.6 tells no clock rates, and a driver that does not know a figure tells zero.
+        kilohertz = getattr(found, "clock_rate", 0) or _TYPICAL_KILOHERTZ
+        cycles = found.multi_processor_count * kilohertz * 1e3 * _SUSTAINED
+        if getattr(found, "memory_clock_rate", 0) and found.memory_bus_width:
             bandwidth = 2 * found.memory_clock_rate * 1e3 * found.memory_bus_width / 8 * 0.85
         else:
             bandwidth = found.multi_processor_count * _TYPICAL_BANDWIDTH

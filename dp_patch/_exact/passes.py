@@ -4,6 +4,7 @@ Note [Repeated passes keep their devices]
 A result does not depend on the number of devices, but dropout's masks do, and so do the tensors that are saved for
 backward. So a call that starts from a state of device 0's generator from which an earlier one has drawn gets that
 one's number. And a call under saved-tensor hooks, which a checkpoint may repeat, always gets all.
+Its recomputation gets what it got, even if it drew nothing and a later call has drawn from the same state.
 """
 
 import torch
@@ -13,6 +14,7 @@ from dp_patch._record import Record
 from dp_patch._transport.streams import is_capturing
 
 _MOST_PASSES = 8192
+_HOOKS = "under saved-tensor hooks"
 
 
 class Pass:
@@ -22,18 +24,23 @@ class Pass:
         earlier_count: the number of devices of the call that it repeats, if any.
     """
 
-    def __init__(self, record: Record, device_0: torch.device) -> None:
+    def __init__(self, record: Record, device_0: torch.device, *, has_hooks: bool = False) -> None:
         self._counts = record.counts_of_passes
         # A generator cannot be read while a CUDA graph is captured.
         self._generator = None if is_capturing(device_0) else _torch.generator_of(device_0)
         self._start = self._state()
+        self._has_hooks = has_hooks
         self.earlier_count = self._counts.get(self._start)
+        if has_hooks and _torch.current_backward() >= 0:
+            self.earlier_count = self._counts.get((self._start, _HOOKS), self.earlier_count)
 
     def finish(self, count: int) -> None:
         if self._state() != self._start:
             self._counts[self._start] = count
-            if len(self._counts) > _MOST_PASSES:
-                self._counts.popitem(last=False)
+        if self._has_hooks:
+            self._counts[self._start, _HOOKS] = count
+        while len(self._counts) > _MOST_PASSES:
+            self._counts.popitem(last=False)
 
     def _state(self) -> int | None:
         return None if self._generator is None else hash(_torch.state_bytes(self._generator))

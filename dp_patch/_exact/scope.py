@@ -37,6 +37,7 @@ class CallScope(Scope):
     Attributes:
         obstacles: by topic, the problem and the remedy of each warning that waits for the call's end. Only then can
             we tell whether replicas are a remedy too.
+        may_move_in_backward: a CPU tensor was moved for an operator that a checkpoint may run again.
     """
 
     splitter: Splitter
@@ -50,6 +51,7 @@ class CallScope(Scope):
         self._made: dict[Hashable, Any] = {}
         self.dispatch: Callable[..., Any] = dispatch.run  # whoever judges the call comes in between
         self.has_run_unseen_code = False
+        self.may_move_in_backward = False
         self._entries: list[None] = []  # one for each thread that is inside
         self.obstacles: dict[str, tuple[str, str]] = {}
 
@@ -162,6 +164,9 @@ class CallScope(Scope):
         else:
             counts.single += multiply_adds
 
+    def note_host_move(self) -> None:
+        self.may_move_in_backward |= _torch.has_saved_tensor_hooks() or not torch.is_grad_enabled()
+
     def note_exchange(self) -> None:
         self.log.counts.exchanges += 1
 
@@ -205,6 +210,7 @@ class ExactMode(TorchFunctionMode):
             moved = self.scope.moves_host_tensors and arguments.host_operands_moved(error, func, args, kwargs)
             if not moved:
                 raise
+        self.scope.note_host_move()
         return self.scope.dispatch(func, types, *moved, self.scope)
 
 

@@ -148,8 +148,8 @@ class Sender:
                 self._keep(sources, rows)
                 columns = zip(*rows, strict=True)
             for sent, copies in zip(self._note_sent(sources, cast, _Bucket(keys, stays=True)), columns, strict=True):
-                sent.copies = (sent.source.detach(), *copies)
-                self._found[id(sent.source)] = copies[0].nbytes * len(copies)
+                sent.copies = (sent.source.detach(), *copies[: len(self._devices) - 1])  # they may be on more devices
+                self._found[id(sent.source)] = copies[0].nbytes * (len(sent.copies) - 1)
                 if cast is None and (linked := usable[id(sent.source)].linked) and self._may_join(linked, sent):
                     sent.copies = linked.copies
                     sent.is_linked = sent.is_awaited = True

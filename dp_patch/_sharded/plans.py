@@ -90,6 +90,7 @@ class Call:
             return self.gathered(tensor)  # type: ignore[no-any-return]
         if not (tensor.is_cpu and self.scope.moves_host_tensors):
             raise NoRule  # and torch has its own error for the devices
+        self.scope.note_host_move()
         return tensor.to(partition.device_0)
 
 

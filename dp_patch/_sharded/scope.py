@@ -80,6 +80,9 @@ class Scope:
     def note_operator(self, read: int, multiply_adds: int, is_half: bool) -> None:
         """Count an operator that has read this many bytes of rows, for the choice of the number of devices."""
 
+    def note_host_move(self) -> None:
+        """Take note that a CPU tensor is moved for an operator."""
+
     def note_exchange(self) -> None:
         """Count an operator for which the devices wait for each other."""
 

@@ -84,6 +84,10 @@ def set_autocast_dtype(device_type: str, dtype: torch.dtype) -> None:
     torch.set_autocast_dtype(device_type, dtype)
 
 
+def is_distributed() -> bool:
+    return torch.distributed.is_available() and torch.distributed.is_initialized()
+
+
 _CUDNN_LAYERS = (
     nn.Conv1d,
     nn.Conv2d,

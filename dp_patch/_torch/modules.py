@@ -96,6 +96,11 @@ def global_call_hooks() -> list[dict[int, Any]]:
     return [getattr(nn.modules.module, f"_global{name}") for name in _CALL_HOOKS]
 
 
+def hooks_registered() -> int:
+    """How many hooks of any kind the process has registered so far."""
+    return torch.utils.hooks.RemovableHandle.next_id
+
+
 def serves_module_hook(hook: object) -> bool:
     """Whether torch has put this on a graph node, to run a module's backward hook."""
     return getattr(hook, "__module__", None) == "torch.utils.hooks"

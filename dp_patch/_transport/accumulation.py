@@ -23,7 +23,7 @@ class Accumulation:
 
     def window_at(self, trained: Sequence[Tensor]) -> int:
         """At the start of a call with gradients: how many backwards the last window had."""
-        samples = trained[:: -(len(trained) // _SAMPLES + 1)]
+        samples = [weight for weight in trained[:: -(len(trained) // _SAMPLES + 1)] if weight.is_leaf]
         weights = _torch.versions(samples)
         found = (gradient for gradient in map(_torch.gradient_of, samples) if gradient is not None)
         gradients = [(id(gradient), _torch.version(gradient)) for gradient in found]

@@ -187,8 +187,9 @@ class Channel:
     ) -> Transport:
         """The transport of the next call."""
         if differentiable:
-            self._follow_resized(parameters)
-            if options.value_of("mode") != "replicas" and not is_capturing(devices[0]):
+            self.follow_resized(parameters)
+            # DDP around a wrapper reads gradients in C++, which would not deliver what was held in vain.
+            if options.value_of("mode") != "replicas" and not (is_capturing(devices[0]) or _torch.is_distributed()):
                 no_sync |= self.accumulation.goes_on_after(list(filter(_requires_grad, parameters)))
         in_window = no_sync or self._in_window or bool(self.held)
         self._in_window = no_sync or (in_window and not differentiable and bool(self.held))
@@ -208,8 +209,8 @@ class Channel:
             transport.restless = self._restless
         else:
             staying = ()
-        outlast_backward = bool(staying)
         if differentiable and broadcast != "always" and self._shares_with_other_calls(route):
+            route.lasting = set(map(id, staying))
             staying = parameters
             transport.restless = None
             transport.shares_links = True
@@ -222,7 +223,7 @@ class Channel:
         elif self._kept is not None:
             self._kept.keep_only(())
         self._kept = transport.kept if staying else None
-        if self._kept is not None and not outlast_backward:
+        if self._kept is not None and transport.shares_links:
             route.kept = weakref.ref(self._kept)
         return transport
 
@@ -235,7 +236,7 @@ class Channel:
             self._first_route = weakref.ref(route)
         return is_following or was_following
 
-    def _follow_resized(self, parameters: Collection[Tensor]) -> None:
+    def follow_resized(self, parameters: Collection[Tensor]) -> None:
         """Give each parameter whose shape has changed a new place in the graph.
 
         A weight that has only travelled with others is in an earlier call's graph too. While the program holds that, as

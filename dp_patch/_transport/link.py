@@ -2,7 +2,7 @@
 
 import functools
 import weakref
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import chain
 from typing import Any
@@ -30,17 +30,19 @@ class Route:
         hold: leave this call's gradients there.
         was_taken: a backward has come this way.
         kept: copies of weights that are kept only until then, for the calls that wait for the same backward.
+        lasting: the ids of the weights whose copies stay after it all the same.
     """
 
     held: weakref.ref[HeldGradients]
     hold: bool
     was_taken: bool = False
     kept: weakref.ref[KeptCopies] | None = None
+    lasting: Collection[int] = ()
 
     def take(self) -> None:
         self.was_taken = True
         if self.kept is not None and (kept := self.kept()) is not None:
-            kept.keep_only(())
+            kept.keep_only(self.lasting)
         self.kept = None
 
 

@@ -35,13 +35,10 @@ def noting_shared(module: nn.Module, args: Any, kwargs: Any) -> Iterator[None]:
         first, makeup = _makeup_of(module)
         _containers.setdefault(first, set()).add(makeup)
     form, start = _form_of_single_sample(module, args, kwargs), parts.now()
-    first_node = _torch.next_node_number()
     yield
-    has_spread = parts.now() > start + 1  # each spread tensor moves the clock on
-    if not has_spread:
-        note_unshared(module, first_node)
     if form and len(outcomes := _trials.setdefault(module, {})) < _MOST_FORMS:
-        outcomes.setdefault(form, has_spread)  # the first outcome stands, since a graph may yet repeat that call
+        # Each spread tensor moves the clock on. The first outcome stands, since a graph may yet repeat that call.
+        outcomes.setdefault(form, parts.now() > start + 1)
 
 
 def note_unshared(module: nn.Module, first_node: int) -> None:

@@ -119,7 +119,8 @@ def _form_of(wrapper: Wrapper, args: tuple[Any, ...], kwargs: dict[str, Any], ex
     if _torch.output_index_of(wrapper.output_device, device_0) != device_0.index:
         return None
     settings = exactly, options.value_of("shares"), module_data.revision, len(wrapper.device_ids), wrapper.dim
-    return shortcut.form_of(wrapper.module, args, kwargs, device_0, *settings)
+    hooks = exactly is None and _torch.hooks_registered()  # the default has to see whether a new one is for shards
+    return shortcut.form_of(wrapper.module, args, kwargs, device_0, hooks, *settings)
 
 
 @_torch.hidden_from_compiler

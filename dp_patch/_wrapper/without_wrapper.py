@@ -16,6 +16,7 @@ from dp_patch._common.values import MISSING
 from dp_patch._common.warnings import Site, warn_once, was_announced
 from dp_patch._exact import shortcut
 from dp_patch._exact.call import call as exact_call
+from dp_patch._exact.device_count import DeviceCount
 from dp_patch._exact.model import Model
 from dp_patch._exact.scope import current_mode
 from dp_patch._replicas.replica_dicts import is_replica
@@ -68,7 +69,11 @@ def replacement_for(gate: Gate, owner: type[nn.Module]) -> Callable[..., Any]:
                     functools.partial(run, placement, stock), module, args, kwargs, placement
                 ):
                     with earlier_calls.noting_shared(module, args, kwargs):
-                        return exact_call(model, plain, args, kwargs, placement._replace(form=form))
+                        chosen = DeviceCount(model, args, kwargs, placement)
+                        output = exact_call(model, plain, args, kwargs, placement._replace(form=form), chosen)
+                    if chosen.count == 1:
+                        earlier_calls.note_unshared(module, first_node)
+                    return output
             output = stock(module, *args, **kwargs)
             earlier_calls.note_unshared(module, first_node)
             return output
@@ -135,7 +140,7 @@ def _listed_devices(module: nn.Module, home: torch.device) -> Sequence[torch.dev
     ids, kind = options.value_of("devices"), home.type
     if ids is None or home.index is None or kind == "cpu":
         return None
-    if torch.distributed.is_available() and torch.distributed.is_initialized():
+    if _torch.is_distributed():
         problem = "is not shared out: `devices` is off under torch.distributed, where each process has its own GPU"
         warn_once(_EVERY_MODEL, problem, "Leave the option out, or run the script in one process.", topic="distributed")
         return None

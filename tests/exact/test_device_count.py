@@ -11,6 +11,8 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import dp_patch
+from dp_patch._exact.estimate import Estimate
+from dp_patch._transport import packing
 
 pytestmark = pytest.mark.filterwarnings("ignore::dp_patch.DataParallelWarning")
 
@@ -76,6 +78,14 @@ def test_a_small_model_runs_on_one_device_after_its_first_call(way, without, des
     assert 'shares="even"' in message
     assert report.calls == 40 and report.shares[0] > 0.95
     assert "on 1 of 4 devices" in str(report) and "times this batch" in str(report)
+
+
+@pytest.mark.parametrize("unknown", ["clock_rate", "memory_clock_rate", "memory_bus_width"])
+def test_a_property_that_the_driver_reports_as_zero_is_guessed(unknown, describe, simulation):
+    describe(**{unknown: 0})
+    model = nn.DataParallel(small_model())
+    with dp_patch.enabled():
+        assert [moves(simulation, lambda: model(rows())) for _ in range(3)] == [True, False, False]
 
 
 @pytest.mark.parametrize("way", WAYS)
@@ -204,3 +214,85 @@ def test_what_the_first_call_has_left_spread_does_not_keep_later_ones_busy(way, 
         assert simulation.bytes_moved == before
         (total + last.sum()).backward()
         assert_equal(gradients(model), gradients(reference))
+
+
+@pytest.mark.parametrize("way", WAYS)
+def test_a_checkpoint_is_recomputed_on_its_own_devices_though_a_later_call_has_drawn(way, describe):
+    model = model_with(lambda self, x, p: F.dropout(self.layer(x).tanh(), p))
+    reference, x = copy.deepcopy(model), rows()
+    with enabled(way):
+        call = wrapped(model, way)
+        for _ in range(3):
+            (checkpoint(call, x, 0.0, use_reentrant=False).sum() + 0 * call(x, 0.5).sum()).backward()
+    (3 * reference(x, 0.0).sum()).backward()
+    assert_equal(gradients(model), gradients(reference))
+
+
+@pytest.mark.parametrize("way", WAYS)
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_a_checkpoint_inside_the_forward_still_gets_its_host_tensors_moved(way, reentrant, describe):
+    def forward(self, x, scale):
+        return checkpoint(lambda x: (self.layer(x) * scale).tanh(), x, use_reentrant=reentrant)
+
+    model, x, scale = model_with(forward), rows().requires_grad_(), torch.randn(20, 1)
+    reference = copy.deepcopy(model)
+    with enabled(way):
+        for _ in range(3):
+            wrapped(model, way)(x, scale).sum().backward()
+    (3 * reference(x, scale.cuda()).sum()).backward()
+    assert_equal(gradients(model), gradients(reference))
+
+
+def test_a_hook_that_swaps_in_a_shard_is_noticed_after_calls_on_one_device(describe):
+    net, x, wanted = model_with(lambda self, x: self.layer(x).tanh()), rows(), rows(20, WIDTH)
+    model, shards = nn.DataParallel(net), nn.parallel.scatter(wanted, range(4))
+    with dp_patch.enabled():
+        for _ in range(2):
+            for _ in range(3):
+                model(x)
+            with net.layer.register_forward_hook(lambda layer, args, out: shards[out.device.index]):
+                assert_equal(model(x), wanted.tanh())
+
+
+@pytest.mark.parametrize("way", WAYS)
+def test_a_head_that_the_first_call_has_not_used_can_be_resized(way, describe):
+    def forward(self, x, is_new):
+        return self.head(self.layer(x)) if is_new else self.layer(x)
+
+    model = model_with(forward, head=nn.Linear(WIDTH, 2, bias=False))
+    with enabled(way):
+        loss = wrapped(model, way)(rows(), False).sum()
+        loss.backward()
+        model.head.weight.data = rows(len(model.head.weight) + 1, WIDTH)
+        model.zero_grad()
+        wrapped(model, way)(rows(), True).sum().backward()
+        assert model.head.weight.grad.shape == model.head.weight.shape
+
+
+@pytest.mark.parametrize("way", WAYS)
+def test_calls_on_different_numbers_of_devices_can_wait_for_one_backward(way, simulation, monkeypatch):
+    monkeypatch.setattr(Estimate, "best_count", lambda self, most, size, window: 2 if size < 20 * FEATURES else most)
+    monkeypatch.setattr(packing, "ONE_BUCKET_BYTES", 1)  # so that gradients return while backward goes on
+    model, batches = small_model(), [rows(20), rows(8), rows(20)]
+    reference = copy.deepcopy(model)
+    sum(reference(x).square().mean() for x in batches).backward()
+    with enabled(way, broadcast="changed"):
+        sum(wrapped(model, way)(x).square().mean() for x in batches).backward()
+    assert_equal(gradients(model), gradients(reference))
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_a_checkpointed_block_that_is_also_called_alone_is_recomputed_on_one_device(reentrant, describe):
+    def forward(self, x):
+        return checkpoint(self.block, self.layer(x)[:, :FEATURES], use_reentrant=reentrant)
+
+    block = model_with(lambda self, x: F.dropout(self.layer(x) * 0 + self.scale), scale=nn.Parameter(torch.ones(())))
+    model = model_with(forward, block=block)
+    with enabled("devices"):
+        with torch.no_grad():
+            block(rows())
+        for _ in range(3):
+            model.zero_grad()
+            total = model(nn.Linear(FEATURES, FEATURES).cuda()(rows())).sum()  # a new model's output is spread
+            total.backward()
+            assert_equal(block.scale.grad, total)

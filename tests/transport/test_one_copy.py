@@ -4,10 +4,12 @@ import copy
 
 import pytest
 import torch
+import torch.distributed as dist
 from helpers import assert_equal, gradients, rows
 from torch import nn
 
 import dp_patch
+from dp_patch._record import record_of
 from dp_patch._transport import channel
 
 SIZE = 64
@@ -151,3 +153,45 @@ def test_heads_share_the_copies_of_a_frozen_body_and_see_its_edits(way, simulati
             body[0].weight.data.neg_()
             edited = [wrapped(task, way)(x) for task in tasks]
         assert_equal(edited, [task(x) for task in tasks])
+
+
+@pytest.mark.skipif(not dist.is_available(), reason="this torch has no torch.distributed")
+def test_under_torch_distributed_nothing_is_held_unasked(simulation):
+    """DDP's reducer reads gradients in C++, where a read does not deliver what is held."""
+
+    def run(model, call):
+        found = []
+        list(train(model, call, [3, 3, 2], lambda: found.append(torch.Tensor.grad.__get__(model[0].bias).clone())))
+        return found
+
+    model = layers()
+    reference = copy.deepcopy(model)
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    try:
+        with enabled("auto"):
+            found = run(model, nn.DataParallel(model))
+    finally:
+        dist.destroy_process_group()
+    assert_equal(found, run(reference, reference))
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+def test_weights_that_are_computed_from_others_are_not_asked_for_their_gradients(simulation):
+    model = layers()
+    with enabled("devices"):
+        for _ in range(2):
+            adapted = {name: weight * 0.9 for name, weight in model.named_parameters()}
+            torch.func.functional_call(model, adapted, (rows(8, SIZE),)).sum().backward()
+
+
+@pytest.mark.parametrize("way", WAYS)
+def test_beside_a_frozen_body_the_copies_of_trained_weights_go_with_their_backward(way, simulation, monkeypatch):
+    monkeypatch.setattr(channel, "LEAST_BYTES_KEPT", 1)
+    body, head = layers().requires_grad_(False), layers()
+    model, x = nn.Sequential(body, head), rows(8, SIZE)
+    with enabled(way):
+        for _ in range(3):
+            (wrapped(model, way)(x) + wrapped(model, way)(x)).sum().backward()
+            model.zero_grad()
+        kept = record_of(model).channel._kept
+        assert kept._entries.keys() == set(map(id, body.parameters()))
