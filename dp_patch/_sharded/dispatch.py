@@ -126,7 +126,10 @@ def run(function: Any, types: Any, args: Sequence[Any], kwargs: dict[str, Any], 
         named = (*kwargs, key_of(kwargs.values(), tensors, spread, scope.from_weights)) if kwargs else None
     except RuntimeError:  # also from a nested tensor, which has no shape
         return run_unknown(function, args, kwargs, scope)
+    splitter = None if rule.is_query else scope.splitter
     for parts in spread:
+        if splitter and parts.whole is None and parts.layout.partition.devices != splitter.devices:
+            _gather_if_on_more_or_fewer(parts, splitter.devices, function, scope)
         if parts.whole is not None:
             plain_args, plain_kwargs = replace((args, kwargs), Sharded, _plain_if_whole)
             return _as_given(run(function, types, plain_args, plain_kwargs, scope), args)
@@ -161,6 +164,16 @@ def run(function: Any, types: Any, args: Sequence[Any], kwargs: dict[str, Any], 
     elif decision.is_plain and tensors and not rule.is_view:
         scope.note_computed(tensors, result)
     return result
+
+
+def _gather_if_on_more_or_fewer(parts: Parts, devices: Sequence[torch.device], function: Any, scope: Scope) -> None:
+    """Let an operand be split anew if it comes from a call for which another number of these devices has paid.
+
+    It would else keep the work on its own devices, and have the weights copied there at each call.
+    """
+    pairs = zip(parts.layout.partition.devices, devices, strict=False)
+    if all(own == other for own, other in pairs) and (nbytes := parts.make_whole()):
+        scope.note_gather(function, nbytes)
 
 
 def _newest_of(spread: Sequence[Parts], tensors: Sequence[Any]) -> int | None:

@@ -296,3 +296,20 @@ def test_a_checkpointed_block_that_is_also_called_alone_is_recomputed_on_one_dev
             total = model(nn.Linear(FEATURES, FEATURES).cuda()(rows())).sum()  # a new model's output is spread
             total.backward()
             assert_equal(block.scale.grad, total)
+
+
+@pytest.mark.parametrize("way", ["exact", "devices"])
+@pytest.mark.parametrize("counts", [(4, 2), (2, 4)])
+def test_a_call_uses_its_own_devices_whatever_those_of_its_argument(way, counts, simulation, monkeypatch):
+    def forward(self, x):
+        return dp_patch.rowwise(lambda part: used.add(part.device) or part * 2)(self.layer(x))
+
+    monkeypatch.setattr(Estimate, "best_count", lambda self, most, size, window: counts[size < 20 * WIDTH])
+    first, second, used = nn.Linear(WIDTH, FEATURES).cuda(), model_with(forward), set()
+    x = rows(20, WIDTH)
+    expected = second(first(x))
+    with enabled(way):
+        for _ in range(3):
+            used.clear()
+            assert_equal(wrapped(second, way)(wrapped(first, way)(x)), expected)
+    assert len(used) == counts[1]
