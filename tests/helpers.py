@@ -1,6 +1,7 @@
 """Small models, and the comparison with one device that most tests make."""
 
 import contextlib
+import sys
 import warnings
 
 import torch
@@ -68,6 +69,17 @@ def assert_like_stock(script, devices, exact=True):
     """`script(wrap)` returns the same on replicas as under stock DataParallel."""
     expected = _run(script, _wrapper(devices), dp_patch.disabled())
     assert_equal(_run(script, _wrapper(devices), dp_patch.enabled(mode="replicas")), expected, exact)
+
+
+def python_calls(function):
+    """On this thread, which does all of dp_patch's bookkeeping."""
+    events = []
+    sys.setprofile(lambda frame, event, argument: events.append(event))
+    try:
+        function()
+    finally:
+        sys.setprofile(None)
+    return len(events)
 
 
 @contextlib.contextmanager

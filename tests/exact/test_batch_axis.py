@@ -4,7 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from exact_kit import assert_exact, own_gradients, spread
-from helpers import FEATURES, WIDTH, assert_equal, model_with, rows
+from helpers import FEATURES, ROWS, WIDTH, assert_equal, model_with, rows
 from torch import nn
 from torch.nn.utils.rnn import pad_sequence
 
@@ -77,3 +77,22 @@ def test_dropout_draws_the_same_along_whichever_axis_the_rows_lie(exact, in_plac
     assert (expected[0] == 0).any()
     for axis in range(3):
         assert_equal(dropped(spread(x, axis, exact)), expected)
+
+
+@pytest.mark.parametrize("dim", [0, 1])
+def test_time_first_logits_stay_spread_when_they_are_flattened_for_the_loss(dim, devices):
+    steps, words = 12, 400
+
+    def forward(self, ids):
+        logits = self.decoder(self.recurrent(self.embedding(ids))[0])
+        return F.cross_entropy(logits.view(-1, words), ids.view(-1))
+
+    def script(wrap):
+        layers = {"embedding": nn.Embedding(words, 8), "recurrent": nn.GRU(8, 8), "decoder": nn.Linear(8, words)}
+        model = model_with(forward, **layers)
+        loss = wrap(model, dim=dim)(torch.randint(words, (steps, ROWS)).cuda())
+        loss.backward()
+        assert sum(place.bytes for place in dp_patch.explain(model).gathers) < steps * ROWS * words
+        return loss, model.decoder.weight.grad, model.embedding.weight.grad
+
+    assert_exact(script, devices)

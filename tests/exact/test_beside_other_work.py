@@ -1,14 +1,13 @@
 """What one model, thread or stream does with spread tensors changes nothing for another, and nothing piles up."""
 
 import gc
-import sys
 import threading
 import weakref
 
 import pytest
 import torch
 from exact_kit import assert_exact, is_spread, own_gradients, with_head
-from helpers import FEATURES, WIDTH, model_with, rows
+from helpers import FEATURES, WIDTH, model_with, python_calls, rows
 from torch import nn
 from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils.checkpoint import checkpoint
@@ -89,16 +88,6 @@ def test_a_recomputation_holds_up_no_other_threads_checkpoint(exact):
     assert other.layer.weight.grad is not None and dp_patch.explain(other).shares == (0.5, 0.5)
 
 
-def calls_made_by(function):
-    events = []
-    sys.setprofile(lambda frame, event, argument: events.append(event))
-    try:
-        function()
-    finally:
-        sys.setprofile(None)
-    return len(events)
-
-
 def test_a_checkpoint_takes_as_many_steps_beside_ten_times_the_tensors(exact):
     output = nn.DataParallel(nn.Linear(FEATURES, WIDTH).cuda())(rows())
 
@@ -112,7 +101,7 @@ def test_a_checkpoint_takes_as_many_steps_beside_ten_times_the_tensors(exact):
             tensor.neg()
             tensor.data_ptr()
         gc.collect()
-        return calls_made_by(step)
+        return python_calls(step)
 
     step()
     assert is_spread(output) and steps_beside(200) <= steps_beside(20) + 10

@@ -1,9 +1,8 @@
 """The cost of a call follows its work. It is counted in Python calls, which do not depend on the machine's load."""
 
-import sys
-
 import pytest
 import torch
+from helpers import python_calls
 from torch import nn
 
 import dp_patch
@@ -15,17 +14,6 @@ def cheap_devices():
     machine = unchecked_devices(2) if torch.cuda.device_count() < 2 else torch.enable_grad()
     with machine, dp_patch.enabled(mode="replicas"):
         yield
-
-
-def python_calls(function):
-    """On this thread, which does all of dp_patch's bookkeeping."""
-    events = []
-    sys.setprofile(lambda frame, event, argument: events.append(event))
-    try:
-        function()
-    finally:
-        sys.setprofile(None)
-    return len(events)
 
 
 class Stores(nn.Linear):

@@ -17,6 +17,8 @@ from dp_patch._sharded.plans import SUMMED, Assemble, Call, Listed, NoRule, OnPa
 from dp_patch._sharded.table import all_but, broadcast, dims_of, leading, ndim_of, rule
 from dp_patch._sharded.tensor import whole_of
 
+_VOCABULARY_OVER_WIDTH = 12  # hidden layers widen by 8 at most
+
 
 @rule("F.linear", "input weight bias", is_costly=True, autocasts=True)
 def _linear(operation: Operation) -> Plan:
@@ -24,7 +26,20 @@ def _linear(operation: Operation) -> Plan:
     operation.terms = shape[-1]
     if ndim_of(operation.get("bias")) > 1:
         raise NoRule
-    return operation.share({0: leading(len(shape), len(shape) - 1), "weight": EVERYWHERE, "bias": EVERYWHERE})
+    axes = leading(len(shape), len(shape) - 1)
+    if _makes_time_first_logits(operation):
+        axes = (axes[0], None, None)
+    return operation.share({0: axes, "weight": EVERYWHERE, "bias": EVERYWHERE})
+
+
+def _makes_time_first_logits(operation: Operation) -> bool:
+    """Those are to be split by time, or ``view(-1, V)`` would gather them. The input is far cheaper to move."""
+    rows, weight, splitter = operation.get(0), operation.get("weight"), operation.splitter
+    if splitter is None or rows.ndim != 3 or weight.ndim != 2 or rows.layout is None or rows.layout.axis != 1:
+        return False
+    if rows.shape[0] < 2 * len(splitter.devices):  # too few steps to share out evenly
+        return False
+    return bool(weight.shape[0] >= _VOCABULARY_OVER_WIDTH * weight.shape[1])
 
 
 @rule("bilinear", "input1 input2 weight bias", is_costly=True)
