@@ -26,6 +26,7 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
+    torch.set_num_threads(1)  # idle OpenMP threads spin, and take the cores from the other workers
     torch.backends.cudnn.allow_tf32 = False  # on a GPU, its rounding would hide what the comparisons look for
     config.addinivalue_line("markers", "devices(n): run the test on n devices instead of two")
     config.addinivalue_line("markers", "distinct_devices: no id may be repeated, so --gpus skips it on too few GPUs")
