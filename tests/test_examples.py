@@ -62,6 +62,6 @@ def test_the_gan_keeps_its_tensors_on_the_right_devices_and_fails_under_stock(mo
         main()
     assert "Gan: 4 calls" in capsys.readouterr().out
     with dp_patch.disabled(), monkeypatch.context() as stock:
-        stock.setattr(dp_patch, "enable", lambda: None)
+        stock.setattr(dp_patch, "enable", lambda **options: None)
         with pytest.raises(AttributeError, match="'Gan' object has no attribute 'fake'"):
             main()
