@@ -98,6 +98,7 @@ def devices(request, monkeypatch):
     with machine, dp_patch.disabled():
         torch.manual_seed(0)
         yield ids
+        monkeypatch.undo()  # now, or it would put the simulator's functions back after the simulation
 
 
 @pytest.fixture
@@ -135,3 +136,4 @@ def simulation(monkeypatch):
     with simulated_devices(4) as simulation, dp_patch.disabled():
         torch.manual_seed(0)
         yield simulation
+        monkeypatch.undo()

@@ -82,7 +82,7 @@ STEPS = {
     "a mean over the batch": lambda self, h: h - h.mean(0),
     "a branch of plain tensors": lambda self, h: h + self.head(torch.ones(h.shape, device=h.device)),
     "an operator without a rule": lambda self, h: torch.special.bessel_j0(h.detach()) + h,
-    "batch norm": lambda self, h: F.batch_norm(h, None, None, training=True),
+    "batch norm": lambda self, h: F.batch_norm(h.tanh(), None, None, training=True),  # else the bias gets only rounding
     "a function": lambda self, h: Cube.apply(h),
     "a rowwise function": lambda self, h: dp_patch.rowwise(torch.tanh)(h),
     "a checkpoint": lambda self, h: checkpoint(self.head, h, use_reentrant=False),
