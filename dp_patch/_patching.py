@@ -47,17 +47,18 @@ class Patches:
             if function.__code__.co_name == name and not function.__closure__:
                 self.divert_function(function, replacement)
 
-    def divert_function(self, function: Any, replacement: Callable[..., Any]) -> None:
-        """Like :meth:`wrap`, for every name under which a function without a closure is known."""
+    def divert_function(self, function: Any, replacement: Callable[..., Any]) -> FunctionType:
+        """Like :meth:`wrap`, for every name of a function without a closure. Returns a copy of it as it was."""
         original = FunctionType(function.__code__, function.__globals__, function.__name__, function.__defaults__)
         original.__kwdefaults__ = function.__kwdefaults__
         for field in ("__code__", "__kwdefaults__"):
             self.on_undo(functools.partial(setattr, function, field, getattr(function, field)))
         function.__kwdefaults__ = {"_diverted_to": functools.partial(replacement, original)}
         function.__code__ = _diversion.__code__
+        return original
 
-    def set(self, owner: type, name: str, value: object) -> None:
-        """Give a class an attribute, in place of one that it has, inherits or lacks."""
+    def set(self, owner: Any, name: str, value: object) -> None:
+        """Give a class or a function an attribute, in place of one that it has, inherits or lacks."""
         self.on_undo(functools.partial(_restore, owner, name, value, vars(owner).get(name)))
         setattr(owner, name, value)
 

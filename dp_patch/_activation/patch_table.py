@@ -59,7 +59,9 @@ def _set_made_for(patches: Patches, name: str, replacement_for: Any) -> None:
 
 def _divert(patches: Patches, name: str, replacement: Any) -> None:
     """For a function that torch has bound to other names too."""
-    patches.divert_function(inspect.unwrap(getattr(*_torch.locate(name))), replacement)
+    function = inspect.unwrap(getattr(*_torch.locate(name)))
+    original = patches.divert_function(function, replacement)
+    patches.set(function, "__wrapped__", original)  # where `inspect` finds the signature and the source
 
 
 def _add_to_wrapper(patches: Patches, name: str, method: Any) -> None:
