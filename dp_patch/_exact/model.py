@@ -57,8 +57,7 @@ class Model:
 
     def make_buffers_whole(self) -> None:
         """Gather each spread buffer, since ``state_dict``, ``to()`` and replicas hand buffers to native code."""
-        for module in self.modules.values():
-            table = getattr(module, _torch.BUFFERS)
+        for table in filter(None, map(_buffers_of, self.modules.values())):
             for name, buffer in table.items():
                 if is_stand_in(buffer):
                     table[name] = whole_of(buffer)

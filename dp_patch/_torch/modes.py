@@ -12,6 +12,8 @@ from torch.utils import _device, _python_dispatch
 _C: Any = torch._C
 natively: Callable[[], contextlib.AbstractContextManager[Any]] = _C.DisableTorchFunction
 asking_subclasses: Callable[[], contextlib.AbstractContextManager[Any]] = _C._EnableTorchFunction
+# For kernels on tensors of our own. It spares them autograd's bookkeeping, which grad mode alone does not.
+below_autograd: Callable[[], contextlib.AbstractContextManager[Any]] = _C._AutoDispatchBelowADInplaceOrView
 above_autograd = torch.overrides.enable_reentrant_dispatch
 SET_GRAD_MODE = _C._set_grad_enabled  # which a function mode sees, as if it were an operator
 DispatchMode: Any = _python_dispatch.TorchDispatchMode

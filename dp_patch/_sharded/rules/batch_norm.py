@@ -4,6 +4,7 @@ On CUDA it runs on the kernels of ``SyncBatchNorm``, with one exchange through d
 second derivative, so that, and other kinds of device, get the same from ordinary operators.
 """
 
+import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -37,24 +38,27 @@ def widened(dtype: torch.dtype) -> torch.dtype:
     return torch.promote_types(dtype, torch.float32)
 
 
-class _Setup(NamedTuple):
-    """What the layers of one call share if they have as many values in each channel, and run on the same streams."""
+class _Setup:
+    """What the layers of one call share if they have as many values in each channel, and run on the same streams.
 
-    streams: CurrentStreams
-    part_counts: Tensor  # on device 0
-    whole_counts: Sequence[Tensor]  # on each part's device
+    The counts are filled in on the devices, since a copy from the host would wait for those.
+    """
 
+    def __init__(self, partition: Partition, count: int, dtype: torch.dtype, streams: CurrentStreams) -> None:
+        self.streams = streams
+        self._places = partition.places
+        self._count = count
+        per_row, first = count // partition.total, partition.sizes[0]
+        with _torch.outside_selective_checkpoints():
+            self.part_counts = torch.full((len(self._places),), first * per_row, dtype=dtype, device=partition.device_0)
+            for index, size in enumerate(partition.sizes):
+                if size != first:
+                    self.part_counts[index].fill_(size * per_row)
 
-def _set_up(partition: Partition, count: int, dtype: torch.dtype, streams: CurrentStreams) -> _Setup:
-    """The counts are filled in on the devices, since a copy from the host would wait for those."""
-    per_row, first = count // partition.total, partition.sizes[0]
-    with _torch.outside_selective_checkpoints():
-        by_part = torch.full((len(partition.sizes),), first * per_row, dtype=dtype, device=partition.device_0)
-        for index, size in enumerate(partition.sizes):
-            if size != first:
-                by_part[index].fill_(size * per_row)
-        whole = [torch.full((1,), count, dtype=torch.int32, device=device) for device in partition.places]
-    return _Setup(streams, by_part, whole)
+    @functools.cached_property
+    def whole_counts(self) -> Sequence[Tensor]:
+        """On each part's device. Only backward needs them."""
+        return [torch.full((1,), self._count, dtype=torch.int32, device=device) for device in self._places]
 
 
 def normalize(
@@ -69,7 +73,7 @@ def normalize(
     memory_format = _format_of(parts[partition.longest])
     parts = [part.contiguous(memory_format=memory_format) for part in parts]
     streams = CurrentStreams(partition.devices)
-    setup = scope.once(_set_up, partition, settings.count, widened(settings.layout.dtype), streams)
+    setup = scope.once(_Setup, partition, settings.count, widened(settings.layout.dtype), streams)
     return _torch.apply_outside_transforms(_Synchronized, (settings, memory_format, setup), running, *affine, *parts)  # type: ignore[no-any-return]
 
 
@@ -90,17 +94,19 @@ class _Synchronized(_torch.OwnFunction):
     ) -> tuple[Tensor, ...]:
         settings, _, setup = ctx.context = context
         partition, eps = settings.layout.partition, settings.eps
-        by_part = _collected([torch.batch_norm_stats(part, eps) for part in parts], partition)
-        mean, inverse_std = _combine(parts[0], by_part, running, settings, setup.part_counts)
-        scale = torch.ones_like(mean) if weight is None else _as(mean.dtype, weight)
-        shift = torch.zeros_like(mean) if bias is None else _as(mean.dtype, bias)
-        message = torch.stack([scale, shift, mean, inverse_std])
-        # Nobody else can reach these few numbers, so they need no check for edits.
-        ctx.messages = [message.to(device).unbind() for device in partition.places]
         ctx.bias_dtype = getattr(bias, "dtype", None)
         ctx.set_materialize_grads(False)
         ctx.save_for_backward(weight, *parts)
-        return tuple([torch.batch_norm_elemt(part, *rows, eps) for part, rows in zip(parts, ctx.messages, strict=True)])  # type: ignore[call-arg]
+        with _torch.below_autograd():
+            by_part = _collected([torch.batch_norm_stats(part, eps) for part in parts], partition)
+            mean, inverse_std = _combine(parts[0], by_part, running, settings, setup.part_counts)
+            scale = torch.ones_like(mean) if weight is None else _as(mean.dtype, weight)
+            shift = torch.zeros_like(mean) if bias is None else _as(mean.dtype, bias)
+            message = torch.stack([scale, shift, mean, inverse_std])
+            # Nobody else can reach these few numbers, so they need no check for edits.
+            ctx.messages = [message.to(device).unbind() for device in partition.places]
+            pairs = zip(parts, ctx.messages, strict=True)
+            return tuple([torch.batch_norm_elemt(part, *rows, eps) for part, rows in pairs])  # type: ignore[call-arg]
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
@@ -117,8 +123,11 @@ class _Synchronized(_torch.OwnFunction):
             if torch.is_grad_enabled() or _torch.is_batched(rows[0]):
                 for_weight, for_bias, for_parts = _differentiate_composed(rows, parts, weight, settings)
             else:
-                rows = [row.contiguous(memory_format=memory_format) for row in rows]
-                for_weight, for_bias, for_parts = _differentiate(rows, parts, messages, settings, setup, input_needs)
+                with _torch.below_autograd():
+                    rows = [row.contiguous(memory_format=memory_format) for row in rows]
+                    for_weight, for_bias, for_parts = _differentiate(
+                        rows, parts, messages, settings, setup, input_needs
+                    )
         for_weight = _as(weight.dtype, for_weight) if weight_needs else None
         return None, None, for_weight, _as(ctx.bias_dtype, for_bias) if bias_needs else None, *for_parts
 
