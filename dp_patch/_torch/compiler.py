@@ -77,11 +77,10 @@ def hidden_from_compiler(function: Callable[..., Any]) -> Callable[..., Any]:
 
     @functools.wraps(function)
     def call(*args: Any, **kwargs: Any) -> Any:
+        if not (is_compiling() or is_compiler_on()):
+            return function(*args, **kwargs)
         if not hidden:
-            disable = getattr(sys.modules.get("torch._dynamo"), "disable", None)
-            if disable is None:
-                return function(*args, **kwargs)
-            hidden.append(disable(function))
+            hidden.append(never_compiled(function))
         return hidden[0](*args, **kwargs)
 
     return call

@@ -88,7 +88,7 @@ def run_forward(wrapper: Wrapper, args: tuple[Any, ...], kwargs: dict[str, Any],
     model = wrapper.module
     if _torch.is_recorded(model):
         return one_device.record(wrapper, args, kwargs)
-    form = None if exactly is False else _form_of(wrapper, args, kwargs, exactly)
+    form = None if exactly is False else _form_of(wrapper, model, args, kwargs, exactly)
     if form and (output := shortcut.call(model, model, args, kwargs, form, wrapper.src_device_obj)) is not MISSING:
         return output
     listed = machine.listed_placement(wrapper)._replace(form=form)
@@ -112,7 +112,7 @@ def run_forward(wrapper: Wrapper, args: tuple[Any, ...], kwargs: dict[str, Any],
         return by_steps.forward(fitting, args, kwargs, placement.no_sync)
 
 
-def _form_of(wrapper: Wrapper, args: tuple[Any, ...], kwargs: dict[str, Any], exactly: bool | None) -> Hashable | None:
+def _form_of(wrapper: Wrapper, model: nn.Module, args: Any, kwargs: Any, exactly: bool | None) -> Hashable | None:
     if _observers or not wrapper.device_ids or is_written_for_replicas(wrapper):
         return None
     device_0 = wrapper.src_device_obj
@@ -120,7 +120,7 @@ def _form_of(wrapper: Wrapper, args: tuple[Any, ...], kwargs: dict[str, Any], ex
         return None
     settings = exactly, options.value_of("shares"), module_data.revision, len(wrapper.device_ids), wrapper.dim
     hooks = exactly is None and _torch.hooks_registered()  # the default has to see whether a new one is for shards
-    return shortcut.form_of(wrapper.module, args, kwargs, device_0, hooks, *settings)
+    return shortcut.form_of(model, args, kwargs, device_0, hooks, *settings)
 
 
 @_torch.hidden_from_compiler
