@@ -18,6 +18,9 @@ REPEATED = "on real devices, with an id repeated"
 SIMULATED = "on simulated devices"
 OTHER = "without asking for devices"
 
+# In these folders, a warning that a test does not expect fails it.
+STRICT = {"exact", "replicas", "transport", "verify", "without_wrapper", "wrapper"}
+
 
 def pytest_addoption(parser):
     parser.addoption("--gpus", action="store_true", help="simulate nothing, and repeat ids if there are too few GPUs")
@@ -37,6 +40,11 @@ def pytest_configure(config):
         if not config.getoption("--gpus"):
             raise pytest.UsageError("--sanitize needs --gpus: simulated devices have no streams for it to watch")
         config.pluginmanager.import_plugin("sanitizer")
+
+
+def pytest_itemcollected(item):
+    if item.path.parent.name in STRICT:
+        item.add_marker(pytest.mark.filterwarnings("error::dp_patch.DataParallelWarning"), append=False)
 
 
 @pytest.hookimpl(wrapper=True)
@@ -105,6 +113,13 @@ def devices(request, monkeypatch):
 def patched(devices):
     """As `devices`, with every call of a wrapper on replicas."""
     with dp_patch.enabled(mode="replicas"):
+        yield devices
+
+
+@pytest.fixture
+def exact(devices):
+    """As `devices`, with exact calls."""
+    with dp_patch.enabled(mode="exact"):
         yield devices
 
 

@@ -11,6 +11,7 @@ from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import dp_patch
+from dp_patch._sharded.tensor import parts_of, uncovered
 from dp_patch._transport import fingerprint
 
 _FINGERPRINT = fingerprint._float_product.__code__  # a check of the weights, and none of the model's work
@@ -30,7 +31,12 @@ def spread(tensor, axis, devices):
 
 
 def is_spread(tensor):
-    return type(tensor) is not torch.Tensor and not isinstance(tensor, nn.Parameter)
+    """Whether its rows lie in parts now. One that has been gathered is neither spread nor plain."""
+    return parts_of(uncovered(tensor)) is not None
+
+
+def is_plain(tensor):
+    return type(tensor) is torch.Tensor or isinstance(tensor, nn.Parameter)
 
 
 def is_simulated(tensor):

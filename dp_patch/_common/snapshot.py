@@ -83,7 +83,7 @@ class Snapshot:
         self._contents: list[tuple[Any, list[Any]]] = []
         self._kept: list[_Kept] = []
         self._gradients: dict[Tensor, Tensor | None] = {}
-        self._generators = _Generators(device_0)
+        self._generators = Generators(device_0)
         modules = list(modules)
         # A lazy module cannot go back, and need not.
         held = [self._enter_module(module) for module in modules if not _is_lazy(module)]
@@ -188,7 +188,7 @@ def classes_with_state(kinds: Iterable[type]) -> list[ClassState]:
     return [state for state in states if state.names]
 
 
-class _Generators:
+class Generators:
     """The random generators of torch, Python and NumPy. Exact calls leave the other devices' as they were."""
 
     def __init__(self, device_0: torch.device) -> None:

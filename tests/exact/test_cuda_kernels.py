@@ -3,7 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from exact_kit import assert_exact, is_spread, own_gradients, spread
+from exact_kit import assert_exact, is_plain, is_spread, own_gradients, spread
 from helpers import ROWS, WIDTH, assert_equal, model_with, rows
 from torch import nn
 from torch.overrides import TorchFunctionMode
@@ -37,7 +37,7 @@ class Calls(TorchFunctionMode):
         self.seen = []
 
     def __torch_function__(self, func, types, args=(), kwargs=None):
-        if func is self.function and not is_spread(args[0]):
+        if func is self.function and is_plain(args[0]):
             self.seen.append((args, torch.cuda.current_device()))
         return func(*args, **(kwargs or {}))
 

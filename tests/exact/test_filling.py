@@ -4,7 +4,7 @@ import io
 
 import pytest
 import torch
-from exact_kit import assert_exact, is_spread, one_step, with_head
+from exact_kit import assert_exact, is_plain, is_spread, one_step, with_head
 from helpers import ROWS, WIDTH, assert_equal, rows
 from torch import nn
 from torch.utils.checkpoint import checkpoint
@@ -135,7 +135,7 @@ def test_a_tensor_whose_address_may_be_known_is_never_replaced(exact):
         address = seen.data_ptr()
         for buffer in (seen.float(), given.type_as(untouched), self.kept):
             buffer.copy_(hidden)
-        assert not any(map(is_spread, (seen, given, self.kept, untouched))) and seen.data_ptr() == address
+        assert all(map(is_plain, (seen, given, self.kept, untouched))) and seen.data_ptr() == address
         return hidden
 
     model = with_head(forward, kept=rows(ROWS, WIDTH))
@@ -150,7 +150,9 @@ def test_a_filled_buffer_keeps_its_attributes_and_is_saved_plain(exact):
 
     model, x, file = with_head(forward), rows(), io.BytesIO()
     with torch.no_grad():
-        torch.save(output := nn.DataParallel(model, exact)(x), file)
+        output = nn.DataParallel(model, exact)(x)
+    assert is_spread(output)
+    torch.save(output, file)
     loaded = torch.load(io.BytesIO(file.getvalue()), weights_only=False)
-    assert is_spread(output) and b"dp_patch" not in file.getvalue() and vars(loaded) == {"note": "kept"}
+    assert b"dp_patch" not in file.getvalue() and vars(loaded) == {"note": "kept"}
     assert_equal(loaded, model.layer(x))

@@ -8,7 +8,7 @@ import pytest
 import torch
 import torch._dynamo
 import torch.nn.functional as F
-from exact_kit import assert_exact, is_simulated, is_spread, own_gradients, with_head
+from exact_kit import assert_exact, is_plain, is_simulated, is_spread, own_gradients, with_head
 from helpers import ROWS, WIDTH, assert_like_one_device, model_with, rows
 from torch import Tensor, nn
 from torch._subclasses import FakeTensorMode
@@ -169,7 +169,8 @@ def script_for(use, place):
         return use(checked(h)) if place == "inside the call" else h
 
     def checked(h):
-        assert is_spread(h) == dp_patch.is_enabled()
+        assert is_plain(h) != dp_patch.is_enabled()
+        assert is_spread(h) == (dp_patch.is_enabled() and place != "after it was gathered")
         return h
 
     def script(wrap):

@@ -10,7 +10,7 @@ import pytest
 import torch
 import torch._dynamo
 import torch.nn.functional as F
-from exact_kit import assert_exact, is_simulated, is_spread, no_sync, own_gradients
+from exact_kit import assert_exact, is_plain, is_simulated, no_sync, own_gradients
 from helpers import ROWS, WIDTH, assert_equal, assert_like_one_device, model_with, rows
 from torch import nn
 from torch.nn.utils import parametrizations
@@ -21,7 +21,7 @@ import dp_patch
 
 def kernel(h, weight):
     """As an extension would, it takes only real tensors of one device, and no mode sees it look."""
-    assert not is_spread(h) and not is_spread(weight) and h.device == weight.device
+    assert is_plain(h) and is_plain(weight) and h.device == weight.device
     return F.linear(h, weight).tanh()
 
 

@@ -10,7 +10,7 @@ import weakref
 
 import pytest
 import torch
-from exact_kit import assert_exact, is_spread, own_gradients, with_head
+from exact_kit import assert_exact, is_plain, is_spread, own_gradients, with_head
 from helpers import FEATURES, ROWS, assert_equal, model_with, rows
 from torch import nn
 from torch.overrides import _get_current_function_mode_stack
@@ -97,7 +97,7 @@ def test_another_output_device_gets_whole_tensors(output_device, exact):
     output = nn.DataParallel(model, exact, output_device)(x)
     expected = model.layer(x).to("cpu" if output_device < 0 else output_device)
     assert_equal([output["own"][0], output["in"].h, output["n"]], [expected, expected, 3])
-    assert not is_spread(output["own"][0])
+    assert is_plain(output["own"][0])
     output["own"][0].sum().backward()
     assert_equal(model.layer.bias.grad, torch.full((9,), float(ROWS)).cuda())
 
@@ -156,7 +156,7 @@ def test_bad_input_gets_one_devices_error_and_leaves_no_mode(fault, exact):
         nn.DataParallel(model, exact)(rows())
     assert str(got.value) == str(expected.value)
     assert _get_current_function_mode_stack() == modes
-    assert not is_spread(model.layer(rows()))
+    assert is_plain(model.layer(rows()))
 
 
 def test_threads_share_one_wrapper(exact):
@@ -184,7 +184,7 @@ def test_outputs_are_saved_copied_and_printed_as_plain_tensors(exact):
         copy.deepcopy(outputs[2]),
     ]
     assert_equal(copies, [expected] * 3)
-    assert not any(map(is_spread, copies)) and copies[0].label == "mine"
+    assert all(map(is_plain, copies)) and copies[0].label == "mine"
     assert repr(outputs[3].round(decimals=2)) == repr(expected.round(decimals=2))
 
 

@@ -9,7 +9,7 @@ import weakref
 import pytest
 import torch
 import torch.nn.functional as F
-from exact_kit import devices_seen_by, is_spread
+from exact_kit import devices_seen_by, is_plain, is_spread
 from helpers import assert_equal
 from lightning_kit import (
     BFLOAT16,
@@ -412,7 +412,7 @@ def test_a_stored_output_is_whole_after_fit(by_default, manual):
     module = Module()
     module.automatic_optimization = not manual
     trainer_for(2).fit(module, loader(14))
-    assert not is_spread(module.kept) and module.kept.shape == (7, 9)
+    assert is_plain(module.kept) and module.kept.shape == (7, 9)
 
 
 @pytest.mark.skipif(IS_1_9, reason="Lightning 1.9 replaces the strategy on the CPU")

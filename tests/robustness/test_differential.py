@@ -17,7 +17,7 @@ pytest.importorskip("hypothesis")
 
 import generated_models as models
 import torch
-from exact_kit import is_spread
+from exact_kit import is_plain
 from generated_models import MOST_ROWS, REPRODUCIBLE, STATEFUL, STATELESS, WIDTH, Dense, Root, build, plans
 from helpers import assert_equal, assert_like_stock, gradients
 from hypothesis import HealthCheck, given, settings
@@ -69,7 +69,7 @@ def assert_same(got, expected):
 
     def digest(value):
         leaves, structure = tree_flatten(value)
-        leaves = [leaf.detach().cpu() if torch.is_tensor(leaf) and is_spread(leaf) else leaf for leaf in leaves]
+        leaves = [leaf.detach().cpu() if torch.is_tensor(leaf) and not is_plain(leaf) else leaf for leaf in leaves]
         with unchecked():
             tensors = [leaf.reshape(-1) for leaf in leaves if isinstance(leaf, torch.Tensor)]
             facts = [(leaf.shape, leaf.dtype) if isinstance(leaf, torch.Tensor) else leaf for leaf in leaves]

@@ -1,12 +1,8 @@
-"""These tests use small models, so buckets are made small too. A warning that a test does not expect fails it."""
+"""These tests use small models, so buckets are made small too."""
 
 import pytest
 
 from dp_patch._transport import channel, packing, streams
-
-
-def pytest_itemcollected(item):
-    item.add_marker(pytest.mark.filterwarnings("error::dp_patch.DataParallelWarning"), append=False)
 
 
 @pytest.fixture

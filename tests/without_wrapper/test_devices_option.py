@@ -9,7 +9,7 @@ import pickle
 import pytest
 import torch
 import torch.distributed as dist
-from exact_kit import Work, is_simulated, is_spread, own_gradients, with_head
+from exact_kit import Work, is_plain, is_simulated, is_spread, own_gradients, with_head
 from helpers import FEATURES, WIDTH, assert_equal, model_with, recorded_warnings, rows
 from one_gpu_scripts import SCRIPTS
 from torch import nn
@@ -59,7 +59,7 @@ def test_the_option_and_its_patch_end_with_their_block(by_default):
             assert nn.Module.__call__ is STOCK_CALL
         with dp_patch.enabled(overlap="off"):
             assert is_spread(net(rows()))
-    assert nn.Module.__call__ is STOCK_CALL and not is_spread(net(rows()))
+    assert nn.Module.__call__ is STOCK_CALL and is_plain(net(rows()))
 
 
 @pytest.mark.devices(3)
@@ -117,12 +117,12 @@ def test_what_is_not_shared_out_runs_as_it_is(devices, make):
     with dp_patch.enabled(devices=[0, 1]):
         output = model(x.requires_grad_())
         output.sum().backward()
-        assert not is_spread(output) and not dp_patch.explain(model).calls
+        assert is_plain(output) and not dp_patch.explain(model).calls
 
 
 def test_single_samples_run_as_they_are_once_one_had_nothing_to_share(everywhere):
     net = layers().eval()
-    assert not any(is_spread(net(rows(1))) for _ in range(3))
+    assert all(is_plain(net(rows(1))) for _ in range(3))
     assert dp_patch.explain(net).calls == 1 and is_spread(net(rows()))
 
 
@@ -144,12 +144,12 @@ def test_rows_that_the_forward_makes_of_single_samples_are_shared_out(everywhere
 
 def test_reading_a_parametrized_weight_is_no_call_of_a_model(everywhere):
     layer = nn.utils.parametrizations.orthogonal(nn.Linear(WIDTH, WIDTH)).cuda()
-    assert not is_spread(layer.weight) and is_spread(layer(rows(8, WIDTH)))
+    assert is_plain(layer.weight) and is_spread(layer(rows(8, WIDTH)))
 
 
 def test_one_device_changes_nothing(devices):
     with dp_patch.enabled(devices=[0], shares=(1, 3)):
-        assert not is_spread(layers()(rows()))
+        assert is_plain(layers()(rows()))
 
 
 class Broken(nn.Linear):
@@ -180,7 +180,7 @@ def test_compiled_code_gives_the_same_graphs(devices, compile_, first):
         torch._dynamo.reset_code_caches()
         with switch:
             run = compile_(net, backend=lambda graph, _: graphs.append(len(graph.graph.nodes)) or graph)
-            assert not any(is_spread(run(rows())) for _ in range(2))
+            assert all(is_plain(run(rows())) for _ in range(2))
         assert not dp_patch.explain(net).calls
         return graphs
 
@@ -205,7 +205,7 @@ def test_each_compiled_or_scripted_model_is_told_so_once_at_its_first_call(every
             output = model(x)
         model(x)
         assert not when_made and len(at_first) == 1 and name in at_first[0] and how.split()[0] in at_first[0]
-        assert not is_spread(output)
+        assert is_plain(output)
         assert_equal(output, nn.functional.linear(x, net.weight, net.bias))
 
 
@@ -286,7 +286,7 @@ def test_verify_and_release_take_the_model(everywhere):
     assert not dp_patch.explain(model).calls
     model(rows())
     dp_patch.release(model)
-    assert not is_spread(model.stored)
+    assert is_plain(model.stored)
 
     falsely_declared = model_with(lambda self, x: dp_patch.rowwise(lambda h: h - h.mean(0))(self.layer(x)))
     assert not dp_patch.verify(falsely_declared, rows())
@@ -300,4 +300,4 @@ def test_it_is_off_under_torch_distributed_and_says_so_once(everywhere):
             outputs = [net(rows()) for net in (layers(), nn.Linear(FEATURES, 2).cuda())]
     finally:
         dist.destroy_process_group()
-    assert not any(map(is_spread, outputs)) and len(messages) == 1 and "torch.distributed" in messages[0]
+    assert all(map(is_plain, outputs)) and len(messages) == 1 and "torch.distributed" in messages[0]

@@ -1,4 +1,4 @@
-"""The pieces from which the contract's tests write their training scripts."""
+"""The pieces from which tests write their training scripts."""
 
 import contextlib
 import threading
