@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from dp_patch import _python, _torch
+from dp_patch import _torch
 from dp_patch._common import options, warnings
 from dp_patch._common.call_log import CallLog
 from dp_patch._common.lock import LOCK
@@ -29,7 +29,7 @@ class Record:
     """One model's channel and log. A global table holds it, so it must hold none of the program's code or classes.
 
     Attributes:
-        lock: see Note [The order of locks]. Whoever has only the channel finds it by that.
+        lock: the channel's. See Note [The order of locks].
         members: the ids of its modules, as of the last call.
         devices: those of the last call.
         estimates, counts_of_passes, shortcuts: what the choice of the number of devices has learned.
@@ -39,7 +39,7 @@ class Record:
         self.source = weakref.ref(source, functools.partial(_forget, id(source)))
         self.log = CallLog(type(source).__name__)
         self.channel = Channel(self.log)
-        self.lock = _python.lock_for(self.channel)
+        self.lock = self.channel.lock
         self.members: Collection[int] = ()
         self.devices: Sequence[torch.device] = ()
         self.estimates: dict[Hashable, Any] = {}

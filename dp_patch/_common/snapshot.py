@@ -189,10 +189,14 @@ def classes_with_state(kinds: Iterable[type]) -> list[ClassState]:
 
 
 class Generators:
-    """The random generators of torch, Python and NumPy. Exact calls leave the other devices' as they were."""
+    """The states of the global random generators at one moment: Python's, NumPy's, and torch's on the host.
 
-    def __init__(self, device_0: torch.device) -> None:
-        self._torch = [torch.default_generator, _torch.generator_of(device_0)]
+    Args:
+        devices: those whose generators are saved too. Exact calls leave all but device 0's as they were.
+    """
+
+    def __init__(self, *devices: torch.device) -> None:
+        self._torch = [torch.default_generator, *map(_torch.generator_of, devices)]
         self._torch_states = [generator.get_state() for generator in self._torch]
         self._python_state = random.getstate()
         self._numpy = sys.modules.get("numpy.random")

@@ -10,7 +10,7 @@ from operator import attrgetter
 import torch
 from torch import Tensor
 
-from dp_patch import _torch
+from dp_patch import _python, _torch
 from dp_patch._common import options
 from dp_patch._common.call_log import CallLog
 from dp_patch._common.warnings import add_note
@@ -167,6 +167,7 @@ class Channel:
     """What the devices keep of one module between its calls: gradients that wait, and copies of weights."""
 
     def __init__(self, log: CallLog) -> None:
+        self.lock = _python.lock_for(self)  # see Note [The order of locks]
         self.held = HeldGradients()
         self.log = log
         self.schedules = Schedules()
