@@ -228,11 +228,6 @@ def reduce_add(rows: Sequence[Sequence[Tensor]], destination: int) -> Sequence[T
         return parallel_module("_functions").ReduceAddCoalesced.apply(destination, len(rows[0]), *flat)  # type: ignore[no-any-return]
 
 
-def warns_of_nccl() -> bool:
-    """Whether :func:`reduce_add` would warn that torch was built without NCCL."""
-    return not hasattr(_C, "_nccl_all_reduce") and torch.cuda.nccl.is_available.__module__ == "torch.cuda.nccl"
-
-
 def multiply_bytes(rows: Tensor, columns: Tensor) -> Tensor:
     """The int32 product of int8 matrices. Some devices lack it, so callers try it first."""
     return torch._int_mm(rows, columns)

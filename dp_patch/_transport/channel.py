@@ -1,10 +1,12 @@
-"""How each call of one module sends its weights and gets its gradients back, whichever way the call is run."""
+"""How each call of one module sends its weights and gets its gradients back, whichever way the call is run.
 
-import functools
+See Note [A weight's way out and back] in ``_exact``, and Note [Held gradients].
+"""
+
 import weakref
 from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass, field
-from itertools import compress, filterfalse
+from itertools import filterfalse
 from operator import attrgetter
 
 import torch
@@ -16,7 +18,7 @@ from dp_patch._common.call_log import CallLog
 from dp_patch._common.warnings import add_note
 from dp_patch._transport import packing
 from dp_patch._transport.accumulation import Accumulation
-from dp_patch._transport.copies import BUCKET_BYTES, Send, broadcast, bytes_in, offsets_in_stock, send, send_aligned
+from dp_patch._transport.copies import broadcast, bytes_in, offsets_in_stock, send_aligned
 from dp_patch._transport.faults import transfer
 from dp_patch._transport.fingerprint import can_fingerprint
 from dp_patch._transport.held import HeldGradients
@@ -30,7 +32,9 @@ from dp_patch._transport.streams import is_capturing
 LEAST_BYTES_KEPT = 1 << 24
 _CALLS_BETWEEN_RETRIES = 100
 
-_requires_grad, _dtype, _nbytes = attrgetter("requires_grad"), attrgetter("dtype"), attrgetter("nbytes")
+_requires_grad = attrgetter("requires_grad")
+_dtype = attrgetter("dtype")
+_nbytes = attrgetter("nbytes")
 _is_nested = attrgetter("is_nested")
 
 
@@ -45,7 +49,8 @@ class _Restless:
     def note_call(self) -> None:
         self._calls_left -= 1
         if self._calls_left == 0:  # one more change is enough to put them back
-            self._suspects, self.resting = self._suspects | self.resting, set()
+            self._suspects |= self.resting
+            self.resting = set()
 
     def note_check(self, unchanged: Collection[int], changed: Collection[int]) -> None:
         if again := self._suspects.intersection(changed):
@@ -103,59 +108,60 @@ class Transport:
         if self.kept is None or len(devices) == 1:
             return self.send_buffers(sources, devices)
         self.kept.expose()
-        found, offsets, others = self.check_kept(), offsets_in_stock(sources), len(devices) - 1
-        columns: list[Sequence[Tensor]] = [()] * len(sources)
+        found = self.check_kept()
+        others = len(devices) - 1
+        offsets = dict(zip(map(id, sources), offsets_in_stock(sources), strict=True))
+        columns: dict[int, Sequence[Tensor]] = {}  # each source's copies, by its id
         # Weights that may change at other times get separate buckets, or some would pin outdated copies of others.
-        groups: dict[tuple[bool, bool], list[int]] = {}
-        for position, (source, offset) in enumerate(zip(sources, offsets, strict=True)):
-            kept = found.get(id(source))
-            if kept is not None and kept.layout == offset and len(kept.copies) >= others:
-                columns[position] = kept.copies[:others]
+        groups: dict[tuple[bool, bool], list[Tensor]] = {}
+        for source in sources:
+            key = id(source)
+            kept = found.get(key)
+            if kept is not None and kept.layout == offsets[key] and len(kept.copies) >= others:
+                columns[key] = kept.copies[:others]
                 self.channel.log.bytes_skipped += source.nbytes * others
             else:
-                stays = id(source) in self.staying and can_fingerprint(source)
-                groups.setdefault((stays, source.requires_grad), []).append(position)
-        del found
-        for (stays, _), positions in groups.items():
-            group, layouts = [sources[position] for position in positions], [offsets[place] for place in positions]
-            self.kept.forget(list(map(id, group)))
-            rows = send_aligned(group, devices, layouts, self._way_to_replicas())
+                stays = key in self.staying and can_fingerprint(source)
+                groups.setdefault((stays, source.requires_grad), []).append(source)
+        del found  # so that a copy that does not fit is freed before its successor is made
+        for (stays, _), group in groups.items():
+            keys = list(map(id, group))
+            layouts = [offsets[key] for key in keys]
+            self.kept.forget(keys)
+            rows = send_aligned(group, devices, layouts, overlaps=self.overlaps)
             self.channel.log.bytes_sent += bytes_in(group) * others
             if stays:
                 self.kept.keep(group, layouts, rows)
-            for position, copies in zip(positions, zip(*rows, strict=True), strict=True):
-                columns[position] = copies
+            columns.update(zip(keys, zip(*rows, strict=True), strict=True))
+        by_device = zip(*(columns[id(source)] for source in sources), strict=True)
         # New tensor objects, because each call gives them a graph of their own.
         with _torch.outside_inference_mode(grad=False):
-            return [list(map(Tensor.detach, row)) for row in zip(*columns, strict=True)]
+            return [list(map(Tensor.detach, row)) for row in by_device]
 
     @transfer
     def send_buffers(self, sources: Sequence[Tensor], devices: Sequence[torch.device]) -> list[list[Tensor]]:
         """For replicas: copies without a graph, for each device after the first. They are always sent."""
         self.channel.log.bytes_sent += bytes_in(sources) * (len(devices) - 1)
-        return self._way_to_replicas()(sources, devices, BUCKET_BYTES)
-
-    def _way_to_replicas(self) -> Send:
         if are_replicas_like_stock():
-            return broadcast
-        return functools.partial(send, may_overlap=self.overlaps)
+            return broadcast(sources, devices)
+        return send_aligned(sources, devices, overlaps=self.overlaps)
 
-    def link_parameters(self, sources: Sequence[Tensor], rows: Sequence[Sequence[Tensor]]) -> list[Sequence[Tensor]]:
+    def link_parameters(
+        self, sources: Sequence[Tensor], rows: Sequence[Sequence[Tensor]]
+    ) -> Sequence[Sequence[Tensor]]:
         """For replicas: connect each device's copies to leaves."""
         like_stock = are_replicas_like_stock()
         is_large = len(rows) > 1 and bytes_in(sources) > packing.ONE_BUCKET_BYTES
         if not (self.overlaps and is_large and all(map(can_fingerprint, sources))):
             return link(sources, rows, self.route, like_stock=like_stock)
         reduction = Reduction(sources, [row[0].device for row in rows], self.route, zeros_if_unused=like_stock)
-        order: list[int] = []
-        linked: list[list[Tensor]] = [[] for _ in rows]
+        linked = list(map(list, rows))
         for columns in packing.buckets_of(tuple(map(_dtype, sources)), tuple(map(_nbytes, sources))):
-            order += columns
-            bucket = reduction.link(columns, [list(map(row.__getitem__, columns)) for row in rows])
+            bucket = reduction.link(columns, [[row[column] for column in columns] for row in rows])
             for row, copies in zip(linked, bucket, strict=True):
-                row += copies
-        places = sorted(range(len(order)), key=order.__getitem__)
-        return [list(map(row.__getitem__, places)) for row in linked]
+                for column, copy in zip(columns, copies, strict=True):
+                    row[column] = copy
+        return linked
 
     def close_after(self, outputs: Iterable[Tensor]) -> None:
         """If this call ends a ``no_sync`` window, let a backward through any of these deliver what is held."""
@@ -167,7 +173,6 @@ class Channel:
     """What the devices keep of one module between its calls: gradients that wait, and copies of weights."""
 
     def __init__(self, log: CallLog) -> None:
-        self.lock = _python.lock_for(self)  # see Note [The order of locks]
         self.held = HeldGradients()
         self.log = log
         self.schedules = Schedules()
@@ -179,6 +184,11 @@ class Channel:
         self._is_following = False
         self._shapes: dict[int, torch.Size] = {}  # of the parameters at the last call with gradients, by their ids
 
+    @property
+    def lock(self) -> _python.Lock:
+        """See Note [The order of locks]. The record holds it: its key, this channel, lives for as long as it does."""
+        return _python.lock_for(self)
+
     def open(
         self,
         parameters: Collection[Tensor],
@@ -187,16 +197,16 @@ class Channel:
         no_sync: bool,
     ) -> Transport:
         """The transport of the next call."""
+        # A graph replays kernels, not our decisions, and a check would wait for devices that are not running.
+        is_captured = is_capturing(devices[0])
         if differentiable:
             self.follow_resized(parameters)
             # DDP around a wrapper reads gradients in C++, which would not deliver what was held in vain.
-            if options.value_of("mode") != "replicas" and not (is_capturing(devices[0]) or _torch.is_distributed()):
+            if options.value_of("mode") != "replicas" and not (is_captured or _torch.is_distributed()):
                 no_sync |= self.accumulation.goes_on_after(list(filter(_requires_grad, parameters)))
         in_window = no_sync or self._in_window or bool(self.held)
         self._in_window = no_sync or (in_window and not differentiable and bool(self.held))
         route = Route(weakref.ref(self.held), hold=no_sync)
-        # A graph replays kernels, not our decisions, and a check would wait for devices that are not running.
-        is_captured = is_capturing(devices[0])
         overlaps = options.value_of("overlap") == "on" and not is_captured
         transport = Transport(differentiable, route, in_window and not no_sync, overlaps, self)
         if is_captured:
@@ -231,11 +241,11 @@ class Channel:
     def _shares_with_other_calls(self, route: Route) -> bool:
         """Whether an earlier call is still waiting for its backward, or this is likely to be the first of several."""
         first = self._first_route()
-        is_following = first is not None and not first.was_taken
-        was_following, self._is_following = self._is_following, is_following
-        if not is_following:
+        was_following = self._is_following
+        self._is_following = first is not None and not first.was_taken
+        if not self._is_following:
             self._first_route = weakref.ref(route)
-        return is_following or was_following
+        return self._is_following or was_following
 
     def follow_resized(self, parameters: Collection[Tensor]) -> None:
         """Give each parameter whose shape has changed a new place in the graph.
@@ -244,7 +254,8 @@ class Channel:
         it does last step's loss, torch would expect a gradient of the old shape.
         """
         dense = list(filterfalse(_is_nested, parameters))
-        earlier, self._shapes = self._shapes, dict(zip(map(id, dense), map(Tensor.size, dense), strict=True))
+        earlier = self._shapes
+        self._shapes = dict(zip(map(id, dense), map(Tensor.size, dense), strict=True))
         if earlier != self._shapes:
             for weight in filter(_requires_grad, dense):
                 if earlier.get(id(weight)) not in (None, weight.size()):
@@ -256,14 +267,14 @@ class Channel:
         if not steady:
             return ()
         self._restless.note_call()
-        if resting := self._restless.resting:
-            steady = list(compress(steady, (id(weight) not in resting for weight in steady)))
+        steady = [weight for weight in steady if id(weight) not in self._restless.resting]
         return steady if bytes_in(steady) >= LEAST_BYTES_KEPT else ()
 
     def free_copies(self) -> None:
-        kept, self._kept, self._in_window = self._kept, None, False
-        if kept is not None:
-            kept.keep_only(())  # a graph may hold on to its call's transport
+        if self._kept is not None:
+            self._kept.keep_only(())  # a graph may hold on to its call's transport
+        self._kept = None
+        self._in_window = False
 
     def explain_failure(self, error: BaseException) -> None:
         """If a call has run out of memory while ``broadcast="auto"`` keeps copies, say how to do without them."""

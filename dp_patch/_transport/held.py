@@ -1,7 +1,21 @@
 """Gradients that wait on their devices during ``no_sync``.
 
-Device 0's share goes to ``.grad`` as usual. While other shares wait, ``nn.Parameter.grad`` is a property: reading it
-delivers them first, and assigning to it discards them. So nobody sees a part of a gradient.
+Note [Held gradients]
+
+A weight's gradient is the sum of one *share* from each device. The backward of a forward inside ``no_sync`` gives
+device 0's share to ``.grad`` as usual, and :meth:`HeldGradients.hold` adds each other share to those that wait on its
+own device. The gradient is then ``.grad`` plus the held shares. Each of these leaves in exactly one of four ways:
+
+1. The backward of a forward outside ``no_sync`` takes it along with its own shares, by :meth:`HeldGradients.join`.
+   When that backward ends, it delivers the shares of the weights that it has not reached.
+2. If that backward returns its gradients bucket by bucket, it *borrows* the share: it adds it to a bucket, and the
+   share stays held until the sums have arrived. If it has been read, discarded or added to by then, the sums are void,
+   and the backward falls back on the first way. So a backward that raises loses nothing.
+3. Somebody reads ``.grad``, or calls ``release`` or ``disable``. :meth:`HeldGradients.deliver` adds all to ``.grad``.
+4. Somebody assigns to ``.grad``, or the weight dies. The share is discarded.
+
+For the last two, ``nn.Parameter.grad`` is a property for as long as any model holds a share. So nobody sees a part of
+a gradient. Where the property could be got past, by a hook or by a reference to the gradient, nothing is held.
 """
 
 import contextlib
@@ -14,94 +28,95 @@ import torch
 from torch import Tensor, nn
 
 from dp_patch import _python, _torch
-from dp_patch._transport.copies import add_up
 from dp_patch._transport.streams import current_stream, take_over
+from dp_patch._transport.sums import Row, add_into, add_up
 
 Place = tuple[int, torch.device]  # a device with its rank, since it may be listed twice
-Shares = dict[Place, Tensor]
 
-# Those that hold anything. They outlive their module for as long as its parameters do.
+# Those that hold anything. No record can own them: they outlive their module for as long as its parameters do.
 _holders: list["HeldGradients"] = []
 _holders_lock = _python.fork_safe_lock()  # the property comes and goes with them
 
 
-class Lent(NamedTuple):
+class Borrowed(NamedTuple):
     """The shares of one device that a backward has added to its own, by the id of their parameter."""
 
     place: Place
-    shares: dict[int, Tensor]
+    shares: Row
     additions: int  # how often gradients had been held by then
 
 
 class HeldGradients:
-    """The held gradients of one wrapped module. True while there are any."""
+    """The held gradients of one wrapped module. True while there are any. See Note [Held gradients]."""
 
     def __init__(self) -> None:
-        self._entries: dict[int, tuple[weakref.ref[Tensor], Shares]] = {}  # by the id of their parameter
-        self._streams: dict[torch.device, Any] = {}  # on which the shares were last used
+        self._parameters: dict[int, weakref.ref[Tensor]] = {}  # those that have shares, by id
+        self._shares: dict[Place, Row] = {}  # by the same ids
+        self._streams: dict[Place, Any] = {}  # on which the shares were last used
         self._additions = 0
         self._lock = _python.fork_safe_lock()
 
     def __bool__(self) -> bool:
-        return bool(self._entries)
+        return bool(self._parameters)
 
-    def hold(self, nodes: Sequence[Any], rows: Sequence[Sequence[Tensor]], device_0: torch.device) -> list[Tensor]:
-        """In the backward of a forward inside ``no_sync``: keep what can wait, and return the rest."""
-        shares = _columns(rows)
+    def hold(self, nodes: Sequence[Any], rows: dict[Place, Row]) -> None:
+        """Take what can wait out of the rows after the first. They go by the positions of their weights' ``nodes``."""
+        _, *others = rows
         with self._lock:
-            self._follow_streams(device for _, device in shares[0])
+            self._follow_streams(rows)
             self._additions += 1
-            waiting = [
-                (self._shares_of(node.variable), node.variable.dtype, column)
-                for node, column in zip(nodes, shares, strict=True)
-                if len(rows) > 1 and _can_wait(node)
-            ]
-            for place in list(shares[0])[1:]:
-                self._add_to_held(place, [(held, dtype, column.pop(place)) for held, dtype, column in waiting])
-        return _add_up_shares(shares, device_0)
+            columns = set[int]().union(*map(rows.__getitem__, others))
+            waiting = {column: nodes[column].variable for column in columns if _can_wait(nodes[column])}
+            dtypes = {self._register(parameter): parameter.dtype for parameter in waiting.values()}
+            for place in others:
+                held = self._shares[place]
+                new = {id(waiting[column]): rows[place].pop(column) for column in waiting.keys() & rows[place]}
+                # The first share is copied, since backward may hand one tensor to several parameters. The copy has the
+                # parameter's own type, in which later ones then add up, also if they come in 16 bits.
+                firsts = list(new.keys() - held)
+                copies = _torch.copies_of(list(map(new.pop, firsts)), [dtypes[key] for key in firsts])
+                add_into(held, new)
+                held.update(zip(firsts, copies, strict=True))
 
-    def close(self, nodes: Sequence[Any], rows: Sequence[Sequence[Tensor]], device_0: torch.device) -> list[Tensor]:
-        """In the backward of a forward outside: send the held gradients along with its own, in one reduction."""
-        shares = _columns(rows)
+    def join(self, nodes: Sequence[Any], rows: dict[Place, Row]) -> None:
+        """Add to the rows what is held for their weights, so that one sum brings both."""
+        used = set[int]().union(*rows.values())
+        columns = {id(nodes[column].variable): column for column in used if _accumulates(nodes[column])}
         with self._lock:
-            self._follow_streams(self._streams)
-            accumulating = [(node, column) for node, column in zip(nodes, shares, strict=True) if _accumulates(node)]
-            held = [(column, self._take(id(node.variable))) for node, column in accumulating]
-        for place in {place for _, taken in held for place in taken}:
-            both = [(column, taken[place]) for column, taken in held if place in taken and place in column]
-            sums = _added([share for _, share in both], [column[place] for column, _ in both])
-            for (column, _), total in zip(both, sums, strict=True):
-                column[place] = total
-        for column, taken in held:
-            column.update(taken | column)
-        if accumulating:
+            self._follow_streams(self._shares)
+            taken = {
+                place: {columns[key]: held[key] for key in columns.keys() & held}
+                for place, held in self._shares.items()
+            }
+            for key in columns:
+                self._forget(key)
+        for place, row in taken.items():
+            add_into(row, rows.get(place, {}))
+            rows[place] = row
+        if columns:
             _torch.after_backward(self.deliver)
-        return _add_up_shares(shares, device_0)
 
-    def lend(self, place: Place, targets: dict[int, Tensor]) -> Lent:
+    def borrow(self, place: Place, targets: Row) -> Borrowed:
         """Add one device's dense shares to these tensors, by the id of their parameter. They stay held all the same."""
         with self._lock:
-            self._follow_streams([place[1]])
-            found = ((key, self._share_at(key, place)) for key in targets)
-            shares = {key: share for key, share in found if share is not None and not share.is_sparse}
-            if shares:
-                _torch.add_in_place(list(map(targets.__getitem__, shares)), list(shares.values()))
-            return Lent(place, shares, self._additions)
+            self._follow_streams([place])
+            held = self._shares[place]
+            shares = {key: held[key] for key in targets.keys() & held if not held[key].is_sparse}
+            add_into(targets, shares)
+            return Borrowed(place, shares, self._additions)
 
-    def give_up(self, loans: Sequence[Lent]) -> bool:
-        """Stop holding what was lent, and say so. But if any of it has been read, discarded or added to, do nothing."""
+    def give_up(self, borrowed: Sequence[Borrowed]) -> bool:
+        """Stop holding these, and say so. But if any has been read, discarded or added to, do nothing."""
         with self._lock:
-            for place, shares, additions in loans:
-                if shares and additions != self._additions:
-                    return False
-                if any(self._share_at(key, place) is not share for key, share in shares.items()):
-                    return False
-            for place, shares, _ in loans:
+            for place, shares, additions in borrowed:
+                for key, share in shares.items():
+                    if additions != self._additions or self._shares[place].get(key) is not share:
+                        return False
+            for place, shares, _ in borrowed:
                 for key in shares:
-                    rest = self._entries[key][1]
-                    del rest[place]
-                    if not rest:
-                        self._take(key)
+                    del self._shares[place][key]
+            for key in set(self._parameters).difference(*self._shares.values()):
+                self._forget(key)
             return True
 
     def close_after(self, outputs: Iterable[Tensor]) -> None:
@@ -113,65 +128,56 @@ class HeldGradients:
     def deliver(self) -> None:
         """Add whatever is held to ``.grad``. If that fails for lack of memory, it stays held."""
         with self._lock, _torch.outside_inference_mode(grad=False):
-            self._follow_streams(self._streams)
-            entries = [(reference(), shares) for reference, shares in list(self._entries.values())]
-            held = [(parameter, shares) for parameter, shares in entries if parameter is not None and shares]
-            for device_0 in {parameter.device for parameter, _ in held}:
-                local = [(parameter, shares) for parameter, shares in held if parameter.device == device_0]
-                parameters = [parameter for parameter, _ in local]
-                rows = [{(0, device_0): _gradient_or_zeros(parameter, shares), **shares} for parameter, shares in local]
-                for parameter, total in zip(parameters, _add_up_shares(rows, device_0), strict=True):
-                    _store_gradient(parameter, total)
-                    self._take(id(parameter))
+            found = (reference() for reference in list(self._parameters.values()))
+            parameters = [parameter for parameter in found if parameter is not None]
+            for device_0 in {parameter.device for parameter in parameters}:
+                self._follow_streams(self._shares)
+                local = {id(parameter): parameter for parameter in parameters if parameter.device == device_0}
+                gradients = {key: _torch.gradient_of(parameter) for key, parameter in local.items()}
+                own = {key: gradient for key, gradient in gradients.items() if gradient is not None}
+                others = [{key: held[key] for key in local.keys() & held} for held in self._shares.values()]
+                totals = add_up([own, *others], device_0)
+                for key, parameter in local.items():
+                    if key in totals:  # unless a backward has failed before it held a share
+                        _store_gradient(parameter, totals[key])
+                    self._forget(key)
 
-    def _follow_streams(self, devices: Iterable[torch.device]) -> None:
+    def _follow_streams(self, places: Iterable[Place]) -> None:
         """Make the shares on these devices ready for the current streams, which may be others than last time."""
-        if not self._entries:
+        if not self:
             self._streams.clear()
-        for device in list(devices):
-            stream = current_stream(device)
-            earlier, self._streams[device] = self._streams.get(device, stream), stream
+        for place in places:
+            held = self._shares.setdefault(place, {})
+            stream = current_stream(place[1])
+            earlier = self._streams.get(place, stream)
             if earlier != stream:
-                shares = [item for _, shares in list(self._entries.values()) for item in shares.items()]
-                take_over([share for place, share in shares if place[1] == device], earlier, stream)
+                take_over(list(held.values()), earlier, stream)
+            self._streams[place] = stream
 
-    def _share_at(self, key: int, place: Place) -> Tensor | None:
-        entry = self._entries.get(key)
-        return None if entry is None else entry[1].get(place)
-
-    def _shares_of(self, parameter: Tensor) -> Shares:
+    def _register(self, parameter: Tensor) -> int:
+        """Before a share of it is held. Returns its key."""
         key = id(parameter)
-        if key not in self._entries:
-            self._entries[key] = weakref.ref(parameter, functools.partial(self._take, key)), {}
+        if key not in self._parameters:
+            self._parameters[key] = weakref.ref(parameter, functools.partial(self._forget, key))
             with _holders_lock:
                 if self not in _holders:
                     _holders.append(self)
                     _torch.govern_gradients(_GRAD)
-        return self._entries[key][1]
+        return key
 
-    def _take(self, key: int, dead: object = None) -> Shares:
-        """Remove and return a parameter's shares.
+    def _forget(self, key: int, dead: object = None) -> None:
+        """Drop a parameter's shares.
 
         It also runs when a parameter dies, which can be anywhere, so it does not wait for a delivery.
         """
-        _, shares = self._entries.pop(key, (None, {}))
+        for held in list(self._shares.values()):
+            held.pop(key, None)
+        self._parameters.pop(key, None)
         with _holders_lock:
-            if not self._entries and self in _holders:
+            if not self and self in _holders:
                 _holders.remove(self)
                 if not _holders:
                     _torch.govern_gradients(None)
-        return shares
-
-    @staticmethod
-    def _add_to_held(place: Place, additions: list[tuple[Shares, torch.dtype, Tensor]]) -> None:
-        """Shares add up in their parameter's type, also where they come in 16 bits."""
-        first = [addition for addition in additions if place not in addition[0]]
-        later = [addition for addition in additions if place in addition[0]]
-        # Copies, since backward may hand one tensor to several parameters.
-        totals = _torch.copies_of([new for _, _, new in first], [dtype for _, dtype, _ in first])
-        totals += _added([held[place] for held, _, _ in later], [new for _, _, new in later])
-        for (held, _, _), total in zip(first + later, totals, strict=True):
-            held[place] = total
 
 
 def deliver_all() -> None:
@@ -180,12 +186,14 @@ def deliver_all() -> None:
 
 
 def deliver_for(parameters: Iterable[Tensor]) -> None:
-    if not _holders:
-        return
-    for key in map(id, parameters):
-        for held in list(_holders):
-            if key in held._entries:
-                held.deliver()
+    for parameter in parameters:
+        for held in _holders_of(parameter):
+            held.deliver()
+
+
+def _holders_of(parameter: Tensor) -> list[HeldGradients]:
+    """There are several if models share it."""
+    return [held for held in list(_holders) if id(parameter) in held._parameters]
 
 
 def _read(parameter: Tensor) -> Tensor | None:
@@ -194,13 +202,13 @@ def _read(parameter: Tensor) -> Tensor | None:
 
 
 def _replace(parameter: Tensor, gradient: Tensor | None = None) -> None:
-    holders = [held for held in list(_holders) if id(parameter) in held._entries]
+    holders = sorted(_holders_of(parameter), key=id)
     with contextlib.ExitStack() as locks:
-        for held in sorted(holders, key=id):
+        for held in holders:
             locks.enter_context(held._lock)
         _torch.set_gradient(parameter, gradient)
         for held in holders:
-            held._take(id(parameter))
+            held._forget(id(parameter))
 
 
 _GRAD = property(_read, _replace, _replace, Tensor.grad.__doc__)
@@ -226,47 +234,14 @@ def _can_wait(node: Any) -> bool:
     )
 
 
-def _gradient_or_zeros(parameter: Tensor, shares: Shares) -> Tensor:
-    """Device 0's share, or zeros if a backward failed or is still on its way."""
-    gradient = _torch.gradient_of(parameter)
-    return torch.zeros_like(next(iter(shares.values())), device=parameter.device) if gradient is None else gradient
-
-
 def _store_gradient(parameter: Tensor, total: Tensor) -> None:
-    gradient = _torch.gradient_of(parameter)
-    if gradient is not None and not (gradient.is_sparse or total.is_sparse):
-        gradient.copy_(total)  # it keeps its strides, which fused optimizers rely on
-    else:
-        _torch.set_gradient(parameter, total)
-
-
-def _added(held: list[Tensor], new: list[Tensor]) -> list[Tensor]:
-    """The sums, in the memory of ``held`` where that is possible."""
-    if held and not torch.is_grad_enabled() and not any(tensor.is_sparse for tensor in (*held, *new)):
-        _torch.add_in_place(held, new)
-        return held
-    return [other + share if share.is_sparse else share + other for share, other in zip(held, new, strict=True)]
-
-
-def _columns(rows: Sequence[Sequence[Tensor]]) -> list[Shares]:
-    places = [(rank, row[0].device) for rank, row in enumerate(rows)]
-    return [dict(zip(places, column, strict=True)) for column in zip(*rows, strict=True)]
-
-
-def _add_up_shares(shares: Sequence[Shares], device_0: torch.device) -> list[Tensor]:
-    alike: dict[tuple[Place, ...], list[int]] = {}
-    for position, column in enumerate(shares):
-        if len({share.layout for share in column.values()}) > 1:
-            column.update({place: share.to_dense() for place, share in column.items()})
-        if len(dtypes := {share.dtype for share in column.values()}) > 1:
-            widest = functools.reduce(torch.promote_types, dtypes)
-            column.update({place: share.to(widest) for place, share in column.items()})
-        alike.setdefault(tuple(column), []).append(position)
-    totals: dict[int, Tensor] = {}
-    for places, positions in alike.items():
-        rows = [[shares[position][place] for position in positions] for place in places]
-        totals.update(zip(positions, add_up(rows, device_0), strict=True))
-    return [totals[position] for position in range(len(shares))]
+    """A dense gradient keeps its strides, or gets the parameter's. Fused optimizers rely on those."""
+    if not total.is_sparse:
+        gradient = _torch.gradient_of(parameter)
+        if gradient is None or gradient.is_sparse:
+            gradient = torch.empty_like(parameter)
+        total = gradient.copy_(total)
+    _torch.set_gradient(parameter, total)
 
 
 def _deliver_after_backward(reference: Callable[[], HeldGradients | None], gradients: Any) -> None:

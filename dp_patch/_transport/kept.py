@@ -1,6 +1,10 @@
-"""Parameter copies that stay on their devices, and are sent again only when they differ from the source."""
+"""Parameter copies that stay on their devices, and are sent again only when they differ from the source.
+
+See Note [A weight's way out and back] in ``_exact``.
+"""
 
 import weakref
+from collections import Counter
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import compress
@@ -12,18 +16,17 @@ from torch import Tensor
 
 from dp_patch import _python, _torch
 from dp_patch._common.lock import LOCK
-from dp_patch._transport.copies import aligned_clone
 from dp_patch._transport.fingerprint import Plan
+from dp_patch._transport.packing import ALIGNMENT
 from dp_patch._transport.streams import CurrentStreams
 
 if TYPE_CHECKING:
     from dp_patch._transport.link import Route
 
-_OUTDATED = 0  # in a shipment, in place of an id
-
 _form_of = attrgetter("dtype", "shape", "layout", "device", "__class__")
 _dtype = attrgetter("dtype")
 
+# Models that share a weight find each other's copies here.
 _of_all_models: "weakref.WeakSet[KeptCopies]" = weakref.WeakSet()
 
 
@@ -51,21 +54,33 @@ class Kept:
     linked: Linked | None = None
 
 
-@dataclass
 class _Comparison:
-    """What can be reused for as long as the same copies are kept.
+    """Compares the copies of some weights with their sources. It serves for as long as the same copies are kept."""
 
-    Attributes:
-        plan, source_plan: read the copies, and the sources in their own precision.
-        blocks: each device's copies, as the plan reads them. None if reading has to rearrange them.
-        stamp: the sources' fingerprints when the copies were last found to match, if nobody can have written to those.
-    """
+    def __init__(self, entries: Iterable[Kept], sources: Sequence[Tensor]) -> None:
+        rows = zip(*(kept.copies for kept in entries), strict=True)
+        # Flat views, where there are such, spare each check a call for each copy.
+        self._rows = [[copy.view(-1) if copy.is_contiguous() else copy for copy in row] for row in rows]
+        self._plan = Plan(self._rows[0])
+        is_cast = list(map(_dtype, self._rows[0])) != list(map(_dtype, sources))
+        self._source_plan = Plan(sources) if is_cast else self._plan  # which reads them in their own precision
+        self._stamp: Tensor | None = None  # the sources' fingerprints when the copies were last found to match
 
-    entries: list[Kept]
-    plan: Plan
-    source_plan: Plan
-    blocks: list[list[Sequence[Tensor]]] | None = None
-    stamp: Tensor | None = None
+    def changed(self, sources: Sequence[Tensor], *, are_exposed: bool) -> list[int]:
+        """The ids of the sources that differ. If nobody can have written to the copies, they are read only once."""
+        stamp = None if are_exposed else self._source_plan.fingerprints(sources)
+        if stamp is not None and self._stamp is not None:
+            plan = self._source_plan
+            differs = stamp != self._stamp
+        else:
+            plan = self._plan
+            expected = stamp if stamp is not None and plan is self._source_plan else plan.fingerprints(sources)
+            found = [plan.fingerprints(row) for row in self._rows]
+            differs = (torch.stack([own.to(expected.device) for own in found]) != expected).any(0)
+        changed = [id(sources[position]) for position in compress(plan.order, differs.tolist())]  # the host sync
+        if not changed:  # or a Ctrl-C before they are forgotten would leave stale copies with a stamp that fits
+            self._stamp = stamp
+        return changed
 
 
 class KeptCopies:
@@ -76,11 +91,12 @@ class KeptCopies:
     """
 
     def __init__(self, devices: Sequence[torch.device]) -> None:
-        self._devices, self._streams = list(devices), CurrentStreams(devices)
+        self._devices = list(devices)
+        self._streams = CurrentStreams(devices)
         self._entries: dict[int, Kept] = {}  # by the id of their source
-        self._shipments: list[dict[int, int]] = []  # for copies that share buckets: their bytes, by their source's id
         self._comparison: _Comparison | None = None
         self._are_exposed = False
+        self._may_pin = False  # copies were dropped, whose buckets others may keep alive
         self._lock = _python.fork_safe_lock()  # its own, so that no other model waits for this one's devices
         with LOCK:
             _of_all_models.add(self)
@@ -101,22 +117,23 @@ class KeptCopies:
 
         All other copies are dropped. They are never overwritten: a graph may have saved them.
         """
-        with LOCK:
-            others = [other for other in _of_all_models if other is not self]
         with self._lock, _torch.outside_inference_mode(grad=False):
-            self._adopt(sources.keys() - self._entries.keys(), others)
-            reach = max((len(kept.copies) for kept in self._entries.values()), default=0)
+            self._adopt(sources.keys() - self._entries.keys())
+            most = max((len(kept.copies) for kept in self._entries.values()), default=0)
             self.forget(
                 [
                     key
                     for key, kept in self._entries.items()
-                    if key not in sources or len(kept.copies) < reach or kept.form != _form_of(sources[key])
+                    if key not in sources or len(kept.copies) < most or kept.form != _form_of(sources[key])
                 ]
             )
-            self._unpin()
-            changed = self._changed_among(list(self._entries), sources) if self._entries else []
-            if changed:
-                self.forget(changed)
+            if not self._entries:
+                return {}, []
+            weights = [sources[key] for key in self._entries]
+            self._comparison = self._comparison or _Comparison(self._entries.values(), weights)
+            changed = self._comparison.changed(weights, are_exposed=self._are_exposed)
+            self.forget(changed)
+            if self._may_pin:
                 self._unpin()
             return dict(self._entries), changed
 
@@ -127,7 +144,6 @@ class KeptCopies:
             self.forget(list(map(id, sources)))
             self._comparison = None
             self._entries.update(zip(map(id, sources), entries, strict=True))
-            self._shipments.append({id(source): copy.nbytes for source, copy in zip(sources, rows[0], strict=True)})
 
     def note_linked(self, key: int, linked: Linked) -> None:
         """Let further calls use these, if they are the kept copies."""
@@ -137,23 +153,20 @@ class KeptCopies:
 
     def forget(self, keys: Collection[int]) -> None:
         with self._lock:
-            gone = self._entries.keys() & keys
-            if not gone:
-                return
-            self._comparison = None
-            for key in gone:
+            for key in self._entries.keys() & keys:
+                self._comparison = None
+                self._may_pin = True
                 del self._entries[key]
-            for shipment in self._shipments:
-                shipment[_OUTDATED] = shipment.get(_OUTDATED, 0) + sum(map(shipment.pop, gone & shipment.keys()))
-            self._shipments = [shipment for shipment in self._shipments if len(shipment) > 1]
 
     def keep_only(self, keys: Collection[int]) -> None:
         with self._lock:
             self.forget(self._entries.keys() - keys)
 
-    def _adopt(self, missing: set[int], others: Iterable["KeptCopies"]) -> None:
+    def _adopt(self, missing: set[int]) -> None:
         """Share the copies that other models keep of these weights, as heads do of one body. They are checked next."""
-        for other in others if missing else ():
+        with LOCK:
+            others = list(_of_all_models) if missing else []
+        for other in others:
             entries = dict(other._entries)  # without its lock, so as not to wait for its devices
             found = missing & entries.keys()
             if found and other._devices == self._devices and other._streams == self._streams:
@@ -162,45 +175,21 @@ class KeptCopies:
                 self._entries.update((key, entries[key]) for key in found)
                 missing -= found
 
-    def _changed_among(self, keys: list[int], sources: Mapping[int, Tensor]) -> list[int]:
-        comparison, weights = self._comparison, list(map(sources.__getitem__, keys))
-        if comparison is None:
-            entries = list(self._entries.values())
-            copies = [kept.copies[0] for kept in entries]
-            plan, is_cast = Plan(copies), list(map(_dtype, copies)) != list(map(_dtype, weights))
-            comparison = self._comparison = _Comparison(entries, plan, Plan(weights) if is_cast else plan)
-        plan, earlier = comparison.source_plan, comparison.stamp
-        stamp = None if self._are_exposed else plan.fingerprints(weights)
-        if earlier is not None and stamp is not None:
-            differs = stamp != earlier
-        else:
-            plan = comparison.plan
-            expected = stamp if stamp is not None and plan is comparison.source_plan else plan.fingerprints(weights)
-            found = [fingerprints.to(expected.device) for fingerprints in _fingerprints_of_copies(comparison)]
-            differs = (torch.stack(found) != expected).any(0)
-        changed = {keys[position] for position in compress(plan.order, differs.tolist())}  # the host sync
-        if not changed:  # or a Ctrl-C before they are forgotten would leave stale copies with a stamp that fits
-            comparison.stamp = stamp
-        return list(changed)
-
     def _unpin(self) -> None:
-        """Clone the copies that are left of a mostly outdated shipment. Each would keep its whole bucket alive."""
-        shipments, self._shipments = self._shipments, []
-        for shipment in shipments:
-            if 2 * shipment.get(_OUTDATED, 0) <= sum(shipment.values()):
-                self._shipments.append(shipment)
-                continue
-            self._comparison = None
-            for key in shipment.keys() & self._entries.keys():
-                kept = self._entries[key]
-                self._entries[key] = Kept(kept.form, kept.layout, list(map(aligned_clone, kept.copies)))
+        """Clone the copies that are left of a mostly outdated bucket. Each would keep all of that alive."""
+        self._may_pin = False
+        copies = [kept.copies[0] for kept in self._entries.values()]
+        storages = _torch.storage_keys(copies)
+        in_use = Counter[int | None]()
+        for storage, copy in zip(storages, copies, strict=True):
+            in_use[storage] += copy.nbytes + ALIGNMENT
+        for storage, (key, kept) in zip(storages, self._entries.items(), strict=True):
+            if 2 * in_use[storage] < kept.copies[0].untyped_storage().nbytes():
+                self._comparison = None
+                self._entries[key] = Kept(kept.form, kept.layout, list(map(_aligned_clone, kept.copies)))
 
 
-def _fingerprints_of_copies(comparison: _Comparison) -> list[Tensor]:
-    plan = comparison.plan
-    if comparison.blocks is None:
-        rows = list(zip(*(kept.copies for kept in comparison.entries), strict=True))
-        if not plan.order or not all(map(Tensor.is_contiguous, rows[0])):
-            return list(map(plan.fingerprints, rows))
-        comparison.blocks = [list(plan.blocks(row)) for row in rows]
-    return [plan.fingerprints_of(blocks, blocks[0][0].device) for blocks in comparison.blocks]
+def _aligned_clone(copy: Tensor) -> Tensor:
+    """A clone with memory of its own, the same strides and the same offset from alignment."""
+    gap = copy.storage_offset() % (ALIGNMENT // copy.element_size())
+    return copy.new_empty(gap + copy.numel()).as_strided(copy.shape, copy.stride(), gap).copy_(copy).data

@@ -1,8 +1,11 @@
-"""Connecting the copies of a tensor to it, so that their gradients add up on device 0."""
+"""Connecting the copies of a tensor to it, so that their gradients add up on device 0.
+
+See Note [A weight's way out and back] in ``_exact``. ``reduction`` is the way back that overlaps with backward.
+"""
 
 import functools
 import weakref
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from itertools import chain
 from typing import Any
@@ -13,10 +16,11 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from dp_patch import _torch
 from dp_patch._common import options
-from dp_patch._transport.copies import add_up, moved, reduce_add
-from dp_patch._transport.held import HeldGradients
+from dp_patch._transport.copies import moved
+from dp_patch._transport.held import HeldGradients, Place
 from dp_patch._transport.kept import KeptCopies
 from dp_patch._transport.streams import CurrentStreams, lend_to_default_stream
+from dp_patch._transport.sums import Row, add_up, reduce_add
 
 _missed = WeakIdKeyDictionary()  # for each weight, the last backward that brought it no gradient
 
@@ -27,7 +31,7 @@ class Route:
 
     Attributes:
         held: where gradients wait during ``no_sync``. Weak, since a graph must not keep the model alive.
-        hold: leave this call's gradients there.
+        hold: leave this call's gradients there. See Note [Held gradients].
         was_taken: a backward has come this way.
         kept: copies of weights that are kept only until then, for the calls that wait for the same backward.
         lasting: the ids of the weights whose copies stay after it all the same.
@@ -39,11 +43,44 @@ class Route:
     kept: weakref.ref[KeptCopies] | None = None
     lasting: Collection[int] = ()
 
-    def take(self) -> None:
+    def take(self, nodes: Sequence[Any], rows: dict[Place, Row]) -> bool:
+        """In backward: hold back some of these gradients, or add those that were held. False if neither applies."""
         self.was_taken = True
         if self.kept is not None and (kept := self.kept()) is not None:
             kept.keep_only(self.lasting)
         self.kept = None
+        held = self.held()
+        if held is None or not (self.hold or held):
+            return False
+        (held.hold if self.hold else held.join)(nodes, rows)
+        return True
+
+
+class WayBack:
+    """The last stretch of some weights' gradients: from all devices to the graph nodes of the weights themselves."""
+
+    def __init__(self, sources: Sequence[Tensor], devices: Sequence[torch.device], route: Route | None) -> None:
+        self.devices = devices
+        self.route = route
+        self.dtypes = [source.dtype for source in sources]
+        self.streams = CurrentStreams(devices)  # the forward's, on which the gradients are made
+
+    def hand_over(self, ctx: Any, rows: Sequence[Row], *, like_stock: bool = False) -> list[Tensor | None]:
+        """What the backward of ``ctx`` returns for the weights, given each device's gradients by their positions."""
+        nodes = [node for node, _ in ctx.next_functions]
+        by_place = dict(zip(enumerate(self.devices), rows, strict=True))
+        if self.route is not None and self.route.take(nodes, by_place):
+            like_stock = False  # some rows now lack weights
+        totals = (reduce_add if like_stock else add_up)(list(by_place.values()), self.devices[0])
+        if not torch.is_grad_enabled() and _torch.is_plain_backward():  # the engine would cast them one by one
+            narrow = [column for column, total in totals.items() if total.dtype is not self.dtypes[column]]
+            dtypes = [self.dtypes[column] for column in narrow]
+            totals.update(zip(narrow, _torch.copies_of([totals[column] for column in narrow], dtypes), strict=True))
+        lend_to_default_stream(totals.values(), self.devices[0])
+        columns = range(len(nodes))
+        for column in columns - totals.keys():
+            _spare_hooks(nodes[column])
+        return list(map(totals.get, columns))
 
 
 class _Link(_torch.OwnFunction):
@@ -51,69 +88,20 @@ class _Link(_torch.OwnFunction):
     def forward(
         ctx: Any, rows: Sequence[Sequence[Tensor]], route: Route | None, like_stock: bool, *sources: Tensor
     ) -> tuple[Tensor, ...]:
-        ctx.count, ctx.route, ctx.devices = len(sources), route, [row[0].device for row in rows]
-        ctx.streams, ctx.dtypes = CurrentStreams(ctx.devices), [source.dtype for source in sources]
-        ctx.add_up = reduce_add if like_stock else add_up
+        ctx.way_back = WayBack(sources, [row[0].device for row in rows], route)
+        ctx.like_stock = like_stock
         ctx.set_materialize_grads(like_stock)
         return tuple(chain.from_iterable(rows))
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
-        count, nodes = ctx.count, [node for node, _ in ctx.next_functions]
-        rows = [dict(enumerate(gradients[start : start + count])) for start in range(0, len(gradients), count)]
-        if type(None) in map(type, gradients):
-            rows = [{column: gradient for column, gradient in row.items() if gradient is not None} for row in rows]
-        if ctx.route:
-            ctx.route.take()
-        with ctx.streams.restored():
-            totals = sum_columns(rows, ctx.devices, nodes, ctx.route, ctx.add_up)
-            return None, None, None, *hand_over(totals, ctx.dtypes, nodes, ctx.devices[0])
-
-
-def hand_over(
-    totals: dict[int, Tensor], dtypes: Sequence[torch.dtype], nodes: Sequence[Any], device_0: torch.device
-) -> list[Tensor | None]:
-    """What a backward returns for these nodes, given the sums of those that have any by their positions."""
-    if not torch.is_grad_enabled() and _torch.is_plain_backward():  # the engine would cast them one by one
-        narrow = [column for column, total in totals.items() if total.dtype is not dtypes[column]]
-        widened = _torch.copies_of([totals[column] for column in narrow], [dtypes[column] for column in narrow])
-        totals.update(zip(narrow, widened, strict=True))
-    lend_to_default_stream(totals.values(), device_0)
-    if len(totals) < len(nodes):
-        for column in set(range(len(nodes))).difference(totals):
-            _spare_hooks(nodes[column])
-    return list(map(totals.get, range(len(nodes))))
-
-
-def sum_columns(
-    rows: Sequence[Mapping[int, Any]],
-    devices: Sequence[torch.device],
-    nodes: Sequence[Any],
-    route: Route | None,
-    add_up: Callable[..., Sequence[Tensor]] = add_up,
-) -> dict[int, Tensor]:
-    """Add up the devices' gradients on the current streams, but for what the route holds back or has held.
-
-    Each row has one device's, by the position of their weight's node. A weight that none has one for is left out.
-    """
-    examples: dict[int, Tensor] = {}
-    for row in reversed(rows):
-        examples.update(row)
-    if not examples:
-        return {}
-    used = sorted(examples)
-    full = [
-        list(map(row.__getitem__, used))
-        if len(row) == len(used)
-        else [row[column] if column in row else torch.zeros_like(examples[column], device=device) for column in used]
-        for row, device in zip(rows, devices, strict=True)
-    ]
-    held = route.held() if route else None
-    if route is None or held is None or not (route.hold or held):
-        totals = add_up(full, devices[0])
-    else:
-        totals = (held.hold if route.hold else held.close)(list(map(nodes.__getitem__, used)), full, devices[0])
-    return dict(zip(used, totals, strict=True))
+        count = len(ctx.way_back.dtypes)
+        rows = [
+            {column: share for column, share in enumerate(gradients[start : start + count]) if share is not None}
+            for start in range(0, len(gradients), count)
+        ]
+        with ctx.way_back.streams.restored():
+            return None, None, None, *ctx.way_back.hand_over(ctx, rows, like_stock=ctx.like_stock)
 
 
 def link(

@@ -11,6 +11,7 @@ from torch import Tensor
 from dp_patch import _torch
 
 ALIGNMENT = 16  # in bytes
+STOCK_BUCKET_BYTES = 10 * 1024 * 1024
 # Up to this size a model has too little to send for side streams to pay.
 ONE_BUCKET_BYTES = 1 << 25
 # Each bucket costs host time on every device, so those of a large model grow until there are about this many.
@@ -19,25 +20,34 @@ _MOST_GROWTH = 4
 # Nothing runs beside the first bucket on its way out, nor beside its gradients, which return last. So it is smaller.
 _FIRST_BUCKET_SHARE = 4
 
-_shape, _dtype = attrgetter("shape"), attrgetter("dtype")
+_shape = attrgetter("shape")
+_dtype = attrgetter("dtype")
+
+
+def grouped(kinds: Sequence[Hashable], sizes: Sequence[int], limit: int, first_limit: int = 0) -> list[list[int]]:
+    """Group positions into buckets of one kind each, in the order of their first members.
+
+    As in torch, a bucket is full once it has reached the limit. The first of each kind may have a limit of its own.
+    """
+    buckets: list[list[int]] = []
+    filling: dict[Hashable, list[int]] = {}
+    room: dict[Hashable, int] = {}
+    for position, kind in enumerate(kinds):
+        if room.get(kind, 0) <= 0:
+            room[kind] = first_limit if first_limit and kind not in room else limit
+            filling[kind] = []
+            buckets.append(filling[kind])
+        filling[kind].append(position)
+        room[kind] -= sizes[position]
+    return buckets
 
 
 @functools.lru_cache(maxsize=64)
 def buckets_of(kinds: tuple[Hashable, ...], sizes: tuple[int, ...]) -> Sequence[Sequence[int]]:
-    """Group positions into buckets of one kind each, in the order of their first members."""
+    """The buckets in which a model's weights and gradients travel while the devices compute."""
     total = sum(sizes)
     limit = min(max(total // _BUCKETS_PER_MODEL, ONE_BUCKET_BYTES), _MOST_GROWTH * ONE_BUCKET_BYTES)
-    buckets: list[list[int]] = []
-    filling: dict[Hashable, list[int]] = {}
-    room: dict[Hashable, int] = {}
-    for position, (kind, size) in enumerate(zip(kinds, sizes, strict=True)):
-        if kind not in filling or size > room[kind]:
-            is_first = kind not in filling and total > ONE_BUCKET_BYTES
-            filling[kind], room[kind] = [], ONE_BUCKET_BYTES // _FIRST_BUCKET_SHARE if is_first else limit
-            buckets.append(filling[kind])
-        filling[kind].append(position)
-        room[kind] -= size
-    return buckets
+    return grouped(kinds, sizes, limit, ONE_BUCKET_BYTES // _FIRST_BUCKET_SHARE if total > ONE_BUCKET_BYTES else 0)
 
 
 @dataclass(frozen=True)
@@ -68,33 +78,40 @@ class Packing:
 
     def pack_some(self, tensors: dict[int, Tensor], dtype: torch.dtype, device: torch.device) -> Tensor:
         """A new buffer with these tensors, by their positions, and zeros for the others."""
+        if len(tensors) == len(self.shapes):
+            return self.pack(list(tensors.values()), dtype)
         buffer = torch.zeros(self.length, dtype=dtype, device=device)
-        if tensors:
-            _torch.copy_each(list(map(self.views(buffer).__getitem__, tensors)), list(tensors.values()))
+        views = self.views(buffer)
+        _torch.copy_each([views[position] for position in tensors], list(tensors.values()))
         return buffer
 
 
 def packing_of(tensors: Sequence[Tensor], *, aligned_for: torch.dtype | None = None) -> Packing:
     """Without gaps, or so that each tensor starts at an aligned address in a buffer of that dtype."""
-    step = max(1, ALIGNMENT // aligned_for.itemsize) if aligned_for else 1
-    return _packing(tuple(map(_shape, tensors)), tuple(map(Tensor.stride, tensors)), step)
+    starts = (0,) * len(tensors) if aligned_for else ()
+    item_size = aligned_for.itemsize if aligned_for else 1
+    return _packing(tuple(map(_shape, tensors)), tuple(map(Tensor.stride, tensors)), starts, item_size)
 
 
-@functools.lru_cache(maxsize=1024)
-def plain_packing(shapes: tuple[torch.Size, ...]) -> Packing:
-    """As in stock's buckets: each tensor contiguous, and no gaps."""
-    return _packing(shapes, tuple(_strides_in_order(shape, range(len(shape))) for shape in shapes), 1)
+def contiguous_packing(tensors: Sequence[Tensor], starts: Sequence[int] = ()) -> Packing:
+    """As in stock's buckets. Without gaps, or so that each tensor starts that many bytes past an aligned address."""
+    return _packing(tuple(map(_shape, tensors)), (), tuple(starts), tensors[0].itemsize)
 
 
-@functools.lru_cache(maxsize=1024)
-def _packing(shapes: tuple[torch.Size, ...], strides: tuple[tuple[int, ...], ...], step: int) -> Packing:
-    dense, offsets, length, is_plain = [], [], 0, True
-    for shape, stride in zip(shapes, strides, strict=True):
-        gap = -length % step
-        dense.append(_dense_strides(shape, stride))
-        offsets.append(length + gap)
-        length += gap + shape.numel()
-        is_plain = is_plain and not gap and dense[-1] == _strides_in_order(shape, range(len(shape)))
+@functools.lru_cache(maxsize=2048)
+def _packing(
+    shapes: tuple[torch.Size, ...], strides: tuple[tuple[int, ...], ...], starts: tuple[int, ...], item_size: int
+) -> Packing:
+    contiguous = [_strides_in_order(shape, range(len(shape))) for shape in shapes]
+    dense = list(map(_dense_strides, shapes, strides)) or contiguous
+    offsets = []
+    length = 0
+    for position, shape in enumerate(shapes):
+        if starts:
+            length += (starts[position] - length * item_size) % ALIGNMENT // item_size
+        offsets.append(length)
+        length += shape.numel()
+    is_plain = dense == contiguous and length == sum(map(torch.Size.numel, shapes))
     return Packing(shapes, dense, offsets, length, is_plain)
 
 
@@ -106,9 +123,11 @@ def _dense_strides(shape: torch.Size, strides: tuple[int, ...]) -> tuple[int, ..
 
 
 def _strides_in_order(shape: torch.Size, axes: Sequence[int]) -> tuple[int, ...]:
-    strides, step = [0] * len(shape), 1
+    strides = [0] * len(shape)
+    step = 1
     for axis in reversed(axes):
-        strides[axis], step = step, step * max(shape[axis], 1)
+        strides[axis] = step
+        step *= max(shape[axis], 1)
     return tuple(strides)
 
 
@@ -120,7 +139,8 @@ def shared_buffer(tensors: Sequence[Tensor]) -> tuple[Tensor, Packing] | None:
     length = first.untyped_storage().nbytes() // first.element_size()
     if length > 2 * sum(map(Tensor.numel, tensors)):
         return None
-    shapes, strides = list(map(_shape, tensors)), list(map(Tensor.stride, tensors))
+    shapes = list(map(_shape, tensors))
+    strides = list(map(Tensor.stride, tensors))
     offsets = [int(tensor.storage_offset()) for tensor in tensors]
     return first.detach().as_strided((length,), (1,), 0), Packing(shapes, strides, offsets, length, is_plain=False)
 

@@ -4,29 +4,28 @@ Each device's copies of one bucket come out of a graph node of their own. That n
 stream as soon as its gradients are ready, and packs them. The last device to get there starts the sum, on side streams.
 These nodes pass no gradient on. They all lead to one last node, which waits for the sums and hands them to the weights.
 So no device stops for a transfer before its backward is over, and autograd never sees a tensor that is in flight.
+See Note [A weight's way out and back] in ``_exact``.
 """
 
 import threading
 import weakref
 from collections import deque
 from collections.abc import Sequence
-from dataclasses import dataclass, field
-from operator import attrgetter
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from dp_patch import _torch
-from dp_patch._transport.held import Lent
-from dp_patch._transport.link import Route, hand_over, sum_columns
+from dp_patch._transport.held import Borrowed
+from dp_patch._transport.link import Route, WayBack
 from dp_patch._transport.packing import Packing, packing_of
-from dp_patch._transport.streams import CurrentStreams, Loan, pass_along
+from dp_patch._transport.streams import Loan, pass_along
+from dp_patch._transport.sums import Row, add_into
 
 # A device waits for, and frees, all but this many of the buckets that it has sent.
 _MOST_IN_FLIGHT = 3
-
-_is_sparse = attrgetter("is_sparse")
 
 
 @dataclass(eq=False)
@@ -36,44 +35,40 @@ class _Bucket:
     packing: Packing
     dtype: torch.dtype  # theirs
     travels_as: torch.dtype  # that of the copies
-    reach: int  # how many of the first devices have copies
+    device_count: int  # how many of the first devices have copies
 
 
 class Reduction:
     """The way back for the gradients of many weights. They must be dense leaves.
 
     Args:
-        zeros_if_unused: a weight that backward does not reach gets zeros, as in stock. Each must then be linked.
+        zeros_if_unused: a weight that backward does not reach gets zeros, as in stock.
     """
 
     def __init__(
         self, sources: Sequence[Tensor], devices: Sequence[torch.device], route: Route, *, zeros_if_unused: bool
     ) -> None:
         self._sources = sources
-        self._shared = _Shared(devices, CurrentStreams(devices), route, zeros_if_unused)
-        self._token = _Arrive.apply(self._shared, *sources)
+        self._shared = _Shared(sources, devices, route)
+        self._token = _Arrive.apply(self._shared, zeros_if_unused, *sources)
 
     def link(self, columns: Sequence[int], rows: Sequence[Sequence[Tensor]]) -> list[Sequence[Tensor]]:
         """Connect one bucket: each device's copies, all of one dtype, of the sources at these places."""
-        sources = list(map(self._sources.__getitem__, columns))
-        bucket = _Bucket(
-            columns, list(map(id, sources)), packing_of(sources), sources[0].dtype, rows[0][0].dtype, len(rows)
-        )
-        self._shared.buckets.append(bucket)
+        sources = [self._sources[column] for column in columns]
+        keys = list(map(id, sources))
+        bucket = _Bucket(columns, keys, packing_of(sources), sources[0].dtype, rows[0][0].dtype, len(rows))
         return [_Depart.apply(self._token, (self._shared, bucket, rank), row) for rank, row in enumerate(rows)]
 
 
-@dataclass(eq=False)
-class _Shared:
+class _Shared(WayBack):
     """What the nodes of one :class:`Reduction` know. It refers to none of them."""
 
-    devices: Sequence[torch.device]
-    streams: CurrentStreams
     route: Route
-    zeros_if_unused: bool
-    buckets: list[_Bucket] = field(default_factory=list)
-    lock: threading.Lock = field(default_factory=threading.Lock)
-    _backwards: "weakref.WeakValueDictionary[int, _Backward]" = field(default_factory=weakref.WeakValueDictionary)
+
+    def __init__(self, sources: Sequence[Tensor], devices: Sequence[torch.device], route: Route) -> None:
+        super().__init__(sources, devices, route)
+        self.lock = threading.Lock()
+        self._backwards = weakref.WeakValueDictionary[int, _Backward]()
 
     def backward(self) -> "_Backward":
         """The state of the running backward. The engine owns it, so it goes with a backward that raises."""
@@ -103,121 +98,105 @@ class _Depart(_torch.OwnFunction):
 
 class _Arrive(_torch.OwnFunction):
     @staticmethod
-    def forward(ctx: Any, shared: _Shared, *sources: Tensor) -> Tensor:
-        ctx.shared, ctx.dtypes = shared, [source.dtype for source in sources]
+    def forward(ctx: Any, shared: _Shared, zeros_if_unused: bool, *sources: Tensor) -> Tensor:
+        ctx.shared = shared
+        ctx.zeros_if_unused = zeros_if_unused
         ctx.set_materialize_grads(False)
         return torch.empty(0, dtype=torch.float32, device=shared.devices[0])
 
     @staticmethod
     def backward(ctx: Any, token: None) -> tuple[Tensor | None, ...]:
-        shared, nodes = ctx.shared, [node for node, _ in ctx.next_functions]
-        shared.route.take()
-        with shared.streams.restored():
-            return None, *hand_over(shared.backward().arrive(nodes), ctx.dtypes, nodes, shared.devices[0])
+        with ctx.shared.streams.restored():
+            rows = ctx.shared.backward().arrive()
+            if ctx.zeros_if_unused:
+                edges = ctx.next_functions
+                for column in set(range(len(edges))).difference(*rows):
+                    rows[0][column] = torch.zeros_like(edges[column][0].variable)
+            return None, None, *ctx.shared.hand_over(ctx, rows)
 
 
 class _Backward:
     """The gradients of one backward, between their devices' nodes and the last node."""
 
     def __init__(self, shared: _Shared) -> None:
-        self._shared, self._held = shared, shared.route.held()
-        # Gradients that are to wait, or that have a graph or a batch axis, are left to `sum_columns`.
+        self._shared = shared
+        # Gradients that are to wait, or that have a graph or a batch axis, are left to the last node.
         self._packs = not (shared.route.hold or torch.is_grad_enabled()) and _torch.is_plain_backward()
-        self._closes = bool(self._held)
-        self._unpacked: list[dict[int, Tensor]] = [{} for _ in shared.devices]  # by rank and column
+        self._unpacked: list[Row] = [{} for _ in shared.devices]  # by rank and column
         self._packed: dict[_Bucket, dict[int, Loan | None]] = {}  # by rank, until all are there
         self._sums: dict[_Bucket, Loan] = {}
         self._sent: list[deque[Loan]] = [deque() for _ in shared.devices]
         self._used: set[int] = set()  # the columns that are in any buffer
-        # The held shares that have gone into the buffers. They stay held until the sums have arrived. If any is read or
-        # discarded before that, the sums are void, and the backward's own gradients are needed again.
-        self._lent: list[Lent] = []
-        self._spares: list[dict[int, Tensor]] = [{} for _ in shared.devices]
+        # If it closes a `no_sync` window, it borrows the held shares: see Note [Held gradients]. Should that make the
+        # sums void, it needs its own gradients again.
+        self._held = shared.route.held() or None
+        self._borrowed: list[Borrowed] = []
+        self._spares: list[Row] = [{} for _ in shared.devices]
 
-    def depart(self, bucket: _Bucket, rank: int, gradients: Sequence[Any]) -> None:
+    def depart(self, bucket: _Bucket, rank: int, gradients: Sequence[Tensor | None]) -> None:
         """Take one device's gradients for a bucket, on that device's thread and stream."""
         sent = self._sent[rank]
         while len(sent) >= _MOST_IN_FLIGHT:
             sent.popleft().take_back()
-        if self._packs and set(map(type, gradients)) == {Tensor} and not any(map(_is_sparse, gradients)):
-            dense = dict(enumerate(gradients))
-        else:
-            dense = {}
-            for position, gradient in enumerate(gradients):
-                if self._packs and type(gradient) is Tensor and not gradient.is_sparse:
-                    dense[position] = gradient
-                elif gradient is not None:
-                    self._unpacked[rank][bucket.columns[position]] = gradient
-        if not self._packs:
-            return
+        dense = {}
+        for position, gradient in enumerate(gradients):
+            if self._packs and type(gradient) is Tensor and not gradient.is_sparse:
+                dense[position] = gradient
+            elif gradient is not None:
+                self._unpacked[rank][bucket.columns[position]] = gradient
         loan = Loan(self._pack(bucket, rank, dense)) if dense else None
         with self._shared.lock:
             self._used.update(map(bucket.columns.__getitem__, dense))
             loans = self._packed.setdefault(bucket, {})
             loans[rank] = loan
-            is_last = len(loans) == bucket.reach and loans[0] is not None
+            is_last = len(loans) == bucket.device_count and loans[0] is not None
         if is_last:
             self._start_sum(bucket)
 
-    def _pack(self, bucket: _Bucket, rank: int, gradients: dict[int, Tensor]) -> Tensor:
+    def _pack(self, bucket: _Bucket, rank: int, gradients: Row) -> Tensor:
         """Device 0 adds up in the weights' own type. So does a device that has held gradients."""
-        packing, device = bucket.packing, self._shared.devices[rank]
-        dtype = bucket.travels_as if rank and not self._closes else bucket.dtype
-        if len(gradients) == len(bucket.columns):
-            buffer = packing.pack(list(gradients.values()), dtype)
-        else:
-            buffer = packing.pack_some(gradients, dtype, device)
-        if self._closes and self._held is not None:
-            self._spares[rank].update(zip(map(bucket.columns.__getitem__, gradients), gradients.values(), strict=True))
+        device = self._shared.devices[rank]
+        dtype = bucket.travels_as if rank and self._held is None else bucket.dtype
+        buffer = bucket.packing.pack_some(gradients, dtype, device)
+        if self._held is not None:
+            self._spares[rank] |= {bucket.columns[position]: gradient for position, gradient in gradients.items()}
             if rank:
-                views = packing.views(buffer)
+                views = bucket.packing.views(buffer)
                 targets = {bucket.keys[position]: views[position] for position in gradients}
-                self._lent.append(self._held.lend((rank, device), targets))
+                self._borrowed.append(self._held.borrow((rank, device), targets))
         return buffer
 
     def _start_sum(self, bucket: _Bucket) -> None:
         """From device 1 through the last to device 0, whichever came first: the order of a sum decides its bits."""
-        loans = self._packed.pop(bucket)
-        ranks = [rank for rank in range(1, bucket.reach) if loans.get(rank)]
-        if ranks or loans.get(0):
-            total = loans.get(0) or Loan(bucket.packing.pack_some({}, bucket.dtype, self._shared.devices[0]))
-            chain: list[Any] = [loans[rank] for rank in ranks]
-            pass_along([*chain, total], adds=True)
+        arrived = self._packed.pop(bucket)
+        loans = {rank: loan for rank in sorted(arrived) if (loan := arrived[rank])}
+        if loans:
+            total = loans.pop(0, None) or Loan(bucket.packing.pack_some({}, bucket.dtype, self._shared.devices[0]))
+            pass_along([*loans.values(), total], adds=True)
             self._sums[bucket] = total
-            for rank, loan in zip(ranks, chain, strict=True):
+            for rank, loan in loans.items():
                 self._sent[rank].append(loan)
 
-    def arrive(self, nodes: Sequence[Any]) -> dict[int, Tensor]:
-        """Each weight's gradient, by its column, ready for device 0's current stream."""
-        shared = self._shared
-        totals, rows = self._take_sums(), self._unpacked
-        lent, spares, self._lent, self._spares, self._unpacked = self._lent, self._spares, [], [], []
-        if self._held is not None and not self._held.give_up(lent):
-            totals, rows = {}, [row | spare for row, spare in zip(rows, spares, strict=True)]
-        del lent, spares
-        if totals and self._held:  # shares of other weights, or from devices that had no part in this backward
-            totals = sum_columns([totals], shared.devices[:1], nodes, shared.route)
-        if any(rows):
-            for column, rest in sum_columns(rows, shared.devices, nodes, shared.route).items():
-                totals[column] = totals[column] + rest if column in totals else rest
-        for bucket in shared.buckets if shared.zeros_if_unused and len(totals) < len(nodes) else ():
-            if not totals.keys() >= set(bucket.columns):
-                zeros = bucket.packing.views(bucket.packing.pack_some({}, bucket.dtype, shared.devices[0]))
-                totals = dict(zip(bucket.columns, zeros, strict=True)) | totals
-        return totals
-
-    def end(self) -> None:
-        """Take back whatever the last node has not. The engine holds this method, and so keeps us alive."""
-        self._packed, self._sums, self._sent = {}, {}, []
-
-    def _take_sums(self) -> dict[int, Tensor]:
+    def arrive(self) -> list[Row]:
+        """Each device's gradients that are yet to be added up. Device 0's has the sums, ready for its stream."""
         for bucket in list(self._packed):  # those that some device had no gradient for
             self._start_sum(bucket)
-        for sent in self._sent:
-            while sent:
-                sent.pop().take_back()
-        totals: dict[int, Tensor] = {}
-        while self._sums:
-            bucket, total = self._sums.popitem()
-            totals.update(zip(bucket.columns, bucket.packing.views(total.take_back()), strict=True))
-        return totals if len(totals) == len(self._used) else {column: totals[column] for column in self._used}
+        sums: Row = {}
+        for bucket, total in self._sums.items():
+            sums.update(zip(bucket.columns, bucket.packing.views(total.take_back()), strict=True))
+        rows = self._unpacked
+        if self._held is None or self._held.give_up(self._borrowed):
+            sums = {column: sums[column] for column in self._used}
+            add_into(sums, rows[0])
+            rows[0] = sums
+        else:
+            rows = [row | spare for row, spare in zip(rows, self._spares, strict=True)]
+        self.end()
+        return rows
+
+    def end(self) -> None:
+        """Let go of all tensors, by which the loans take themselves back.
+
+        The engine holds this method, and so keeps us alive. It calls it also if the last node has not run.
+        """
+        vars(self).clear()

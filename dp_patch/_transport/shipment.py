@@ -1,4 +1,7 @@
-"""One bucket of weights on its way from device 0 to the others."""
+"""One bucket of weights on its way from device 0 to the others.
+
+See Note [A weight's way out and back] in ``_exact``.
+"""
 
 from collections.abc import Sequence
 
@@ -10,8 +13,9 @@ from dp_patch._transport.streams import Loan, pass_along
 
 
 class Shipment:
-    """Starts to send a packed buffer, which nobody may edit. Call it without gradients.
+    """A broadcast of one bucket that has been started, like the ``Work`` of an asynchronous collective.
 
+    Nobody may edit the packed buffer until :meth:`receive` has returned. Make it without gradients.
     With ``overlaps`` it goes from each device to the next on side streams, and else on the current ones.
     """
 

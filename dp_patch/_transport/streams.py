@@ -1,7 +1,8 @@
 """Which streams the work runs on. No other file makes a stream, records an event or waits for one.
 
-Side streams only ever touch flat buffers of our own, each wrapped in a :class:`Loan`. So nothing that the program can
-see is in flight at any time, whatever it does to its weights and gradients, and however a call or a backward ends.
+Side streams only ever touch flat buffers of our own. Each is a :class:`Loan`: the compute stream that has allocated it
+lends it to the side streams, and waits for them before it uses or frees it again. So nothing that the program can see
+is in flight at any time, whatever it does to its weights and gradients, and however a call or a backward ends.
 """
 
 import contextlib
@@ -114,7 +115,8 @@ class Loan:
 
     def __init__(self, buffer: Tensor) -> None:
         self._returns: list[Any] = []
-        self.buffer, self._owner = buffer, current_stream(buffer.device)
+        self.buffer = buffer
+        self._owner = current_stream(buffer.device)
         # The buffer is filled. Or, if it is to be filled, the tensor that had its memory before is no longer in use.
         self.ready = self._owner.record_event()
 

@@ -11,7 +11,6 @@ from torch.overrides import TorchFunctionMode
 from training import SCRIPTS, batch, stack
 
 import dp_patch
-from dp_patch import _torch
 from dp_patch._transport import faults
 from dp_patch._transport.shipment import Shipment
 
@@ -28,7 +27,6 @@ def collectives(devices, monkeypatch):
     def noting(name, function):
         return lambda *args: started.append(name) or function(*args)
 
-    monkeypatch.setattr(_torch, "warns_of_nccl", lambda: False)  # as in a build that has it
     monkeypatch.setattr(comm, "broadcast_coalesced", noting("broadcast", comm.broadcast_coalesced))
     monkeypatch.setattr(_functions.ReduceAddCoalesced, "apply", noting("reduce", _functions.ReduceAddCoalesced.apply))
     return started

@@ -7,14 +7,14 @@ from torch import nn
 from training import backward, batch, in_both_modes, on_new_streams, stack, train
 
 import dp_patch
-from dp_patch._transport import fingerprint
+from dp_patch._transport import kept
 
 
 @pytest.fixture
 def checks(monkeypatch):
     """A list that grows by one for each check of kept copies, which is what makes the host wait."""
-    made, take = [], fingerprint.Plan.fingerprints
-    monkeypatch.setattr(fingerprint.Plan, "fingerprints", lambda *call: made.append(None) or take(*call))
+    made, compare = [], kept._Comparison.changed
+    monkeypatch.setattr(kept._Comparison, "changed", lambda *args, **kw: made.append(None) or compare(*args, **kw))
     return made
 
 
