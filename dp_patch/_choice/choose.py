@@ -1,4 +1,14 @@
-"""Which way a plain wrapper's call runs by default. It gives one device's result, unless it is for shards."""
+"""Which way a plain wrapper's call runs by default. It gives one device's result, unless it is for shards.
+
+:func:`call` decides, in this order:
+
+1. A model or a kind of call that has shown that it is written for shards runs on replicas, as in stock (``signs``).
+2. The first call of a kind is exact, and is judged.
+3. A later one runs on watched replicas, if the judge had no doubt and this call's sizes allow it.
+4. All others are exact, and so is one that the replicas did not repeat.
+
+Note [Judged and watched calls] in ``trace`` says why 3 gives one device's result.
+"""
 
 import functools
 from dataclasses import dataclass, field
@@ -10,7 +20,8 @@ from dp_patch import _torch
 from dp_patch._choice import kinds, signs, watch
 from dp_patch._choice.judge import Judge
 from dp_patch._choice.kinds import Kind
-from dp_patch._choice.trace import Result, Trace
+from dp_patch._choice.trace import Step, Trace
+from dp_patch._choice.watch import TakenBack
 from dp_patch._common import options
 from dp_patch._common.lock import LOCK
 from dp_patch._common.placement import Placement, check_devices
@@ -57,24 +68,27 @@ class _Choices:
     revision: int = -1
 
 
-@dataclass
-class _Call:
-    model: Model
-    args: Any
-    kwargs: Any
-    placement: Placement
-    record: Record
-    choices: _Choices
-    kind: Kind
-    rows: int
+class _WrapperCall:
+    """One call of a plain wrapper, with what is known of its model."""
+
+    def __init__(self, source: nn.Module, args: Any, kwargs: Any, placement: Placement) -> None:
+        self.model = Model.of(source)
+        self.arguments = args, kwargs
+        self.placement = placement
+        self.record = record_of(source)
+        with LOCK:
+            holder = module_data.holder_of(source)
+            holder.choices = holder.choices or _Choices()
+        self.choices: _Choices = holder.choices
+        self.kind, self.rows = kinds.kind_of(self.model, args, kwargs, placement, self.choices.words)
 
 
 def call(source: nn.Module, args: Any, kwargs: Any, placement: Placement) -> Any:
-    call = _call_of(source, args, kwargs, placement)
+    call = _WrapperCall(source, args, kwargs, placement)
     if reason := _always_for_shards(call):
         _note(call, "replicas", reason)
         if reason is not _DECLARED:
-            _say_on_replicas(source, reason)
+            _say_on_replicas(call, reason)
         return _on_replicas(call)
     choice = call.choices.by_kind.get(call.kind)
     if choice is not None and choice.for_shards:
@@ -85,57 +99,47 @@ def call(source: nn.Module, args: Any, kwargs: Any, placement: Placement) -> Any
         can_be_judged = call.rows != 1 and not (is_on_fewer and chosen.this_pass.earlier_count)
         call.placement = placement._replace(form=None)
         return _first_call(call) if can_be_judged else _exactly(call, chosen)
-    if choice.trace is None or is_on_fewer or _has_lone_row(call) or options.numbers_for_shares():
+    trace = choice.trace
+    if trace is None or is_on_fewer or _has_lone_row(call) or options.numbers_for_shares():
         return _exactly(call, chosen)
-    if call.rows > choice.trace.rows and (choice.trace.depends_on_size or not choice.trace.was_repeated):
+    if call.rows > trace.rows and (trace.depends_on_size or not trace.was_repeated):
         return _judged_again(call)  # a replica shows what the forward does with fewer rows, and not with more
-    try:
-        return watch.call(source, args, kwargs, placement, choice.trace, call.record)
-    except watch.TakenBack as stop:
-        reason, step = str(stop), stop.step
-    return _after_taking_back(call, reason, step)
+    output = watch.call(source, args, kwargs, placement, trace, call.record)
+    return _judged_again(call, output) if type(output) is TakenBack else output
 
 
 def is_for_shards(source: nn.Module, args: Any, kwargs: Any, placement: Placement) -> bool:
     """Whether earlier calls or declarations have shown that this call is written for shards."""
-    call = _call_of(source, args, kwargs, placement)
+    call = _WrapperCall(source, args, kwargs, placement)
     return bool(_always_for_shards(call) or call.choices.by_kind.get(call.kind, _Choice()).for_shards)
 
 
-def _call_of(source: nn.Module, args: Any, kwargs: Any, placement: Placement) -> _Call:
-    model, record = Model.of(source), record_of(source)
-    with LOCK:
-        holder = module_data.holder_of(source)
-        choices = holder.choices = holder.choices or _Choices()
-    kind, rows = kinds.kind_of(model, args, kwargs, placement, choices.words)
-    return _Call(model, args, kwargs, placement, record, choices, kind, rows)
-
-
-def _always_for_shards(call: _Call) -> str | None:
-    choices, model = call.choices, call.model
+def _always_for_shards(call: _WrapperCall) -> str | None:
+    choices = call.choices
     if choices.revision != module_data.revision:
         choices.revision = module_data.revision
-        if has_declarations(model.modules.values()):
+        if has_declarations(call.model.modules.values()):
             choices.for_shards = _DECLARED
-        elif _torch.is_scripted(type(model.source)):
+        elif _torch.is_scripted(type(call.model.source)):
             choices.for_shards = "it is TorchScript, which cannot be judged"
     return choices.for_shards
 
 
-def _first_call(call: _Call) -> Any:
+def _first_call(call: _WrapperCall) -> Any:
     """It is exact and judged, unless it turns out to be written for shards."""
-    if reason := signs.repeated_table(call.args, call.kwargs, call.placement):
+    if reason := signs.repeated_table(call.arguments, call.placement):
         return _for_shards(call, reason)
-    with _arguments_on_device_0(call) as (args, kwargs):
-        judge = Judge(call.model, args, kwargs, call.rows, call.placement)
+    with _arguments_on_device_0(call) as arguments:
+        judge = Judge(call.model, arguments, call.rows, call.placement)
         try:
             output = judge.run()
         except Exception as error:
             if not (signs.may_be_for_shards(error) and judge.snapshot.can_restore()):
                 raise
             judge.snapshot.restore()
-            return _after_failure(call, error)
-        reason = signs.after_first_call(judge, call.model, (args, kwargs), output, call.placement)
+            failure = f"its exact call has raised {type(error).__name__} ({error!s:.80}), and replicas have not"
+            return _for_shards(call, failure, error)
+        reason = signs.after_first_call(judge, call.model, arguments, output, call.placement)
         if reason and judge.snapshot.can_restore():
             del output
             judge.snapshot.restore()
@@ -144,66 +148,52 @@ def _first_call(call: _Call) -> Any:
     return _returned(call, output)
 
 
-def _after_failure(call: _Call, error: Exception) -> Any:
+def _for_shards(call: _WrapperCall, reason: str, exact_error: Exception | None = None) -> Any:
+    """Run it on replicas, where its kind then stays. If they fail too, the exact call's error is raised."""
     try:
         output = _on_replicas(call)
     except Exception:
-        raise error from error.__cause__
-    _stay_for_shards(call, f"its exact call has raised {type(error).__name__} ({error!s:.80}), and replicas have not")
+        if exact_error is None:
+            raise
+        raise exact_error from exact_error.__cause__
+    _choose(call, _Choice(for_shards=True), "replicas", f"written for shards: {reason}")
+    _say_on_replicas(call, reason)
     return output
 
 
-def _for_shards(call: _Call, reason: str) -> Any:
-    output = _on_replicas(call)
-    _stay_for_shards(call, reason)
-    return output
-
-
-def _judged_again(call: _Call) -> Any:
-    judge, output = _judged(call)
-    _take_verdict(call, judge)
+def _judged_again(call: _WrapperCall, taken_back: TakenBack | None = None) -> Any:
+    """If it raises, the fault was this call's, and nothing is learned."""
+    with _arguments_on_device_0(call) as arguments:
+        judge = Judge(call.model, arguments, call.rows, call.placement)
+        output = judge.run()
+    reason = None
+    if taken_back:
+        reason = f"a call on replicas was taken back: {taken_back.reason}"
+        # If the whole batch does not take the replica's step, then the shard has led it there, and no change of path.
+        step = taken_back.step
+        if step and not judge.doubt and step.without_tensors() not in map(Step.without_tensors, judge.trace.steps):
+            judge.difference = "it depends on the number of rows or on the device"
+    _take_verdict(call, judge, reason)
     return _returned(call, output)
 
 
-def _after_taking_back(call: _Call, reason: str, step: Any) -> Any:
-    """The kind stays exact. If the exact call raises too, the fault was this call's, and nothing is learned."""
-    judge, output = _judged(call)
-    _choose(call, _Choice(), "exact", f"a call on replicas was taken back: {reason}")
-    if judge.difference:
-        _say_differs(call, judge.difference)
-    elif step and not judge.doubt and not any(_is_like(step, taken) for taken in judge.trace.steps):
-        _say_differs(call, "it depends on the number of rows or on the device")
-    return _returned(call, output)
-
-
-def _is_like(step: Any, other: Any) -> bool:
-    """Whether two steps have the same operator and the same constants."""
-    constants = [[item for item in own[1] if type(item) is not Result] for own in (step, other)]
-    return bool(step[0] == other[0] and constants[0] == constants[1])
-
-
-def _judged(call: _Call) -> tuple[Judge, Any]:
-    with _arguments_on_device_0(call) as (args, kwargs):
-        judge = Judge(call.model, args, kwargs, call.rows, call.placement)
-        return judge, judge.run()
-
-
-def _take_verdict(call: _Call, judge: Judge) -> None:
-    if call.kind.watchers:
-        _choose(call, _Choice(), "exact", judge.difference or "a hook or a mode of the program's watches it")
-    elif judge.doubt:
-        _choose(call, _Choice(), "exact", judge.difference or judge.doubt)
-    elif call.kind.has_bulky_argument:
-        _choose(call, _Choice(), "exact", "replicas would each copy a large Python argument")
+def _take_verdict(call: _WrapperCall, judge: Judge, doubt: str | None = None) -> None:
+    if doubt := doubt or judge.difference or call.kind.doubt or judge.doubt:
+        _choose(call, _Choice(), "exact", doubt)
     elif options.numbers_for_shares():
         _choose(call, _Choice(judge.trace), "exact", "only exact calls follow `shares`")
     else:
         _choose(call, _Choice(judge.trace), "replicas", "its first call has shown that they give the same result")
     if judge.difference:
-        _say_differs(call, judge.difference)
+        warn_once(
+            Site(type(call.model.source), "", "forward"),
+            f"gives one device's result, which can differ from stock DataParallel's, because {judge.difference}",
+            'If it is written for shards, mode="replicas" gives stock\'s. mode="exact" keeps this, and says nothing.',
+            topic="differs from stock",
+        )
 
 
-def _has_lone_row(call: _Call) -> bool:
+def _has_lone_row(call: _WrapperCall) -> bool:
     """Whether a replica would get one row, which `squeeze` and broadcasting treat otherwise than several."""
     shard = -(-call.rows // len(call.placement.devices))
     return shard < 2 or call.rows % shard == 1
@@ -212,23 +202,23 @@ def _has_lone_row(call: _Call) -> bool:
 # The two ways
 
 
-def _on_replicas(call: _Call) -> Any:
-    return call_on_replicas(call.model.source, None, call.args, call.kwargs, call.placement)
+def _on_replicas(call: _WrapperCall) -> Any:
+    return call_on_replicas(call.model.source, None, *call.arguments, call.placement)
 
 
-def _exactly(call: _Call, chosen: DeviceCount) -> Any:
+def _exactly(call: _WrapperCall, chosen: DeviceCount) -> Any:
     placement = call.placement._replace(output_device=None)
     with _arguments_on_device_0(call) as (args, kwargs):
         output = exact_call(call.model, call.model.source, args, kwargs, placement, chosen)
     return _returned(call, output)
 
 
-def _arguments_on_device_0(call: _Call) -> Any:
+def _arguments_on_device_0(call: _WrapperCall) -> Any:
     check_devices(call.model.weights(), call.placement.devices[0])
-    return on_device_0(call.args, call.kwargs, call.placement.devices[0])
+    return on_device_0(*call.arguments, call.placement.devices[0])
 
 
-def _returned(call: _Call, output: Any) -> Any:
+def _returned(call: _WrapperCall, output: Any) -> Any:
     output = to_output_device(plain_outputs(output), call.placement)
     choices = call.choices
     if choices.tries_left > 0:
@@ -249,7 +239,7 @@ def _after_backward(choices: _Choices, record: Record, divides_by_devices: bool)
 # Remembering, and telling the user
 
 
-def _choose(call: _Call, choice: _Choice, way: str, reason: str) -> None:
+def _choose(call: _WrapperCall, choice: _Choice, way: str, reason: str) -> None:
     by_kind = call.choices.by_kind
     with LOCK:
         by_kind[call.kind] = choice
@@ -258,30 +248,16 @@ def _choose(call: _Call, choice: _Choice, way: str, reason: str) -> None:
     _note(call, way, reason)
 
 
-def _note(call: _Call, way: str, reason: str) -> None:
+def _note(call: _WrapperCall, way: str, reason: str) -> None:
     ways = call.record.log.ways
     if len(ways) < _MOST_KINDS or call.kind in ways:
-        ways[call.kind] = kinds.name_of(call.kind, call.args, call.kwargs), way, reason
+        ways[call.kind] = kinds.name_of(call.kind, *call.arguments), way, reason
 
 
-def _stay_for_shards(call: _Call, reason: str) -> None:
-    _choose(call, _Choice(for_shards=True), "replicas", f"written for shards: {reason}")
-    _say_on_replicas(call.model.source, reason)
-
-
-def _say_on_replicas(source: nn.Module, reason: str) -> None:
+def _say_on_replicas(call: _WrapperCall, reason: str) -> None:
     warn_once(
-        Site(type(source), "", "forward"),
+        Site(type(call.model.source), "", "forward"),
         f"runs on replicas, which each see one shard as in stock, because {reason}",
         'If it is written for shards, mode="replicas" says so. For one device\'s result, use mode="exact".',
         topic="for shards",
-    )
-
-
-def _say_differs(call: _Call, reason: str) -> None:
-    warn_once(
-        Site(type(call.model.source), "", "forward"),
-        f"gives one device's result, which can differ from stock DataParallel's, because {reason}",
-        'If it is written for shards, mode="replicas" gives stock\'s. mode="exact" keeps this, and says nothing.',
-        topic="differs from stock",
     )

@@ -14,13 +14,13 @@ from torch import Tensor, nn
 from dp_patch import _torch
 from dp_patch._choice import trace
 from dp_patch._choice.kinds import has_torchs_hook
-from dp_patch._choice.rows import RowTracker
+from dp_patch._choice.rows import RowTracker, sources_of
 from dp_patch._choice.surroundings import state_beside
 from dp_patch._choice.trace import UNKNOWN, Origins, Place, Result, Step, Trace, ancestors_of
 from dp_patch._common.arguments import tensors_among
 from dp_patch._common.placement import Placement
 from dp_patch._common.snapshot import Snapshot, as_dict, classes_with_state
-from dp_patch._common.values import MISSING, is_tensor
+from dp_patch._common.values import MISSING, Path, is_tensor
 from dp_patch._common.walk import tensors_in
 from dp_patch._exact.arguments import edited_by
 from dp_patch._exact.call import call as exact_call
@@ -28,6 +28,7 @@ from dp_patch._exact.device_count import DeviceCount
 from dp_patch._exact.log import name_of
 from dp_patch._exact.model import Model
 from dp_patch._exact.scope import CallScope, current_mode
+from dp_patch._replicas.parameter import MARKS
 from dp_patch._replicas.tables import differing_names
 from dp_patch._replicas.tracker import BOOKKEEPING
 from dp_patch._sharded import dispatch
@@ -40,6 +41,7 @@ _BACKWARDS = (Tensor.backward, torch.autograd.backward)
 _SET_DATA = Tensor.data.__set__  # type: ignore[attr-defined]
 _MEMORY = (Tensor.data_ptr, Tensor.untyped_storage, Tensor.storage_offset)
 _DRAWS = "it draws random numbers"
+_EDITS_SHARED = "it edits a tensor that all replicas would share"
 _SPECIAL = "the model has a tensor of a special class or layout"
 _ESCAPES = "rows of the batch are kept outside the model, or leave the devices"
 
@@ -47,18 +49,10 @@ _ESCAPES = "rows of the batch are kept outside the model, or leave the devices"
 class _SizeQueries:
     """Tells the program's questions about sizes from our own. Spread tensors keep it, so it holds nothing else."""
 
-    def __init__(self) -> None:
-        self.is_program_running = True
-        self.asked: list[Result] = []
+    is_program_running = True
 
     def note(self, result: Result) -> None:
-        if self.is_program_running:
-            self.add(result)
-
-    def add(self, result: Result) -> None:
-        if not result.was_measured:
-            result.was_measured = True
-            self.asked.append(result)
+        result.was_measured |= self.is_program_running
 
 
 class Judge:
@@ -73,46 +67,45 @@ class Judge:
         snapshot: takes the call back.
     """
 
-    def __init__(self, model: Model, args: Any, kwargs: Any, rows: int, placement: Placement) -> None:
-        self._model = model
-        self._arguments = args, kwargs
-        self._placement = placement._replace(output_device=None)
-        self._device_0 = placement.devices[0]
-        self._origins = Origins(self._device_0)
-        self._tracker = RowTracker(max(rows, 2), self._device_0)
-        self._generator = _torch.generator_of(self._device_0)
-        self._sizes = _SizeQueries()
-        self._places = _places_in(model)
-        self._row_numbers: set[Result] = set()
-        self._returned: list[Result] = []
+    def __init__(self, model: Model, arguments: tuple[Any, Any], rows: int, placement: Placement) -> None:
         self.trace = Trace(rows)
         self.doubt: str | None = None
         self.difference: str | None = None
         self.reads_arguments = self.has_met_strangers = self.returns_rows = False
-        modules = list(model.modules.values())
-        self.snapshot = Snapshot(self._device_0, modules, [args, kwargs], classes_with_state(map(type, modules)))
+        self._model = model
+        self._modules = list(model.modules.values())
+        self._arguments = arguments
+        self._placement = placement._replace(output_device=None)
+        self._device_0 = placement.devices[0]
+        self._origins = Origins(self._device_0)
+        self._tracker = RowTracker(max(rows, 2), self._device_0)
+        self._sizes = _SizeQueries()
+        self._places = _places_in(self._modules)
+        self._row_numbers: set[Result] = set()
+        classes = classes_with_state(map(type, self._modules))
+        self.snapshot = Snapshot(self._device_0, self._modules, self._arguments, classes)
         if self.snapshot.blind_spot:
-            self._doubt(f"the model or an argument holds {self.snapshot.blind_spot}, in which an edit would not show")
+            self._doubt(self.snapshot.blind_spot)
         self._note_arguments()
+        self._earlier_memory = self._find_earlier_memory()
 
     def run(self) -> Any:
         """The output, which may be spread."""
-        kinds = set(map(type, self._model.modules.values()))
-        beside = state_beside(kinds)
+        beside = state_beside(self._modules)
         self._origins.count_holders()
         self._note_parameters()
         chosen = DeviceCount(self._model, *self._arguments, self._placement, uses_all=True)
+        # In a list, so that counting the references to it can tell whether the program has kept it.
         output = [exact_call(self._model, self._forward, *self._arguments, self._placement, chosen)]
-        self._judge_output(output[0])
-        self._judge_writes(list(map(id, [*tensors_in(self._arguments).values(), *tensors_among(output[0])])))
-        if self.snapshot.has_drawn():
+        self._judge_writes(output[0], self._judge_output(output[0]))
+        if self.snapshot.generators.have_moved():
             self._doubt(_DRAWS)
-        if state_beside(kinds) != beside:
+        if state_beside(self._modules) != beside:
             self._doubt("it advances a global counter or a generator")
         self._tracker.end_trials()
-        self.trace.depends_on_size |= any(result.axis is not None for result in self._sizes.asked)
-        kept = self.trace.output, *(write.value for write in self.trace.writes.values())
-        if not self.doubt and self._origins.have_rows_escaped(output, kept):
+        results = itertools.chain(self.trace.arguments, *(step.results for step in self.trace.steps))
+        self.trace.depends_on_size |= any(result.was_measured and result.axis is not None for result in results)
+        if not self.doubt and self._origins.have_rows_escaped(output, self.trace.output, self.trace.writes):
             self._doubt(_ESCAPES)
         return output[0]
 
@@ -124,14 +117,14 @@ class Judge:
         self.difference = self.difference or reason
 
     def _note_arguments(self) -> None:
-        rows, dim = self.trace.rows, self._placement.dim
-        tensors = list(tensors_in(self._arguments).values())  # those that scatter reaches
-        for tensor in tensors:
+        rows = self.trace.rows
+        dim = self._placement.dim
+        for tensor in tensors_in(self._arguments).values():  # those that scatter reaches
             is_plain = type(tensor) is Tensor and is_dense(tensor) and not tensor.is_nested
             result = Result(_shape_of(tensor))
             if not is_plain or tensor.device != self._device_0 or vars(tensor):
                 self._doubt("an argument is no plain tensor on device 0")
-            if has_batch(result.shape, dim, rows) and result.shape[dim] == rows:
+            if self._has_batch(result.shape, dim) and result.shape[dim] == rows:
                 result.axis = dim % tensor.ndim
             elif result.shape:
                 self._differs(f"an argument of shape {tuple(result.shape)} does not have the batch on dim {dim}")
@@ -139,14 +132,24 @@ class Judge:
             self._origins.note(tensor, result)
         if not rows:
             self._differs("it has no tensor argument that stock could split")
-        in_objects = tensors_among(self._arguments, in_objects=True)
-        if len(in_objects) != len(tensors):
+
+    def _find_earlier_memory(self) -> dict[int, str | None]:
+        """The memory of all tensors that are there before the call, each with the doubt that an edit would raise."""
+        arguments = tensors_among(self._arguments, in_objects=True)
+        if len(arguments) != len(self.trace.arguments):
             self._doubt("an object among its arguments holds tensors, or it gets one tensor twice")
-        self._argument_memory = _memory_of(in_objects)
-        self._state_memory = _memory_of(list(self.snapshot.tensors.values()))
-        attributes = (value for module in self._model.modules.values() for value in vars(module).values())
+        attributes = (value for module in self._modules for value in vars(module).values())
         own = [*self._model.weights(), *filter(is_tensor, attributes)]
-        self._own_memory = _memory_of([tensor for tensor in own if tensor.device == self._device_0])
+        return {
+            **{_memory_of(tensor): _EDITS_SHARED for tensor in self.snapshot.tensors.values()},
+            **{_memory_of(tensor): None for tensor in own if tensor.device == self._device_0},
+            **{_memory_of(tensor): "it edits an argument" for tensor in arguments},
+        }
+
+    def _has_batch(self, shape: Sequence[int], axis: int) -> bool:
+        """Whether that axis could have the batch, with one or several entries for each row."""
+        rows = self.trace.rows
+        return bool(rows) and -len(shape) <= axis < len(shape) and shape[axis] > 0 and shape[axis] % rows == 0
 
     def _note_parameters(self) -> None:
         parameters = list(self._model.parameters.values())
@@ -172,7 +175,8 @@ class Judge:
         try:
             self._sizes.is_program_running = False
             if function in trace.SIZE_QUERIES and args:
-                self._sizes.add(result := self._origin_of(args[0]))
+                result = self._origin_of(args[0])
+                result.was_measured = True
                 self.reads_arguments |= result in self.trace.arguments
             run = dispatch.run if function in trace.NO_STEPS else self._run_step
             return run(function, types, args, kwargs, scope)
@@ -183,32 +187,47 @@ class Judge:
         if _torch.has_saved_tensor_hooks():
             self._doubt("it has saved-tensor hooks, as a checkpoint does")
         operands = find((args, kwargs), Tensor)
-        edited = _edited(function, args, kwargs, operands)
-        edits = self._keep_state(function, operands, edited)
-        sources = self._tracker.sources_of(function, list(map(self._origin_of, operands)))
-        description = self._origins.describe_step(function, args, kwargs) if not self.doubt else []
-        mixer = next(filter(None, map(self._tracker.mixed.get, sources.values())), None)
-        axes = None if mixer else self._tracker.axes_after(function, args, kwargs, sources)
+        edits = self._keep_state(function, args, kwargs, operands)
+        sources = sources_of(function, map(self._origin_of, operands))
+        parents = list(sources.values())
+        description = [] if self.doubt else self._origins.describe_step(function, args, kwargs)
+        mixer = next((parent.mixer for parent in parents if parent.mixer), None)
+        axes = () if mixer else self._tracker.axes_after(function, args, kwargs, sources)
         first_shape = _shape_of(operands[0]) if operands else ()
-        draws_before = _torch.state_bytes(self._generator)
+        generator = _torch.generator_of(self._device_0)
+        state_before = _torch.state_bytes(generator)
         try:
             returned = dispatch.run(function, types, args, kwargs, scope)
         except Exception:
             self._doubt("an operator has raised an error")
             raise
-        has_drawn = _torch.state_bytes(self._generator) != draws_before
-        if has_drawn or (function in HANDLERS and function != _SET_DATA) or function in _MEMORY:
-            self._doubt(_DRAWS if has_drawn else f"it uses `{name_of(function)}`")
-            axes = axes or ()  # the rows are found again where they are spread
-        elif axes is None and not mixer and self._picks_own_rows(function, sources):
+
+        # The first three cannot be followed, yet need not mix rows. Those are found again where they are spread.
+        if _torch.state_bytes(generator) != state_before:
+            self._doubt(_DRAWS)
+        elif (function in HANDLERS and function != _SET_DATA) or function in _MEMORY:
+            self._doubt(f"it uses `{name_of(function)}`")
+        elif axes is None and self._picks_own_rows(function, parents):
             self._doubt("it picks rows by their numbers")
-        elif axes is None:
+        elif axes is None or mixer:
             mixer = mixer or name_of(function)
-            self._judge_mixing(mixer, returned, leaves_a_trace=bool(edits) and bool(edited_by(function, args, kwargs)))
-        tensors = results_of(function, args, returned)
-        results = [self._note_result(tensor, sources, mixer) for tensor in tensors]
-        self._place(function, tensors, results, axes or (), first_shape)
-        self._note_step(Step(function, description, results, edits), sources)
+            # A mixed tensor makes a difference only once it reaches Python, the state or the output. A check for NaN,
+            # whose result is a truth value, makes none.
+            reaches_python = not (find(returned, Tensor) or isinstance(returned, bool | str | None))
+            reaches_state = edits and edited_by(function, args, kwargs)
+            note = self._differs if reaches_python or reaches_state else self._doubt
+            note(_mixes(mixer))
+
+        results = []
+        for index, tensor in enumerate(results_of(function, args, returned)):
+            result = Result(_shape_of(tensor), parents=parents, mixer=mixer)
+            results.append(result)
+            self._origins.note(tensor, result)
+            if is_stand_in(tensor):
+                tensor._parts.on_measure = functools.partial(self._sizes.note, result)
+            if not mixer:
+                self._place(function, tensor, result, axes[min(index, len(axes) - 1)] if axes else None, first_shape)
+        self._note_step(Step(function, description, results, edits), parents)
         return returned
 
     def _origin_of(self, tensor: Tensor) -> Result:
@@ -230,111 +249,91 @@ class Judge:
     def _spread_axis(self, tensor: Tensor) -> int | None:
         """Where a tensor that could not be followed seems to have the rows. It only serves to find a ``difference``."""
         parts = tensor._parts if is_stand_in(tensor) else None
-        return parts.axis if parts and has_batch(parts.shape, parts.axis, self.trace.rows) else None
+        return parts.axis if parts and self._has_batch(parts.shape, parts.axis) else None
 
-    def _keep_state(self, function: Any, operands: Sequence[Tensor], edited: Sequence[Tensor]) -> list[int]:
+    def _keep_state(self, function: Any, args: Any, kwargs: Any, operands: Sequence[Tensor]) -> list[int]:
         """Before an operator: save what it will edit of all that was there before the call. Returns those slots."""
         if function in _BACKWARDS:
             self.snapshot.keep_gradients()
         slots = []
-        for tensor in edited:
-            memory = _memory_of([tensor])
-            if memory & self._argument_memory:
-                self._doubt("it edits an argument")
-            elif not memory & self._state_memory:
-                continue
-            elif not memory & self._own_memory:
-                self._doubt("it edits a tensor that all replicas would share")
-            self.snapshot.keep([whole_of(tensor)])
-            slots.append(list(map(id, operands)).index(id(tensor)))
+        for tensor in _edited(function, args, kwargs, operands):
+            if (memory := _memory_of(tensor)) in self._earlier_memory:
+                self.doubt = self.doubt or self._earlier_memory[memory]
+                self.snapshot.keep([whole_of(tensor)])
+                slots.append(list(map(id, operands)).index(id(tensor)))
         return slots
 
-    def _picks_own_rows(self, function: Any, sources: dict[int, Result]) -> bool:
+    def _picks_own_rows(self, function: Any, parents: Sequence[Result]) -> bool:
         """Whether this looks like ``h[arange(len(h)), last]``, which makes no ``difference``."""
-        indices = [source for source in sources.values() if source.axis is None]
+        indices = [parent for parent in parents if parent.axis is None]
         return function is Tensor.__getitem__ and not self._row_numbers.isdisjoint([*indices, *ancestors_of(indices)])
 
-    def _judge_mixing(self, mixer: str, returned: Any, *, leaves_a_trace: bool) -> None:
-        """A mixed tensor makes a difference only if it reaches the output or the state. A check for NaN makes none."""
-        reason = _mixes(mixer)
-        is_in_python = not (find(returned, Tensor) or isinstance(returned, bool | str | None))
-        self._differs(reason) if leaves_a_trace or is_in_python else self._doubt(reason)
+    def _place(self, function: Any, tensor: Tensor, result: Result, axis: int | None, shape: Sequence[int]) -> None:
+        if axis is None and self.doubt and any(map(self._tracker.has_rows, result.parents)):
+            axis = self._spread_axis(tensor)
+        self._tracker.place(function, result, axis, shape)
+        if self._tracker.has_rows(result) and tensor.device != self._device_0:
+            self._doubt(_ESCAPES)
 
-    def _note_result(self, tensor: Tensor, sources: dict[int, Result], mixer: str | None) -> Result:
-        result = Result(_shape_of(tensor), parents=list(sources.values()))
-        self._origins.note(tensor, result)
-        if is_stand_in(tensor):
-            tensor._parts.on_measure = functools.partial(self._sizes.note, result)
-        if mixer:
-            self._tracker.mixed[result] = mixer
-        return result
-
-    def _place(
-        self, function: Any, tensors: list[Tensor], results: list[Result], axes: tuple[int, ...], shape: Sequence[int]
-    ) -> None:
-        for index, (tensor, result) in enumerate(zip(tensors, results, strict=True)):
-            if result in self._tracker.mixed:
-                continue
-            axis = axes[min(index, len(axes) - 1)] if axes else None
-            if axis is None and self.doubt and any(map(self._tracker.has_rows, result.parents)):
-                axis = self._spread_axis(tensor)
-            self._tracker.place(function, result, axis, shape)
-            if self._tracker.has_rows(result) and tensor.device != self._device_0:
-                self._doubt(_ESCAPES)
-
-    def _note_step(self, step: Step, sources: dict[int, Result]) -> None:
-        self.reads_arguments |= any(source in self.trace.arguments for source in sources.values())
+    def _note_step(self, step: Step, parents: Sequence[Result]) -> None:
+        self.reads_arguments |= any(parent in self.trace.arguments for parent in parents)
         if UNKNOWN in step.arguments:
             self._doubt(f"`{name_of(step.function)}` gets an argument that cannot be compared")
         if step.function is torch.arange and step.results[0].shape == (self.trace.rows,):
             self._row_numbers.add(step.results[0])
         rule = RULES.get(step.function)
-        if rule and rule.is_view and any(map(self._tracker.has_rows, sources.values())):
+        if rule and rule.is_view and any(map(self._tracker.has_rows, parents)):
             # `x[:100]` and `x.split(100)` leave a batch whole only while it is that small.
             numbers = (abs(item) for item in step.arguments if type(item) is int)
             self.trace.depends_on_size |= max(numbers, default=0) >= self.trace.rows
         self.trace.steps.append(step)
 
-    def _judge_output(self, output: Any) -> None:
+    def _judge_output(self, output: Any) -> set[Result]:
+        """Returns all that the output is computed from."""
         dim = self._placement.dim
-        results = self._returned
+        results = []
         for tensor in tensors_among(output):
-            results.append(result := self._origin_of(tensor))
+            result = self._origin_of(tensor)
+            results.append(result)
             self.returns_rows |= result.axis is not None
             self.reads_arguments |= result in self.trace.arguments
-            is_on_dim = has_batch(result.shape, dim, self.trace.rows)
-            if result in self._tracker.mixed:
-                self._differs(_mixes(self._tracker.mixed[result]))
+            is_on_dim = self._has_batch(result.shape, dim)
+            if result.mixer:
+                self._differs(_mixes(result.mixer))
             elif is_on_dim and result.axis == dim % tensor.ndim:
-                self._tracker.confirm(result)
+                self._tracker.decide([result], have_rows=True)
             elif not (is_on_dim and result.axis is None and self.doubt):  # or its rows could not be followed
                 self._differs(f"an output of shape {tuple(result.shape)} does not have the batch on dim {dim}")
             if type(tensor) not in (Tensor, Sharded, Cover) or attributes_of(tensor):  # type: ignore[arg-type]
                 self._doubt("an output has a class or attributes of its own")
-            if _memory_of([tensor]) & (self._argument_memory | self._state_memory):
+            if _memory_of(tensor) in self._earlier_memory:
                 self._doubt("an output shares memory with an argument or with the model")
         if not self.doubt:
             self.trace.output = self._origins.describe([output], [])
-        if UNKNOWN in self.trace.output or not all(_can_be_gathered(item) for item in self.trace.output):
+        if not all(map(_can_be_gathered, self.trace.output)):
             self._doubt("the output holds an object that gather cannot join")
-        if not ancestors_of(results).isdisjoint(results) or len(results) < len(tensors_in(output)):
+        ancestors = ancestors_of(results)
+        if not ancestors.isdisjoint(results) or len(results) < len(tensors_in(output)):
             self._doubt("one output is another, or is computed from it")
+        return ancestors
 
-    def _judge_writes(self, ends: list[int]) -> None:
-        """``ends`` has the ids of the tensors among the arguments and the outputs."""
+    def _judge_writes(self, output: Any, behind_output: set[Result]) -> None:
         positions = dict(zip(self._model.modules, itertools.count()))
-        behind_outputs = ancestors_of(self._returned)
+        ends = list(map(id, tensors_at_ends(self._arguments, output)))
         for owner, name, old, new in self._writes():
-            results = {path: self._origin_of(tensor) for path, tensor in tensors_in(new).items()}
-            for path, result in results.items():
+            axes: dict[Path, int | None] = {}
+            for path, tensor in tensors_in(new).items():
+                result = self._origin_of(tensor)
                 place = positions.get(id(owner), -1), name, path
-                if result in self._tracker.mixed:
-                    self._differs(_mixes(self._tracker.mixed[result]))
+                axes[path] = None
+                if result.mixer:
+                    self._differs(_mixes(result.mixer))
                 elif self._tracker.has_rows(result):
+                    axes[path] = result.axis
                     self._judge_stored_rows(owner, place)
-                    if not path and id(new) in ends:
+                    if id(new) in ends:
                         self.trace.aliases[place] = ends.index(id(new))
-                elif result in behind_outputs and tensors_in(new)[path].grad_fn and not has_torchs_hook(owner):
+                elif result in behind_output and tensor.grad_fn and not has_torchs_hook(owner):
                     self._doubt(f"it keeps `{name}`, of whose gradient each replica would have only a part")
                 elif not tensors_in(old) and id(owner) in positions:
                     self.trace.state[place] = result
@@ -342,9 +341,7 @@ class Judge:
                         step_result.is_lazy = True
             if not self.doubt:
                 self.trace.writes[id(owner), name] = self._origins.describe_write(old, new)
-                self.trace.axes[id(owner), name] = {
-                    path: result.axis if self._tracker.has_rows(result) else None for path, result in results.items()
-                }
+                self.trace.axes[id(owner), name] = axes
 
     def _judge_stored_rows(self, owner: Any, place: Place) -> None:
         name = place[1]
@@ -355,28 +352,28 @@ class Judge:
 
     def _writes(self) -> Iterator[tuple[Any, str, Any, Any]]:
         """The owner, the name, the old value and the new one of each write that replicas can make too."""
-        modules = self._model.modules.values()
-        owners: dict[int, Any] = {id(vars(owner)): owner for owner in (*modules, *self._model.weights())}
-        owners |= {id(getattr(module, _torch.BUFFERS)): module for module in modules}
-        buffer_marks = {id(vars(module).get(_torch.NON_PERSISTENT)) for module in modules}
+        owners: dict[int, Any] = {id(vars(owner)): owner for owner in (*self._modules, *self._model.weights())}
+        owners |= {id(getattr(module, _torch.BUFFERS)): module for module in self._modules}
+        buffer_marks = {id(vars(module).get(_torch.NON_PERSISTENT)) for module in self._modules}
         for holder, contents in self.snapshot.changes():
             if id(holder) in owners:
-                owner, before = owners[id(holder)], as_dict(contents)
-                for name in differing_names(holder, before):
-                    if name not in BOOKKEEPING:
-                        yield owner, name, old_value(owner, name, before), holder.get(name, MISSING)
+                yield from writes_to(owners[id(holder)], holder, as_dict(contents))
             elif id(holder) not in buffer_marks:
                 self._doubt(f"it edits a {type(holder).__name__} that replicas would share, or the model's structure")
 
 
-def has_batch(shape: Sequence[int], axis: int, rows: int) -> bool:
-    """Whether that axis could have the batch, with one or several entries for each row."""
-    return bool(rows) and -len(shape) <= axis < len(shape) and shape[axis] > 0 and shape[axis] % rows == 0
+def writes_to(owner: Any, table: dict[str, Any], before: dict[str, Any]) -> Iterator[tuple[Any, str, Any, Any]]:
+    """The owner, the name, the old value and the new one of each entry that has changed in one of its tables."""
+    for name in differing_names(table, before):
+        if name not in BOOKKEEPING and name not in MARKS:
+            # A counter may start from a value of its class.
+            old = before[name] if name in before else inspect.getattr_static(type(owner), name, MISSING)
+            yield owner, name, old, dict.get(table, name, MISSING)
 
 
-def old_value(owner: Any, name: str, before: dict[str, Any]) -> Any:
-    """What the attribute read as before it was written. A counter may start from a value of its class."""
-    return before[name] if name in before else inspect.getattr_static(type(owner), name, MISSING)
+def tensors_at_ends(arguments: Any, output: Any) -> list[Tensor]:
+    """Those that a call gets and returns, as ``Trace.aliases`` numbers them."""
+    return [*tensors_in(arguments).values(), *tensors_among(output)]
 
 
 def results_of(function: Any, args: Sequence[Any], returned: Any) -> list[Tensor]:
@@ -385,10 +382,10 @@ def results_of(function: Any, args: Sequence[Any], returned: Any) -> list[Tensor
     return [args[0]] if function is Tensor.__setitem__ else find(returned, Tensor)
 
 
-def _places_in(model: Model) -> dict[int, Place]:
+def _places_in(modules: Sequence[nn.Module]) -> dict[int, Place]:
     """Where the model's buffers and plain tensors are, by their ids. Those in other objects have no place."""
     places: dict[int, Place] = {}
-    for position, module in enumerate(model.modules.values()):
+    for position, module in enumerate(modules):
         attributes = {name: value for name, value in vars(module).items() if name not in BOOKKEEPING}
         for table in (getattr(module, _torch.BUFFERS), attributes):
             for name, value in table.items():
@@ -418,16 +415,15 @@ def _edited(function: Any, args: Any, kwargs: Any, operands: Sequence[Tensor]) -
     return edited or find([given.get(key) for key in rule.writes if is_editing], Tensor)
 
 
-def _memory_of(tensors: Sequence[Tensor]) -> set[int | None]:
+def _memory_of(tensor: Tensor) -> int:
     """A tensor without plain memory is known by itself."""
-    return {
-        id(tensor) if is_stand_in(tensor) or _torch.is_uninitialized(type(tensor)) else _torch.storage_key(tensor)
-        for tensor in tensors
-    } - {None}
+    if is_stand_in(tensor) or _torch.is_uninitialized(type(tensor)):
+        return id(tensor)
+    return _torch.storage_key(tensor) or id(tensor)
 
 
 def _can_be_gathered(item: Any) -> bool:
     """For an item of a description. Gather would rebuild another class of container by guessing at its constructor."""
     if not isinstance(item, type) or item in (tuple, list, dict, OrderedDict):
-        return True
+        return item is not UNKNOWN
     return dataclasses.is_dataclass(item) or hasattr(item, "_make") or item.__module__ == "torch.return_types"

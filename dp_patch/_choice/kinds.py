@@ -6,7 +6,7 @@ from operator import attrgetter
 from typing import Any, NamedTuple
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from dp_patch import _torch
 from dp_patch._common.arguments import glance_at
@@ -40,9 +40,12 @@ class Kind(NamedTuple):
     devices: tuple[torch.device, ...]
 
     @property
-    def has_bulky_argument(self) -> bool:
-        """Then the kind says too little for replicas, and they would copy and watch all of that at each call."""
-        return _BULKY in self.arguments
+    def doubt(self) -> str | None:
+        """Why its calls stay exact, whatever the judge finds."""
+        if self.watchers:
+            return "a hook or a mode of the program's watches it"
+        # The kind then says too little for replicas, and they would copy and watch all of that at each call.
+        return "replicas would each copy a large Python argument" if _BULKY in self.arguments else None
 
 
 def kind_of(model: Model, args: Any, kwargs: Any, placement: Placement, words: set[str]) -> tuple[Kind, int]:
@@ -62,12 +65,12 @@ def kind_of(model: Model, args: Any, kwargs: Any, placement: Placement, words: s
             tensors += seen.tensors
         else:
             forms.append(_form_of(value, tensors, 0))
-    dim, modules = placement.dim, model.modules.values()
-    lengths = [tensor.shape[dim] for tensor in tensors if not tensor.is_nested and -tensor.ndim <= dim < tensor.ndim]
-    grad_mode = "inference_mode" if torch.is_inference_mode_enabled() else "" if torch.is_grad_enabled() else "no_grad"
+    modules = model.modules.values()
+    lengths = lengths_on(placement.dim, tensors)
+    grad_mode = "" if torch.is_grad_enabled() else "no_grad"
     kind = Kind(
         tuple(map(_training, modules)),
-        grad_mode,
+        "inference_mode" if torch.is_inference_mode_enabled() else grad_mode,
         (*forms, *kwargs),
         len(set(lengths)) == 1 and len(set(map(id, tensors))) == len(tensors),
         (*map(_code_of, hooks_of(modules)), *_watchers_of_thread()),
@@ -76,6 +79,11 @@ def kind_of(model: Model, args: Any, kwargs: Any, placement: Placement, words: s
         placement.devices,
     )
     return kind, next((length for length in lengths if length > 1), max(lengths, default=0))
+
+
+def lengths_on(dim: int, tensors: Iterable[Tensor]) -> list[int]:
+    """Of those tensors that have this axis."""
+    return [tensor.shape[dim] for tensor in tensors if not tensor.is_nested and -tensor.ndim <= dim < tensor.ndim]
 
 
 def name_of(kind: Kind, args: Any, kwargs: Any) -> str:

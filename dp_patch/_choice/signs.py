@@ -2,13 +2,14 @@
 
 import weakref
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from typing import Any
 
 from torch import Tensor
 
 from dp_patch import _torch
 from dp_patch._choice.judge import Judge
-from dp_patch._choice.kinds import hooks_of
+from dp_patch._choice.kinds import hooks_of, lengths_on
 from dp_patch._common.arguments import tensors_among
 from dp_patch._common.placement import Placement
 from dp_patch._common.walk import tensors_in
@@ -29,14 +30,15 @@ def may_be_for_shards(error: Exception) -> bool:
     return is_refusal(error) or not str(error).startswith("dp_patch")
 
 
-def repeated_table(args: Any, kwargs: Any, placement: Placement) -> str | None:
-    dim, count = placement.dim, len(placement.devices)
+def repeated_table(arguments: Any, placement: Placement) -> str | None:
+    dim = placement.dim
+    count = len(placement.devices)
     tensors = [
         tensor
-        for tensor in tensors_in((args, kwargs)).values()
-        if not tensor.is_nested and is_dense(tensor) and -tensor.ndim <= dim < tensor.ndim and tensor.numel()
+        for tensor in tensors_in(arguments).values()
+        if lengths_on(dim, [tensor]) and is_dense(tensor) and tensor.numel()
     ]
-    if len({tensor.shape[dim] for tensor in tensors} - {1}) < 2:
+    if len(set(lengths_on(dim, tensors)) - {1}) < 2:
         return None
     tables = [tensor for tensor in tensors if is_repeated(tensor, count, dim) and not _is_constant(tensor)]
     # The batch is an argument that is not repeated. One of its length, such as a mask, may be so by chance.
@@ -51,9 +53,9 @@ def _is_constant(tensor: Tensor) -> bool:
 
 
 def after_first_call(judge: Judge, model: Model, arguments: Any, output: Any, placement: Placement) -> str | None:
-    dim, count, rows = placement.dim, len(placement.devices), judge.trace.rows
-    outputs = [tensor for tensor in tensors_among(output) if not tensor.is_nested]
-    lengths = {tensor.shape[dim] for tensor in outputs if -tensor.ndim <= dim < tensor.ndim}
+    count = len(placement.devices)
+    rows = judge.trace.rows
+    lengths = lengths_on(placement.dim, tensors_among(output))
     if rows > 1 and -(-rows // count) in lengths and rows not in lengths and not judge.returns_rows:
         if rows == count:
             return "it returns one row for a batch that has a row for each device"
@@ -70,14 +72,15 @@ def _has_list_of(count: int, args: Any, kwargs: Any) -> bool:
     return any(isinstance(value, list | tuple) and len(value) == count for value in values)
 
 
+@dataclass(eq=False)
 class _Awaited:
     """Stands on the graph node of a scalar output, until a backward shows what the caller has made of that."""
 
-    def __init__(self, count: int, report: Callable[[bool], None]) -> None:
-        self.count = count
-        self.report = report
+    count: int
+    report: Callable[[bool], None]
 
 
+# Those whose graphs are alive. While there are none, a backward is not looked at.
 _awaited: weakref.WeakSet[_Awaited] = weakref.WeakSet()
 
 
@@ -120,5 +123,6 @@ def _marks_behind(roots: Any) -> Iterator[tuple[_Awaited, bool]]:
         elif name.startswith("DivBackward"):
             divisors |= {_torch.saved_divisor(node)}
         elif not name.startswith(("AddBackward", "MulBackward")):  # which make a weighted total of several losses
-            divisors, is_summed = frozenset(), False
+            divisors = frozenset()
+            is_summed = False
         pending += [(earlier, divisors, is_summed) for earlier, _ in node.next_functions]

@@ -8,10 +8,10 @@ from collections.abc import Iterable
 from typing import Any
 
 
-def state_beside(kinds: Iterable[type]) -> list[Any]:
-    """The global numbers of these classes' forwards, and the state of the generators that those can name."""
+def state_beside(modules: Iterable[object]) -> list[Any]:
+    """The global numbers of these modules' forwards, and the state of the generators that those can name."""
     state: list[Any] = []
-    for forward in {inspect.unwrap(inspect.getattr_static(kind, "forward")) for kind in kinds}:
+    for forward in {inspect.unwrap(inspect.getattr_static(kind, "forward")) for kind in set(map(type, modules))}:
         if inspect.isfunction(forward) and not str(forward.__module__).startswith("torch."):
             named = list(forward.__globals__.values())
             state += [value for value in named if type(value) in (int, float)]

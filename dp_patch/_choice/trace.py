@@ -2,14 +2,21 @@
 
 Note [Judged and watched calls]
 
-The first call of a kind is exact. A judge follows the batch's rows through it, asks each operator's rule whether a row
-meets another, and writes down the steps. That shows that the *operators* treat rows independently. It cannot show what
-the *Python* around them does with ``len(x)``, a counter or a global.
+The first call of a kind is exact. A *judge* follows the batch's rows through it, asks each operator's rule whether a
+row meets another, and writes down the steps as a :class:`Trace`. That shows that the *operators* treat rows
+independently. It cannot show what the *Python* around them does with ``len(x)``, a counter or a global.
 
-So a replica that runs a later call has to take the same steps, in the same order, on the results of the same earlier
-steps. It sees fewer rows than the judge did. If its constants and its path are the same all the same, they do not
-depend on the number of rows. It may ask for sizes only where the judged call did, or a path could open that a shard is
-too short to take. Only lengths may differ, where they follow the shard or the arguments' other axes.
+So a replica that runs a later call is *watched*. It has to take the same steps, in the same order, on the results of
+the same earlier steps, and then return and write the same. It sees fewer rows than the judge did. If its constants and
+its path are the same all the same, they do not depend on the number of rows. It may ask for sizes only where the judged
+call did, or a path could open that a shard is too short to take. Only lengths may differ, where they follow the shard
+or the arguments' other axes.
+
+A replica that leaves the trace is stopped before the operator runs. The call is then *taken back*: a snapshot undoes
+what was edited in place, the replicas' other writes are dropped, and the call runs again as an exact one.
+
+Tensors are compared by where they come from. A *description* is a flat list of values in which each tensor is the
+:class:`Result` that it was in the judged call, so two descriptions are compared as lists.
 """
 
 import dataclasses
@@ -19,6 +26,7 @@ import weakref
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
+from itertools import chain
 from typing import Any, NamedTuple
 
 import torch
@@ -30,23 +38,23 @@ from dp_patch._sharded.geometry import with_length
 from dp_patch._sharded.table import RULES, functions_named
 
 
-def _functions(names: str) -> frozenset[Any]:
+def functions(names: str) -> frozenset[Any]:
     return frozenset(function for name in names.split() for function in functions_named(name))
 
 
 NO_STEPS = frozenset({_torch.SET_GRAD_MODE, *(function for function, rule in RULES.items() if rule.is_query)})
-SIZE_QUERIES = _functions("Tensor.shape Tensor.size Tensor.__len__ Tensor.nelement Tensor.nbytes Tensor.stride numel")
-RESHAPES = _functions("view reshape unflatten view_as reshape_as")
-FACTORIES = _functions("zeros ones empty full rand randn new new_zeros new_ones new_empty new_full")
-REPEATS = _functions("expand expand_as broadcast_to repeat tile")
+SIZE_QUERIES = functions("Tensor.shape Tensor.size Tensor.__len__ Tensor.nelement Tensor.nbytes Tensor.stride numel")
+RESHAPES = functions("view reshape unflatten view_as reshape_as")
+FACTORIES = functions("zeros ones empty full rand randn new new_zeros new_ones new_empty new_full")
+REPEATS = functions("expand expand_as broadcast_to repeat tile")
 # Where an operator has the lengths of its result among its arguments. The result's shape is compared in their place.
 _LENGTHS = {
-    **dict.fromkeys(_functions("torch.zeros torch.ones torch.empty torch.rand torch.randn"), slice(0, None)),
-    **dict.fromkeys(_functions("view reshape expand broadcast_to repeat tile"), slice(1, None)),
-    **dict.fromkeys(_functions("new_zeros new_ones new_empty"), slice(1, None)),
-    **dict.fromkeys(_functions("torch.full"), slice(0, 1)),
-    **dict.fromkeys(_functions("new_full"), slice(1, 2)),
-    **dict.fromkeys(_functions("unflatten"), slice(2, 3)),
+    **dict.fromkeys(functions("torch.zeros torch.ones torch.empty torch.rand torch.randn"), slice(0, None)),
+    **dict.fromkeys(functions("view reshape expand broadcast_to repeat tile"), slice(1, None)),
+    **dict.fromkeys(functions("new_zeros new_ones new_empty"), slice(1, None)),
+    **dict.fromkeys(functions("torch.full"), slice(0, 1)),
+    **dict.fromkeys(functions("new_full"), slice(1, 2)),
+    **dict.fromkeys(functions("unflatten"), slice(2, 3)),
 }
 _CONSTANTS = frozenset(
     {int, float, bool, str, type(None), type(...), type(MISSING), torch.dtype, torch.layout, torch.memory_format}
@@ -67,6 +75,7 @@ class Result:
 
     Attributes:
         axis: on which it has the batch's rows, if it does.
+        mixer: the operator by which it comes from several rows, if it does.
         is_lazy: it only serves to fill an attribute that was empty, so later calls need not compute it.
         was_measured: the forward has asked for its size.
     """
@@ -74,6 +83,7 @@ class Result:
     shape: torch.Size
     axis: int | None = None
     parents: Sequence["Result"] = ()
+    mixer: str | None = None
     is_lazy: bool = False
     was_measured: bool = False
 
@@ -83,8 +93,11 @@ class Step(NamedTuple):
 
     function: Any
     arguments: Description
-    results: Sequence[Result]
-    edits: Sequence[int]
+    results: Sequence[Result] = ()
+    edits: Sequence[int] = ()
+
+    def without_tensors(self) -> Description:
+        return [self.function, *(item for item in self.arguments if type(item) is not Result)]
 
 
 class Write(NamedTuple):
@@ -92,12 +105,15 @@ class Write(NamedTuple):
 
     Attributes:
         increase: what that has added, if it is a number and was one or nothing.
-        was_number: it was one.
+        is_count: it has changed a number into another.
     """
 
     value: Description
     increase: Any
-    was_number: bool
+    is_count: bool
+
+
+Writes = dict[tuple[int, str], Write]  # by the id of the module or the weight, and the name
 
 
 @dataclass
@@ -108,8 +124,7 @@ class Trace:
         parameters: all the model's, in their order.
         state: its other tensors that the forward has used, and those that it has put into empty attributes.
         aliases: the attributes that it has set to an argument or an output, each with that tensor's number among those.
-        writes: by the id of the module or the weight, and the name.
-        axes: for the same keys, the axis on which each tensor in the value has the rows, by its path.
+        axes: for each of the writes, the axis on which each tensor in the value has the rows, by its path.
         depends_on_size: the forward asks for the length of the batch, or names a number of rows.
         was_repeated: replicas have taken its steps.
     """
@@ -121,7 +136,7 @@ class Trace:
     parameters: list[Result] = field(default_factory=list)
     state: dict[Place, Result] = field(default_factory=dict)
     aliases: dict[Place, int] = field(default_factory=dict)
-    writes: dict[tuple[int, str], Write] = field(default_factory=dict)
+    writes: Writes = field(default_factory=dict)
     axes: dict[tuple[int, str], dict[Any, int | None]] = field(default_factory=dict)
     depends_on_size: bool = False
     was_repeated: bool = False
@@ -185,23 +200,24 @@ class Origins:
 
     def describe_write(self, old: Any, new: Any) -> Write:
         was_number = type(old) in (int, float)
-        is_count = type(new) in (int, float) and (was_number or old is None or old is MISSING)
-        increase = (new - old if was_number else new) if is_count else None
-        return Write(self.describe([new], []), increase, was_number)
+        increase = None
+        if type(new) in (int, float) and (was_number or old is None or old is MISSING):
+            increase = new - old if was_number else new
+        return Write(self.describe([new], []), increase, is_count=was_number and bool(increase))
 
     def count_holders(self) -> None:
         """Before the forward, while only its arguments are known."""
         self._holders_before = {key: _torch.count_holders(entry[0]) for key, entry in self.known.items()}
 
-    def have_rows_escaped(self, output: list[Any], kept: Iterable[Description]) -> bool:
-        """Whether anything holds rows, other than the one item of ``output`` and the values that are ``kept``."""
-        places = Counter(item for description in kept for item in description if type(item) is Result)
-        alive = [
-            (key, entry) for key, entry in self.known.items() if entry[1].axis is not None and entry[0]() is not None
-        ]
-        for key, (reference, result) in alive:
-            if _torch.count_holders(reference) > places.get(result, 0) + self._holders_before.get(key, 0):
+    def have_rows_escaped(self, output: list[Any], returned: Description, writes: Writes) -> bool:
+        """Whether anything holds rows, other than the one item of ``output`` and the values that were written."""
+        items = chain(returned, *(write.value for write in writes.values()))
+        places = Counter(item for item in items if type(item) is Result)
+        for key, (reference, result) in self.known.items():
+            is_alive = result.axis is not None and reference() is not None
+            if is_alive and _torch.count_holders(reference) > places[result] + self._holders_before.get(key, 0):
                 return True
+        # The list and the argument make two references. A third is the program's, to a container with the rows.
         return bool(places) and bool(_items_in(output[0])) and _python.count_references(output[0]) > 2
 
 

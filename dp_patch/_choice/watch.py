@@ -7,48 +7,43 @@ always watched, since its tensors are on the source's memory. The others have co
 import functools
 import weakref
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from dp_patch import _torch
 from dp_patch._choice import trace
-from dp_patch._choice.judge import old_value, results_of
+from dp_patch._choice.judge import results_of, tensors_at_ends, writes_to
 from dp_patch._choice.lengths import Lengths
-from dp_patch._choice.trace import UNKNOWN, Description, Origins, Result, Step, Trace, Write
+from dp_patch._choice.trace import UNKNOWN, Description, Origins, Result, Step, Trace, Write, Writes
 from dp_patch._common import warnings
-from dp_patch._common.arguments import tensors_among
 from dp_patch._common.placement import Placement
 from dp_patch._common.snapshot import Snapshot
-from dp_patch._common.values import MISSING, is_mutable, is_tensor
+from dp_patch._common.values import is_mutable, is_tensor
 from dp_patch._common.walk import tensors_in, visit
 from dp_patch._exact.log import name_of
 from dp_patch._record import Record
-from dp_patch._replicas import parameter
 from dp_patch._replicas.call import call as call_on_replicas
 from dp_patch._replicas.replica_set import ReplicaSet
 from dp_patch._replicas.run import run_calls, start
 from dp_patch._replicas.running import RunningReplica
 from dp_patch._replicas.state.batch import Batch, Shard
-from dp_patch._replicas.tables import differing_names
-from dp_patch._replicas.tracker import BOOKKEEPING
 from dp_patch._sharded.operands import find
 from dp_patch._transport.faults import is_fault_of_machine
 
 _PASSED_OVER = trace.NO_STEPS | _torch.RNN_FLATTENING
 
 
-class TakenBack(Exception):
+class TakenBack(NamedTuple):
     """The replicas have not repeated the judged call, and all is as it was before them.
 
     Attributes:
-        step: the operator and the constants that one was about to use, if that is what stopped it.
+        step: the one that a replica was about to take, if that is what stopped it.
     """
 
-    def __init__(self, reason: str, step: tuple[Any, Description] | None = None) -> None:
-        super().__init__(reason)
-        self.step = step
+    reason: str
+    step: Step | None = None
 
 
 class _Stop(BaseException):
@@ -56,12 +51,9 @@ class _Stop(BaseException):
 
 
 def call(source: nn.Module, args: Any, kwargs: Any, placement: Placement, judged: Trace, record: Record) -> Any:
-    """The call on replicas.
-
-    Raises:
-        TakenBack: if they do anything that the judged call has not.
-    """
-    watch, log = _Watch(judged), record.log
+    """The output of the call on replicas, or :class:`TakenBack` if they do anything that the judged call has not."""
+    watch = _Watch(judged)
+    log = record.log
     counts = log.calls, log.cache_hits
     try:
         with warnings.rehearsal():  # nothing is guessed, so there is nothing to warn of
@@ -71,22 +63,17 @@ def call(source: nn.Module, args: Any, kwargs: Any, placement: Placement, judged
         if watch.has_passed or (is_fault_of_machine(error) and not _torch.is_out_of_memory(error)):
             raise
         error.__traceback__ = None  # whose frames hold it in turn, and with it the model
-        reason = watch.reason or f"a replica has raised {type(error).__name__}"
-    else:
-        judged.was_repeated = True
-        if judged.aliases:
-            _restore_aliases(source, judged, [*tensors_in((args, kwargs)).values(), *tensors_among(output)], placement)
-        return output
-    log.calls, log.cache_hits = counts
-    raise TakenBack(reason, watch.step)
-
-
-def _restore_aliases(source: nn.Module, judged: Trace, tensors: Sequence[Tensor], placement: Placement) -> None:
-    """Scatter and gather copy. On one device, an attribute that was given an argument or an output is that tensor."""
-    modules = _torch.modules_of(source)
-    for (position, name, _), number in judged.aliases.items():
-        if tensors[number].device == placement.devices[0]:
-            vars(modules[position])[name] = tensors[number]
+        log.calls, log.cache_hits = counts
+        return watch.stopped or TakenBack(f"a replica has raised {type(error).__name__}")
+    judged.was_repeated = True
+    if judged.aliases:
+        # Scatter and gather copy. On one device, an attribute that was given an argument or an output is that tensor.
+        modules = _torch.modules_of(source)
+        tensors = tensors_at_ends((args, kwargs), output)
+        for (position, name, _), number in judged.aliases.items():
+            if tensors[number].device == placement.devices[0]:
+                vars(modules[position])[name] = tensors[number]
+    return output
 
 
 class _Watch:
@@ -95,24 +82,23 @@ class _Watch:
     def __init__(self, judged: Trace) -> None:
         self.judged = judged
         self.has_passed = False
-        self.reason: str | None = None
-        self.step: tuple[Any, Description] | None = None
+        self.stopped: TakenBack | None = None
 
-    def stop(self, reason: str, step: tuple[Any, Description] | None = None) -> NoReturn:
-        if self.reason is None:
-            self.reason, self.step = reason, step
+    def stop(self, reason: str, step: Step | None = None) -> NoReturn:
+        self.stopped = self.stopped or TakenBack(reason, step)
         raise _Stop
 
     def run(
         self, replica_set: ReplicaSet, function: None, shards: Sequence[Shard], batch: Batch
     ) -> tuple[list[Any], list[RunningReplica]]:
         """Takes the place of the verb ``run``."""
-        snapshot, running = _snapshot_of(replica_set, shards[0]), start(replica_set, batch)
+        snapshot, shares_tensors = _snapshot_of(replica_set, shards[0])
+        running = start(replica_set, batch)
         if snapshot.blind_spot:
-            self.stop(f"the model or an argument holds {snapshot.blind_spot}, in which an edit would not show")
+            self.stop(snapshot.blind_spot)
         calls = [self._call_for(own, replica_set, snapshot) for own in running]
         # The others wait for the first where a stop is likely, or where they could edit a tensor of the source's.
-        may_overlap = self.judged.was_repeated and not _shares_tensors(replica_set, snapshot, shards[0])
+        may_overlap = self.judged.was_repeated and not shares_tensors
         outputs = []
         try:
             for ranks in [slice(None)] if may_overlap else [slice(1), slice(1, None)]:
@@ -138,33 +124,30 @@ class _Watch:
         return functools.partial(_Follower(self, running, snapshot).repeat, replica_set)
 
     def _check_shared(self, replica_set: ReplicaSet, snapshot: Snapshot) -> None:
-        if snapshot.has_drawn():
+        if snapshot.generators.have_moved():
             self.stop("it has drawn a random number")
         copies = (detector for sent in replica_set.attributes.values() for detector in sent.copies)
         if snapshot.changes() or any(detector.changed() for detector in copies):
             self.stop("it has edited an argument, or an object that replicas share")
 
 
-def _snapshot_of(replica_set: ReplicaSet, shard: Shard) -> Snapshot:
-    """Of what the first replica could edit in place. What it assigns stays on the replica until it is written back."""
-    first, tracker = replica_set.replicas[0], replica_set.snapshot.tracker
-    own = (dict.get(first.dicts[position], name) for position, name in replica_set.attributes)
-    of_weights = filter(
-        is_mutable, (value for table in filter(None, map(vars, first.parameters)) for value in table.values())
-    )
-    values = [*tracker.shared.values(), *own, *of_weights, shard]
-    members = {*first.index, *map(id, first.parameters), *map(id, first.buffers)}
-    return Snapshot(
-        replica_set.devices[0], values=values, classes=replica_set.module_layout.classes_with_state, left_out=members
-    )
+def _snapshot_of(replica_set: ReplicaSet, shard: Shard) -> tuple[Snapshot, bool]:
+    """Of what the first replica could edit in place. What it assigns stays on the replica until it is written back.
 
-
-def _shares_tensors(replica_set: ReplicaSet, snapshot: Snapshot, shard: Shard) -> bool:
-    """Whether all replicas reach a tensor that is not moved for each: one in a list, say, or on the host."""
-    attributes = (dict.get(replica_set.replicas[0].dicts[position], name) for position, name in replica_set.attributes)
-    moved = (leaf for value in attributes for leaf in visit(value, tuples_only=True).values() if is_tensor(leaf))
-    own = [*tensors_in(shard).values(), *(tensor for tensor in moved if not tensor.is_cpu)]
-    return bool(snapshot.tensors.keys() - map(id, own))
+    Also whether all replicas reach a tensor that is not moved for each: one in a list, say, or on the host.
+    """
+    first = replica_set.replicas[0]
+    own = tuple(dict.get(first.dicts[position], name) for position, name in replica_set.attributes)
+    of_weights = (value for table in filter(None, map(vars, first.parameters)) for value in table.values())
+    snapshot = Snapshot(
+        replica_set.devices[0],
+        values=[*replica_set.snapshot.tracker.shared.values(), *own, *filter(is_mutable, of_weights), shard],
+        classes=replica_set.module_layout.classes_with_state,
+        left_out={*first.index, *map(id, first.parameters), *map(id, first.buffers)},
+    )
+    leaves = (leaf for value in own for leaf in visit(value, tuples_only=True).values())
+    moved = [*tensors_in(shard).values(), *(leaf for leaf in leaves if is_tensor(leaf) and not leaf.is_cpu)]
+    return snapshot, bool(snapshot.tensors.keys() - map(id, moved))
 
 
 class _Follower(TorchFunctionMode):
@@ -178,8 +161,9 @@ class _Follower(TorchFunctionMode):
         self._snapshot = snapshot
         self._origins = Origins(running.device)
         self._steps = iter(self._judged.steps)
-        self._lengths = Lengths(self._judged, running.batch.weights[running.rank])
-        self._shapes = self._judged.shapes_for(running.batch.weights[running.rank])
+        rows = running.batch.weights[running.rank]
+        self._lengths = Lengths(self._judged, rows)
+        self._shapes = self._judged.shapes_for(rows)
 
     def repeat(self, replica_set: ReplicaSet, /, *args: Any, **kwargs: Any) -> Any:
         self._note_arguments((args, kwargs))
@@ -187,16 +171,19 @@ class _Follower(TorchFunctionMode):
         self._note_state()
         with self:
             output = [self._running.replica.modules[0](*args, **kwargs)]
-        if self._watch.reason is not None:  # the forward has caught even that
+        if self._watch.stopped:  # the forward has caught even that
             raise _Stop
         if not all(map(_is_lazy, self._steps)):
             self._watch.stop("it has left out operators")
         returned = self._origins.describe(output, [])
         if not self._lengths.describe_the_same(returned, self._judged.output):
             self._watch.stop("it has returned something else")
-        writes = {key: self._origins.describe_write(old, new) for key, old, new in self._writes(replica_set)}
+        writes = {
+            (id(owner), name): self._origins.describe_write(old, new)
+            for owner, name, old, new in self._writes(replica_set)
+        }
         self._check_writes(writes)
-        if self._origins.have_rows_escaped(output, [returned, *(write.value for write in writes.values())]):
+        if self._origins.have_rows_escaped(output, returned, writes):
             self._watch.stop("it has kept rows of the batch outside the model")
         return output[0]
 
@@ -229,7 +216,8 @@ class _Follower(TorchFunctionMode):
         """One that has another shape by now stays unknown, and stops the replica if it is used."""
         replica = self._running.replica
         self._origins.note_all(replica.parameters, self._judged.parameters)
-        dicts, buffers = replica.dicts, replica.tables[_torch.BUFFERS]
+        dicts = replica.dicts
+        buffers = replica.tables[_torch.BUFFERS]
         for (position, name, path), result in self._judged.state.items():
             value = dicts[position][name] if name in dicts[position] else buffers[position].get(name)
             tensor = tensors_in(value).get(path) if path else value
@@ -259,49 +247,42 @@ class _Follower(TorchFunctionMode):
                 return step
             step = next(self._steps, None) if _is_lazy(step) else None
         reason = f"it has come to `{name_of(function)}` at another place or with other constants than the judged call"
-        self._watch.stop(reason, (function, description))
+        self._watch.stop(reason, Step(function, description))
 
-    def _writes(self, replica_set: ReplicaSet) -> Iterator[tuple[tuple[int, str], Any, Any]]:
-        """The key, the old value and the new one of each write."""
-        replica, sources = self._running.replica, self._running.sources
+    def _writes(self, replica_set: ReplicaSet) -> Iterator[tuple[Any, str, Any, Any]]:
+        """As :func:`writes_to` gives them. Their owners are the source's modules and weights."""
+        replica = self._running.replica
+        sources = self._running.sources
         changes = self._running.changes
-        tables: list[tuple[Any, Any, Any]] = [
-            (sources[position], replica.dicts[position], replica.baseline[position]) for position in changes.attributes
-        ]
+        for position in changes.attributes:
+            yield from writes_to(sources[position], replica.dicts[position], replica.baseline[position])
         for kind, position, before in changes.tables:
             if kind != _torch.BUFFERS:
                 self._watch.stop("it has changed the model's structure or its hooks")
-            tables.append((sources[position], replica.tables[kind][position], before))
+            yield from writes_to(sources[position], replica.tables[kind][position], before)
         if not self._running.rank and replica_set.tensor_attributes:  # the source takes only device 0's
             for place, before in replica_set.tensor_attributes.changes():
                 source = [*replica_set.snapshot.parameters, *replica_set.snapshot.buffers][place]
-                tables.append((source, vars([*replica.parameters, *replica.buffers][place]), before))
-        for owner, now, before in tables:
-            for name in differing_names(now, before):
-                if name not in BOOKKEEPING and name not in parameter.MARKS:
-                    yield (id(owner), name), old_value(owner, name, before), dict.get(now, name, MISSING)
+                yield from writes_to(source, vars([*replica.parameters, *replica.buffers][place]), before)
 
-    def _check_writes(self, writes: dict[tuple[int, str], Write]) -> None:
+    def _check_writes(self, writes: Writes) -> None:
         """A number may come from the size of the batch, once that was asked for. Then it must change as it did."""
         for key, write in writes.items():
             foreseen = self._judged.writes.get(key)
             if foreseen is None or UNKNOWN in write.value or not self._is_like(write, foreseen):
                 self._watch.stop(f"it has written `{key[1]}` in another way than the judged call")
-        for position, name, _ in self._judged.aliases:
-            if (id(self._running.sources[position]), name) not in writes:
-                self._watch.stop(f"it has not written `{name}`, as the judged call did")
+        required = {(id(self._running.sources[position]), name) for position, name, _ in self._judged.aliases}
         if self._judged.depends_on_size and not self._running.rank:
-            for key, foreseen in self._judged.writes.items():
-                if foreseen.was_number and foreseen.increase and key not in writes:
-                    self._watch.stop(f"it has not written `{key[1]}`, as the judged call did")
+            required.update(key for key, foreseen in self._judged.writes.items() if foreseen.is_count)
+        for _, name in required - writes.keys():
+            self._watch.stop(f"it has not written `{name}`, as the judged call did")
 
     def _is_like(self, write: Write, foreseen: Write) -> bool:
         if not self._judged.depends_on_size:
             return self._lengths.describe_the_same(_tensors_in(write.value), _tensors_in(foreseen.value))
         if write.increase is not None and write.increase == foreseen.increase:
             return True
-        is_count = foreseen.was_number and foreseen.increase
-        return not is_count and self._lengths.describe_the_same(write.value, foreseen.value)
+        return not foreseen.is_count and self._lengths.describe_the_same(write.value, foreseen.value)
 
 
 def _is_lazy(step: Step) -> bool:

@@ -18,7 +18,6 @@ from torch import Tensor, nn
 
 from dp_patch import _torch
 from dp_patch._common.values import (
-    are_atomic,
     compound_mask,
     empty,
     fields_of,
@@ -67,7 +66,7 @@ class Snapshot:
 
     Attributes:
         tensors: all that were met, by id.
-        blind_spot: what it holds that may change unseen, if anything.
+        blind_spot: why a change could go unseen, if one could.
     """
 
     def __init__(
@@ -83,7 +82,7 @@ class Snapshot:
         self._contents: list[tuple[Any, list[Any]]] = []
         self._kept: list[_Kept] = []
         self._gradients: dict[Tensor, Tensor | None] = {}
-        self._generators = Generators(device_0)
+        self.generators = Generators(device_0)
         modules = list(modules)
         # A lazy module cannot go back, and need not.
         held = [self._enter_module(module) for module in modules if not _is_lazy(module)]
@@ -105,9 +104,6 @@ class Snapshot:
             if tensor.requires_grad and tensor.is_leaf and tensor not in self._gradients:
                 self._gradients[tensor] = None if tensor.grad is None else tensor.grad.clone()
 
-    def has_drawn(self) -> bool:
-        return self._generators.have_moved()
-
     def changes(self) -> list[tuple[Any, list[Any]]]:
         """Each container or object that has changed, with its earlier contents."""
         return [(holder, before) for holder, before in self._contents if not _still_has(holder, before)]
@@ -123,7 +119,7 @@ class Snapshot:
             kept.restore()
         for tensor, gradient in self._gradients.items():
             tensor.grad = gradient
-        self._generators.restore()
+        self.generators.restore()
 
     def _enter_module(self, module: nn.Module) -> list[Any]:
         attributes = vars(module)
@@ -133,15 +129,18 @@ class Snapshot:
         return [*(value for name, value in attributes.items() if name not in _NO_STATE), *chain(*weights)]
 
     def _enter(self, values: Iterable[Any], seen: set[int]) -> None:
-        level, room = list(values), _MOST_ITEMS
+        level = list(values)
+        room = _MOST_ITEMS
         while level:
             inner: list[Any] = []
             for value in compress(level, compound_mask(level)):
                 if id(value) not in seen:
                     seen.add(id(value))
-                    size = value.size if is_array(value) else len(value) if _is_collection(value) else 0
+                    size = _size_of(value)
                     if size > room:
-                        self.blind_spot = f"more than {_MOST_ITEMS:,} items"
+                        self.blind_spot = (
+                            f"the model or an argument holds more than {_MOST_ITEMS:,} items, too many to compare"
+                        )
                     else:
                         room -= size
                         inner += self._enter_one(value)
@@ -161,12 +160,11 @@ class Snapshot:
         elif issubclass(kind, tuple | frozenset):
             return list(value)
         elif not (is_mutable(value) or is_array(value) or _is_written_in_python(kind)):
-            self.blind_spot = f"a {kind.__name__}"
+            self.blind_spot = f"the model or an argument holds a {kind.__name__}, in which an edit would not show"
             return ()
         contents = _contents_of(holder := vars(value) if is_tensor(value) else value)
         self._contents.append((holder, contents))
-        held = () if are_atomic(contents) else contents
-        return [*held, vars(value)] if is_mutable(value) and kind.__dictoffset__ else held
+        return [*contents, vars(value)] if is_mutable(value) and kind.__dictoffset__ else contents
 
 
 class ClassState(NamedTuple):
@@ -227,8 +225,10 @@ def _is_lazy(module: nn.Module) -> bool:
     return isinstance(module, nn.modules.lazy.LazyModuleMixin) and module.has_uninitialized_params()
 
 
-def _is_collection(value: object) -> bool:
-    return is_mutable(value) or issubclass(type(value), tuple | frozenset)
+def _size_of(value: Any) -> int:
+    if is_array(value):
+        return int(value.size)
+    return len(value) if is_mutable(value) or issubclass(type(value), tuple | frozenset) else 0
 
 
 def _is_written_in_python(kind: type) -> bool:

@@ -79,10 +79,6 @@ def compound_mask(values: Iterable[object]) -> Iterable[bool]:
     return map(not_, map(_ATOMIC.__contains__, map(id, map(type, values))))
 
 
-def are_atomic(values: Iterable[object]) -> bool:
-    return _ATOMIC.issuperset(map(id, map(type, values)))
-
-
 def is_bulk_without_tensors(container: Any, *, in_objects: bool = False) -> bool:
     """Whether this is a long container that a search for tensors can pass over. In doubt it is not.
 
@@ -128,17 +124,10 @@ def fields_of(value: object) -> dict[str, Any]:
     for kind in type(value).__mro__:
         if "__slots__" in vars(kind):
             for name, slot in vars(kind).items():
-                if type(slot) is MemberDescriptorType and _is_filled(slot, value):
-                    fields[name] = slot.__get__(value)
+                if type(slot) is MemberDescriptorType:
+                    with contextlib.suppress(AttributeError):  # it is not filled
+                        fields[name] = slot.__get__(value)
     return fields
-
-
-def _is_filled(slot: MemberDescriptorType, value: object) -> bool:
-    try:
-        slot.__get__(value)
-    except AttributeError:
-        return False
-    return True
 
 
 def rebuild(template: Any, items: Sequence[Any]) -> Any:
@@ -216,7 +205,8 @@ def moved_to(tensor: Tensor, device: torch.device) -> Tensor:
 
 def weighted_mean(values: Sequence[Any], weights: Sequence[float]) -> Any:
     """The mean of numbers, or of tensors on one device. Equal values give exactly that value."""
-    first, total = values[0], sum(weights)
+    first = values[0]
+    total = sum(weights)
     mean = sum(value * (weight / total) for value, weight in zip(values, weights, strict=True))
     if not is_tensor(mean):
         return first if not is_array(mean) and all(value == first for value in values) else mean

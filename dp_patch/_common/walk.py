@@ -82,7 +82,10 @@ class _Map:
     def __init__(
         self, leaf: Callable[[Path, Any], Any], copy_mutable: bool, tuples_only: bool, skips: Callable[[Any], bool]
     ) -> None:
-        self._leaf, self._copy_mutable, self._tuples_only, self._skips = leaf, copy_mutable, tuples_only, skips
+        self._leaf = leaf
+        self._copy_mutable = copy_mutable
+        self._tuples_only = tuples_only
+        self._skips = skips
         self._budget = Budget()
         self._open: set[int] = set()
         self._leaves = 0
@@ -180,7 +183,8 @@ def zip_leaves(values: Sequence[Any], *, tuples_only: bool = False) -> Iterator[
     Raises:
         TooLarge: beyond the limits.
     """
-    budget, pending = Budget(), [(values, 0)]
+    budget = Budget()
+    pending = [(values, 0)]
     while pending:
         column, depth = pending.pop()
         is_leaf = (len(column) > 1 and identical(column[1:], column[:-1])) or (

@@ -103,7 +103,9 @@ class Plan:
             size = self._sizes[bucket[0]]
             if size >= _READ_IN_PLACE:
                 flat = _bytes_of(tensors[bucket[0]].to(dtype))
-                yield from flat[: size - size % _TILE_BYTES].split(_LARGEST_BUCKET)
+                end = size - size % _TILE_BYTES
+                for start in range(0, end, _LARGEST_BUCKET):
+                    yield flat[start : min(start + _LARGEST_BUCKET, end)]
                 if padding:  # which would take a copy of it all, so the last tile overlaps the one before
                     yield flat[-_TILE_BYTES:]
                 continue
@@ -128,7 +130,7 @@ class Plan:
 
 def _bytes_of(tensor: Tensor) -> Tensor:
     """The tensor's bytes in logical order, so that the memory format plays no part."""
-    flat = tensor.detach().resolve_conj().resolve_neg().contiguous().view(-1)
+    flat = tensor.resolve_conj().resolve_neg().contiguous().flatten()
     if flat.stride(0) != 1:  # a single element counts as contiguous whatever its stride
         flat = flat.as_strided((1,), (1,))
     return flat.view(torch.int8)
@@ -171,7 +173,9 @@ def bits_of(tensor: Tensor) -> Tensor:
     """For comparing one tensor at two moments: a copy of a small one, and else its fingerprint, if it has one."""
     if not can_fingerprint(tensor) or not tensor.numel():
         return torch.empty(0, device="cpu")
-    return _bytes_of(tensor).clone() if tensor.nbytes <= _MOST_BYTES_COPIED else Plan([tensor]).fingerprints([tensor])
+    if tensor.nbytes <= _MOST_BYTES_COPIED:
+        return _bytes_of(tensor.detach()).clone()
+    return Plan([tensor]).fingerprints([tensor])
 
 
 def same_bits(tensors: Sequence[Tensor]) -> bool:

@@ -169,7 +169,7 @@ class KeptCopies:
         for other in others:
             entries = dict(other._entries)  # without its lock, so as not to wait for its devices
             found = missing & entries.keys()
-            if found and other._devices == self._devices and other._streams == self._streams:
+            if found and other._devices == self._devices and other._streams.are_current():
                 self._are_exposed = other._are_exposed = True  # either model's code may get them
                 self._comparison = None
                 self._entries.update((key, entries[key]) for key in found)

@@ -3,7 +3,6 @@
 See Note [A weight's way out and back] in ``_exact``. ``reduction`` is the way back that overlaps with backward.
 """
 
-import functools
 import weakref
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
@@ -12,7 +11,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils.weak import WeakIdKeyDictionary
 
 from dp_patch import _torch
 from dp_patch._common import options
@@ -21,8 +19,6 @@ from dp_patch._transport.held import HeldGradients, Place
 from dp_patch._transport.kept import KeptCopies
 from dp_patch._transport.streams import CurrentStreams, lend_to_default_stream
 from dp_patch._transport.sums import Row, add_up, reduce_add
-
-_missed = WeakIdKeyDictionary()  # for each weight, the last backward that brought it no gradient
 
 
 @dataclass
@@ -138,28 +134,37 @@ def _spare_hooks(node: Any) -> None:
     weight = getattr(node, "variable", None)
     if weight is None or not _torch.has_gradient_hooks(weight):
         return
-    _guard(_torch.gradient_hooks_of(weight), _unless_none)
-    _guard(_torch.accumulation_hooks_of(weight), _unless_missed)
+    _guards_in(_torch.gradient_hooks_of(weight))
+    after_accumulation = _guards_in(_torch.accumulation_hooks_of(weight))
 
     def note(gradients: Sequence[Tensor | None]) -> None:
         handle.remove()
         if gradients[0] is None:
-            _missed[weight] = _torch.current_backward()
+            for guard in after_accumulation:
+                guard.spared_in = _torch.current_backward()
 
     handle = node.register_prehook(note)
 
 
-def _guard(hooks: dict[int, Any] | None, guard: Callable[..., Any]) -> None:
-    if not hooks:
-        return
+@dataclass(eq=False)
+class _Guard:
+    """Stands in for a weight's hook, and calls it only in a backward that has brought a gradient.
+
+    Attributes:
+        spared_in: the last backward that has not, for a hook that gets the weight and so cannot tell.
+    """
+
+    hook: Callable[[Tensor], Any]
+    spared_in: int | None = None
+
+    def __call__(self, tensor: Tensor | None) -> Any:
+        return None if tensor is None or self.spared_in == _torch.current_backward() else self.hook(tensor)
+
+
+def _guards_in(hooks: dict[int, Any] | None) -> list[_Guard]:
+    """Put a guard in the place of each hook that has none, and return all."""
+    hooks = hooks or {}
     for key, hook in list(hooks.items()):
-        if getattr(hook, "func", None) is not guard and not _torch.counts_gradients(hook):
-            hooks[key] = functools.partial(guard, hook)
-
-
-def _unless_none(hook: Callable[[Tensor], Any], gradient: Tensor | None) -> Any:
-    return None if gradient is None else hook(gradient)
-
-
-def _unless_missed(hook: Callable[[Tensor], Any], weight: Tensor) -> Any:
-    return None if _missed.get(weight) == _torch.current_backward() else hook(weight)
+        if type(hook) is not _Guard and not _torch.counts_gradients(hook):
+            hooks[key] = _Guard(hook)
+    return [hook for hook in hooks.values() if type(hook) is _Guard]

@@ -1,7 +1,7 @@
 """What one exact call tells the next about the weights that it will need."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from operator import attrgetter
 
 import torch
@@ -30,10 +30,10 @@ class Schedule:
         size: the bytes of all the weights.
     """
 
-    buckets: Sequence[Sequence[int]] = ()
-    bucket_of: Mapping[int, Sequence[int]] = field(default_factory=dict)
-    casts: Needs = field(default_factory=dict)
-    size: int = 0
+    buckets: Sequence[Sequence[int]]
+    bucket_of: Mapping[int, Sequence[int]]
+    casts: Needs
+    size: int
 
 
 class Schedules:
@@ -45,7 +45,8 @@ class Schedules:
 
     def note(self, entry: Entry, needs: Needs) -> None:
         if len(self._needs) >= _MOST_ENTRY_POINTS and entry not in self._needs:
-            self._needs, self._known = {}, {}
+            self._needs = {}
+            self._known = {}
         self._needs[entry] = needs
 
     def schedule_for(self, entry: Entry, weights: Mapping[int, Tensor], staying: set[int]) -> Schedule:
@@ -62,8 +63,12 @@ class Schedules:
 
 def _schedule(sources: Sequence[Tensor], needs: Needs, staying: set[int]) -> Schedule:
     keys = list(map(id, sources))
-    casts = {id(source): needs[id(source)] if source.dtype is torch.float32 else None for source in sources}
-    kinds = tuple((_kind_of(source), casts[id(source)], id(source) in staying) for source in sources)
-    sizes = tuple(source.numel() * (casts[id(source)] or source.dtype).itemsize for source in sources)
-    buckets = [[keys[place] for place in places] for places in packing.buckets_of(kinds, sizes)]
+    casts: Needs = {}
+    kinds = []
+    sizes = []
+    for key, source in zip(keys, sources, strict=True):
+        cast = casts[key] = needs[key] if source.dtype is torch.float32 else None
+        kinds.append((_kind_of(source), cast, key in staying))
+        sizes.append(source.numel() * (cast or source.dtype).itemsize)
+    buckets = [[keys[place] for place in places] for places in packing.buckets_of(tuple(kinds), tuple(sizes))]
     return Schedule(buckets, {key: bucket for bucket in buckets for key in bucket}, casts, bytes_in(sources))

@@ -50,12 +50,6 @@ class CurrentStreams:
         self._indices = [device.index for device in devices]
         self._streams = self._now()
 
-    def __eq__(self, other: object) -> bool:
-        return type(other) is CurrentStreams and self._streams == other._streams
-
-    def __hash__(self) -> int:
-        return hash(self._streams[0])
-
     def are_current(self) -> bool:
         return self._now() == self._streams
 
