@@ -6,10 +6,11 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
+from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from dp_patch import _torch
-from dp_patch._common.arguments import map_and_list, map_arguments, replace_tensors, tensors_among
+from dp_patch._common.arguments import glance_at, map_and_list, map_arguments, replace_tensors, tensors_among
 from dp_patch._common.placement import Placement
 from dp_patch._common.values import (
     MISSING,
@@ -22,11 +23,11 @@ from dp_patch._common.values import (
     items_of,
     keys_of,
 )
+from dp_patch._sharded.operands import find, map_operands
+from dp_patch._sharded.parts import IN_GRAPH
 from dp_patch._sharded.tensor import (
     has_stand_in,
     is_stand_in,
-    map_operands,
-    operands_in,
     plain_tensors_of,
     whole_with_attributes,
 )
@@ -55,7 +56,7 @@ def on_device_0(
 
 
 @contextlib.contextmanager
-def converted(args: Any, kwargs: Any, convert: Callable[[torch.Tensor], torch.Tensor]) -> Iterator[tuple[Any, Any]]:
+def converted(args: Any, kwargs: Any, convert: Callable[[Tensor], Tensor]) -> Iterator[tuple[Any, Any]]:
     """Give the arguments with each tensor converted, and afterwards pass on the edits of copied containers."""
     moved, pairs = map_and_list(convert, (args, kwargs))
     containers = [(original, copy, _contents_of(copy)) for original, copy in pairs if not is_tensor(copy)]
@@ -75,7 +76,8 @@ def _contents_of(value: Any) -> tuple[Any, ...]:
 
 def _pass_edits_on(original: Any, copy: Any, before: tuple[Any, ...], originals: dict[int, Any]) -> None:
     """Edit ``original`` as the forward has edited ``copy``. What it has left alone stays where the caller had it."""
-    (old_items, old_fields), (items, fields) = before, _contents_of(copy)
+    old_items, old_fields = before
+    items, fields = _contents_of(copy)
     if list(items) != list(old_items) or not identical(items_of(items), items_of(old_items)):
         values = [originals.get(id(item), item) for item in items.values()]
         empty(original)
@@ -87,17 +89,22 @@ def _pass_edits_on(original: Any, copy: Any, before: tuple[Any, ...], originals:
             object.__setattr__(original, name, originals.get(id(value), value))
 
 
-def edited_by(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[torch.Tensor]:
+def edited_by(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Tensor]:
     """The operands that an operator edits, as far as torch's way of naming things tells."""
     edits_first = kwargs.get("inplace") or _IN_PLACE.fullmatch(getattr(function, "__name__", "").partition(".")[0])
-    return operands_in((args[:1] if edits_first else (), kwargs.get("out")))
+    return find((args[:1] if edits_first else (), kwargs.get("out")), Tensor)
+
+
+def may_hold_host_tensors(arguments: Any) -> bool:
+    seen = glance_at(arguments)
+    return not seen.is_complete or any(tensor.is_cpu for tensor in seen.tensors)
 
 
 def host_operands_moved(
     error: RuntimeError, function: Any, args: Sequence[Any], kwargs: dict[str, Any]
 ) -> tuple[Sequence[Any], dict[str, Any]] | None:
     """The arguments for a second try, if the operator failed because some are on the CPU and some are not."""
-    operands = operands_in((args, kwargs))
+    operands = find((args, kwargs), Tensor)
     device = next((tensor.device for tensor in operands if not tensor.is_cpu), None)
     if device is None or not _DEVICE_MISMATCH.search(str(error)) or not any(tensor.is_cpu for tensor in operands):
         return None
@@ -123,10 +130,10 @@ def plain_outputs(output: Any) -> Any:
     """The output with plain tensors. One from which another was computed stays spread, to be differentiated against."""
     tensors = tensors_among(output)
 
-    def plain(tensor: torch.Tensor) -> torch.Tensor:
+    def plain(tensor: Tensor) -> Tensor:
         if not is_stand_in(tensor):
             return tensor
-        if tensor._parts.is_in_graph and tensor._parts.requires_grad:
+        if tensor._parts.state is IN_GRAPH and tensor._parts.requires_grad:
             others = [part for other in tensors if other is not tensor for part in plain_tensors_of(other)]
             if _torch.depends_on(others, tensor._parts.tensors):
                 return tensor

@@ -4,9 +4,11 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from dp_patch._exact.scope import current_mode
-from dp_patch._sharded.tensor import is_stand_in, operands_in
+from dp_patch._sharded.operands import find
+from dp_patch._sharded.tensor import is_stand_in
 
 
 def on_one_thread_if_partial(wrapped: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -26,7 +28,7 @@ def start(wrapped: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
 
     They would start from a spread tensor's empty stand-in.
     """
-    operands = operands_in((args, kwargs))
+    operands = find((args, kwargs), Tensor)
     spread = list(filter(is_stand_in, operands))
     is_ours = bool(spread) or current_mode() is not None
     # Where the program has turned `__torch_function__` off, the patch on the engine's entry makes the tensors whole.

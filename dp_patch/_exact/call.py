@@ -7,19 +7,16 @@ from typing import Any
 import torch
 
 from dp_patch import _torch
-from dp_patch._common.arguments import glance_at, map_arguments
+from dp_patch._common.arguments import map_arguments
 from dp_patch._common.placement import Placement
 from dp_patch._common.warnings import Site, add_note, warn_once
 from dp_patch._exact import checkpoints, entries, functions, shortcut
-from dp_patch._exact.arguments import MovingHostTensors, to_output_device
+from dp_patch._exact.arguments import MovingHostTensors, may_hold_host_tensors, to_output_device
 from dp_patch._exact.device_count import DeviceCount
-from dp_patch._exact.log import WorkLog
 from dp_patch._exact.model import Model
 from dp_patch._exact.scope import CallScope, first_exact_call
-from dp_patch._exact.weights import Weights, close_window
+from dp_patch._exact.weights import close_window
 from dp_patch._record import record_of
-from dp_patch._sharded.partition import dealer_for
-from dp_patch._sharded.splitting import splitter_for
 from dp_patch._sharded.tensor import NO_MEMORY, whole_of
 
 _OFFER_OF_REPLICAS = (
@@ -31,19 +28,13 @@ _OFFER_OF_REPLICAS = (
 @contextlib.contextmanager
 def open_call(model: Model, arguments: tuple[Any, Any], placement: Placement) -> Iterator[CallScope]:
     """Make the call's scope. Nothing is split or sent yet: operators ask the scope for that when they need it."""
-    devices, shares = placement.devices, placement.shares()
     record = record_of(model.source)
     first_exact_call.fire()
     if not record.log.exact_calls:
         functions.rebind_early_names(model.modules.values())
-    checkpoints.join_open_checkpoints(devices)
-    record.note_call(set(model.modules), devices, is_exact=True)
-    scope = CallScope(
-        splitter_for(dealer_for(devices, shares), placement.dim, *arguments),
-        Weights(model, devices, record.channel, placement.no_sync),
-        WorkLog(model.source, record.log, devices),
-        moves_host_tensors=_may_hold_host_tensors(arguments),
-    )
+    checkpoints.join_open_checkpoints(placement.devices)
+    record.note_call(set(model.modules), placement.devices, is_exact=True)
+    scope = CallScope(model, record, arguments, placement)
     try:
         yield scope
     except RuntimeError as error:
@@ -57,31 +48,27 @@ def open_call(model: Model, arguments: tuple[Any, Any], placement: Placement) ->
 
 def run_once(function: Callable[..., Any], args: Any, kwargs: Any, scope: CallScope, model: Model) -> Any:
     """Call the user's function with the scope active, and warn of what has kept its work from being shared out."""
-    output = _run(function, args, kwargs, scope, model)
-    lopsided = scope.log.lopsidedness(scope.splitter, scope.weights.bytes_needed, (args, kwargs, output))
-    site = Site(type(model.source), "", "forward")
-    # What has been named as an obstacle already explains a lopsided call.
-    for topic, (problem, remedy) in (scope.obstacles or ({"lopsided": lopsided} if lopsided else {})).items():
-        warn_once(site, problem, f"{remedy} {_OFFER_OF_REPLICAS}", topic=topic)
-    return output
-
-
-def _run(function: Callable[..., Any], args: Any, kwargs: Any, scope: CallScope, model: Model) -> Any:
-    if obstacle := _obstacle_in(model):
-        scope.obstacles["obstacle"] = obstacle
-        with scope.active():
-            return entries.run_whole("the call", function, args, kwargs, code=model.source)
+    obstacle = _obstacle_in(model)
+    # As under a reentrant checkpoint, whose outputs get their graph in C++, and so have to be plain.
+    is_in_function = _torch.is_in_unseen_function()
     try:
-        if _torch.is_in_unseen_function():  # as under a reentrant checkpoint, whose outputs get their graph in C++
-            with scope.active(), _torch.seen_function():
+        with scope.active(), _torch.seen_function() if is_in_function else contextlib.nullcontext():
+            if obstacle:
+                scope.log.add_obstacle("obstacle", *obstacle)
+                output = entries.run_whole("the call", function, args, kwargs, code=model.source)
+            else:
                 output = function(*args, **kwargs)
-            return map_arguments(whole_of, output, in_objects=True)
-        with scope.active():
-            return function(*args, **kwargs)
     except RuntimeError as error:
         if any(refusal in str(error) for refusal in _torch.REFUSALS):
             add_note(error, NO_MEMORY)
         raise
+    if is_in_function:
+        output = map_arguments(whole_of, output, in_objects=True)
+
+    scope.log.check_balance(scope.weights.needed, (args, kwargs, output))
+    for topic, (problem, remedy) in scope.obstacles.items():
+        warn_once(Site(type(model.source), "", "forward"), problem, f"{remedy} {_OFFER_OF_REPLICAS}", topic=topic)
+    return output
 
 
 def _obstacle_in(model: Model) -> tuple[str, str] | None:
@@ -105,7 +92,8 @@ def run_alone(
     model: Model, function: Callable[..., Any], args: Any, kwargs: Any, placement: Placement, chosen: DeviceCount
 ) -> Any:
     """On device 0. Nothing watches its operators, unless a CPU tensor may have to be moved for one."""
-    record, device_0 = record_of(model.source), placement.devices[0]
+    record = record_of(model.source)
+    device_0 = placement.devices[0]
     record.note_call(set(model.modules), placement.devices, is_exact=True)
     record.log.add_work_alone(device_0, chosen.expected_work())
     with record.lock:
@@ -114,13 +102,8 @@ def run_alone(
             record.channel.follow_resized(model.parameters.values())
     if chosen.this_pass.earlier_count is None:
         shortcut.allow(record, placement.form, chosen.expected_work())
-    with MovingHostTensors() if _may_hold_host_tensors((args, kwargs)) else contextlib.nullcontext():
+    with MovingHostTensors() if may_hold_host_tensors((args, kwargs)) else contextlib.nullcontext():
         return shortcut.run_on(device_0, function, args, kwargs)
-
-
-def _may_hold_host_tensors(arguments: Any) -> bool:
-    seen = glance_at(arguments)
-    return not seen.is_complete or any(tensor.is_cpu for tensor in seen.tensors)
 
 
 def call(

@@ -3,7 +3,6 @@
 The reentrant kind is an ``autograd.Function``, and needs nothing more than those get.
 """
 
-import contextlib
 import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -12,10 +11,10 @@ from typing import Any
 import torch
 
 from dp_patch import _python, _torch
-from dp_patch._exact.scope import CallScope, as_in_forward, current_scope, resumption
+from dp_patch._exact.scope import current_scope, resumption
 from dp_patch._sharded import parts
+from dp_patch._sharded.scope import OUTSIDE
 from dp_patch._sharded.tensor import devices_in_use, is_stand_in, live
-from dp_patch._transport.streams import CurrentStreams
 
 
 def make_hooks(wrapped: Callable[..., None], hooks: Any, frame: Any, /, *args: Any, **kwargs: Any) -> None:
@@ -26,12 +25,10 @@ def make_hooks(wrapped: Callable[..., None], hooks: Any, frame: Any, /, *args: A
     wrapped(hooks, frame, *args, **kwargs)
     hooks.unpack_hook = unpack = _Unpack(hooks.unpack_hook, frame)
     scope = current_scope()
-    if isinstance(scope, CallScope):
-        unpack.serve_several_devices(resumption(scope, ()))
-    elif live and devices_in_use:  # its function may reach any of them
-        unpack.serve_several_devices(functools.partial(as_in_forward, CurrentStreams(devices_in_use.copy())))
-    elif not _torch.CAN_MAP_UNPACK_HOOKS:
-        unpack.serve_several_devices(contextlib.nullcontext)
+    devices = devices_in_use.copy() if live else ()  # its function may reach any spread tensor
+    # Some releases do not let an exact call find the checkpoints around it, so there each has to be prepared now.
+    if scope is not OUTSIDE or devices or not _torch.CAN_MAP_UNPACK_HOOKS:
+        unpack.serve_several_devices(resumption(scope, devices))
 
 
 def join_open_checkpoints(devices: Sequence[torch.device]) -> None:
@@ -41,7 +38,7 @@ def join_open_checkpoints(devices: Sequence[torch.device]) -> None:
         if type(unpack) is not _Unpack and (frame := _torch.checkpoint_frame_of(unpack)):  # it began before our patch
             unpack = _Unpack(unpack, frame)
         if type(unpack) is _Unpack:
-            unpack.serve_several_devices(functools.partial(as_in_forward, CurrentStreams(devices)))
+            unpack.serve_several_devices(resumption(OUTSIDE, devices))
         return unpack
 
     _torch.map_unpack_hooks(joined)
@@ -51,14 +48,17 @@ class _Unpack:
     """Stands for the hook with which a backward asks a checkpoint for a saved tensor."""
 
     def __init__(self, unpack: Callable[[Any], Any], frame: Any) -> None:
-        self._unpack, self._frame, self._began_at = unpack, frame, parts.now()
+        self._unpack = unpack
+        self._frame = frame
+        self._began_at = parts.now()
         self._takes_turns = False
         self._made_in_backward = _torch.current_backward()
 
     def serve_several_devices(self, surroundings: Callable[[], Any]) -> None:
         """Make the devices' backward threads take turns, and recompute inside ``surroundings``."""
         if not self._takes_turns:
-            self._takes_turns, frame = True, self._frame
+            self._takes_turns = True
+            frame = self._frame
             frame.recompute_fn = functools.partial(_recompute, frame.recompute_fn, surroundings, self._began_at)
 
     def __call__(self, packed: Any) -> Any:

@@ -41,20 +41,17 @@ def forward(
 
 def _drops_padding(wrapped: Callable[..., Tensor], encoder: nn.TransformerEncoder, src: Tensor) -> bool:
     """The conditions change from release to release, so torch is asked, with one short row and no real layer."""
-    probe, mode = _Probe(encoder.layers[0]), current_mode()
+    probe = _Probe(encoder.layers[0])
     row = src.new_zeros(1, 2, src.shape[-1]).requires_grad_(src.requires_grad)
-    _torch.remove_function_mode(mode)
-    try:
+    with _torch.without_function_mode(current_mode()):
         wrapped(_with_layers(encoder, [probe]), row, None, torch.tensor([[False, True]], device=src.device))
-    finally:
-        if mode is not None:
-            _torch.push_function_mode(mode)
     return probe.got_no_padding
 
 
 class _Probe:
     def __init__(self, layer: nn.Module) -> None:
-        self._layer, self.got_no_padding = layer, False
+        self._layer = layer
+        self.got_no_padding = False
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._layer, name)
@@ -65,7 +62,7 @@ class _Probe:
 
 
 def _with_layers(encoder: nn.TransformerEncoder, layers: Any) -> nn.TransformerEncoder:
-    """A stand-in without the final norm."""
-    twin = copy.copy(encoder)
-    vars(twin).update(layers=layers, norm=None)
-    return twin
+    """A shallow copy without the final norm."""
+    bare = copy.copy(encoder)
+    vars(bare).update(layers=layers, norm=None)
+    return bare

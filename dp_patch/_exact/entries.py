@@ -2,7 +2,6 @@
 
 import contextvars
 import functools
-import itertools
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -10,16 +9,15 @@ from torch import Tensor
 
 from dp_patch import _torch
 from dp_patch._common.arguments import map_arguments, tensors_among
-from dp_patch._exact.scope import CallScope, current_mode, current_scope, paused
-from dp_patch._sharded import native
+from dp_patch._exact.scope import current_mode, current_scope, paused
 from dp_patch._sharded.dispatch import make_whole
+from dp_patch._sharded.operands import find
 from dp_patch._sharded.scope import OUTSIDE
 from dp_patch._sharded.tensor import (
     StandIn,
     has_stand_in,
     is_stand_in,
     live,
-    operands_in,
     parts_of,
     whole_of,
     whole_with_attributes,
@@ -40,38 +38,41 @@ def run_whole(operator: object, function: Callable[..., Any], args: Any, kwargs:
         args, kwargs = map_arguments(lambda tensor: make_whole(tensor, operator, scope), (args, kwargs))
         tensors = tensors_among((args, kwargs))
         try:
-            if code is None or not isinstance(scope, CallScope):
-                return function(*args, **kwargs)
-            result, amount = scope.log.tally(code, tensors, lambda: function(*args, **kwargs))
-            if amount:
-                scope.note_unshared(amount, operator, tensors)
+            result, amount = scope.log.tally(code, function, args, kwargs)
+            scope.log.add_unshared(amount, operator, tensors)
             return result
         finally:
-            scope.note_unknown(tensors_among((args, kwargs)))
+            scope.note_write(tensors, by_unknown_code=True)
 
 
 def enter_native(wrapped: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """Give whole tensors to a function that reads or keeps its arguments without asking their class."""
-    if current_mode() or (live and has_stand_in(operands_in((args, kwargs)))):
+    if current_mode() or (live and has_stand_in(find((args, kwargs), Tensor))):
         return run_whole(wrapped, wrapped, args, kwargs)
     return wrapped(*args, **kwargs)
 
 
 def swap_tensors(wrapped: Callable[..., None], /, *args: Any, **kwargs: Any) -> None:
     """The call must forget both tensors first: torch refuses one to which there is a weak reference."""
-    scope, tensors = current_scope(), operands_in((args, kwargs))
-    if not has_stand_in(tensors):
-        with paused():
-            scope.note_unknown(tensors)
-    native.swap_tensors(wrapped, *args, **kwargs)
+    tensors = find((args, kwargs), Tensor)
+    if has_stand_in(tensors):
+        raise RuntimeError(
+            "dp_patch: swap_tensors() cannot exchange a tensor whose rows lie on several devices. Swap "
+            "tensor.as_subclass(torch.Tensor).clone() instead."
+        )
+    scope = current_scope()
+    with paused():
+        scope.note_write(tensors, by_unknown_code=True)
+    wrapped(*args, **kwargs)
 
 
 def enter_script(wrapped: Callable[..., Any], script: Any, /, *args: Any, **kwargs: Any) -> Any:
     if not live and current_mode() is None:
         return wrapped(script, *args, **kwargs)
     if type(script).__name__ == "ScriptFunction" and any(map(parts_of, args)):
-        rows = itertools.zip_longest(args, _only_measured_by(script)[: len(args)])
-        args = tuple(_blank_like(arg) if is_measured and parts_of(arg) else arg for arg, is_measured in rows)
+        # DeBERTa has scripted functions in each layer that only ask for sizes. They need no gather.
+        measured = _only_measured_by(script)
+        args = tuple(_blank_like(arg) if place in measured and parts_of(arg) else arg for place, arg in enumerate(args))
     return run_whole(f"TorchScript {script.name}", wrapped, (script, *args), kwargs, code=script)
 
 
@@ -127,7 +128,8 @@ def switch_compiler(wrapped: Callable[..., Any], callback: Any, /, *args: Any) -
     if mode is None or mode.is_paused:
         return wrapped(callback, *args)
     _torch.count_as_compiled()
-    mode.scope.obstacles["compile"] = (
+    mode.scope.log.add_obstacle(
+        "compile",
         "uses torch.compile, which an exact call cannot share out, so it runs uncompiled",
         "The result is right. If the compiled function or module treats rows independently, dp_patch.rowwise() of it "
         "keeps it compiled.",

@@ -5,28 +5,32 @@ Its forward and backward see ordinary spread tensors, so they may look across th
 
 import functools
 import inspect
+import itertools
 import sys
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from types import BuiltinMethodType, ModuleType
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.autograd.function import FunctionCtx
 
 from dp_patch import _torch
 from dp_patch._exact import checkpoints, entries, on_rows, rowwise
-from dp_patch._exact.scope import CallScope, current_scope, paused, resumption
+from dp_patch._exact.scope import current_scope, paused, resumption
+from dp_patch._sharded.geometry import Layout
 from dp_patch._sharded.gradients import rows_like
 from dp_patch._sharded.movement import with_zeros_for_missing
+from dp_patch._sharded.operands import find
 from dp_patch._sharded.parts import Parts
-from dp_patch._sharded.scope import Scope
+from dp_patch._sharded.scope import OUTSIDE, Scope
 from dp_patch._sharded.tensor import (
     Sharded,
+    StandIn,
     from_parts,
     has_stand_in,
     is_stand_in,
     live,
-    operands_in,
     parts_of,
     plain_tensors_of,
     uncovered,
@@ -62,11 +66,11 @@ def rebind_early_names(modules: Iterable[nn.Module]) -> None:
 def _apply(native: Callable[..., Any], function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     if issubclass(function, _torch.OwnFunction):
         return native(*args, **kwargs)
-    if not (live or _torch.function_modes()):
+    if not (live or _torch.function_modes()):  # the quick way, for programs that have nothing to do with us
         return _refusing_spread(function, native(*args, **kwargs))
     args = on_rows.on_this_device(args)
     scope = current_scope()
-    if not isinstance(scope, CallScope) and not (live and has_stand_in(operands_in((args, kwargs)))):
+    if scope is OUTSIDE and not (live and has_stand_in(find((args, kwargs), Tensor))):
         return _refusing_spread(function, native(*args, **kwargs))
     if rowwise.is_declared(function):
         return on_rows.call_on_rows(native, function.__name__, args, kwargs)
@@ -76,11 +80,12 @@ def _apply(native: Callable[..., Any], function: Any, args: Sequence[Any], kwarg
     if _torch.has_setup_context(function):  # which gets all inputs, the defaults too
         bound = inspect.signature(function.forward).bind(*args, **kwargs)
         bound.apply_defaults()
-        args, kwargs = bound.args, bound.kwargs
+        args = bound.args
+        kwargs = bound.kwargs
     if kwargs or _torch.is_transforming() or _needs_whole_tensors(function):
         return entries.run_whole(function.__name__, native, args, kwargs, code=function)
     result = _Application(function, scope, list(map(without_cover, args))).run()
-    for output in operands_in(result):  # its history is now the function's, whichever steps the forward took
+    for output in find(result, Tensor):  # its history is now the function's, whichever steps the forward took
         scope.note_watched(output)
     return result
 
@@ -96,7 +101,7 @@ def _as_recomputed(value: Any) -> Any:
 
 
 def _refusing_spread(function: type, result: Any) -> Any:
-    for output in operands_in(result) if live else ():
+    for output in find(result, Tensor) if live else ():
         if is_stand_in(output) and _torch.native_attribute(output, "grad_fn") is not None:
             raise RuntimeError(
                 f"dp_patch: {function.__name__} returned a tensor whose rows lie on several devices, though it was "
@@ -105,179 +110,168 @@ def _refusing_spread(function: type, result: Any) -> Any:
     return result
 
 
-class _Form:
-    """What is needed to put a value together again from plain tensors, without keeping any of them."""
-
-    __slots__ = ("axis", "count", "device", "dtype", "layout", "partition", "shape")
-
-    def __init__(self, value: Any) -> None:
-        parts = parts_of(value)
-        self.count = len(parts.tensors) if parts else 1
-        self.partition: Any = parts and parts.partition
-        self.layout: Any = parts and parts.layout
-        self.axis = parts.axis if parts else 0
-        is_tensor = isinstance(value, Tensor) and not value.is_nested
-        self.shape: Any = value.shape if is_tensor else None
-        self.dtype: Any = value.dtype if is_tensor else None
-        self.device: Any = value.device if is_tensor else None
-
-    def value_from(self, flat: Iterator[Any]) -> Any:
-        tensors = [next(flat) for _ in range(self.count)]
-        if self.partition is None:
-            return tensors[0]
-        return wrap(Parts(tensors, self.layout))
-
-    def gradient_from(self, flat: Iterator[Any], materialize: bool) -> Tensor | None:
-        tensors = [next(flat) for _ in range(self.count)]
-        if tensors[0] is None and materialize and self.shape is not None:
-            shape = list(self.shape)
-            if self.partition is not None:
-                shape[self.axis] = self.partition.sizes[0]
-            device = self.device if self.partition is None else self.partition.places[0]
-            tensors[0] = torch.zeros(shape, dtype=self.dtype, device=device)
-        if self.partition is None:
-            return tensors[0]  # type: ignore[no-any-return]
-        rows = with_zeros_for_missing(tensors, self.axis, self.partition)
-        return from_parts(rows, self.axis, self.partition) if rows else None
-
-    def flat_gradient(self, gradient: Any) -> Sequence[Any]:
-        if self.partition is None:
-            return [whole_of(gradient)]
-        if gradient is None:
-            return [None] * self.count
-        if gradient.shape != self.shape:
-            gradient = whole_of(gradient).sum_to_size(self.shape)
-        return rows_like(gradient, self.axis, self.partition)
+# The node takes and gives a flat list of plain values. A layout for each value, or None, tells how to read that list.
+_Layouts = Sequence[Layout | None]
 
 
 def _flat(values: Sequence[Any]) -> list[Any]:
     return [own for value in values for own in plain_tensors_of(value)]
 
 
+def _layouts_of(values: Sequence[Any]) -> _Layouts:
+    return [parts.layout if parts else None for parts in map(parts_of, values)]
+
+
+def _unflattened(flat: Sequence[Any], layouts: _Layouts, join: Callable[[list[Any], Layout], Any]) -> list[Any]:
+    items = iter(flat)
+    return [
+        join(list(itertools.islice(items, len(layout.partition.sizes))), layout) if layout else next(items)
+        for layout in layouts
+    ]
+
+
+def _joined_value(parts: list[Tensor], layout: Layout) -> Tensor:
+    return wrap(Parts(parts, layout))
+
+
+def _joined_gradient(parts: list[Tensor | None], layout: Layout) -> Tensor | None:
+    rows = with_zeros_for_missing(parts, layout.axis, layout.partition)
+    return from_parts(rows, layout.axis, layout.partition) if rows else None
+
+
+def _flat_gradient(gradient: Any, layout: Layout | None) -> Sequence[Any]:
+    if layout is None:
+        return [whole_of(gradient)]
+    if gradient is None:
+        return [None] * len(layout.partition.sizes)
+    if gradient.shape != layout.shape:  # as torch would
+        gradient = whole_of(gradient).sum_to_size(layout.shape)
+    return rows_like(gradient, layout.axis, layout.partition)
+
+
 class _Context:
     """The ``ctx`` that the user's code gets. It keeps that code's attributes from forward to backward."""
 
-    def __init__(self, needs_input_grad: tuple[bool, ...]) -> None:
-        self.needs_input_grad = needs_input_grad
-        self.to_save: Sequence[Any] = ()
-        self.dirty_tensors: Sequence[Tensor] = ()
-        self.non_differentiable: Sequence[Tensor] = ()
-        self.materialize_grads = True
-        self.saved_tensors: Sequence[Any] = ()
+    to_save: Sequence[Any] = ()
+    dirty_tensors: Sequence[Tensor] = ()
+    non_differentiable: Sequence[Tensor] = ()
+    materialize_grads = True
+    saved_tensors: Sequence[Any] = ()
+    saved_variables = property(lambda self: self.saved_tensors)
+
+    # torch's own only set the attributes above.
+    save_for_backward = FunctionCtx.save_for_backward
+    mark_dirty = FunctionCtx.mark_dirty
+    mark_non_differentiable = FunctionCtx.mark_non_differentiable
+    set_materialize_grads = FunctionCtx.set_materialize_grads
+
+    def __init__(self, args: Sequence[Any]) -> None:
+        self.needs_input_grad = tuple(isinstance(arg, Tensor) and arg.requires_grad for arg in args)
         self.metadata: dict[Any, Any] = {}
-
-    @property
-    def saved_variables(self) -> Sequence[Any]:
-        return self.saved_tensors
-
-    def save_for_backward(self, *tensors: Any) -> None:
-        self.to_save = tensors
 
     def save_for_forward(self, *tensors: Any) -> None:
         pass
-
-    def mark_dirty(self, *tensors: Tensor) -> None:
-        self.dirty_tensors = tensors
-
-    def mark_non_differentiable(self, *tensors: Tensor) -> None:
-        self.non_differentiable = tensors
-
-    def set_materialize_grads(self, value: bool) -> None:
-        self.materialize_grads = value
 
 
 class _Application:
     """One use of a function. The graph node keeps it, so after the forward it holds no tensor."""
 
+    # These are set by the forward.
+    _outputs: Sequence[Any]
+    _edited: dict[int, Any]  # the inputs that it returns edited, by their place among the outputs
+    _is_single: bool
+    _output_layouts: _Layouts
+    _saved_layouts: _Layouts
+
     def __init__(self, function: Any, scope: Scope, args: Sequence[Any]) -> None:
-        self._function, self._args, self._resumed = function, args, resumption(scope, args)
-        self._inputs = list(map(_Form, args))
-        self._context = _Context(tuple(isinstance(arg, Tensor) and arg.requires_grad for arg in args))
-        self._outputs: Sequence[Any] = ()
-        self._forms: Sequence[_Form] = ()  # of the outputs
-        self._saved: Sequence[_Form] = ()
-        self._edited: dict[int, Any] = {}  # the inputs that it returns edited, by their place among the outputs
-        self._is_single = False
+        self._function = function
+        self._args = args
+        self._input_layouts = _layouts_of(args)
+        self._context = _Context(args)
+        spread = [tensor._parts for tensor in find(args, StandIn)]
+        spread = [
+            parts for parts in spread if parts.tensors and not parts.tensors[0].is_cpu
+        ]  # or it has left the devices
+        self._resumed = resumption(scope, [device for parts in spread for device in parts.partition.devices])
 
     def run(self) -> Any:
         for parts in filter(None, map(parts_of, self._args)):
             parts.use()
         try:
-            flat = iter(_OverParts.apply(self, *_flat(self._args)))
+            flat = _OverParts.apply(self, *_flat(self._args))
             with paused():
-                results = [self._result(*row, flat) for row in zip(self._outputs, self._forms, strict=True)]
-            for position, edited in self._edited.items():
-                results[position] = edited.copy_(results[position])
+                results = _unflattened(flat, self._output_layouts, _joined_value)
+                for inner, result in zip(map(parts_of, self._outputs), results, strict=True):
+                    if inner and (inner.aliases or inner.tensors[0] is not result._parts.tensors[0]):
+                        inner.add_view(result._parts, Tensor.detach, detached=True)  # it shares memory with another
+            for place, edited in self._edited.items():
+                results[place] = edited.copy_(results[place])
         finally:
-            self._args, self._outputs, self._edited = (), (), {}
+            self._args = self._outputs = ()
+            self._edited = {}
         return results[0] if self._is_single else tuple(results)
 
-    @staticmethod
-    def _result(output: Any, form: _Form, flat: Iterator[Any]) -> Any:
-        result, inner = form.value_from(flat), parts_of(output)
-        if inner is not None and (inner.aliases or inner.tensors[0] is not result._parts.tensors[0]):
-            inner.add_view(result._parts, Tensor.detach, detached=True)  # it shares memory with something else
-        return result
-
     def forward(self, node: Any) -> tuple[Any, ...]:
-        function, context = self._function, self._context
+        function = self._function
         with _torch.seen_function():
             if _torch.has_setup_context(function):
                 output = function.forward(*self._args)
-                function.setup_context(context, self._args, output)
+                function.setup_context(self._context, self._args, output)
             elif function.__module__ == "torch.utils.checkpoint":
-                output = function.forward(context, *map(_as_recomputed, self._args))
+                output = function.forward(self._context, *map(_as_recomputed, self._args))
             else:
-                output = function.forward(context, *self._args)
-        self._is_single = not isinstance(output, tuple)
-        with paused(), _torch.seen_function():
-            return self._hand_over(node, [output] if self._is_single else list(output))
+                output = function.forward(self._context, *self._args)
+            self._is_single = not isinstance(output, tuple)
+            with paused():
+                return self._hand_over(node, list(map(without_cover, [output] if self._is_single else output)))
 
     def _hand_over(self, node: Any, outputs: list[Any]) -> tuple[Any, ...]:
-        context, outputs = self._context, list(map(without_cover, outputs))
-        for name in ("to_save", "dirty_tensors", "non_differentiable"):
-            setattr(context, name, list(map(without_cover, getattr(context, name))))
+        """Tell the node, in terms of plain tensors, what the function has told its context."""
+        context = self._context
+        saved = list(map(without_cover, context.to_save))
+        constant = list(map(without_cover, context.non_differentiable))
+        dirty = list(map(without_cover, context.dirty_tensors))
+        context.to_save = context.dirty_tensors = context.non_differentiable = ()
+
         # A node with several outputs may not edit a view. So an edited input gets its history by a copy, afterwards.
-        self._edited = {i: own for i, own in enumerate(outputs) if any(own is d for d in context.dirty_tensors)}
-        stand_ins = {id(own): own.clone() for own in self._edited.values()}
+        self._edited = {place: own for place, own in enumerate(outputs) if id(own) in map(id, dirty)}
+        substitutes = {id(own): own.clone() for own in self._edited.values()}
         for own in outputs:  # an input that has become whole meanwhile must keep its own history
             if type(own) is Sharded and not parts_of(own) and own.requires_grad:
-                stand_ins.setdefault(id(own), whole_of(own).view_as(whole_of(own)))
+                substitutes.setdefault(id(own), whole_of(own).view_as(whole_of(own)))
         self._outputs, saved, constant = (
-            [stand_ins.get(id(own), own) for own in values]
-            for values in (outputs, context.to_save, context.non_differentiable)
+            [substitutes.get(id(own), own) for own in values] for values in (outputs, saved, constant)
         )
-        context.to_save = context.dirty_tensors = context.non_differentiable = ()
-        self._forms, self._saved = list(map(_Form, self._outputs)), list(map(_Form, saved))
+
+        self._output_layouts = _layouts_of(self._outputs)
+        self._saved_layouts = _layouts_of(saved)
         node.save_for_backward(*_flat(saved))
         node.mark_non_differentiable(*_flat(constant))
-        node.set_materialize_grads(False)
+        node.set_materialize_grads(context.materialize_grads)
         return tuple(_flat(self._outputs))
 
     def backward(self, node: Any, flat_gradients: Sequence[Any]) -> list[Any]:
-        function, context = self._function, self._context
-        saved, flat = iter(node.saved_tensors), iter(flat_gradients)
-        gradients = [form.gradient_from(flat, context.materialize_grads) for form in self._forms]
+        function = self._function
+        context = self._context
+        gradients = _unflattened(flat_gradients, self._output_layouts, _joined_gradient)
         backward = function.backward if function.vjp is torch.autograd.Function.vjp else function.vjp
-        context.saved_tensors = tuple(form.value_from(saved) for form in self._saved)
+        context.saved_tensors = tuple(_unflattened(node.saved_tensors, self._saved_layouts, _joined_value))
         try:
             with self._resumed():
                 results = backward(context, *gradients)
         finally:
             context.saved_tensors = ()
         results = results if isinstance(results, tuple) else (results,)
-        count = len(self._inputs)
+        count = len(self._input_layouts)
         if len(results) < count or any(result is not None for result in results[count:]):
             raise RuntimeError(
                 f"function {function.__name__}Backward returned an incorrect number of gradients "
                 f"(expected {count}, got {len(results)})"
             )
-        rows = zip(self._inputs, results, context.needs_input_grad, strict=False)
-        return [
-            own
-            for form, result, is_needed in rows
-            for own in form.flat_gradient(uncovered(result) if is_needed else None)
-        ]
+        flat: list[Any] = []
+        for result, layout, is_needed in zip(results, self._input_layouts, context.needs_input_grad, strict=False):
+            flat += _flat_gradient(uncovered(result) if is_needed else None, layout)
+        return flat
 
 
 class _OverParts(_torch.OwnFunction):

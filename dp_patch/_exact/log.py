@@ -1,18 +1,20 @@
 """What one exact call did, for ``explain`` and for the warning about a call that gains little from its devices."""
 
+import functools
 import weakref
 from collections import Counter
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Container, Hashable, Sequence
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 from dp_patch import _torch
 from dp_patch._common.arguments import tensors_among
 from dp_patch._common.call_log import CallLog
 from dp_patch._common.lock import LOCK
 from dp_patch._exact.estimate import Counts
-from dp_patch._sharded.partition import Devices, Partition
+from dp_patch._sharded.partition import Partition
+from dp_patch._sharded.scope import Log
 from dp_patch._sharded.splitting import Splitter
 from dp_patch._sharded.work import Tally
 
@@ -27,88 +29,119 @@ _MOST_TALLIES = 1024
 Place = tuple[str, str]  # the path of a module, and an operator
 
 
-class _Places:
-    """Amounts, and how often each was added to."""
-
-    def __init__(self) -> None:
-        self.amounts: Counter[Place] = Counter()
-        self._times: Counter[Place] = Counter()
-
-    def add(self, place: Place, amount: int) -> None:
-        self.amounts[place] += amount
-        self._times[place] += 1
-
-    def add_to(self, totals: dict[Place, tuple[int, int]]) -> None:
-        for place, amount in self.amounts.items():
-            earlier_times, earlier_amount = totals.get(place, (0, 0))
-            totals[place] = earlier_times + self._times[place], earlier_amount + amount
-
-
-class WorkLog:
-    """Counts one call's work and gathers, until :meth:`write` adds them to the model's log.
+class WorkLog(Log):
+    """Counts one call's work and gathers, and adds them to the model's log.
 
     Attributes:
-        work: the multiply-adds that were shared out, by their partition.
+        counts: for the choice of the number of devices.
+        obstacles: by topic, the problem and the remedy of each warning that waits for the call's end. Only then can
+            we tell whether replicas are a remedy too.
     """
 
-    def __init__(self, source: nn.Module, call_log: CallLog, devices: Devices) -> None:
-        self._source, self._title = weakref.ref(source), type(source).__name__
-        self._call_log, self._devices = call_log, devices
-        self._paths: dict[int, str] | None = None
-        self.work: Counter[Partition] = Counter()
+    def __init__(self, source: nn.Module, call_log: CallLog, splitter: Splitter, from_weights: Container[int]) -> None:
+        self._source = weakref.ref(source)
+        self._call_log = call_log
+        self._splitter = splitter
+        self._from_weights = from_weights
         self.counts = Counts()
-        self._gathered, self._unshared = _Places(), _Places()
+        self.obstacles: dict[str, tuple[str, str]] = {}
+        self._shared: Counter[Partition] = Counter()  # multiply-adds, until they are written
+        self._unshared = 0
         self._on_rows: Counter[Place] = Counter()  # of the unshared work, what does not come from weights alone
+        self._gathered: Counter[Place] = Counter()  # bytes
         self._watched: set[Hashable] = set()
 
-    def add_gather(self, operator: object, nbytes: int) -> None:
-        self._gathered.add(self._place_of(operator), nbytes)
+    def add_operator(self, read: int, amount: int, is_half: bool, partition: Partition | None) -> None:
+        counts = self.counts
+        counts.operators += 1
+        counts.read += read
+        if read > counts.most_read:
+            counts.most_read = read
+        if not amount:
+            return
+        if is_half:
+            counts.half += amount
+        else:
+            counts.single += amount
+        if partition:
+            self._shared[partition] += amount
 
-    def add_unshared(self, amount: int, operator: object, is_from_weights: bool) -> None:
-        self._unshared.add(place := self._place_of(operator), amount)
-        if not is_from_weights:
+    def add_unshared(self, amount: int, operator: object, operands: Sequence[Tensor]) -> None:
+        if not amount or (operands and all(tensor.is_cpu for tensor in operands)):
+            return
+        place = self._add_to(self._call_log.unshared, operator, amount)
+        self._unshared += amount
+        if not operands or any(id(tensor) not in self._from_weights for tensor in operands):
             self._on_rows[place] += amount
 
-    def tally(self, code: object, arguments: Any, run: Callable[[], Any]) -> tuple[Any, int]:
-        """The result of ``run()``, and its multiply-adds.
+    def add_gather(self, operator: object, nbytes: int) -> None:
+        if nbytes:
+            self._gathered[self._add_to(self._call_log.gathers, operator, nbytes)] += nbytes
 
-        Watching is slow, so only the first call that runs this code on these shapes does it. That call does it every
-        time, or a checkpoint's second run might save other tensors than its first.
+    def _add_to(self, totals: dict[Place, tuple[int, int]], operator: object, amount: int) -> Place:
+        place = self._place_of(operator)
+        with LOCK:
+            times, earlier = totals.get(place, (0, 0))
+            totals[place] = times + 1, earlier + amount
+        return place
+
+    def add_fault(self, operator: object, error: str) -> None:
+        self.add_obstacle(
+            f"fault of {name_of(operator)}",
+            f"gathered the batch on one device in an exact call, {self._words_for(self._place_of(operator))}, because "
+            f"sharing that out raised {error.rstrip('.')}",
+            "The result is right, and only slower. Unless the GPUs differ in what they support, this is a fault of "
+            'dp_patch: the logger "dp_patch" has its traceback at the level DEBUG.',
+        )
+
+    def add_obstacle(self, topic: str, problem: str, remedy: str) -> None:
+        self.obstacles.setdefault(topic, (problem, remedy))
+
+    def tally(self, code: object, function: Callable[..., Any], args: Any, kwargs: Any) -> tuple[Any, int]:
+        """Watching is slow, so only the first call that runs this code on these shapes does it.
+
+        That call does it every time, or a checkpoint's second run might save other tensors than its first.
         """
-        if not _torch.can_watch(code):
-            return run(), 0
-        shapes = (tensor.shape for tensor in tensors_among(arguments) if not tensor.is_nested)
-        key, tallies = (id(code), *shapes), self._call_log.tallies
+        if code is None or not _torch.can_watch(code):
+            return function(*args, **kwargs), 0
+        tallies = self._call_log.tallies
+        key = id(code), *(tensor.shape for tensor in tensors_among((args, kwargs)) if not tensor.is_nested)
         if (known := tallies.get(key)) is not None and key not in self._watched:
-            return run(), known
+            return function(*args, **kwargs), known
         with Tally() as tally:
-            result = run()
+            result = function(*args, **kwargs)
         if len(tallies) >= _MOST_TALLIES:
             tallies.clear()
         self._watched.add(key)
         tallies[key] = tally.amount
         return result, tally.amount
 
-    def lopsidedness(self, splitter: Splitter, weight_bytes: Callable[[], int], given: Any) -> tuple[str, str] | None:
-        """The problem and its remedy, if the call has gathered so much or left so much to device 0 that it is slow.
+    def check_balance(self, weights: Callable[[], list[Tensor]], given: Any) -> None:
+        """Add an obstacle if the call has gathered so much or left so much to device 0 that it is slow.
 
         Args:
+            weights: gives those that it has needed.
             given: its arguments and its output.
         """
-        if problem := self._too_much_alone(splitter) or self._too_much_gathered(weight_bytes, given):
-            return problem, (
+        if self.obstacles:  # which explain a lopsided call already
+            return
+        if problem := self._too_much_alone() or self._too_much_gathered(weights, given):
+            self.add_obstacle(
+                "lopsided",
+                problem,
                 "dp_patch.explain(model) lists every place. If that code treats rows independently, declare its "
-                "function or module with dp_patch.rowwise()."
+                "function or module with dp_patch.rowwise().",
             )
-        return None
 
-    def _too_much_alone(self, splitter: Splitter) -> str | None:
+    def _too_much_alone(self) -> str | None:
         alone = self._on_rows.total()
         if alone <= _FLOOR_WORK:
             return None
-        rows = max(splitter.lengths, default=1) if splitter.has_lengths else len(self._devices)
-        total, others = self.work.total() + self._unshared.amounts.total(), 1 - 1 / min(rows, len(self._devices))
-        if alone * others <= _EXCESS * total:
+        usable = len(self._splitter.devices)
+        if self._splitter.has_lengths:  # there is work for as many devices as there are rows
+            usable = min(usable, max(self._splitter.lengths, default=1))
+        total = self._shared.total() + self._unshared
+        if alone * (1 - 1 / usable) <= _EXCESS * total:
             return None
         place, most = self._on_rows.most_common(1)[0]
         return (
@@ -116,54 +149,44 @@ class WorkLog:
             f"{most / total:.0%}, was {self._words_for(place)}"
         )
 
-    def _too_much_gathered(self, weight_bytes: Callable[[], int], given: Any) -> str | None:
-        total = self._gathered.amounts.total()
+    def _too_much_gathered(self, weights: Callable[[], list[Tensor]], given: Any) -> str | None:
+        total = self._gathered.total()
         if total <= _FLOOR_BYTES:
             return None
-        rows = sum(tensor.numel() * tensor.dtype.itemsize for tensor in tensors_among(given))
-        if total <= _HEAVY * (weight_bytes() * (len(self._devices) - 1) + rows):
+        moved_by_stock = weights() * (len(self._splitter.devices) - 1) + tensors_among(given)
+        if total <= _HEAVY * sum(tensor.numel() * tensor.dtype.itemsize for tensor in moved_by_stock):
             return None
-        place, most = self._gathered.amounts.most_common(1)[0]
+        place, most = self._gathered.most_common(1)[0]
         return (
             f"gathered {total:,} bytes on one device in an exact call, far more than its weights and batch. "
             f"The most, {most:,} bytes, was {self._words_for(place)}"
         )
 
-    def words_for_fault(self, operator: object, error: str) -> tuple[str, str]:
-        """The problem and its remedy, for an operator that has raised this on the parts and not on device 0."""
-        return (
-            f"gathered the batch on one device in an exact call, {self._words_for(self._place_of(operator))}, because "
-            f"sharing that out raised {error.rstrip('.')}",
-            "The result is right, and only slower. Unless the GPUs differ in what they support, this is a fault of "
-            'dp_patch: the logger "dp_patch" has its traceback at the level DEBUG.',
-        )
+    def write(self) -> None:
+        """Move the work that has been counted so far to the model's log, as each device's share."""
+        shares = dict.fromkeys(enumerate(self._splitter.devices), 0.0)
+        shares[0, self._splitter.devices[0]] = self._unshared
+        for partition, amount in self._shared.items():
+            for rank, device, size in zip(partition.ranks, partition.places, partition.sizes, strict=True):
+                shares[rank, device] = shares.get((rank, device), 0.0) + amount * size / partition.total
+        self._shared.clear()
+        self._unshared = 0
+        totals = self._call_log.work
+        with LOCK:
+            for (rank, device), share in shares.items():
+                totals[rank, str(device)] = totals.get((rank, str(device)), 0.0) + share
 
     def _words_for(self, place: Place) -> str:
-        return f"for `{place[1]}` in `{place[0] or self._title}`"
-
-    def write(self) -> None:
-        """Move what has been counted so far to the log."""
-        work, gathered, unshared = self.work, self._gathered, self._unshared
-        self.work, self._gathered, self._unshared, self._on_rows = Counter(), _Places(), _Places(), Counter()
-        with LOCK:
-            shares = self._call_log.work
-            for rank, device in enumerate(self._devices):
-                shares.setdefault((rank, str(device)), 0.0)
-            shares[0, str(self._devices[0])] += unshared.amounts.total()
-            for partition, amount in work.items():
-                for rank, device, size in zip(partition.ranks, partition.places, partition.sizes, strict=True):
-                    shares[rank, str(device)] = shares.get((rank, str(device)), 0.0) + amount * size / partition.total
-            gathered.add_to(self._call_log.gathers)
-            unshared.add_to(self._call_log.unshared)
+        return f"for `{place[1]}` in `{place[0] or self._call_log.title}`"
 
     def _place_of(self, operator: object) -> Place:
-        if self._paths is None:
-            source = self._source()
-            self._paths = (
-                {id(module): path for path, module in _torch.named_modules(source)} if source is not None else {}
-            )
-        path = next((self._paths[id(inner)] for inner in _torch.running_modules() if id(inner) in self._paths), "")
-        return path, name_of(operator)
+        paths = (self._paths[id(module)] for module in _torch.running_modules() if id(module) in self._paths)
+        return next(paths, ""), name_of(operator)
+
+    @functools.cached_property
+    def _paths(self) -> dict[int, str]:
+        source = self._source()
+        return {} if source is None else {id(module): path for path, module in _torch.named_modules(source)}
 
 
 def name_of(operator: object) -> str:

@@ -46,13 +46,12 @@ class Model:
         return WeightsById(self.parameters, self.parameters | self.buffers, self._recurrent_weights())
 
     def _recurrent_weights(self) -> dict[int, tuple[int, ...]]:
-        kinds = {kind for kind in set(map(type, self.modules.values())) if issubclass(kind, nn.RNNBase)}
         layers = [
             tuple(map(id, _torch.flat_weights_of(module)))
-            for module in (self.modules.values() if kinds else ())
-            if type(module) in kinds
+            for module in self.modules.values()
+            if isinstance(module, nn.RNNBase)
         ]
-        whole = [layer for layer in layers if len(self.parameters.keys() & layer) == len(layer)]
+        whole = [layer for layer in layers if self.parameters.keys() >= set(layer)]  # and none is computed in the call
         return {key: layer for layer in whole for key in layer}
 
     def make_buffers_whole(self) -> None:

@@ -16,8 +16,9 @@ from torch import nn
 from dp_patch import _torch
 from dp_patch._common.marks import is_marked_rowwise, mark_rowwise
 from dp_patch._exact.on_rows import call_on_rows
-from dp_patch._exact.scope import CallScope, current_scope
+from dp_patch._exact.scope import current_scope
 from dp_patch._patching import Patches
+from dp_patch._sharded.scope import OUTSIDE
 from dp_patch._sharded.tensor import live
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -89,14 +90,17 @@ class _Rowwise(functools.partial[Any]):
 
 
 def _call(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    if _torch.is_compiling() or not (live or isinstance(current_scope(), CallScope)):
+    if _torch.is_compiling() or (not live and current_scope() is OUTSIDE):
         return function(*args, **kwargs)
-    name, module = getattr(function, "__name__", type(function).__name__), None
+    name = getattr(function, "__name__", type(function).__name__)
+    module = None
     if type(function) is types.FunctionType and _torch.is_compiled(function):  # a method needs its weights in place
         if isinstance(owner := getattr(inspect.unwrap(function), "__self__", None), nn.Module):
             module = owner
         elif args and isinstance(args[0], nn.Module):
-            function, module, args = types.MethodType(function, args[0]), args[0], args[1:]
+            module = args[0]
+            function = types.MethodType(function, module)
+            args = args[1:]
     return call_on_rows(function, name, args, kwargs, module)
 
 
@@ -127,26 +131,26 @@ def watch_modules(patches: Patches) -> None:
 
 def _watch(kind: type, patches: Patches) -> None:
     """A subclass's own ``forward`` is not the declared one, and so stays as it is."""
-    stock_forward, stock_call = (inspect.getattr_static(kind, name) for name in ("forward", "__call__"))
-
-    def applies_to(module: nn.Module) -> bool:
-        if _torch.is_compiling():
-            return False
-        return (kind in _declared or is_marked_rowwise(module)) and isinstance(current_scope(), CallScope)
+    stock_forward = inspect.getattr_static(kind, "forward")
+    stock_call = inspect.getattr_static(kind, "__call__")
 
     @functools.wraps(stock_forward)
     def forward(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         method = stock_forward.__get__(module, type(module)) if hasattr(stock_forward, "__get__") else stock_forward
-        return _run_module(module, method, *args, **kwargs) if applies_to(module) else method(*args, **kwargs)
+        if not _torch.is_compiling() and (kind in _declared or is_marked_rowwise(module)):
+            return _run_module(module, method, *args, **kwargs)
+        return method(*args, **kwargs)
 
     @functools.wraps(stock_call)
     def call(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         """Catch the calls that do not go through the class's ``forward``."""
-        is_declared_code = applies_to(module) and (type(module).forward is forward or is_marked_rowwise(module))
-        if is_declared_code and (compiled := _torch.compiled_call_of(module)):
-            return _run_module(module, compiled, *args, **kwargs)
-        if is_declared_code and is_marked_rowwise(module) and "forward" in vars(module):
-            return _call_with_own_forward(module, stock_call, args, kwargs)
+        if not _torch.is_compiling() and current_scope() is not OUTSIDE:
+            is_marked = is_marked_rowwise(module)
+            compiled = _torch.compiled_call_of(module)
+            if compiled and (is_marked or (kind in _declared and type(module).forward is forward)):
+                return _run_module(module, compiled, *args, **kwargs)
+            if is_marked and "forward" in vars(module):
+                return _call_with_own_forward(module, stock_call, args, kwargs)
         return stock_call(module, *args, **kwargs)
 
     patches.set(kind, "forward", forward)
@@ -168,6 +172,6 @@ def _call_with_own_forward(module: nn.Module, call: Callable[..., Any], args: An
 
 
 def _run_module(module: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    if not isinstance(current_scope(), CallScope):
+    if current_scope() is OUTSIDE:
         return forward(*args, **kwargs)
     return call_on_rows(forward, type(module).__name__, args, kwargs, module)

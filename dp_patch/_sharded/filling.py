@@ -36,19 +36,17 @@ class NewTensors:
         self._device_0 = device_0
         self._known: dict[int, tuple[weakref.ref[Tensor], _View | None]] = {}
 
-    def note_new(self, tensor: Any, view: _View | None = None) -> None:
-        if type(tensor) is Tensor and id(tensor) not in self._known and tensor.device == self._device_0:
+    def note_new(self, tensor: Any, made_from: Sequence[Tensor] = (), view: _View | None = None) -> None:
+        """What is made from others counts if the first of those does, as in ``torch.ones(...) * -1``."""
+        if made_from and (made_from[0] not in self or id(tensor) in map(id, made_from)):
+            return
+        if type(tensor) is Tensor and tensor not in self and tensor.device == self._device_0:
             self._known[id(tensor)] = weakref.ref(tensor, functools.partial(self._known.pop, id(tensor))), view
 
-    def note_computed(self, operands: Sequence[Tensor], result: Any) -> None:
-        """For a result that shares no memory, as in ``torch.ones(...) * -1`` and ``torch.zeros(...).long()``."""
-        if id(operands[0]) in self._known and all(result is not operand for operand in operands):
-            self.note_new(result)
-
     def note_view(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any], result: Any) -> None:
-        if args and id(args[0]) in self._known and self._known[id(args[0])][1] is None:
+        if args and args[0] in self and self.base_of(args[0]) is args[0]:
             args, kwargs = replace((args, kwargs), Tensor, lambda tensor: tensor)  # the program may edit its lists
-            self.note_new(result, _View(function, args, kwargs))
+            self.note_new(result, view=_View(function, args, kwargs))
 
     def forget(self, tensors: Sequence[Tensor]) -> None:
         """For those that unknown code has had."""
@@ -69,11 +67,14 @@ class NewTensors:
 
     def spread(self, tensor: Tensor, axis: int, partition: Partition) -> bool:
         """Spread one of them along this axis, together with its base. False if that cannot be done."""
-        view, base = self._known[id(tensor)][1], self.base_of(tensor)
+        _, view = self._known[id(tensor)]
+        base = self.base_of(tensor)
         if base not in self or not _torch.can_be_replaced([base, tensor] if view else [base]):
             return False
+        # An axis of the base is the view's if it has the same length and stride.
         rows = tensor.shape[axis], tensor.stride(axis)
-        if rows not in (axes := list(zip(base.shape, base.stride(), strict=True))):
+        axes = list(zip(base.shape, base.stride(), strict=True))
+        if rows not in axes:
             return False
         with _torch.outside_selective_checkpoints():
             replacements = [(base, _spread_copy(base, axes.index(rows), partition))]

@@ -43,14 +43,10 @@ def layout_of_parts(parts: Sequence[Tensor], axis: int, partition: Partition) ->
 @functools.lru_cache(maxsize=8192)
 def _layout_like(shape: torch.Size, strides: Strides, dtype: torch.dtype, axis: int, partition: Partition) -> Layout:
     with _torch.outside_selective_checkpoints():
-        part, whole = meta_tensor(shape, strides), with_length(shape, axis, partition.total)
-    return layout_of(
-        whole,
-        contiguous_strides(whole) if part.is_contiguous() else dense_strides_like(whole, part),
-        dtype,
-        axis,
-        partition,
-    )
+        part = meta_tensor(shape, strides)
+    shape = with_length(shape, axis, partition.total)
+    strides = contiguous_strides(shape) if part.is_contiguous() else dense_strides_like(shape, part)
+    return layout_of(shape, strides, dtype, axis, partition)
 
 
 @functools.lru_cache(maxsize=4096)
@@ -59,7 +55,8 @@ def contiguous_strides(shape: Sequence[int]) -> Strides:
 
 
 def strides_in_order(shape: Sequence[int], innermost_first: Sequence[int]) -> Strides:
-    strides, step = [0] * len(shape), 1
+    strides = [0] * len(shape)
+    step = 1
     for axis in innermost_first:
         strides[axis] = step
         step *= max(shape[axis], 1)

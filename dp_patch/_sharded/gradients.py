@@ -1,10 +1,15 @@
-"""A spread tensor's place in autograd: its gradient, its hooks, and backward from it or to it."""
+"""A spread tensor's place in autograd: its gradient, its hooks, and backward from it or to it.
+
+The graph leads to plain tensors only. A spread tensor's gradient arrives at its *ends*: its parts while it is spread,
+and its whole once it has one. If it was IN_GRAPH by then, earlier uses still lead to the parts. See Note [The life of a
+spread tensor] in ``parts``.
+"""
 
 import functools
 import threading
 import weakref
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
@@ -12,34 +17,41 @@ from torch import Tensor
 from dp_patch import _torch
 from dp_patch._sharded import movement, native
 from dp_patch._sharded.dispatch import make_whole, run_unknown
+from dp_patch._sharded.operands import map_operands
 from dp_patch._sharded.partition import Partition
-from dp_patch._sharded.parts import Parts
+from dp_patch._sharded.parts import IN_GRAPH, USED, Parts
+from dp_patch._sharded.plans import Call
 from dp_patch._sharded.scope import Scope
 from dp_patch._sharded.table import HANDLERS
-from dp_patch._sharded.tensor import Sharded, from_parts, is_stand_in, parts_of, whole_of
+from dp_patch._sharded.tensor import Sharded, from_parts, has_stand_in, is_stand_in, parts_of, whole_of
+
+_Handler = Callable[..., Any]
 
 
-class _Ends(NamedTuple):
-    """The plain tensors whose gradients make up a spread tensor's: its parts, its whole, or both."""
+class _Ends:
+    """The plain tensors whose gradients make up that of a tensor, which may be spread.
 
-    parts: Sequence[Tensor]
-    whole: Sequence[Tensor]
+    Attributes:
+        tensors: the parts, and then the whole. Either may be left out.
+        parts: those of them that are parts.
+    """
 
-    @classmethod
-    def of(cls, parts: Parts) -> "_Ends":
-        whole = parts.whole
+    def __init__(self, tensor: Any) -> None:
+        self.parts: Sequence[Tensor] = ()
+        self.tensors: list[Tensor] = [tensor]
+        if not is_stand_in(tensor):
+            return
+        spread = tensor._parts
+        whole = spread.whole
         if whole is None:
-            return cls(parts.tensors, ())
-        if not (parts.is_in_graph and whole.requires_grad and parts.tensors[0].requires_grad):
-            return cls((), (whole,))
-        if whole.grad_fn is not parts.history:
-            return cls((), (whole,))
-        # A view was made anew from its base, so its later uses go past its parts.
-        return cls(parts.tensors, () if movement.is_join(parts.history) else (whole,))
-
-    @property
-    def tensors(self) -> list[Tensor]:
-        return [*self.parts, *self.whole]
+            self.parts = self.tensors = list(spread.tensors)
+            return
+        self.tensors = [whole]
+        was_used = spread.state is IN_GRAPH and whole.requires_grad and spread.tensors[0].requires_grad
+        if was_used and whole.grad_fn is spread.history:
+            self.parts = spread.tensors
+            # The whole passes its gradient on to the parts. But a view was made anew from its base, and goes past them.
+            self.tensors = [*self.parts] if movement.is_join(spread.history) else [*self.parts, whole]
 
 
 def _total(gradients: Sequence[Any], count: int, axis: int, partition: Partition) -> Tensor | None:
@@ -50,22 +62,20 @@ def _total(gradients: Sequence[Any], count: int, axis: int, partition: Partition
     return functools.reduce(torch.add, terms) if terms else None
 
 
-def _handles(*functions: Any) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
-    """Register a handler for these methods of tensors. A plain tensor gets torch's own."""
+def _handles(function: Any) -> Callable[[_Handler], _Handler]:
+    """Register a handler for this method of spread tensors. A plain tensor gets torch's own."""
 
-    def register(handler: Callable[..., Any]) -> Callable[..., Any]:
-        for function in functions:
-            HANDLERS[function] = functools.partial(_for_spread, function, handler)
+    def register(handler: _Handler) -> _Handler:
+        def handle(scope: Scope, tensor: Tensor, /, *args: Any, **kwargs: Any) -> Any:
+            if type(tensor) is Sharded:
+                return handler(scope, tensor, *args, **kwargs)
+            scope.note_watched(tensor)
+            return function(tensor, *(make_whole(value, function, scope) for value in args), **kwargs)
+
+        HANDLERS[function] = handle
         return handler
 
     return register
-
-
-def _for_spread(function: Any, handler: Any, scope: Scope, tensor: Tensor, /, *args: Any, **kwargs: Any) -> Any:
-    if type(tensor) is Sharded:
-        return handler(scope, tensor, *args, **kwargs)
-    scope.note_watched(tensor)
-    return function(tensor, *(make_whole(value, function, scope) for value in args), **kwargs)
 
 
 def _property(name: str) -> Any:
@@ -74,7 +84,7 @@ def _property(name: str) -> Any:
 
 @_handles(_property("is_leaf").__get__)
 def _is_leaf(scope: Scope, tensor: Sharded) -> bool:
-    return _Ends.of(tensor._parts).tensors[0].is_leaf
+    return _Ends(tensor).tensors[0].is_leaf
 
 
 @_handles(_property("grad_fn").__get__)
@@ -82,9 +92,10 @@ def _grad_fn(scope: Scope, tensor: Sharded) -> Any:
     """The node of the whole tensor. No part's will do: whoever asks may hook into it, for the whole gradient."""
     if _is_leaf(scope, tensor):
         return None
-    whole, parts = make_whole(tensor, "grad_fn", scope), tensor._parts
-    if not _Ends.of(parts).parts:
+    whole = make_whole(tensor, "grad_fn", scope)
+    if not _Ends(tensor).parts:
         return whole.grad_fn
+    parts = tensor._parts
     if parts.bypassed_node is None:
         with _torch.outside_inference_mode(grad=True):
             parts.bypassed_node = _Bypassed.apply(whole).grad_fn
@@ -111,12 +122,13 @@ def _refuse_node(*ignored: object) -> NoReturn:
 def _output_number(scope: Scope, tensor: Sharded) -> int:
     """The whole tensor's ``output_nr``. With the node, it makes the edge that ``get_gradient_edge`` returns."""
     whole = make_whole(tensor, "output_nr", scope)
-    return _refuse_node() if _Ends.of(tensor._parts).parts else whole.output_nr  # type: ignore[no-any-return]
+    return _refuse_node() if _Ends(tensor).parts else whole.output_nr  # type: ignore[no-any-return]
 
 
 def node_to_wait_for(wrapped: Callable[[Any], Any], tensor: Any, /) -> Any:
     """For ``register_multi_grad_hook``: a node that a backward runs if it reaches this tensor."""
-    return wrapped(_Ends.of(tensor._parts).tensors[0] if is_stand_in(tensor) and tensor._parts.is_in_graph else tensor)
+    is_in_graph = is_stand_in(tensor) and tensor._parts.state is IN_GRAPH
+    return wrapped(_Ends(tensor).tensors[0] if is_in_graph else tensor)
 
 
 @_handles(Tensor.requires_grad_)
@@ -128,12 +140,12 @@ def _requires_grad_(scope: Scope, tensor: Sharded, requires_grad: bool = True) -
 @_handles(_property("requires_grad").__set__)
 def _set_requires_grad(scope: Scope, tensor: Sharded, requires_grad: bool) -> None:
     """Set the flag on the tensor and its ends. It must return None: torch never releases what a setter returns."""
-    parts = tensor._parts
-    ends = _Ends.of(parts)
+    whole = tensor._parts.whole
+    ends = _Ends(tensor)
     for end in ends.tensors:
         end.requires_grad_(requires_grad)
-    if parts.whole is not None and not ends.whole and not requires_grad:
-        parts.whole.detach_()
+    if whole is not None and whole is not ends.tensors[-1] and not requires_grad:
+        whole.detach_()
     with _torch.natively():
         if _torch.native_attribute(tensor, "is_leaf") and not Tensor.is_inference(tensor):
             Tensor.requires_grad_(tensor, requires_grad)
@@ -144,9 +156,9 @@ def _set_data(scope: Scope, tensor: Tensor, values: Tensor) -> None:
 
     A graph that has saved the tensor sees the new values, so one that has saved its parts must too.
     """
-    run_unknown(_property("data").__set__, (tensor, values), {}, scope)
+    run_unknown(Call(_property("data").__set__, (tensor, values), {}, scope))
     parts = tensor._parts if type(tensor) is Sharded else None
-    if parts and parts.was_used and parts.tensors and values.shape == parts.shape:
+    if parts and parts.state >= USED and parts.tensors and values.shape == parts.shape:
         rows = movement.cut(whole_of(tensor).detach(), parts.axis, parts.partition)
         for part, new_rows in zip(parts.tensors, rows, strict=True):
             _torch.set_data(part, new_rows)
@@ -160,26 +172,26 @@ def _retain_grad(scope: Scope, tensor: Sharded) -> None:
     parts = tensor._parts
     if any(part.output_nr for part in parts.tensors):  # torch crashes when such a one is retained and then edited
         make_whole(tensor, Tensor.retain_grad, scope)
-    for end in {id(end): end for end in (*_Ends.of(parts).tensors, parts.whole) if end is not None}.values():
+    for end in *_Ends(tensor).tensors, parts.example:
         end.retain_grad()
-    parts.retains_grad = not _is_leaf(scope, tensor)
 
 
 @_handles(_property("retains_grad").__get__)
 def _retains_grad(scope: Scope, tensor: Sharded) -> bool:
-    return tensor._parts.retains_grad
+    return _Ends(tensor).tensors[0].retains_grad
 
 
 @_handles(_property("grad").__get__)
 def _get_grad(scope: Scope, tensor: Sharded) -> Tensor | None:
     """Read ``.grad``. That takes the gradient over from the ends, so there is one tensor for the user to edit."""
     parts = tensor._parts
-    ends = _Ends.of(parts)
-    if not (parts.retains_grad or ends.tensors[0].is_leaf):
-        return parts.grad if parts.grad is not None else ends.tensors[0].grad  # with torch's warning
+    ends = _Ends(tensor)
+    first = ends.tensors[0]
+    if not (first.retains_grad or first.is_leaf):
+        return parts.grad if parts.grad is not None else first.grad  # with torch's warning
     new = _total([end.grad for end in ends.tensors], len(ends.parts), parts.axis, parts.partition)
     if new is not None:
-        _keep_grad(parts, new if parts.grad is None else parts.grad + new)
+        _keep_grad(tensor, new if parts.grad is None else parts.grad + new)
     return parts.grad
 
 
@@ -187,30 +199,34 @@ def _get_grad(scope: Scope, tensor: Sharded) -> Tensor | None:
 def _set_grad(scope: Scope, tensor: Sharded, gradient: Tensor | None) -> None:
     if gradient is not None and (gradient.shape, gradient.dtype) != (tensor.shape, tensor.dtype):
         whole_of(tensor).grad = whole_of(gradient)  # for torch's error
-    _keep_grad(tensor._parts, gradient)
+    _keep_grad(tensor, gradient)
 
 
-def _keep_grad(parts: Parts, gradient: Tensor | None) -> None:
-    for end in _Ends.of(parts).tensors:
+def _keep_grad(tensor: Sharded, gradient: Tensor | None) -> None:
+    for end in _Ends(tensor).tensors:
         end.grad = None
-    parts.grad = gradient
+    tensor._parts.grad = gradient
 
 
 @_handles(Tensor.register_hook)
 def _register_hook(scope: Scope, tensor: Sharded, hook: Callable[[Tensor], Any]) -> Any:
     whole = make_whole(tensor, Tensor.register_hook, scope)
-    parts = tensor._parts
-    ends = _Ends.of(parts)
+    ends = _Ends(tensor)
     if not ends.parts:
         return whole.register_hook(hook)
     for part in ends.parts:
         _ = part.grad_fn  # which renews an edited view's node. If `register_hook` has to do that, torch crashes.
-    late = _LateHook(hook, len(ends.tensors), len(ends.parts), parts.axis, parts.partition)
+    late = _LateHook(hook, ends, tensor._parts)
     # The whole's own gradient comes to the parts too, unless it is a view.
-    on_whole = functools.partial(late.receive_whole, list(map(_torch.edge_of, ends.parts)), not ends.whole)
-    handles = [whole.register_hook(on_whole)]
-    handles += [end.register_hook(functools.partial(late.receive, i)) for i, end in enumerate(ends.tensors)]
-    return _Handles(handles)
+    from_whole = int(whole is not ends.tensors[-1])
+    handles = [
+        whole.register_hook(functools.partial(late.receive_whole, list(map(_torch.edge_of, ends.parts)), from_whole))
+    ]
+    for index, end in enumerate(ends.tensors):
+        handles.append(end.register_hook(functools.partial(late.receive, index)))
+    handle = _torch.joint_handle(handles)
+    handle.id = handles[0].id
+    return handle
 
 
 @_handles(Tensor.register_post_accumulate_grad_hook)
@@ -232,8 +248,11 @@ class _LateHook:
     the last piece has arrived. The others have moved on by then, and it can only look.
     """
 
-    def __init__(self, hook: Callable[[Tensor], Any], ends: int, parts: int, axis: int, partition: Partition) -> None:
-        self._hook, self._ends, self._layout = hook, ends, (parts, axis, partition)
+    def __init__(self, hook: Callable[[Tensor], Any], ends: _Ends, parts: Parts) -> None:
+        self._hook = hook
+        # The graph keeps this object, so it must hold none of the graph's tensors.
+        self._count = len(ends.tensors)
+        self._layout = len(ends.parts), parts.axis, parts.partition
         self._lock = threading.Lock()
         # By backward pass. Its callback keeps the entry alive, so that a pass that fails leaves nothing.
         self._arrived: weakref.WeakValueDictionary[int, _Arrivals] = weakref.WeakValueDictionary()
@@ -250,7 +269,7 @@ class _LateHook:
             return
         with self._lock:
             arrived[index] = gradient
-            is_last = len(arrived) == self._ends
+            is_last = len(arrived) == self._count
         if is_last:
             self._call(arrived)
 
@@ -263,7 +282,7 @@ class _LateHook:
         return arrived
 
     def _call(self, arrived: "_Arrivals") -> None:
-        gradient = whole_of(_total([arrived.pop(index, None) for index in range(self._ends)], *self._layout))
+        gradient = whole_of(_total([arrived.pop(index, None) for index in range(self._count)], *self._layout))
         if gradient is None:
             return
         before = gradient.clone()
@@ -282,24 +301,6 @@ class _Arrivals(dict[int, Tensor | None]):
     has_run = False
 
 
-class _Handles:
-    """The handles of one hook on several ends, which are removed together."""
-
-    def __init__(self, handles: Sequence[Any]) -> None:
-        self._handles = handles
-        self.id = handles[0].id
-
-    def remove(self) -> None:
-        for handle in self._handles:
-            handle.remove()
-
-    def __enter__(self) -> "_Handles":
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self.remove()
-
-
 def _as_list(value: Any, length: int = 0) -> list[Any]:
     if value is None:
         return [None] * length
@@ -312,7 +313,8 @@ def _starts(scope: Scope, outputs: Any, gradients: Any) -> tuple[list[Any], list
     gradients = _as_list(gradients, len(outputs))
     if len(outputs) != len(gradients):
         return list(map(whole_of, outputs)), list(map(whole_of, gradients))
-    starts, seeds = [], []
+    starts: list[Tensor] = []
+    seeds: list[Tensor] = []
     for output, gradient in zip(outputs, gradients, strict=True):
         parts = parts_of(output)
         if parts is None or getattr(gradient, "shape", None) != parts.shape or gradient.device != output.device:
@@ -333,18 +335,12 @@ def rows_like(tensor: Tensor, axis: int, partition: Partition) -> Sequence[Tenso
     return movement.repartitioned(parts.use(), axis, parts.partition, partition)
 
 
-def _ends_of(value: Any) -> _Ends:
-    if type(value) is not Sharded:
-        return _Ends((), (value,))
-    return _Ends.of(value._parts)
-
-
 def _backward(scope: Scope, tensors: Any, grad_tensors: Any = None, inputs: Any = None, **options: Any) -> None:
     if inputs is not None and not isinstance(inputs, dict):
         for tensor in _as_list(inputs):
             if type(tensor) is Sharded:
                 _retain_grad(scope, tensor)
-        inputs = [end for tensor in _as_list(inputs) for end in _ends_of(tensor).tensors]
+        inputs = [end for tensor in _as_list(inputs) for end in _Ends(tensor).tensors]
     try:
         torch.autograd.backward(*_starts(scope, tensors, grad_tensors), inputs=inputs, **options)
     finally:
@@ -356,26 +352,23 @@ def _backward_method(scope: Scope, tensor: Tensor, gradient: Any = None, **optio
 
 
 def _grad(scope: Scope, outputs: Any, inputs: Any, grad_outputs: Any = None, **options: Any) -> Any:
-    if options.get("is_grads_batched"):  # the gradients have an axis more, and run under vmap
-        outputs, grad_outputs = (
-            [make_whole(tensor, "grad", scope) for tensor in _as_list(group, len(_as_list(outputs)))]
-            for group in (outputs, grad_outputs)
-        )
+    is_batched = bool(options.get("is_grads_batched"))
+    if is_batched:  # the gradients have an axis more, and run under vmap
+        outputs, grad_outputs = map_operands(lambda tensor: make_whole(tensor, "grad", scope), (outputs, grad_outputs))
     starts, seeds = _starts(scope, outputs, grad_outputs)
-    if not any(type(tensor) is Sharded for tensor in _as_list(inputs)):
+    if not has_stand_in(_as_list(inputs)):
         return torch.autograd.grad(starts, inputs, seeds, **options)
-    ends = [_ends_of(tensor) for tensor in _as_list(inputs)]
-    lenient = {**options, "allow_unused": True, "materialize_grads": False}
-    found = iter(
-        torch.autograd.grad(starts, [end for input_ends in ends for end in input_ends.tensors], seeds, **lenient)
-    )
+    inputs = _as_list(inputs)
+    all_ends = list(map(_Ends, inputs))
+    # Some of a tensor's ends may go unused. Whether all do is checked below.
+    lenient = options | {"allow_unused": True, "materialize_grads": False}
+    found = iter(torch.autograd.grad(starts, [end for ends in all_ends for end in ends.tensors], seeds, **lenient))
     results: list[Tensor | None] = []
-    for tensor, input_ends in zip(_as_list(inputs), ends, strict=True):
-        gradients = [next(found) for _ in input_ends.tensors]
+    for tensor, ends in zip(inputs, all_ends, strict=True):
+        gradients = [next(found) for _ in ends.tensors]
         result: Tensor | None = gradients[0]
-        if input_ends.parts:
-            axis = tensor._parts.axis + bool(options.get("is_grads_batched"))
-            result = _total(gradients, len(input_ends.parts), axis, tensor._parts.partition)
+        if ends.parts:
+            result = _total(gradients, len(ends.parts), tensor._parts.axis + is_batched, tensor._parts.partition)
         if result is None and options.get("materialize_grads"):
             result = torch.zeros_like(tensor, requires_grad=bool(options.get("create_graph")))
         elif result is None and not options.get("allow_unused"):

@@ -1,4 +1,13 @@
-"""Moving rows between devices. Gradients flow back the same way, and nothing is saved for them."""
+"""Moving rows between devices. Gradients flow back the same way, and nothing is saved for them.
+
+Note [Hidden edits]
+An edit through ``.data`` goes past the version counter. So on one device a graph that has saved the tensor raises no
+error, and backward computes with the new values. Here the graph has saved copies, which have to get those values too.
+Three kinds of copy exist, and whoever has made them calls :func:`repeat_edit` when it is told of a write that has left
+the version as it was: ``weights`` for the model's weights, ``copies`` for other plain tensors, and ``parts`` for the
+parts of a tensor that has become whole. A gathered copy of a tensor that is still spread cannot follow, so there the
+edit is refused.
+"""
 
 from collections.abc import Sequence
 from typing import Any
@@ -27,7 +36,9 @@ def _cut_values(tensor: Tensor, axis: int, partition: Partition) -> tuple[Tensor
 class _Cut(_torch.OwnFunction):
     @staticmethod
     def forward(ctx: Any, tensor: Tensor, axis: int, partition: Partition) -> tuple[Tensor, ...]:
-        ctx.axis, ctx.device, ctx.partition = axis, tensor.device, partition
+        ctx.axis = axis
+        ctx.device = tensor.device
+        ctx.partition = partition
         ctx.streams = CurrentStreams(partition.devices)
         ctx.set_materialize_grads(False)
         return tuple(part.detach() for part in _cut_values(tensor, axis, partition))
@@ -36,7 +47,15 @@ class _Cut(_torch.OwnFunction):
     def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, None, None]:
         with ctx.streams.restored():
             parts = with_zeros_for_missing(gradients, ctx.axis, ctx.partition)
-            return torch.cat([part.to(ctx.device) for part in parts], ctx.axis) if parts else None, None, None
+            total = torch.cat([part.to(ctx.device) for part in parts], ctx.axis) if parts else None
+        return total, None, None
+
+
+def repeat_edit(edited: Tensor, copy: Tensor) -> None:
+    """Give a copy the values of the edited tensor, and leave its version alone. See Note [Hidden edits]."""
+    is_alias = copy.device == edited.device and _torch.storage_key(copy) == _torch.storage_key(edited)
+    if copy.shape == edited.shape and not is_alias:
+        copy.data.copy_(edited)
 
 
 def with_zeros_for_missing(parts: Sequence[Tensor | None], axis: int, partition: Partition) -> list[Tensor]:
@@ -71,16 +90,17 @@ def with_history_of(values: Tensor, parts: Sequence[Tensor], axis: int, partitio
 class _Join(_torch.OwnFunction):
     @staticmethod
     def forward(ctx: Any, values: list[Tensor], axis: int, partition: Partition, *parts: Tensor) -> Tensor:
-        ctx.axis, ctx.sizes, ctx.devices = axis, partition.sizes, partition.places
+        ctx.axis = axis
+        ctx.partition = partition
         ctx.set_materialize_grads(False)
         return values[0].detach()
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor | None) -> tuple[Tensor | None, ...]:
         if gradient is None:
-            return (None,) * (3 + len(ctx.sizes))
-        rows = gradient.to_dense().split_with_sizes(ctx.sizes, ctx.axis)
-        return None, None, None, *(part.to(device) for part, device in zip(rows, ctx.devices, strict=True))
+            return (None,) * len(ctx.needs_input_grad)
+        rows = gradient.to_dense().split_with_sizes(ctx.partition.sizes, ctx.axis)
+        return None, None, None, *map(Tensor.to, rows, ctx.partition.places)
 
 
 def is_join(node: Any) -> bool:

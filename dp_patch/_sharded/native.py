@@ -15,13 +15,14 @@ from torch import Tensor
 
 from dp_patch import _torch
 from dp_patch._sharded import subclasses
+from dp_patch._sharded.operands import map_operands
+from dp_patch._sharded.parts import IN_GRAPH
 from dp_patch._sharded.tensor import (
     all_spread,
     devices_in_use,
     has_stand_in,
     is_stand_in,
     live,
-    map_operands,
     uncovered,
     whole_for_tracer,
     whole_of,
@@ -49,16 +50,18 @@ _EDITS_OF_SHAPE = frozenset(
     getattr(Tensor, f"{name}_")
     for name in ("t", "transpose", "swapaxes", "swapdims", "squeeze", "unsqueeze", "as_strided", "detach")
 )
-_SWAPPED = (
-    "dp_patch: swap_tensors() cannot exchange a tensor whose rows lie on several devices. Swap "
-    "tensor.as_subclass(torch.Tensor).clone() instead."
-)
 
 # The stand-ins that a graph may lead to, by their ids.
 _guarded: "weakref.WeakValueDictionary[int, Tensor]" = weakref.WeakValueDictionary()
+# For each running backward, what counts the edges of its graph. A hook runs on a device's thread, where nothing tells
+# from which tensors its backward has started.
+_running: set[Callable[[], Mapping[tuple[Any, int], int]]] = set()
 
 
-def run(operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+def run_below_autograd(operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """For ``__torch_dispatch__``: run a kernel on the whole tensors."""
+    refusal = _NATIVE_CODE.format(operator)
+
     def plain(tensor: Tensor) -> Tensor:
         if not is_stand_in(tensor):
             return tensor
@@ -67,9 +70,9 @@ def run(operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
             if operator not in _torch.SHAPE_BLIND and _torch.native_attribute(tensor, "shape") != whole.shape:
                 _refuse(_RESHAPED.format(operator))
             if whole.requires_grad:
-                guard_gradients([tensor], _NATIVE_CODE.format(operator))
+                guard_gradients([tensor], refusal)
                 if torch.is_grad_enabled() and not _torch.native_attribute(tensor, "requires_grad"):
-                    _refuse(_NATIVE_CODE.format(operator))
+                    _refuse(refusal)
         return whole
 
     subclasses.refuse_native_code()
@@ -82,9 +85,10 @@ def check_edit_of_shape(function: Any, args: Sequence[Any]) -> None:
     """torch goes on collecting ``.grad`` in the old shape after these, and the parts' share of it would be left out."""
     if function in _EDITS_OF_SHAPE and args and is_stand_in(args[0]):
         parts = args[0]._parts
-        if not parts.is_in_graph or not parts.requires_grad or parts.was_edited:
+        if parts.state < IN_GRAPH or not parts.requires_grad or parts.was_edited:
             return
-        if parts.retains_grad or (parts.tensors[0].is_leaf and function is not Tensor.detach_):
+        first = parts.tensors[0]
+        if first.retains_grad or (first.is_leaf and function is not Tensor.detach_):
             _refuse(_COLLECTS_GRADIENT.format(function.__name__))
 
 
@@ -109,30 +113,17 @@ def check_backward(wrapped: Callable[..., Any], /, outputs: Any, seeds: Any, *ar
             reached = [leaf for leaf in _torch.leaves_behind(outputs) if id(leaf) in _guarded] if _guarded else []
             if has_stand_in(inputs) or any(_torch.depends_on([whole_of(leaf)], inputs) for leaf in reached):
                 _refuse(_NATIVE_CODE.format("an operator"))
-    backward = _Backward(outputs)
+    edges = functools.cache(functools.partial(_torch.edges_behind, outputs))  # only a late hook asks for them
     try:
-        _running.add(backward)
+        _running.add(edges)
         return wrapped(outputs, seeds, *args, **kwargs)
     finally:
-        _running.discard(backward)
-
-
-class _Backward:
-    def __init__(self, roots: Sequence[Any]) -> None:
-        self._roots = roots
-
-    @functools.cached_property
-    def edges(self) -> Mapping[tuple[Any, int], int]:
-        return _torch.edges_behind(self._roots)
-
-
-# A hook runs on a device's thread, where nothing tells from which tensors its backward has started.
-_running: set[_Backward] = set()
+        _running.discard(edges)
 
 
 def gradients_due_at(edge: tuple[Any, int]) -> float:
     """At most how many gradients the running backward brings to this input of a node. Infinite if we have missed it."""
-    return max((backward.edges[edge] for backward in _running.copy()), default=math.inf)
+    return max((edges()[edge] for edges in _running.copy()), default=math.inf)
 
 
 def _refuse(refusal: str, gradient: object = None) -> NoReturn:
@@ -157,12 +148,6 @@ def show_to_recorders(tensors: Sequence[Tensor]) -> None:
 def make_subclass(wrapped: Callable[..., Any], /, cls: type, data: Any, *args: Any, **kwargs: Any) -> Any:
     """``Tensor._make_subclass``, which can give no other class to what ``__torch_dispatch__`` returns."""
     return wrapped(cls, whole_of(data), *args, **kwargs)
-
-
-def swap_tensors(wrapped: Callable[..., None], /, *args: Any, **kwargs: Any) -> None:
-    if has_stand_in((*args, *kwargs.values())):
-        _refuse(_SWAPPED)
-    wrapped(*args, **kwargs)
 
 
 @functools.wraps(object.__setattr__)

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from dp_patch._common.values import identical, rebuild
 from dp_patch._sharded.geometry import Layout
 from dp_patch._sharded.parts import Parts
 from dp_patch._sharded.tensor import Cover, Sharded
@@ -50,6 +51,13 @@ class Operand:
     @classmethod
     def spread(cls, slot: int, layout: Layout) -> "Operand":
         return cls(slot, layout.shape, layout.dtype, layout.partition.device_0, layout)
+
+    @classmethod
+    def plain(cls, slot: int, tensor: Tensor, is_from_weights: bool) -> "Operand":
+        is_parameter = issubclass(type(tensor), nn.Parameter)
+        return cls(
+            slot, tensor.shape, tensor.dtype, tensor.device, None, is_parameter, is_from_weights, is_dense(tensor)
+        )
 
     @property
     def ndim(self) -> int:
@@ -111,8 +119,7 @@ def describe(arguments: Any, from_weights: Container[int]) -> tuple[Any, list[Op
         if type(tensor) is Sharded:
             operands.append(Operand.spread(slot, tensor._parts.layout))
         else:
-            traits = issubclass(type(tensor), nn.Parameter), id(tensor) in from_weights, is_dense(tensor)
-            operands.append(Operand(slot, tensor.shape, tensor.dtype, tensor.device, None, *traits))
+            operands.append(Operand.plain(slot, tensor, id(tensor) in from_weights))
         return operands[-1]
 
     return replace(arguments, Tensor, operand_for), operands
@@ -123,17 +130,23 @@ def is_dense(tensor: Tensor) -> bool:
     return tensor.layout is torch.strided and not tensor.is_quantized
 
 
-def replace(value: Any, kind: Kinds, function: Callable[[Any], Any]) -> Any:
-    """Apply ``function`` to the instances of ``kind`` among an operator's arguments, in the order of their key."""
+def replace(value: Any, kind: Kinds, function: Callable[[Any], Any], *, copies_all: bool = True) -> Any:
+    """Apply ``function`` to the instances of ``kind`` among an operator's arguments, in the order of their key.
+
+    Args:
+        copies_all: lists and tuples in which nothing changes are copied too. What is kept for later needs that, since
+            the program may edit its lists. What is passed on to unknown code must stay the object that it was.
+    """
     if isinstance(value, kind):
         return function(value)
     if isinstance(value, list | tuple) and type(value) is not torch.Size:
-        items = [replace(item, kind, function) for item in value]
-        return items if isinstance(value, list) else tuple(items)
-    if type(value) is slice:
+        items = [replace(item, kind, function, copies_all=copies_all) for item in value]
+        if copies_all or not identical(items, value):
+            return items if isinstance(value, list) else tuple(items)
+    elif type(value) is slice:
         return slice(*replace((value.start, value.stop, value.step), kind, function))
-    if type(value) is dict:
-        return {name: replace(item, kind, function) for name, item in value.items()}
+    elif type(value) is dict:
+        return {name: replace(item, kind, function, copies_all=copies_all) for name, item in value.items()}
     return value
 
 
@@ -141,3 +154,15 @@ def find(value: Any, kind: Kinds) -> list[Any]:
     found: list[Any] = []
     replace(value, kind, found.append)
     return found
+
+
+def map_operands(function: Callable[[Tensor], Any], value: Any) -> Any:
+    return replace(value, Tensor, function, copies_all=False)
+
+
+def with_originals(result: Any, originals: dict[int, Tensor]) -> Any:
+    """An operator's result, with the original in place of each tensor whose id is among these."""
+    if not originals:
+        return result
+    restored = map_operands(lambda tensor: originals.get(id(tensor), tensor), result)
+    return rebuild(result, restored) if restored is not result and isinstance(result, tuple) else restored

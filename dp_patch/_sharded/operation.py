@@ -18,12 +18,10 @@ from dp_patch._sharded.plans import (
     Draw,
     Finish,
     NoRule,
-    OnHost,
     OnParts,
     OwnParts,
     PerPart,
     Plan,
-    Rows,
     Sharing,
     row_by_row,
 )
@@ -67,6 +65,15 @@ class Rule:
     writes_if: str | None = None
 
 
+def _in_known_words(kwargs: dict[str, Any], rule: Rule) -> dict[str, Any]:
+    """The keywords without ``out=None``, and with torch's names in place of NumPy's."""
+    kwargs = {name: value for name, value in kwargs.items() if name != "out" or value is not None}
+    for name, synonym in ("axis", "dim"), ("keepdims", "keepdim"):
+        if name in kwargs and name not in rule.positions and synonym not in kwargs:
+            kwargs[synonym] = kwargs.pop(name)
+    return kwargs
+
+
 class Operation:
     """A rule reads the described arguments by name, and replaces them by what each part is to get.
 
@@ -91,13 +98,24 @@ class Operation:
         splitter: Splitter | None,
         newest: int | None,
     ) -> None:
-        self.function, self.rule, self.operands, self.splitter, self.newest = function, rule, operands, splitter, newest
-        self.args, self.kwargs = list(arguments[0]), dict(arguments[1])
-        self.draws, self.terms = False, 0
+        self.function = function
+        self.rule = rule
+        self.args = list(arguments[0])
+        self.kwargs = _in_known_words(arguments[1], rule)
+        self.operands = operands
+        self.splitter = splitter
+        self.newest = newest
+        self.draws = False
+        self.terms = 0
         self.partition: Partition | None = None
         self.filling: Sharing | None = None
         self.preparations: list[Plan] = []
         self.target: Operand | None = self.get(0) if rule.writes == (0,) and self.written() else None
+
+    @property
+    def is_known(self) -> bool:
+        """Whether the rule knows all the keywords. One that it does not, such as ``out``, might do anything."""
+        return self.kwargs.keys() <= self.rule.positions.keys()
 
     def get(self, key: Key, default: Any = None) -> Any:
         position = self.rule.positions.get(key, key)
@@ -123,11 +141,12 @@ class Operation:
 
     def with_arguments(self, **arguments: Any) -> "Operation":
         """A copy with some other arguments, for a plan that has to look at values before it knows them."""
-        twin = copy.copy(self)
-        twin.args, twin.kwargs = list(self.args), dict(self.kwargs)
+        other = copy.copy(self)
+        other.args = list(self.args)
+        other.kwargs = dict(self.kwargs)
         for name, value in arguments.items():
-            twin.set(name, value)
-        return twin
+            other.set(name, value)
+        return other
 
     def written(self) -> list[Any]:
         rule = self.rule
@@ -167,9 +186,8 @@ class Operation:
         Args:
             optional: the operator has little work, so a plain operand is split only along an axis of the batch.
         """
-        spread = [(operand, axes) for operand, axes in operands if axes and operand.layout and not self.draws]
-        spread = [pair for pair in spread if self.target in (None, pair[0])]
-        if spread:
+        spread = [pair for pair in operands if pair[1] and pair[0].layout and self.target in (None, pair[0])]
+        if spread and not self.draws:
             # Of two that are as large, the newer shows how the layers want the rows, and a residual moves only once.
             lead, axes = max(spread, key=lambda pair: (pair[0].shape.numel(), pair[0].slot == self.newest))
             assert lead.layout
@@ -188,7 +206,8 @@ class Operation:
         choice = self.splitter.choose([candidate for candidate, _ in options], optional, self.draws)
         if choice is None:
             raise NoRule
-        return Sharing(options[choice[0]][1], choice[1])  # type: ignore[arg-type]
+        index, partition = choice
+        return Sharing(options[index][1], partition)  # type: ignore[arg-type]
 
     def _balanced(self, partition: Partition) -> Partition:
         """The partition on which to run, given the leading operand's. Only a costly operator is worth moving rows."""
@@ -213,12 +232,12 @@ class Operation:
         layout = operand.layout
         if layout is not None and layout.axis == axis and layout.partition is partition:
             return OwnParts(operand.slot)
-        return Rows(operand.slot, axis, partition)
+        return Computed(lambda call: call.rows(call[operand], axis, partition))
 
     def copies(self, operand: Operand, partition: Partition) -> PerPart:
         """All of an operand for each part."""
         if operand.is_cpu and not (operand.ndim and operand.shape.numel()):  # a number, or a placeholder
-            return OnHost(operand.slot, len(partition.ranks))
+            return Computed(lambda call: [call[operand]] * len(partition.ranks), is_local=True)
         if operand.layout is None and operand.is_dense and operand.device == partition.device_0:
             return Copies(operand.slot, partition, self.rule.autocasts)
         return Computed(lambda call: call.copies(call[operand], partition, self.rule.autocasts))

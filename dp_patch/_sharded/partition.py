@@ -21,7 +21,8 @@ class Dealer:
     """The devices of a call, and the share of the rows that each is to get. Get one from :func:`dealer_for`."""
 
     def __init__(self, devices: Devices, shares: tuple[float, ...]) -> None:
-        self.devices, weights = devices, list(map(Fraction, shares or (1,) * len(devices)))
+        self.devices = devices
+        weights = list(map(Fraction, shares or (1,) * len(devices)))
         self.shares = [weight / sum(weights) for weight in weights]
 
     def deal(self, total: int, group: int = 1) -> "Partition":
@@ -47,33 +48,23 @@ class Partition:
         is_even: none has much more than its share, which a few samples on many devices cannot give.
     """
 
-    __slots__ = (
-        "_is_in_order",
-        "dealer",
-        "device_0",
-        "devices",
-        "group",
-        "is_balanced",
-        "is_even",
-        "longest",
-        "other_devices",
-        "places",
-        "ranks",
-        "reach",
-        "sizes",
-        "starts",
-        "total",
-    )
-
     def __init__(self, dealer: Dealer, ranks: tuple[int, ...], sizes: tuple[int, ...], group: int) -> None:
-        self.dealer, devices = dealer, dealer.devices
-        self.devices, self.ranks, self.sizes, self.group = devices, ranks, sizes, group
-        self.device_0, self.reach, self.longest = devices[0], max(ranks) + 1, sizes.index(max(sizes))
-        self.places = tuple(devices[rank] for rank in ranks)
+        self.dealer = dealer
+        self.devices = dealer.devices
+        self.device_0 = self.devices[0]
+        self.ranks = ranks
+        self.sizes = sizes
+        self.group = group
+        self.reach = max(ranks) + 1
+        self.longest = sizes.index(max(sizes))
+        self.places = tuple(self.devices[rank] for rank in ranks)
         self.other_devices = tuple(device for device in dict.fromkeys(self.places) if device != self.device_0)
         self._is_in_order = ranks == tuple(range(len(ranks)))
         *self.starts, self.total = accumulate(sizes, initial=0)
-        due = list(zip(self._loads(), (self.total * share for share in dealer.shares), strict=True))
+        self._loads = [0] * len(self.devices)  # the rows of each device
+        for rank, size in zip(ranks, sizes, strict=True):
+            self._loads[rank] += size
+        due = list(zip(self._loads, (self.total * share for share in dealer.shares), strict=True))
         self.is_balanced = all(load <= _TOLERATED_LOAD * math.ceil(rows / group) * group for load, rows in due)
         self.is_even = all(load <= _TOLERATED_LOAD * rows for load, rows in due)
 
@@ -81,16 +72,11 @@ class Partition:
     def is_one_sample(self) -> bool:
         return self.group == self.total
 
-    def _loads(self) -> list[int]:
-        loads = [0] * len(self.devices)
-        for rank, size in zip(self.ranks, self.sizes, strict=True):
-            loads[rank] += size
-        return loads
-
     def levelled(self) -> "Partition":
         """The rows dealt out anew. Spare ones go where there were most, or many small sets would load device 0."""
-        loads, counts = self._loads(), [math.floor(self.total * share) for share in self.dealer.shares]
-        for rank in sorted(range(len(counts)), key=lambda rank: counts[rank] - loads[rank])[: self.total - sum(counts)]:
+        counts = [math.floor(self.total * share) for share in self.dealer.shares]
+        by_surplus = sorted(range(len(counts)), key=lambda rank: counts[rank] - self._loads[rank])
+        for rank in by_surplus[: self.total - sum(counts)]:
             counts[rank] += 1
         ranks = tuple(rank for rank, count in enumerate(counts) if count)
         return self.dealer.partition(ranks, tuple(filter(None, counts)))
@@ -112,14 +98,13 @@ class Partition:
     def overlaps(self, start: int, length: int) -> Iterator[tuple[int, int, int]]:
         """Each part that has some of these rows: its index, where they start in it, and how many it has."""
         for index, (part_start, size) in enumerate(zip(self.starts, self.sizes, strict=True)):
-            first, end = max(start, part_start), min(start + length, part_start + size)
+            first = max(start, part_start)
+            end = min(start + length, part_start + size)
             if first < end:
                 yield index, first - part_start, end - first
 
 
 _interned = functools.lru_cache(maxsize=4096)(Partition)
-
-
 _dealers = functools.cache(Dealer)
 
 

@@ -13,7 +13,7 @@ from dp_patch._common.values import identical
 from dp_patch._sharded import geometry, movement
 from dp_patch._sharded.operands import Operand, find, is_dense, replace
 from dp_patch._sharded.partition import Partition
-from dp_patch._sharded.parts import Parts
+from dp_patch._sharded.parts import IN_GRAPH, USED, Parts
 from dp_patch._sharded.scope import Scope
 from dp_patch._sharded.tensor import parts_of, wrap
 from dp_patch._transport.faults import transfer
@@ -36,16 +36,30 @@ class Sharing(NamedTuple):
 
 
 class Call:
-    """The tensors of one call of an operator, for which ``call[operand]`` asks.
+    """One call of an operator. A plan gets its tensors by ``call[operand]``.
 
     Attributes:
+        tensors: those among the arguments, by their slots.
         has_started: something may have been edited, so it is too late to start again with whole tensors.
     """
 
-    __slots__ = ("function", "has_started", "scope", "tensors")
+    __slots__ = ("args", "function", "has_started", "kwargs", "scope", "tensors")
 
-    def __init__(self, function: Any, tensors: list[Any], scope: Scope) -> None:
-        self.function, self.tensors, self.scope, self.has_started = function, tensors, scope, False
+    def __init__(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any], scope: Scope) -> None:
+        self.function = function
+        self.args = args
+        self.kwargs = kwargs
+        self.scope = scope
+        self.tensors: list[Any] = []
+        self.has_started = False
+
+    @property
+    def arguments(self) -> tuple[Sequence[Any], dict[str, Any]]:
+        return self.args, self.kwargs
+
+    def operands(self) -> list[Tensor]:
+        """The tensors among the arguments, also of a call that has no plan, and so no slots."""
+        return find(self.arguments, Tensor)
 
     def __getitem__(self, described: Any) -> Any:
         if type(described) is Operand:
@@ -77,11 +91,11 @@ class Call:
         parts = parts_of(tensor)
         if parts is None:
             return tensor
-        self.scope.note_gather(self.function, parts.nbytes)
+        self.scope.log.add_gather(self.function, parts.nbytes)
         return parts.note_copies([parts.gather()])[0]
 
-    def make_whole(self, tensor: Tensor) -> None:
-        _sharded.dispatch.make_whole(tensor, self.function, self.scope)
+    def make_whole(self, tensor: Tensor) -> Any:
+        return _sharded.dispatch.make_whole(tensor, self.function, self.scope)
 
     def _plain(self, tensor: Tensor, partition: Partition) -> Tensor:
         if not is_dense(tensor):
@@ -150,20 +164,11 @@ class Listed(PerPart):
 
 
 @dataclass(slots=True)
-class OnHost(PerPart):
-    """A CPU tensor that serves as a number, which every device can read."""
-
-    slot: int
-    count: int
-    is_local = True
-
-    def values(self, call: Call) -> Sequence[Any]:
-        return [call.tensors[self.slot]] * self.count
-
-
-@dataclass(slots=True)
 class Computed(PerPart):
+    """Values that each call has to work out, or to send."""
+
     compute: Callable[[Call], Sequence[Any]]
+    is_local: bool = False
 
     def values(self, call: Call) -> Sequence[Any]:
         return self.compute(call)
@@ -181,18 +186,6 @@ class OwnParts(PerPart):
 
 
 @dataclass(slots=True)
-class Rows(PerPart):
-    """An operand's rows, which have to be sent."""
-
-    slot: int
-    axis: int
-    partition: Partition
-
-    def values(self, call: Call) -> Sequence[Any]:
-        return call.rows(call.tensors[self.slot], self.axis, self.partition)
-
-
-@dataclass(slots=True)
 class Copies(PerPart):
     """All of a plain operand that lies on device 0. ``is_cast`` if autocast would give the operator 16 bits of it."""
 
@@ -206,29 +199,21 @@ class Copies(PerPart):
         return self.partition.by_part(call.scope.copies(call.tensors[self.slot], self.partition, self.is_cast))
 
 
-@dataclass(slots=True)
-class _Zipped(PerPart):
-    """A list or tuple whose items differ from part to part."""
-
-    kind: type
-    columns: list[PerPart]
-
-    def values(self, call: Call) -> Sequence[Any]:
-        return list(map(self.kind, zip(*[column.values(call) for column in self.columns], strict=True)))
-
-    @property
-    def is_local(self) -> bool:
-        return all(column.is_local for column in self.columns)
-
-
 def _column(argument: Any, count: int) -> PerPart:
+    """What each of so many parts gets for this argument."""
     if isinstance(argument, PerPart):
         return argument
     if find(argument, Operand):  # the rule has not said what each part needs of it
         raise NoRule
-    if find(argument, PerPart):
-        return _Zipped(type(argument), [_column(item, count) for item in argument])
-    return Listed((argument,) * count)
+    if not find(argument, PerPart):
+        return Listed((argument,) * count)
+    columns = [_column(item, count) for item in argument]
+
+    def zipped(call: Call) -> list[Any]:
+        """For a list or tuple whose items differ from part to part."""
+        return list(map(type(argument), zip(*[column.values(call) for column in columns], strict=True)))
+
+    return Computed(zipped, all(column.is_local for column in columns))
 
 
 class OnParts:
@@ -238,20 +223,10 @@ class OnParts:
         args, kwargs: the same for all parts, except where they hold a :class:`PerPart`.
         draw: given if the function draws random numbers.
         target: the spread operand that it edits in place.
-    """
 
-    __slots__ = (
-        "_columns",
-        "_draw",
-        "_fetched",
-        "_finish",
-        "_function",
-        "_own",
-        "_partition",
-        "_target",
-        "moves_no_rows",
-        "row_axes",
-    )
+    Attributes:
+        moves_no_rows: it uses spread operands only where they lie, and so knows best what state they are then in.
+    """
 
     def __init__(
         self,
@@ -265,19 +240,28 @@ class OnParts:
         target: Operand | None = None,
     ) -> None:
         self._function, args = _without_keywords(function, args, kwargs)
-        columns = list(enumerate(_column(argument, len(partition.sizes)) for argument in args))
-        self._columns = [column.items if type(column) is Listed else () for _, column in columns]
-        self._own = [(place, column.slot) for place, column in columns if type(column) is OwnParts]
-        self._fetched = [(place, column.values) for place, column in columns if type(column) not in (Listed, OwnParts)]
-        self.moves_no_rows = all(type(column) in (Listed, OwnParts, Copies) for _, column in columns)
-        self.row_axes = row_axes_of(finish) if all(column.is_local for _, column in columns) else None
+        columns = [_column(argument, len(partition.sizes)) for argument in args]
+        # A column has each part's value of one argument. This runs for every operator, so they are sorted out here.
+        self._columns: list[Sequence[Any]] = [()] * len(columns)
+        self._own: list[tuple[int, int]] = []  # the places of spread operands, with their slots
+        self._fetched: list[tuple[int, Callable[[Call], Sequence[Any]]]] = []
+        for place, column in enumerate(columns):
+            if type(column) is Listed:
+                self._columns[place] = column.items
+            elif type(column) is OwnParts:
+                self._own.append((place, column.slot))
+            else:
+                self._fetched.append((place, column.values))
+        self.moves_no_rows = {Listed, OwnParts, Copies}.issuperset(map(type, columns))
+        self.row_axes = row_axes_of(finish) if all(column.is_local for column in columns) else None
         self._partition = partition
         self._finish = finish
         self._draw = draw
         self._target = target
 
     def __call__(self, call: Call) -> Any:
-        columns, tensors = self._columns.copy(), call.tensors
+        columns = self._columns.copy()
+        tensors = call.tensors
         for place, slot in self._own:
             columns[place] = tensors[slot]._parts.tensors
         for place, values in self._fetched:
@@ -294,8 +278,9 @@ class OnParts:
             parts = tensors[slot]._parts
             if first is parts.tensors[0] and self._target is None:  # as from a conversion to the dtype that it has
                 return tensors[slot]
-            if not parts.is_in_graph or parts.base:
-                parts.use(with_gradient=type(first) is not Tensor or first.requires_grad)
+            if parts.state is not IN_GRAPH or parts.base:
+                may_need_gradient = type(first) is not Tensor or first.requires_grad
+                parts.use(IN_GRAPH if may_need_gradient else USED)
         return self._finish(results, call)
 
 
@@ -307,10 +292,11 @@ def _without_keywords(function: Any, args: Sequence[Any], kwargs: Mapping[str, A
     if not varying:
         return function, args
     count = len(args)
-    return lambda *row: function(*row[:count], **dict(zip(varying, row[count:], strict=False))), (
-        *args,
-        *varying.values(),
-    )
+
+    def with_keywords(*row: Any) -> Any:
+        return function(*row[:count], **dict(zip(varying, row[count:], strict=True)))
+
+    return with_keywords, (*args, *varying.values())
 
 
 def _begin_edit(call: Call, edited: Parts, columns: Sequence[Sequence[Any]]) -> None:
@@ -319,18 +305,20 @@ def _begin_edit(call: Call, edited: Parts, columns: Sequence[Sequence[Any]]) -> 
     if is_recorded and any(getattr(column[0], "requires_grad", False) for column in columns):
         raise NoRule
     # Where a product has saved a reshaped copy of the whole, it has saved a part with one row itself.
-    if 1 in edited.partition.sizes and edited.root.is_in_graph:
-        raise NoRule
+    if 1 in edited.partition.sizes:
+        while edited.base:
+            edited = edited.base
+        if edited.state is IN_GRAPH:
+            raise NoRule
     call.has_started = True
 
 
 class Assemble:
     """The usual :data:`Finish`: a spread tensor of the parts' results, or a tuple of such."""
 
-    __slots__ = ("_axis", "_last", "_partition")
-
     def __init__(self, axis: int, partition: Partition) -> None:
-        self._axis, self._partition = axis, partition
+        self._axis = axis
+        self._partition = partition
         self._last: tuple[Any, Any] = None, None  # how the parts looked when they last needed no copy, and their layout
 
     @property
@@ -338,14 +326,17 @@ class Assemble:
         return None if self._axis == SUMMED else (self._axis,)
 
     def __call__(self, results: Sequence[Any], call: Call) -> Any:
-        first, axis, partition = results[0], self._axis, self._partition
+        first = results[0]
+        axis = self._axis
+        partition = self._partition
         if isinstance(first, tuple):
             return type(first)([self(column, call) for column in zip(*results, strict=True)])
         if first is None:
             return None
         if axis == SUMMED:
             return movement.stacked(results, partition.device_0).sum(0, dtype=first.dtype)
-        looks, (known_looks, layout) = (first.shape, first.dtype, *map(Tensor.stride, results)), self._last
+        looks = first.shape, first.dtype, *map(Tensor.stride, results)
+        known_looks, layout = self._last
         if looks == known_looks:
             return wrap(Parts(results, layout))
         if first.shape[axis] != partition.sizes[0]:

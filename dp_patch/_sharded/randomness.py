@@ -12,6 +12,10 @@ device's. Afterwards the generator is as it was, so threads that share a device 
 A rowwise function gets the same for each of torch's operators in it. But it may also draw in a kernel that we do not
 see. If its first part has, the other parts' numbers stay in their generators for all of their run, with no lock held.
 Whoever draws under the lock meanwhile puts their own in first.
+
+A repeated pass must draw the same, though its tensors may lie otherwise: a hook makes one whole, and only in grad mode.
+So shapes alone decide how a draw is shared out (``Splitter.may_draw_along``), a draw after the call is made on device
+0, and the pass keeps its number of devices: see Note [Repeated passes keep their devices].
 """
 
 import contextlib

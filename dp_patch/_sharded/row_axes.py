@@ -7,7 +7,6 @@ import torch
 from torch import Tensor
 
 from dp_patch._sharded import geometry
-from dp_patch._sharded.dispatch import in_known_words
 from dp_patch._sharded.operands import Operand, is_dense, replace
 from dp_patch._sharded.operation import Operation
 from dp_patch._sharded.partition import Dealer
@@ -34,11 +33,9 @@ class Rows:
 
         try:
             rule = RULES[function]
-            args, kwargs = replace((args, kwargs), Tensor, describe)
-            kwargs = in_known_words(kwargs, rule)
-            if not kwargs.keys() <= rule.positions.keys():
+            operation = Operation(function, rule, replace((args, kwargs), Tensor, describe), operands, None, None)
+            if not operation.is_known:
                 return None
-            operation = Operation(function, rule, (args, kwargs), operands, None, None)
             plan = rule.apply(operation)
         except Exception:  # there is no rule, it does not apply, or torch is about to refuse the arguments too
             return None

@@ -24,8 +24,12 @@ class Splitter:
     """
 
     def __init__(self, dealer: Dealer, dim: int, lengths: Sequence[int], second_lengths: Sequence[int]) -> None:
-        self.dealer, self.devices, self.dim, self.has_lengths = dealer, dealer.devices, dim, bool(lengths)
-        self.lengths, self.second_lengths = [length for length in lengths if length > 1], second_lengths
+        self.dealer = dealer
+        self.devices = dealer.devices
+        self.dim = dim
+        self.has_lengths = bool(lengths)
+        self.lengths = [length for length in lengths if length > 1]
+        self.second_lengths = second_lengths
 
     def choose(self, candidates: Sequence[Candidate], optional: bool, draws: bool) -> tuple[int, Partition] | None:
         """The index of the candidate to split, and its partition. None if none is worth splitting."""
@@ -38,14 +42,12 @@ class Splitter:
         if length < 2 or not operand.shape.numel() or (optional and self.has_lengths and not self.batch_in(length)):
             return None
         partition = self.partition_for(length)
+        # A few time steps divide badly. If they are the batch after all, the first operator that cares moves the rows.
         may_be_time = axis == 0 and (operand, 1) in candidates and operand.shape[1] in self.second_lengths
-        # If the first axis is the batch's after all, the first operator that needs it so will move the rows.
-        if (
-            may_be_time
-            and not (optional or draws or partition.is_even)
-            and self.partition_for(operand.shape[1]).is_even
-        ):
-            return candidates.index((operand, 1)), self.partition_for(operand.shape[1])
+        if may_be_time and not (optional or draws or partition.is_even):
+            along_second = self.partition_for(operand.shape[1])
+            if along_second.is_even:
+                return candidates.index((operand, 1)), along_second
         return best, partition
 
     def may_draw_along(self, operand: Operand, axis: int) -> bool:

@@ -5,7 +5,7 @@ then gives the result its class, the result becomes a :class:`Cover` that derive
 """
 
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor, nn
@@ -13,6 +13,8 @@ from torch.overrides import TorchFunctionMode
 
 from dp_patch import _sharded, _torch
 from dp_patch._common.values import subclass_made_for
+from dp_patch._sharded.operands import map_operands, with_originals
+from dp_patch._sharded.plans import Call
 from dp_patch._sharded.scope import Scope
 from dp_patch._sharded.table import HANDLERS, RULES
 from dp_patch._sharded.tensor import (
@@ -23,137 +25,142 @@ from dp_patch._sharded.tensor import (
     blank_cover,
     has_stand_in,
     is_stand_in,
-    map_operands,
-    operands_in,
     parts_of,
     put_over,
     uncovered,
     whole_of,
-    with_originals,
 )
 
 
-class _Opaque(Exception):
-    """A subclass needs a real tensor."""
+class _NeedsRealTensors(Exception):
+    """A subclass has handed a stand-in to native code."""
 
 
-def run(function: Any, types: Any, args: Sequence[Any], kwargs: dict[str, Any], scope: Scope) -> Any:
+def run_for_subclasses(call: Call, types: Any) -> Any:
     """Run an operator whose operands include a :class:`Cover`, or a tensor with its own ``__torch_function__``."""
-    shown = dict.fromkeys(
-        getattr(kind, "_shown_class", Tensor) if issubclass(kind, StandIn) else kind for kind in types
-    )
-    classes = [kind for kind in shown if kind is not Tensor and _torch.overrides_torch_function(kind)]
-    rule = RULES.get(function)
-    if not classes or function in HANDLERS or (rule and rule.is_query):
-        return _run_stripped(_dispatch, uncovered, function, (args, kwargs), scope)
-    operands = operands_in((args, kwargs))
+    scope = call.scope
+    classes = [kind for kind in dict.fromkeys(map(_shown_by, types)) if _sees_operators(kind)]
+    rule = RULES.get(call.function)
+    if not classes or call.function in HANDLERS or (rule and rule.is_query):
+        return _run_stripped(call, uncovered)
+    operands = call.operands()
     may_be_shared = has_stand_in(operands) or (rule and scope.splitter and (rule.is_costly or rule.is_random))
     is_in_weights = any(type(tensor) in classes and scope.is_weight(tensor) for tensor in operands)
-    if may_be_shared and not is_in_weights and all(_cover_for(kind) and kind not in scope.opaque for kind in classes):
+    if may_be_shared and not is_in_weights and all(map(_cover_for, classes)) and scope.opaque.isdisjoint(classes):
         generator = scope.splitter and _torch.generator_of(scope.splitter.devices[0])
         state = generator and generator.get_state()
         try:
-            return _ask(classes, function, args, kwargs, scope)
-        except _Opaque:
-            _note_opaque(classes, operands, scope)
+            return _ask(classes, call)
+        except _NeedsRealTensors:  # start again, with the same draws
+            _note_opaque(classes, call)
             if generator:
                 generator.set_state(state)  # type: ignore[arg-type]
-    return _sharded.dispatch.run_unknown(function, args, kwargs, scope)
+    return _sharded.dispatch.run_unknown(call)
 
 
-def _ask(classes: list[Any], function: Any, args: Sequence[Any], kwargs: dict[str, Any], scope: Scope) -> Any:
+def _ask(classes: list[Any], call: Call) -> Any:
     """Offer the operator to each class in turn, as torch does."""
-    with _Beneath(scope) as mode:
-        answers = (kind.__torch_function__(function, tuple(classes), args, kwargs) for kind in classes)
-        result = next((answer for answer in answers if answer is not NotImplemented), NotImplemented)
+    with _InsideSubclass(call.scope) as mode:
+        for kind in classes:
+            result = kind.__torch_function__(call.function, tuple(classes), *call.arguments)
+            if result is not NotImplemented:
+                break
     if not mode.has_run and result is not NotImplemented:
-        operands = operands_in((args, kwargs))
-        _note_opaque(classes, operands, scope)
-        scope.note_unknown([tensor for tensor in operands if not is_stand_in(tensor)])
+        _note_opaque(classes, call)
+        call.scope.note_write([tensor for tensor in call.operands() if not is_stand_in(tensor)], by_unknown_code=True)
     return result
 
 
-def _note_opaque(classes: list[Any], operands: Sequence[Tensor], scope: Scope) -> None:
+def _note_opaque(classes: list[Any], call: Call) -> None:
     """These have run an operator out of our sight. A class that has a spread instance does not do so with all."""
-    spread = {getattr(type(tensor), "_shown_class", None) for tensor in operands}
-    scope.note_opaque(set(classes) - spread)
+    if call.scope.splitter:  # which only an exact call remembers
+        spread = [_shown_by(type(tensor)) for tensor in call.operands() if is_stand_in(tensor)]
+        call.scope.opaque |= set(classes).difference(spread)
 
 
-class _Beneath(TorchFunctionMode):
+class _InsideSubclass(TorchFunctionMode):
     """Gets the operators that a subclass's ``__torch_function__`` calls."""
 
     def __init__(self, scope: Scope) -> None:
-        super().__init__()
-        self._scope, self.has_run, self.may_have_written = scope, False, False
+        self._scope = scope
+        self.has_run = False
+        self.may_have_written = False
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        rule, kwargs = RULES.get(func), kwargs or {}
+        call = Call(func, args, kwargs or {}, self._scope)
+        rule = RULES.get(func)
         computes = rule is not None and not rule.is_query
         self.has_run |= rule is None or computes
         self.may_have_written |= rule is None or bool(rule.writes)
         if _torch.subclasses_are_asked():
-            return _sharded.dispatch.run(func, types, args, kwargs, self._scope)
+            return _sharded.dispatch.run(func, types, args, call.kwargs, self._scope)
+        # From here on the subclass has turned `__torch_function__` off, to have the operator itself run.
         if rule is None and func not in HANDLERS:
-            return _run_stripped(_sharded.dispatch.run_unknown, uncovered, func, (args, kwargs), self._scope)
-        if not (computes or has_stand_in(operands_in((args, kwargs)))):
-            return func(*args, **kwargs)
-        return _run_stripped(_dispatch, without_class if computes else uncovered, func, (args, kwargs), self._scope)
+            return _run_stripped(call, uncovered, is_known=False)
+        if computes:
+            return _run_stripped(call, without_class)
+        return _run_stripped(call, uncovered) if has_stand_in(call.operands()) else func(*args, **call.kwargs)
 
 
-def _run_stripped(
-    run: Callable[..., Any], strip: Callable[[Tensor], Tensor], function: Any, arguments: Any, scope: Scope
-) -> Any:
+def _run_stripped(call: Call, strip: Callable[[Tensor], Tensor], *, is_known: bool = True) -> Any:
     """Run an operator on stripped operands. If it returns one of those, the caller gets what it gave."""
-    given = {id(tensor): tensor for tensor in operands_in(arguments)}
-    stripped = {key: strip(tensor) for key, tensor in given.items()}
-    result = run(function, *map_operands(lambda tensor: stripped[id(tensor)], arguments), scope)
-    return with_originals(result, {id(stripped[key]): tensor for key, tensor in given.items()})
+    given = call.operands()
+    stripped = {id(tensor): strip(tensor) for tensor in given}
+    args, kwargs = map_operands(lambda tensor: stripped[id(tensor)], call.arguments)
+    if is_known:
+        with _torch.asking_subclasses():  # plans call operators on spread tensors
+            result = call.dispatch(call.function, *args, **kwargs)
+    else:
+        result = _sharded.dispatch.run_unknown(Call(call.function, args, kwargs, call.scope))
+    return with_originals(result, {id(stripped[id(tensor)]): tensor for tensor in given})
 
 
-def _dispatch(function: Any, args: Any, kwargs: Any, scope: Scope) -> Any:
-    with _torch.asking_subclasses():  # plans call operators on spread tensors
-        return _sharded.dispatch.run(function, (), args, kwargs, scope)
+def _shown_by(kind: type) -> Any:
+    """The class that an instance of this one has to the program."""
+    return getattr(kind, "_shown_class", Tensor) if issubclass(kind, StandIn) else kind
 
 
-def class_of(tensor: Tensor) -> Any:
+def _sees_operators(kind: type) -> bool:
+    return kind is not Tensor and _torch.overrides_torch_function(kind)
+
+
+def _class_of(tensor: Tensor) -> Any:
     """The subclass that it is or passes for, if a spread tensor can pass for that too. Otherwise None."""
-    kind = getattr(type(tensor), "_shown_class", type(tensor))
-    return kind if kind is not Tensor and _torch.overrides_torch_function(kind) and _cover_for(kind) else None
+    kind = _shown_by(type(tensor))
+    return kind if _sees_operators(kind) and _cover_for(kind) else None
 
 
 def without_class(tensor: Tensor) -> Tensor:
     """The same tensor, as rules and plans can take it."""
-    return tensor.as_subclass(Tensor) if class_of(tensor) and not is_stand_in(tensor) else uncovered(tensor)  # type: ignore[no-any-return]
+    return tensor.as_subclass(Tensor) if _class_of(tensor) and not is_stand_in(tensor) else uncovered(tensor)  # type: ignore[no-any-return]
 
 
-def dressed_like(model: Tensor, tensor: Tensor) -> Tensor:
+def with_class_of(model: Tensor, tensor: Tensor) -> Tensor:
     """A plain or spread tensor, with the class and the attributes of ``model`` if that is of a subclass."""
-    if (kind := class_of(model)) is None:
+    if (kind := _class_of(model)) is None:
         return tensor
-    dressed = _covered(tensor, kind) if parts_of(tensor) else whole_of(tensor).as_subclass(kind)
-    vars(dressed).update(vars(model))
-    return dressed  # type: ignore[no-any-return]
+    result = _covered(tensor, kind) if parts_of(tensor) else whole_of(tensor).as_subclass(kind)
+    vars(result).update(vars(model))
+    return result  # type: ignore[no-any-return]
 
 
 def _covered(tensor: Any, kind: type) -> Any:
-    put_over(cover := blank_cover(_cover_for(kind), tensor), tensor)
+    cover = blank_cover(_cover_for(kind), tensor)
+    put_over(cover, tensor)
     return cover
-
-
-def _mode() -> _Beneath | None:
-    return next((mode for mode in _torch.function_modes() if type(mode) is _Beneath), None)
 
 
 def refuse_native_code() -> None:
     """If a subclass has led a stand-in here, start its operator again with whole tensors, unless it is too late."""
-    if (mode := _mode()) and not mode.may_have_written:
-        raise _Opaque
+    mode = _torch.function_mode_of(_InsideSubclass)
+    if mode and not mode.may_have_written:
+        raise _NeedsRealTensors
 
 
 def converted(tensor: StandIn, kind: Any) -> Any:
     """``tensor.as_subclass(kind)``. It stays spread only for a subclass's ``__torch_function__``."""
     beneath = uncovered(tensor)
-    if parts_of(beneath) and _mode():
+    if parts_of(beneath) and _torch.function_mode_of(_InsideSubclass):
         if kind is Tensor:
             return beneath
         if _cover_for(kind):

@@ -1,10 +1,13 @@
-"""The tensors that the model sees. They have the whole batch's shape, and no memory of their own."""
+"""The tensors that the model sees. They have the whole batch's shape, and no memory of their own.
+
+See Note [The life of a spread tensor] in ``parts`` for what is behind them.
+"""
 
 import copy
 import functools
 import inspect
 import weakref
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, TypeGuard
 
 import torch
@@ -62,7 +65,7 @@ class StandIn(Tensor, metaclass=PassesForShownClass):
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        return _sharded.native.run(func, args, kwargs or {})
+        return _sharded.native.run_below_autograd(func, args, kwargs or {})
 
     @staticmethod
     def _leave_devices() -> None:
@@ -108,7 +111,9 @@ class StandIn(Tensor, metaclass=PassesForShownClass):
         shape = self.shape
         if dim is None:
             return shape
-        return shape[dim] if type(dim) is int and -len(shape) <= dim < len(shape) else meta_like(self).size(dim)
+        if type(dim) is int and -len(shape) <= dim < len(shape):
+            return shape[dim]
+        return torch.empty(shape, device="meta").size(dim)  # for torch's own error
 
     def dim(self) -> int:
         return self.ndim
@@ -154,14 +159,18 @@ class Sharded(StandIn):
         if name != "_parts":
             return object.__getattribute__(self, name)
         whole = _torch.plain_alias_of(self)
-        parts = self._parts = Parts((), geometry.Layout(whole.shape, whole.stride(), whole.dtype, 0, _NOWHERE))
-        parts.whole, parts.history, parts.version = whole, whole.grad_fn, _torch.version(whole)
+        self._parts = Parts((), geometry.Layout(whole.shape, whole.stride(), whole.dtype, 0, _NOWHERE))
+        self._parts.set_whole(whole)
         note_live(self)
-        return parts
+        return self._parts
 
 
 class Cover(StandIn):
-    """A stand-in that has to be of another class. It keeps a :class:`Sharded`, which takes its place in operators."""
+    """A stand-in that has to be of another class. It keeps a :class:`Sharded`, which takes its place in operators.
+
+    There are two kinds: an instance of the batch's own subclass (``subclasses``), and an object that the program got
+    as a plain buffer, and that has been spread since (``filling``).
+    """
 
     _sharded_beneath: Sharded
 
@@ -175,8 +184,8 @@ _BENEATH = "_sharded_beneath"
 
 def blank_cover(kind: type, tensor: Sharded) -> Any:
     """An instance of a class of covers that looks like this spread tensor to native code."""
-    layout, like = tensor._parts.layout, tensor._parts.tensors[0]
-    return _torch.tensor_without_memory(kind, layout.shape, layout.strides, like, NO_MEMORY)
+    parts = tensor._parts
+    return _torch.tensor_without_memory(kind, parts.shape, parts.layout.strides, parts.tensors[0], NO_MEMORY)
 
 
 def put_over(cover: Cover, tensor: Sharded) -> None:
@@ -192,7 +201,8 @@ def uncovered(value: Any) -> Any:
         return object.__getattribute__(value, _BENEATH)
     except AttributeError:  # torch has made it from a plain tensor
         with _torch.natively(), _torch.keeping_history():
-            put_over(value, tensor := _torch.plain_alias_of(value).as_subclass(Sharded))
+            tensor = _torch.plain_alias_of(value).as_subclass(Sharded)
+            put_over(value, tensor)
         return tensor
 
 
@@ -238,7 +248,8 @@ def wrap(parts: Parts) -> Sharded:
     layout = parts.layout
     tensor: Sharded = _torch.tensor_without_memory(Sharded, layout.shape, layout.strides, parts.tensors[0], NO_MEMORY)
     _set_parts(tensor, parts)
-    note_live(tensor)
+    key = id(tensor)
+    live[key] = weakref.ref(tensor, functools.partial(live.pop, key))  # `note_live`, without its frame
     return tensor
 
 
@@ -292,39 +303,4 @@ def plain_tensors_of(value: Any) -> Sequence[Any]:
 
 def example_of(tensor: Sharded) -> Tensor:
     """A plain tensor of the same dtype, layout and kind of device."""
-    parts = tensor._parts
-    return parts.tensors[0] if parts.whole is None else parts.whole
-
-
-def meta_like(tensor: StandIn) -> Tensor:
-    """A plain tensor of the same shape, strides and dtype, perhaps without memory."""
-    parts = tensor._parts
-    return parts.layout.meta_tensor() if parts.whole is None else parts.whole
-
-
-def map_operands(function: Callable[[Tensor], Any], value: Any) -> Any:
-    """Apply ``function`` to the tensors among an operator's arguments. Containers without a change are kept."""
-    if isinstance(value, Tensor):
-        return function(value)
-    if isinstance(value, list | tuple):
-        items = [map_operands(function, item) for item in value]
-        if any(new is not old for new, old in zip(items, value, strict=True)):
-            return items if isinstance(value, list) else tuple(items)
-    elif type(value) is dict:
-        return {name: map_operands(function, item) for name, item in value.items()}
-    return value
-
-
-def operands_in(value: Any) -> list[Tensor]:
-    if isinstance(value, Tensor):
-        return [value]
-    items = value if isinstance(value, list | tuple) else value.values() if type(value) is dict else ()
-    return [tensor for item in items for tensor in operands_in(item)]
-
-
-def with_originals(result: Any, originals: dict[int, Tensor]) -> Any:
-    """An operator's result, with the original in place of each tensor whose id is among these."""
-    if not originals or (isinstance(result, tuple) and originals.keys().isdisjoint(map(id, operands_in(result)))):
-        return result
-    restored = map_operands(lambda tensor: originals.get(id(tensor), tensor), result)
-    return type(result)(restored) if isinstance(result, tuple) else restored
+    return tensor._parts.example

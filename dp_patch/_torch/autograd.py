@@ -271,6 +271,10 @@ gradient_hooks_of = operator.attrgetter("_backward_hooks")
 accumulation_hooks_of = operator.attrgetter("_post_accumulate_grad_hooks")
 
 
+# One handle for several hooks, which are removed together.
+joint_handle: Callable[[Sequence[Any]], Any] = torch.autograd.graph._MultiHandle  # type: ignore[assignment]
+
+
 def has_gradient_hooks(parameter: Tensor) -> bool:
     return bool(parameter._backward_hooks or parameter._post_accumulate_grad_hooks)
 

@@ -158,10 +158,11 @@ SCRIPT_BUILDERS = (
 _QUERIES = frozenset({"aten::size", "aten::dim", "aten::len", "aten::numel", "prim::device", "prim::dtype"})
 
 
-def only_measured_by(script: Any) -> list[bool]:
-    """For each parameter of a TorchScript function, whether it does no more than ask for its shape, dtype or device."""
+def only_measured_by(script: Any) -> set[int]:
+    """The places of the parameters of which a TorchScript function only asks the shape, the dtype or the device."""
     graph = script.inlined_graph  # a copy, which its values do not keep alive
-    return [all(use.user.kind() in _QUERIES for use in value.uses()) for value in graph.inputs()]
+    inputs = enumerate(graph.inputs())
+    return {place for place, value in inputs if all(use.user.kind() in _QUERIES for use in value.uses())}
 
 
 def is_tracing() -> bool:

@@ -3,13 +3,14 @@
 import contextlib
 import functools
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
 from torch.utils import _device, _python_dispatch
 
 _C: Any = torch._C
+_Mode = TypeVar("_Mode")
 natively: Callable[[], contextlib.AbstractContextManager[Any]] = _C.DisableTorchFunction
 asking_subclasses: Callable[[], contextlib.AbstractContextManager[Any]] = _C._EnableTorchFunction
 # For kernels on tensors of our own. It spares them autograd's bookkeeping, which grad mode alone does not.
@@ -80,8 +81,26 @@ def function_modes() -> list[Any]:
     return list(map(_C._get_function_stack_at, range(_C._len_torch_function_stack())))
 
 
-def push_function_mode(mode: object) -> None:
-    _C._push_on_torch_function_stack(mode)
+def function_mode_of(kind: type[_Mode]) -> _Mode | None:
+    """The innermost of them that has this class."""
+    for mode in reversed(function_modes()):
+        if type(mode) is kind:
+            return mode
+    return None
+
+
+push_function_mode: Callable[[object], None] = _C._push_on_torch_function_stack
+
+
+@contextlib.contextmanager
+def without_function_mode(mode: object) -> Iterator[None]:
+    """For a block that it must not see. None stands for no mode."""
+    try:
+        remove_function_mode(mode)
+        yield
+    finally:
+        if mode is not None:
+            push_function_mode(mode)
 
 
 def remove_function_mode(mode: object) -> None:
