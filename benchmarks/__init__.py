@@ -1,1 +1,1 @@
-"""What dp_patch costs beside stock DataParallel. Run it with `make bench`."""
+"""What dp_patch costs beside stock DataParallel. README.md lists the commands."""

@@ -23,15 +23,10 @@ class Row:
     name: str
     unit: str
     values: dict[str, float]  # by contender, among them "stock" and "dp_patch"
-    limit: float | None = None  # on the ratio
 
     @property
     def ratio(self) -> float:
         return self.values["dp_patch"] / self.values["stock"]
-
-    @property
-    def holds(self) -> bool:
-        return self.limit is None or self.ratio <= self.limit
 
 
 @dataclass(frozen=True)
@@ -42,11 +37,10 @@ class Results:
 
     def markdown(self) -> str:
         header = ["Figure", *self.rows[0].values, "dp_patch / stock"]
-        header += ["At most", "Holds"] if self.rows[0].limit is not None else []
         lines = []
         for row in self.rows:
-            cells = [row.name, *(f"{_number(value)} {row.unit}" for value in row.values.values()), f"{row.ratio:.3f}"]
-            lines.append(cells + ([] if row.limit is None else [f"{row.limit:.2f}", "yes" if row.holds else "**no**"]))
+            values = [f"{_number(value)} {row.unit}" for value in row.values.values()]
+            lines.append([row.name, *values, f"{row.ratio:.3f}"])
         return f"{self.title}. {self.method} {versions()}\n\n{markdown_table(header, lines)}"
 
     def plot(self, path: Path) -> None:
@@ -61,13 +55,9 @@ class Results:
             centres = [line + (index - (len(contenders) - 1) / 2) * height for line in range(len(self.rows))]
             ratios = [row.values[name] / row.values["stock"] for row in self.rows]
             axes.barh(centres, ratios, height, color=_COLORS[name], label=name)
-            for row, ratio, centre in zip(self.rows, ratios, centres, strict=True):
-                # Past a mark that it would cover.
-                end = max([ratio, *(mark for mark in (1, row.limit) if mark and mark < ratio + 0.1)])
+            for ratio, centre in zip(ratios, centres, strict=True):
+                end = max(ratio, 1) if ratio > 0.9 else ratio  # past stock's line, which the label would cover
                 axes.annotate(f"{ratio:.3f}", (end, centre), (5, 0), textcoords="offset points", va="center", size=8)
-        limits = {line: row.limit for line, row in enumerate(self.rows) if row.limit is not None}
-        if limits:
-            axes.scatter(list(limits.values()), list(limits), marker="|", s=260, color="black", label="limit", zorder=2)
         axes.axvline(1, color=_COLORS["stock"], label="stock", zorder=1.5)
         axes.set_yticks(range(len(self.rows)), [row.name.replace("`", "") for row in self.rows], fontsize=9)
         axes.set_ylim(len(self.rows) - 0.4, -0.6)

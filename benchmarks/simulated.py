@@ -1,4 +1,4 @@
-"""Host time, bytes and memory on simulated devices, against the limits that dp_patch keeps to."""
+"""What replicas cost beside stock's, on simulated devices: host time, bytes and memory."""
 
 import contextlib
 import gc
@@ -27,7 +27,6 @@ Scope = contextlib.AbstractContextManager[None]
 
 class Figure(NamedTuple):
     name: str
-    limit: float
     workload: Workload
     broadcast: str = "always"
 
@@ -60,7 +59,7 @@ def run(quick: bool) -> Results:
         # In turns, so that a change in the machine's load falls on both.
         rounds = [_stock_and_patched(meter, figure) for _ in range(meter.rounds)]
         values = {contender: statistics.median(each[contender] for each in rounds) for contender in rounds[0]}
-        rows.append(Row(name, meter.unit, values, figure.limit))
+        rows.append(Row(name, meter.unit, values))
     method = (
         "Host time is for one call whose forward does no arithmetic, on narrow models with the named depth. "
         "Bytes are between devices, for one step. Memory is the sum of the devices' peaks. Nothing here is GPU time."
@@ -76,28 +75,28 @@ def _plan(quick: bool) -> list[tuple[Meter, list[Figure]]]:
         (
             Meter("Host time", "ms", partial(_host_time, seconds=0 if quick else 0.4), rounds=1 if quick else 5),
             [
-                Figure("BERT-large", 0.40, partial(_idle, bert)),
-                Figure("ResNet-152", 0.40, partial(_idle, resnet152)),
-                Figure("BERT-large and an LSTM", 0.45, partial(_idle, bert, partial(nn.LSTM, 8, 8))),
-                Figure(f"BERT-large, {changed}", 0.50, partial(_idle, bert), "changed"),
-                Figure("one layer", 1.0, partial(_idle, partial(nn.Linear, 8, 8))),
-                Figure("BERT-large, last replicas still held", 1.15, partial(_idle, bert, wrapper=_HoldsReplicas)),
+                Figure("BERT-large", partial(_idle, bert)),
+                Figure("ResNet-152", partial(_idle, resnet152)),
+                Figure("BERT-large and an LSTM", partial(_idle, bert, partial(nn.LSTM, 8, 8))),
+                Figure(f"BERT-large, {changed}", partial(_idle, bert), "changed"),
+                Figure("one layer", partial(_idle, partial(nn.Linear, 8, 8))),
+                Figure("BERT-large, last replicas still held", partial(_idle, bert, wrapper=_HoldsReplicas)),
             ],
         ),
-        (Meter("Python calls", "calls", _python_calls), [Figure("a model that is not wrapped", 1.0, _not_wrapped)]),
+        (Meter("Python calls", "calls", _python_calls), [Figure("a model that is not wrapped", _not_wrapped)]),
         (
             Meter("Bytes", "kB", _kilobytes_moved),
             [
-                Figure("training", 1.01, _training),
-                Figure("stored activations that nobody reads", 1.01, partial(_training, layer=_StoresItsOutput)),
-                Figure("accumulating 8 batches", 0.14, partial(_training, batches=8)),
-                Figure(f"7 of 8 layers frozen, {changed}", 0.14, partial(_training, frozen=7), "changed"),
-                Figure(f"evaluation, {changed}", 0.01, _evaluation, "changed"),
+                Figure("training", _training),
+                Figure("stored activations that nobody reads", partial(_training, layer=_StoresItsOutput)),
+                Figure("accumulating 8 batches", partial(_training, batches=8)),
+                Figure(f"7 of 8 layers frozen, {changed}", partial(_training, frozen=7), "changed"),
+                Figure(f"evaluation, {changed}", _evaluation, "changed"),
             ],
         ),
         (
             Meter("Peak memory", "kB", _peak_kilobytes),
-            [Figure("training", 1.05, _training), Figure("accumulating 8 batches", 1.5, partial(_training, batches=8))],
+            [Figure("training", _training), Figure("accumulating 8 batches", partial(_training, batches=8))],
         ),
     ]
 

@@ -8,6 +8,25 @@ from pathlib import Path
 import pytest
 import torch
 
+# The most that replicas may cost, over stock's.
+LIMITS_OF_REPLICAS = {
+    "Python calls: a model that is not wrapped": 1.0,
+    "Bytes: training": 1.01,
+    "Bytes: stored activations that nobody reads": 1.01,
+    "Bytes: accumulating 8 batches": 0.14,
+    'Bytes: 7 of 8 layers frozen, `broadcast="changed"`': 0.14,
+    'Bytes: evaluation, `broadcast="changed"`': 0.01,
+    "Peak memory: training": 1.05,
+    "Peak memory: accumulating 8 batches": 1.5,
+}
+# For each model. benchmarks/steps.py says what these are ratios to.
+LIMITS_OF_EXACT_CALLS = {"Bytes": 1.5, "Load": 1.15, "Peak memory": 0.5}
+
+
+def rows_of_table(output):
+    header, _, *rows = (line.strip("| ").split(" | ") for line in output.splitlines() if line.startswith("|"))
+    return [dict(zip(header, row, strict=True)) for row in rows]
+
 
 @pytest.fixture
 def main(monkeypatch):
@@ -26,10 +45,10 @@ def bench(main, capsys, tmp_path):
         can_plot = importlib.util.find_spec("matplotlib")
         main(["--quick", *arguments, *(["--plot", str(plot)] if can_plot else [])])
         output, progress = capsys.readouterr()
-        header, _, *rows = (line.strip("| ").split(" | ") for line in output.splitlines() if line.startswith("|"))
-        assert all(row[0] in progress for row in rows)
+        rows = rows_of_table(output)
+        assert all(row["Figure"] in progress for row in rows)
         assert not can_plot or plot.read_bytes().startswith(b"\x89PNG")
-        return output.partition(".")[0], [dict(zip(header, row, strict=True)) for row in rows]
+        return output.partition(".")[0], rows
 
     return bench
 
@@ -37,9 +56,9 @@ def bench(main, capsys, tmp_path):
 def test_on_simulated_devices_it_says_so_and_the_limits_on_bytes_calls_and_memory_hold(bench):
     title, rows = bench(*(["--simulate"] if torch.cuda.device_count() >= 2 else []))
     assert title == "Cost on 4 simulated devices"
-    exact = [row for row in rows if not row["Figure"].startswith("Host time")]
-    assert (len(rows), len(exact)) == (14, 8)
-    assert [row for row in exact if row["Holds"] != "yes"] == []
+    ratios = {row["Figure"]: float(row["dp_patch / stock"]) for row in rows}
+    assert len(ratios) == 14
+    assert {name: ratios[name] for name, limit in LIMITS_OF_REPLICAS.items() if ratios[name] > limit} == {}
 
 
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
@@ -66,7 +85,6 @@ def test_a_plot_that_cannot_be_written_is_refused_before_measuring(main, capsys)
 
 def test_exact_steps_keep_the_limits_on_bytes_load_and_memory(main, capsys):
     importlib.import_module("benchmarks.steps").main(["--quick"])
-    lines = [line.split(" | ") for line in capsys.readouterr().out.splitlines() if line.startswith("|")][2:]
-    counted = [line for line in lines if "Host time" not in line[0]]
-    assert (len(lines), len(counted)) == (12, 9)
-    assert [line for line in counted if line[-1] != "yes |"] == []
+    rows = rows_of_table(capsys.readouterr().out)
+    assert len(rows) == 9
+    assert [row for row in rows if float(row["exact"]) >= LIMITS_OF_EXACT_CALLS[row["Figure"].partition(":")[0]]] == []
