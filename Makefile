@@ -7,15 +7,19 @@ PIP := $(BIN)/python -m pip install --quiet
 # Each worker imports torch and the frameworks, so more than a few gain nothing.
 PYTEST_ARGS ?= --numprocesses auto --maxprocesses 4 --dist worksteal
 RELEASES ?= lightning-1.8 lightning-1.9 lightning-2.1 transformers-4.44 transformers-4.49 transformers-4.57
+TORCHES ?= 2.6.0 2.14.1
+MODELLED_ARGS ?=
 BENCH_ARGS ?= --plot build/bench.png
 GPU_CHECK_ARGS ?=
+FAKECUDA := PYTHON=$(abspath $(BIN))/python benchmarks/fakecuda/run
 SEES_A_GPU := import sys, torch; sys.exit(not torch.cuda.is_available())
 SIMULATE_IF_FEW := import torch; print("--simulate 2" * (torch.cuda.device_count() < 2))
 
-.PHONY: help install demo test operators lint bench bench-simulated releases matrix gpu-check
+.PHONY: help install demo lint quick test operators test-fakecuda test-rig torches releases gpu-check
+.PHONY: modelled bench bench-simulated
 
 help:
-	@sed -n 's/^\([a-z-]*\):.*## \(.*\)/make \1|\2/p' Makefile | awk -F'|' '{ printf "%-16s%s\n", $$1, $$2 }'
+	@sed -n 's/^\([a-z-]*\):.*## \(.*\)/make \1|\2/p' Makefile | awk -F'|' '{ printf "%-22s%s\n", $$1, $$2 }'
 
 install: $(VENV)/.with-dev ## set up everything for development
 
@@ -29,16 +33,32 @@ demo: $(VENV)/.with-demo ## run a one-GPU script on two devices, show what the d
 	@echo
 	$(BIN)/python examples/gan.py
 
+quick: $(VENV)/.with-dev ## run the suite without its slow tests
+	$(BIN)/python -m pytest $(PYTEST_ARGS) -m 'not slow'
+
 test: $(VENV)/.with-dev ## run the suite, on real GPUs if there are two and else on simulated devices
 	$(BIN)/python -m pytest $(PYTEST_ARGS)
 
 operators: $(VENV)/.with-dev ## check the rules of exact calls against torch's own samples of every operator and layer
 	$(BIN)/python -m pytest $(PYTEST_ARGS) tests/operators
 
+test-fakecuda: $(VENV)/.with-dev ## run the suite on two of fakecuda's devices, where torch's own CUDA paths run
+	$(FAKECUDA) -n 2 -m pytest $(PYTEST_ARGS)
+
+test-rig: $(VENV)/.with-dev ## check fakecuda itself, and the modelled benchmark
+	$(FAKECUDA) -n 2 -m pytest tests/rig
+
+torches: $(VENV)/.with-dev ## run the suite on the oldest and the newest torch, which it downloads once
+	@set -e; for version in $(TORCHES); do echo "torch $$version"; \
+	$(BIN)/python tests/nullcuda -n 0 -t $$version -m pytest $(PYTEST_ARGS); done
+
 lint: $(VENV)/.with-dev ## run ruff and mypy
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
+
+modelled: $(VENV)/.with-dev ## print step times on modelled GPUs, at large and small batches; try MODELLED_ARGS=--help
+	$(FAKECUDA) -n 8 -m benchmarks.modelled $(MODELLED_ARGS)
 
 bench: ## time one GPU, stock, both modes and DDP with the torch that is installed; without a GPU, simulate
 	@if $(PYTHON) -c '$(SEES_A_GPU)' 2>/dev/null; then $(PYTHON) -m benchmarks --one-gpu; else $(MAKE) bench-simulated; fi
@@ -53,9 +73,6 @@ releases: $(VENV)/.with-dev ## run the frameworks' tests with older releases of 
 	lightning-*) tests='tests/frameworks/test_lightning*.py' ;; *) tests=tests/frameworks/test_huggingface.py ;; esac; \
 	.ci/with $$release $(BIN)/python -m pytest $(PYTEST_ARGS) $$tests; done
 
-matrix: $(VENV)/.with-matrix releases ## run those, and the suite on the oldest and newest torch and Python
-	$(BIN)/nox $(NOX_ARGS)
-
 # It installs nothing, so dp_patch comes from this folder. TF32 would hide differences behind its own rounding.
 gpu-check: export PYTHONPATH := $(CURDIR)$(if $(PYTHONPATH),:$(PYTHONPATH))
 gpu-check: export PYTEST_DISABLE_PLUGIN_AUTOLOAD := 1
@@ -67,7 +84,8 @@ gpu-check: ## run the tests on real GPUs, with the torch that is installed; one 
 	{ echo "This check needs: pip install expecttest hypothesis numpy pytest wrapt"; exit 1; }
 	@status=0; results=; \
 	step() { name=$$1; shift; printf '\n== %s\n' "$$name"; \
-	if $(ON_GPUS) "$$@"; then result=passed; else result=FAILED; status=1; fi; results="$$results$$result: $$name\n"; }; \
+	$(ON_GPUS) "$$@"; case $$? in 0) result=passed ;; 5) result='no test selected' ;; *) result=FAILED; status=1 ;; esac; \
+	results="$$results$$result: $$name\n"; }; \
 	step "the suite" tests --ignore tests/activation --ignore tests/simulator; \
 	step "the stream sanitizer" --sanitize tests/transport; \
 	step "torch's samples of operators and layers" tests/operators; \
@@ -86,9 +104,4 @@ $(VENV)/.with-bench: PACKAGES := --editable ".[bench]"
 $(VENV)/.with-dev: PACKAGES := --editable ".[dev]"
 $(addprefix $(VENV)/.with-,demo bench dev): $(VENV)/.with-torch pyproject.toml dp_patch.pth
 	$(PIP) $(TORCH) $(PACKAGES)
-	@touch $@
-
-$(VENV)/.with-matrix:
-	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
-	$(PIP) nox
 	@touch $@
