@@ -1,7 +1,7 @@
 """``nn.TransformerEncoder`` in evaluation, which on one device may drop the padding and put zeros in its place.
 
 Any mode turns that fast path off, and then the padded places would hold other values than one device's.
-Outside a call, ``Sharded.is_nested`` sees to this.
+So does a spread input after the call.
 """
 
 import copy
@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from dp_patch import _torch
 from dp_patch._exact.scope import current_mode, paused
+from dp_patch._sharded.tensor import whole_of
 
 
 def forward(
@@ -26,9 +27,10 @@ def forward(
     **kwargs: Any,
 ) -> Tensor:
     padding = src_key_padding_mask
-    may_differ = not encoder.training and mask is None and padding is not None and src.ndim == 3
-    if padding is None or not (may_differ and current_mode()):
+    if padding is None or _torch.is_compiling() or encoder.training or mask is not None or src.ndim != 3:
         return wrapped(encoder, src, mask, padding, *args, **kwargs)
+    if current_mode() is None:
+        return wrapped(encoder, whole_of(src), mask, padding, *args, **kwargs)
     is_padded = padding.bool()
     with paused():  # which keeps the call exact: a watched replica would not drop the padding either
         keeps_padding = not _drops_padding(wrapped, encoder, src) or (is_padded[:, :-1] & ~is_padded[:, 1:]).any()
