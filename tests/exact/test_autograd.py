@@ -243,6 +243,22 @@ def test_autograd_function(function, devices):
     assert_exact(one_step(lambda self, x: self.head(FUNCTIONS[function](self, self.layer(x)))), devices)
 
 
+@pytest.mark.parametrize("materializes", [True, False])
+def test_an_output_of_a_function_that_goes_unused_gets_zeros_or_none(materializes, devices):
+    class Pair(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, h):
+            ctx.set_materialize_grads(materializes)
+            return h * 2, h * 3
+
+        @staticmethod
+        def backward(ctx, used, unused):
+            assert (unused is not None) == materializes
+            return used + unused.cos() if materializes else used
+
+    assert_exact(one_step(lambda self, x: Pair.apply(self.layer(x))[0][:5]), devices)
+
+
 def test_autograd_function_gathers_nothing(devices):
     report = assert_exact(one_step(lambda self, x: Exponential.apply(Reversed.apply(self.layer(x)))), devices)
     assert report.gathers == ()

@@ -155,6 +155,18 @@ def test_a_mask_that_is_edited_between_two_uses(mode, edit, devices):
     assert_exact(mode()(lambda wrap: wrap(model_with(forward))(rows())), devices)
 
 
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.enable_grad])
+def test_views_of_a_mask_that_is_edited_through_another_alias(mode, devices):
+    def forward(self, x):
+        mask, h = torch.ones(ROWS, WIDTH, device=x.device), self.layer(x)
+        alias = mask.data
+        first = h + mask[:, :1] + mask[0]
+        alias.mul_(3)
+        return first + mask[:, :1] * mask[0] + (h + mask[:, :1] + mask[0])
+
+    assert_exact(mode()(lambda wrap: wrap(model_with(forward))(rows())), devices)
+
+
 def test_embedding_with_max_norm_edits_its_weight(devices):
     def forward(self, x):
         before = self.layer(x) @ self.words.weight.T.clone()

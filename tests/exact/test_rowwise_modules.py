@@ -258,6 +258,25 @@ def test_a_stored_argument_or_result_is_that_very_tensor(exact):
     nn.DataParallel(model_with(calls, part=dp_patch.rowwise(new_class(forward)())), exact)(rows())
 
 
+def test_a_result_may_be_a_weight_or_hold_one_tensor_twice(devices):
+    def forward(self, h):
+        return [kernel(h, self.weight)] * 2, self.bias
+
+    def calls(self, x):
+        (first, second), bias = self.part(self.layer(x))
+        assert bias is self.part.bias
+        first = first.detach().mul_(2)
+        return first + second.detach() + bias
+
+    assert_exact(steps(lambda: dp_patch.rowwise(new_class(forward)()), calls), devices)
+
+
+def test_stored_scores_between_rows_are_refused_if_the_parts_differ_in_size(exact):
+    part = dp_patch.rowwise(new_class(lambda self, h: setattr(self, "scores", h @ h.T) or h)())
+    with pytest.raises(RuntimeError, match=r"declared rowwise, but set `scores`"):
+        nn.DataParallel(model_with(lambda self, x: self.part(self.layer(x)), part=part), exact)(rows(5))
+
+
 LOOKS_ACROSS = {
     "an attribute": lambda: new_class(lambda self, h: setattr(self, "level", h.mean()) or h)(),
     "a buffer": lambda: new_class(lambda self, h: h + self.mask.add_(h.detach().mean())[0])(),
