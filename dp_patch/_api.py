@@ -1,7 +1,6 @@
 """The public functions that need torch."""
 
 import contextlib
-import dataclasses
 from typing import Any
 
 from torch import nn
@@ -52,7 +51,8 @@ def per_device(module: nn.Module, name: str) -> list[Any]:
     idle = record and pool.find_pool(record)
     if record is None or not (idle and idle.last_batch):
         return [value]
-    site, devices = Site(type(module), "", name), record.devices
+    site = Site(type(module), "", name)
+    devices = record.devices
     cuts = find_cuts(value, AUTO, module_data.batch_axes_of(module, name), idle.last_batch[0], site)
     with _torch.outside_inference_mode(grad=True), contextlib.suppress(TooLarge):
         replicas = [Distributor(devices[0], device, rank, lambda _: False) for rank, device in enumerate(devices)]
@@ -72,16 +72,11 @@ def explain(model: nn.Module) -> Report:
     _require_module("explain", model)
     model = model.module if isinstance(model, _torch.DataParallel) else model
     paths = {id(module): path for path, module in _torch.named_modules(model)}
-    records = sorted(records_around(model), key=lambda record: paths.get(id(record.source()), ""))
-    prefixes = [paths.get(id(record.source()), "") for record in records]
-    report = report_of([record.log for record in records], type(model).__name__, prefixes)
-    written = {row.attribute for row in report.rows}
+    logs = [(paths.get(id(record.source()), ""), record.log) for record in records_around(model)]
     idle = [
-        Row(path, name, rule.label, "declared, but has matched nothing so far")
-        for path, name, rule in unmatched(model)
-        if name not in written
+        Row(path, name, rule.label, "declared, but has matched nothing so far") for path, name, rule in unmatched(model)
     ]
-    return dataclasses.replace(report, rows=(*report.rows, *idle))
+    return report_of(type(model).__name__, sorted(logs, key=lambda entry: entry[0]), idle)
 
 
 def release(model: nn.Module) -> None:

@@ -139,7 +139,7 @@ def _verify_first_calls() -> None:
             importlib.import_module(_FIRST_CALLS).start()
 
     def report_if_none() -> None:
-        if os.getpid() == process and not (_FIRST_CALLS in sys.modules and sys.modules[_FIRST_CALLS].were_any()):
+        if os.getpid() == process and not (_FIRST_CALLS in sys.modules and sys.modules[_FIRST_CALLS].has_verified):
             print(f"dp_patch: nothing was verified. {_NO_CALL}", file=sys.stderr)
 
     wrapt.register_post_import_hook(start, "torch")
@@ -151,5 +151,5 @@ def _describe(logs: list[Any]) -> str:
         return f"dp_patch: nothing to report. {_NO_CALL}"
     from dp_patch._wrapper.report import report_of
 
-    reports = Counter(str(report_of([log])) for log in logs)
+    reports = Counter(str(report_of(log.title, [("", log)])) for log in logs)
     return "\n\n".join(text if count == 1 else f"{text}\n({count} such models)" for text, count in reports.items())

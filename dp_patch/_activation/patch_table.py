@@ -151,8 +151,8 @@ class Patch(NamedTuple):
     is_needed: bool = True
 
 
-_WRAPPER, _PARALLEL = "torch.nn:DataParallel", "torch.nn.parallel"
-_make_module_call = functools.partial(without_wrapper.replacement_for, first_calls.may_share_out)
+_WRAPPER = "torch.nn:DataParallel"
+_PARALLEL = "torch.nn.parallel"
 _APPLY = "torch.autograd:Function.apply"
 _SCRIPTS = _torch.HAS_TORCHSCRIPT
 _SAVES_INPUTS = not _torch.FUNCTION_SAVES_CHECKPOINT_INPUTS
@@ -169,7 +169,7 @@ TABLE = (
     Patch(When.ENABLE, f"{_WRAPPER}.replicate", forward.replicate, _wrap_method),
     Patch(When.ENABLE, f"{_WRAPPER}.__prepare_scriptable__", scripting.prepare, _add_to_wrapper),
     *(Patch(When.ENABLE, f"{_WRAPPER}.{name}", method, _add_to_wrapper) for name, method in attributes.METHODS.items()),
-    Patch(When.ENABLE, f"{_PARALLEL}.data_parallel:data_parallel", first_calls.data_parallel, _wrap_everywhere),
+    Patch(When.ENABLE, f"{_PARALLEL}.data_parallel:data_parallel", forward.data_parallel, _wrap_everywhere),
     Patch(When.ENABLE, f"{_PARALLEL}.replicate:replicate", by_steps.replicate, _wrap_everywhere),
     Patch(When.ENABLE, f"{_PARALLEL}.parallel_apply:parallel_apply", by_steps.parallel_apply, _wrap_everywhere),
     Patch(When.ENABLE, f"{_PARALLEL}.scatter_gather:scatter", by_steps.scatter, _wrap_everywhere),
@@ -179,7 +179,7 @@ TABLE = (
     # Programs bind this one to names of their own as they are imported, which a later patch would miss.
     Patch(When.ENABLE, _APPLY, functions.replacement_for, _set_made_for, _torch.APPLY_IS_NATIVE),
     Patch(When.ENABLE, f"{_WRAPPER}.no_sync", no_sync.no_sync, _add_for_good),  # Lightning caches that it exists
-    Patch(When.DEVICES, "torch.nn:Module.__call__", _make_module_call, _set_made_for),
+    Patch(When.DEVICES, "torch.nn:Module.__call__", without_wrapper.replacement_for, _set_made_for),
     Patch(When.FIRST_SCRIPT, _torch.SCRIPT_MODULE_BUILDER, scripting.create_script_module, is_needed=_SCRIPTS),
     # For replicas.
     Patch(When.FIRST_CALL, _torch.CONVERT, conversion.apply),
@@ -235,7 +235,7 @@ def apply() -> None:
     for when, trigger in _TRIGGERS.items():
         trigger.arm(functools.partial(_put_in, when, _patches[when]))
     inside_exact_call.arm(_put_in_for_exact_call)
-    if first_calls.is_on():
+    if first_calls.patches:
         first_calls.started.fire()
     workers.start()
 

@@ -7,10 +7,9 @@ from types import ModuleType
 from typing import Any
 
 from dp_patch._integrations import lightning_devices
-from dp_patch._integrations.steps import run_step
 from dp_patch._patching import Patches
 from dp_patch._torch import DataParallel
-from dp_patch._wrapper.forward import has_driver, placement_of, run_forward, set_driver, steps_are_exact
+from dp_patch._wrapper import forward, machine, methods, ways
 from dp_patch._wrapper.no_sync import no_sync
 
 Wrapped = Callable[..., Any]
@@ -34,17 +33,14 @@ def _wrapper_of(module: Any) -> Any:
 
 def _forward(wrapped: Wrapped, module: Any, /, *args: Any, **kwargs: Any) -> Any:
     # One that the user has put around the model, under another strategy, is called as the user's.
-    if (
-        (wrapper := _wrapper_of(module)) is not None
-        and wrapper is not module._original_module
-        and not has_driver(wrapper)
-    ):
-        set_driver(wrapper, _drive_forward)
+    wrapper = _wrapper_of(module)
+    if wrapper is not None and wrapper is not module._original_module:
+        forward.drivers.setdefault(wrapper, _drive_forward)
     return wrapped(module, *args, **kwargs)
 
 
 def _drive_forward(wrapper: Any, args: Any, kwargs: Any) -> Any:
-    return run_forward(wrapper, args, kwargs, exactly=steps_are_exact())
+    return forward.run_forward(wrapper, args, kwargs, ways.of_step())
 
 
 def _redirect(wrapped: Wrapped, module: Any, /, method_name: str) -> Any:
@@ -54,16 +50,16 @@ def _redirect(wrapped: Wrapped, module: Any, /, method_name: str) -> Any:
         return wrapped(module, method_name)
 
     def drive(wrapper: Any, args: Any, kwargs: Any) -> Any:
-        set_driver(wrapper, _drive_forward)  # the method may call the model
-        on_replicas = None if steps_are_exact() else lambda output: output
-        return run_step(wrapper.module, method_name, args, kwargs, placement_of(wrapper), on_replicas)
+        forward.drivers[wrapper] = _drive_forward  # the method may call the model
+        placement = machine.placement_for_method(wrapper)
+        return methods.run_step(wrapper.module, args, kwargs, placement, ways.of_step(), name=method_name)
 
     def call(*args: Any, **kwargs: Any) -> Any:
-        set_driver(wrapper, drive)
+        forward.drivers[wrapper] = drive
         try:
             return module.forward(*args, **kwargs)  # for its precision and its checks
         finally:
-            set_driver(wrapper, _drive_forward)
+            forward.drivers[wrapper] = _drive_forward
 
     return call
 

@@ -113,37 +113,16 @@ def _refuse_for(missing: list[str]) -> None:
 
 @functools.cache
 def _failed_experiments() -> list[str]:
-    """A name may stay while its meaning changes. They draw no random number, and need no device."""
+    """A name may stay while its meaning changes. With these, that would change a result and raise nothing."""
     with natively(), outside_inference_mode(grad=True):
-        return _python.failed(_EXPERIMENTS)
-
-
-def _shadows_a_parameter() -> bool:
-    """a module that asks its __dict__ for the parameters with get() when an attribute is set"""
-
-    class Hiding(dict[str, Any]):
-        def get(self, name: str, default: Any = None, /) -> Any:  # type: ignore[override]
-            return {} if name == PARAMETERS else super().get(name, default)
-
-    module = nn.Module()
-    module.register_parameter("weight", None)
-    module.__dict__ = Hiding(vars(module))
-    module.weight = torch.zeros(1)
-    return "weight" in vars(module)
-
-
-def _changes_class() -> bool:
-    """an inner node of a graph that can pass for a parameter"""
-    leaf = torch.zeros(1, requires_grad=True)
-    inner = leaf * 2
-    inner.__class__ = type("Inner", (nn.Parameter,), {})
-    return isinstance(inner, nn.Parameter) and inner.grad_fn is not None
+        return _python.failed([_counts_saved_tensors, _sees_shared_gradients, _marks_function_forwards])
 
 
 def _counts_saved_tensors() -> bool:
     """a count of the graphs that have saved a tensor"""
     saved = torch.zeros(1)
-    before, product = count_owners(saved), torch.zeros(1, requires_grad=True) * saved
+    before = count_owners(saved)
+    product = torch.zeros(1, requires_grad=True) * saved
     return count_owners(saved) > before and product.requires_grad
 
 
@@ -151,7 +130,8 @@ def _sees_shared_gradients() -> bool:
     """a count of the references to a gradient"""
     parameter = torch.zeros(1)
     set_gradient(parameter, torch.zeros(1))
-    is_alone, gradient = not is_gradient_shared(parameter), gradient_of(parameter)
+    is_alone = not is_gradient_shared(parameter)
+    gradient = gradient_of(parameter)
     return is_alone and is_gradient_shared(parameter) and gradient is not None
 
 
@@ -167,22 +147,6 @@ def _marks_function_forwards() -> bool:
     with seen_function():
         Probe.apply()
         return seen == [True] and not is_in_unseen_function()
-
-
-def _copies_its_tables_first() -> bool:
-    """a module's own tables coming before the attributes that its class adds"""
-    names = list(vars(nn.Flatten()))
-    return names.index(NON_PERSISTENT) < names.index("start_dim")
-
-
-_EXPERIMENTS = (
-    _shadows_a_parameter,
-    _changes_class,
-    _counts_saved_tensors,
-    _sees_shared_gradients,
-    _marks_function_forwards,
-    _copies_its_tables_first,
-)
 
 
 def locate(name: str) -> tuple[Any, str]:

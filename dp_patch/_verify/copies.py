@@ -10,122 +10,120 @@ import torch
 from torch import Tensor, nn
 
 from dp_patch import _python, _torch
-from dp_patch._common.arguments import tensors_among
-from dp_patch._common.values import is_atomic, is_tensor
+from dp_patch._common.arguments import map_arguments
+from dp_patch._common.values import is_tensor
 from dp_patch._common.walk import TooLarge, tensors_in
 from dp_patch._replicas.references import Tracer, Translator
 from dp_patch._replicas.state.hidden import hidden_in
 from dp_patch._replicas.state.module_data import stored_of
 from dp_patch._replicas.tracker import REGISTRIES
+from dp_patch._verify.calls import ComparedCall
 
-_completers: dict[type, Callable[[Any, Any], None]] = {}
+_LAST_DIGIT = 1e-7  # of float32
+
+# By a framework's class: `complete(module, copy, call)`, which supplies what a copy of such a module lacks.
+completers: dict[type, Callable[[Any, Any, ComparedCall], None]] = {}
 _copies: weakref.WeakSet[nn.Module] = weakref.WeakSet()
 
 
 class CannotCopy(Exception):
-    """The model or an argument cannot be copied. The message names the part at fault."""
+    """``deepcopy`` refuses the model or an argument."""
 
 
-def complete_copies_of(kind: type, complete: Callable[[Any, Any], None]) -> None:
-    """Have ``complete(module, copy)`` supply what a framework's module of this class lacks once it is copied."""
-    _completers[kind] = complete
-
-
-def copy_of(model: nn.Module, args: Any, kwargs: Any) -> tuple[Any, Any, Any]:
-    """Deep copies without graphs, in which closures point at the copy too."""
+def copy_of(call: ComparedCall) -> tuple[nn.Module, Any, Any]:
+    """Deep copies of the model and the arguments, without graphs, in which closures point at the copy too."""
     free_copies()
+    modules = _torch.modules_of(call.model)
+    memo: dict[int, Any] = {}
     with _torch.outside_inference_mode(grad=False):
-        memo = _without_graphs(model, (args, kwargs))
+        for tensor in _tensors_with_graph((call.args, call.kwargs)):
+            with torch.enable_grad():  # it stays an inner node, which the forward may edit in place
+                memo[id(tensor)] = tensor.detach().clone().requires_grad_().clone()
+        for module in modules:
+            _stand_in_for_uncopyable(module, memo)
         try:
-            copies: tuple[Any, Any, Any] = copy.deepcopy((model, args, kwargs), memo)
+            model, args, kwargs = copy.deepcopy((call.model, call.args, call.kwargs), memo)
         except Exception as error:
-            if _torch.is_out_of_memory(error):
-                raise
-            raise CannotCopy(f"{_first_uncopyable(model, args, kwargs)} ({error!r:.200})") from error
-        for weight, twin in zip(_torch.parameters_of(model), _torch.parameters_of(copies[0]), strict=False):
-            vars(twin).update(vars(weight))  # which a parameter's copy leaves out
-            twin.requires_grad = weight.requires_grad  # which TorchScript's does
-    modules = _torch.modules_by_id(model)
-    pairs = [(module, memo[key]) for key, module in modules.items() if key in memo]
-    if len(pairs) < len(modules) and modules.keys() & _torch.modules_by_id(copies[0]):
-        raise CannotCopy("a module whose deep copy is the module itself")
-    for module, twin in pairs:
-        _copy_replicas_values(module, twin, memo)
-    _lead_closures_to_the_copy([twin for _, twin in pairs], memo)
-    for kind, complete in _completers.items():
-        for module, twin in pairs:
+            raise CannotCopy(repr(error)) from error
+        pairs = [(module, memo[id(module)]) for module in modules if id(module) in memo]
+        if not _torch.modules_by_id(model).keys().isdisjoint(map(id, modules)):
+            raise CannotCopy("the deep copy of a module is that module itself")
+        for module, copied in pairs:
+            _copy_replicas_values(module, copied, memo)
+    for weight, own in zip(_torch.parameters_of(call.model), _torch.parameters_of(model), strict=False):
+        vars(own).update(vars(weight))  # which a parameter's copy leaves out
+        own.requires_grad = weight.requires_grad  # which TorchScript's does
+    _lead_closures_to_the_copy([copied for _, copied in pairs], memo)
+    for module, copied in pairs:
+        _copies.add(copied)
+        if isinstance(copied, nn.RNNBase):
+            copied.dropout = 0.0  # cuDNN draws for it from a state of its own
+        for kind, complete in completers.items():
             if isinstance(module, kind):
-                complete(module, twin)
-    _copies.update(twin for _, twin in pairs)
-    return copies
+                complete(module, copied, call)
+    return model, args, kwargs
 
 
 def free_copies() -> None:
-    """Collect the earlier copies. One that refers to itself would keep its device memory until the next collection."""
+    """A copy that refers to itself would keep its device memory until the next collection."""
     if _copies:
         _python.collect_garbage()
         _copies.clear()
 
 
-def _without_graphs(model: nn.Module, arguments: Any) -> dict[int, Any]:
-    """A memo for ``deepcopy``, which refuses tensors that have a graph, and lazy buffers."""
-    values = [value for module in _torch.modules_of(model) for value in vars(module).values() if not is_atomic(value)]
-    held = [tensor for value in values for tensor in (*tensors_in(value).values(), *hidden_in(value))]
-    given = [*tensors_among(arguments), *hidden_in(arguments)]
-    memo = {id(tensor): tensor.detach().clone() for tensor in held if _has_graph(tensor)}
-    lazy = (
-        buffer for buffer in _torch.weights_of(model, [_torch.BUFFERS]) if isinstance(buffer, nn.UninitializedBuffer)
-    )
-    memo |= {id(buffer): nn.UninitializedBuffer(device=buffer.data.device, dtype=buffer.dtype) for buffer in lazy}  # type: ignore[call-arg]
-    with torch.enable_grad():  # an argument stays an inner node, which the forward may edit in place
-        return memo | {
-            id(value): value.detach().clone().requires_grad_().clone() for value in given if _has_graph(value)
-        }
+def in_float64(model: nn.Module, arguments: Any, seed: int) -> Any:
+    """Convert a copy in place, and return its arguments converted. The digits that this adds are drawn from the seed.
 
-
-def _has_graph(value: Any) -> bool:
-    return is_tensor(value) and not value.is_leaf
-
-
-def _first_uncopyable(model: nn.Module, args: Any, kwargs: Any) -> str:
-    members: list[nn.Module | Tensor] = [*_torch.modules_of(model), *_torch.weights_of(model)]
-    memo = _without_graphs(model, (args, kwargs)) | {id(member): member for member in members}
-    values = {
-        f"the attribute `{path}.{name}`".replace("`.", "`").replace("`module.", "`"): value
-        for path, module in _torch.named_modules(model)
-        for name, value in vars(module).items()
-        if name not in (*REGISTRIES, _torch.NON_PERSISTENT)
-    }
-    values |= {f"the argument `{key}`": value for key, value in (*enumerate(args), *kwargs.items())}
-    for description, value in values.items():
-        try:
-            copy.deepcopy(value, memo)
-        except Exception:
-            return description
-    return "the model"
-
-
-def _copy_replicas_values(module: nn.Module, twin: nn.Module, memo: dict[int, Any]) -> None:
-    """Give the twin the values that replicas have stored on the module.
-
-    A deep copy has only what the source shows, and the next call may start from more.
+    That takes the call off any tie, such as a ReLU's input of exactly zero, which rounding decides even in float64.
+    Whole numbers among the arguments are masks and labels, and stay whole.
     """
-    for name, copied in stored_of(twin).items():
+    generator = torch.Generator().manual_seed(seed)
+
+    def digits_for(tensor: Tensor) -> Tensor:
+        digits = torch.rand(tensor.shape, generator=generator, dtype=torch.float64, device="cpu")
+        return digits.to(tensor.device) * _LAST_DIGIT
+
+    def convert(tensor: Tensor) -> Tensor:
+        if not tensor.is_floating_point():
+            return tensor
+        wide = tensor.double()
+        return wide * (1 - digits_for(wide) * (wide != wide.round()))
+
+    with _torch.outside_inference_mode(grad=True):
+        for weight in _torch.parameters_of(nn.Module.double(model)):
+            if weight.is_floating_point() and not _torch.is_uninitialized(type(weight)):
+                weight.data += digits_for(weight)
+        return map_arguments(convert, arguments, in_objects=True)
+
+
+def _stand_in_for_uncopyable(module: nn.Module, memo: dict[int, Any]) -> None:
+    """``deepcopy`` refuses tensors that have a graph, and lazy buffers."""
+    for value in (*vars(module).values(), *(stored.parts for stored in stored_of(module).values())):
+        for tensor in _tensors_with_graph(value):
+            memo.setdefault(id(tensor), tensor.detach().clone())
+    for buffer in _torch.own_weights(module).values():
+        if isinstance(buffer, nn.UninitializedBuffer):
+            memo[id(buffer)] = nn.UninitializedBuffer(device=buffer.data.device, dtype=buffer.dtype)  # type: ignore[call-arg]
+
+
+def _tensors_with_graph(value: Any) -> list[Tensor]:
+    return [found for found in (*tensors_in(value).values(), *hidden_in(value)) if is_tensor(found) and found.grad_fn]
+
+
+def _copy_replicas_values(module: nn.Module, copied: nn.Module, memo: dict[int, Any]) -> None:
+    """A deep copy has only what the source shows, and the next call on replicas may start from their own values."""
+    for name, own in stored_of(copied).items():
         stored = stored_of(module)[name]
         if stored.catch_up_with(vars(module)[name]) and all(entry.axis is None for entry in stored.recent):
-            for tensor in (*tensors_in(stored.parts).values(), *hidden_in(stored.parts)):
-                if _has_graph(tensor):
-                    memo.setdefault(id(tensor), tensor.detach().clone())
-            with _torch.outside_inference_mode(grad=False):
-                copied.parts = [copy.deepcopy(part, memo) for part in stored.parts]
+            own.parts = [copy.deepcopy(part, memo) for part in stored.parts]
 
 
 def _lead_closures_to_the_copy(modules: list[nn.Module], memo: dict[int, Any]) -> None:
-    """Make the copy's closures refer to the copy. ``deepcopy`` shares functions, with all that they close over."""
+    """``deepcopy`` shares functions, with all that they close over."""
     tracer = Tracer(lambda node: memo.get(id(node), node) is not node)
     translator = Translator(lambda node: memo[id(node)])
     for attributes in map(vars, modules):
         for name, value in list(attributes.items()):
             with contextlib.suppress(TooLarge):
-                if not is_atomic(value) and name not in REGISTRIES and tracer.trace(value):
+                if name not in REGISTRIES and tracer.trace(value):
                     attributes[name] = translator.translate(value, tracer)

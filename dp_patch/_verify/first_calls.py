@@ -1,11 +1,12 @@
 """``--verify``: the first call of each kind is compared before it runs.
 
 Another kind of call runs other code: training after an evaluation, another method, another way to the devices.
+Calls know nothing of this file. It wraps the functions through which they reach several devices.
 """
 
 import sys
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import torch
@@ -14,125 +15,81 @@ from torch import nn
 from dp_patch import _torch
 from dp_patch._common import options, warnings
 from dp_patch._common.placement import Placement
-from dp_patch._exact.arguments import on_device_0
+from dp_patch._exact.model import Model
 from dp_patch._exact.scope import current_mode
-from dp_patch._patching import Trigger
+from dp_patch._patching import Patches, Trigger
 from dp_patch._replicas.running import current_replica
-from dp_patch._verify.calls import (
-    Call,
-    Run,
-    call_by,
-    call_inside,
-    call_of,
-    has_own_forward,
-    rows_of,
-    stays_on_one_device,
-    visits,
-)
+from dp_patch._verify.calls import ComparedCall, as_learned, call_of, wrap_ways_to_devices
 from dp_patch._verify.check import check
-from dp_patch._wrapper import forward
+from dp_patch._wrapper import forward, methods, ways, without_wrapper
 
-# The patches that only `--verify` needs.
+# The one name of torch that it patches is in the table of patches, since `disable()` has to restore that.
 started = Trigger()
+patches = Patches()
+has_verified = False
 
-_is_on, _count = False, 0
-_seen: weakref.WeakKeyDictionary[nn.Module, set[tuple[Any, ...]]] = weakref.WeakKeyDictionary()
+_seen: weakref.WeakKeyDictionary[nn.Module, set[Hashable]] = weakref.WeakKeyDictionary()
 
 
 def start() -> None:
     """Turn ``--verify`` on for the rest of the process."""
-    global _is_on
-    _is_on = True
-    forward.add_observer(_before_forward)
+    wrap_ways_to_devices(patches, _run_on_devices)
+    patches.wrap(without_wrapper, "share_out", _share_out)
     started.fire()
-
-
-def is_on() -> bool:
-    return _is_on
-
-
-def were_any() -> bool:
-    return _count > 0
-
-
-def before_call(
-    run: Run, model: nn.Module, name: str, args: Any, kwargs: Any, placement: Placement, *, is_exact: bool
-) -> None:
-    """Verify a call of a model without a wrapper, if it is the first of its kind. It is about to be made by ``run``."""
-    if _is_watching():
-        _verify_if_first(model, call_by(run, model, name, args, kwargs, placement, is_exact=is_exact))
-
-
-def may_share_out(run: Run, model: nn.Module, args: Any, kwargs: Any, placement: Placement) -> bool:
-    """Come before each call that the option ``devices`` would share out. A comparison may need it on one device."""
-    if stays_on_one_device():
-        return False
-    before_call(run, model, "forward", args, kwargs, placement, is_exact=True)
-    return True
 
 
 @_torch.hidden_from_compiler
 def call_wrapper(wrapper: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """Replace ``DataParallel.__call__``, for the subclasses whose own forward may never reach ours."""
-    if _is_watching() and has_own_forward(wrapper) and len(wrapper.device_ids) > 1:
+    """Replace ``DataParallel.__call__``, for the subclasses whose own forward or steps may never come by ours."""
+    if _is_watching() and ways.overrides(wrapper, "forward", *ways.STEPS):
         _verify_if_first(wrapper.module, call_of(wrapper, args, kwargs))
     return super(_torch.DataParallel, wrapper).__call__(*args, **kwargs)
 
 
-@_torch.hidden_from_compiler
-def data_parallel(
+def _run_on_devices(
     wrapped: Callable[..., Any],
-    /,
-    module: nn.Module,
-    inputs: Any,
-    device_ids: Sequence[Any] | None = None,
-    output_device: Any = None,
-    dim: int = 0,
-    module_kwargs: dict[str, Any] | None = None,
+    model: nn.Module,
+    args: Any,
+    kwargs: Any,
+    placement: Placement,
+    way: ways.Way,
+    **step: Any,
 ) -> Any:
-    """Come before our ``data_parallel``, which has no wrapper through which a comparison could see or steer it."""
-    current, is_watching = visits.get(), _is_watching()
-    ids = (_torch.all_device_ids() if device_ids is None else device_ids) if current or is_watching else None
-
-    def run(model: nn.Module, args: Any, kwargs: Any) -> Any:
-        return forward.data_parallel(wrapped, model, args, device_ids, output_device, dim, kwargs)
-
-    if ids and len(ids) > 1 and isinstance(module, nn.Module):
-        placement = Placement(tuple(_torch.devices_of(ids)), dim, output_device)
-        args = forward.as_arguments(inputs)
-        is_exact = forward.exactly_by_mode() is not False
-        if current and stays_on_one_device():
-            current.devices_of_the_functional = placement.devices
-            with on_device_0(args, module_kwargs or {}, placement.devices[0], moves_all=not is_exact) as moved:
-                return module(*moved[0], **moved[1])
-        before_call(run, module, "forward", args, module_kwargs or {}, placement, is_exact=is_exact)
-    return run(module, inputs, module_kwargs)
-
-
-def _before_forward(wrapper: Any, args: Any, kwargs: Any, exactly: bool | None) -> None:
     if _is_watching():
-        _verify_if_first(wrapper.module, call_inside(wrapper, args, kwargs, exactly))
+        learned = as_learned(way, model, args, kwargs, placement)
+
+        def run(*call: Any) -> Any:  # looked up anew, since the run on one device wraps it once more
+            return (methods.run_step if step else forward.run_on_devices)(*call, placement, learned, **step)
+
+        _verify_if_first(model, ComparedCall(model, args, kwargs, placement, learned, run, step.get("name", "forward")))
+    return wrapped(model, args, kwargs, placement, way, **step)
+
+
+def _share_out(wrapped: Callable[..., Any], model: Model, args: Any, kwargs: Any, *how: Any) -> Any:
+    if _is_watching():
+        _verify_if_first(model.source, call_of(model.source, args, kwargs))
+    return wrapped(model, args, kwargs, *how)
 
 
 def _is_watching() -> bool:
-    """Whether ``--verify`` is on, and a call that starts now is the program's own, and an outermost one."""
-    if not _is_on or options.current is None or warnings.is_rehearsal():
+    """Whether a call that starts now is the program's own, and an outermost one."""
+    if options.current is None or warnings.is_rehearsal():
         return False
     return not (current_replica() or current_mode() or _torch.is_recording() or _torch.is_transforming())
 
 
-def _verify_if_first(source: nn.Module, call: Call) -> None:
+def _verify_if_first(source: nn.Module, call: ComparedCall) -> None:
     """The kinds are kept by source, since frameworks and some programs make a new wrapper for each use."""
-    global _count
+    global has_verified
+    layers = list(source) if type(source) is nn.Sequential else []  # a slice is a new module each time
     kind = (
-        (id(type(call.model)), call.name, tuple(call.devices), call.dim, call.is_exact),
+        (call.name, call.placement.devices, call.placement.dim, call.way, *map(id, layers)),
         tuple(module.training for module in _torch.modules_of(source)),
         torch.is_grad_enabled() and (True, any(weight.requires_grad for weight in _torch.parameters_of(source))),
-        rows_of(call) == 1,  # which compares nothing
+        call.has_one_row(),  # which compares nothing
     )
-    layers = list(source) if type(source) is nn.Sequential else []  # a slice is a new module each time
-    key = kind, *map(id, layers)
-    if key not in (seen := _seen.setdefault(layers[0] if layers else source, set())):
-        seen.add(key)
-        _count += 1
+    seen = _seen.setdefault(layers[0] if layers else source, set())
+    if len(call.placement.devices) > 1 and kind not in seen:
+        seen.add(kind)
+        has_verified = True
         print(check(call), file=sys.stderr, flush=True)

@@ -1,100 +1,72 @@
 """What goes into and comes out of each module, to find the first that differs."""
 
-import contextlib
 import functools
-import threading
-from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from collections import Counter
+from contextvars import ContextVar
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from dp_patch import _torch
+from dp_patch._common.snapshot import Generators
 from dp_patch._common.values import is_tensor
-from dp_patch._verify.values import flattened
+from dp_patch._verify.values import describe_gap, frozen_leaves, gap_between
 
-
-class Event(NamedTuple):
-    """One entry to or exit from a module."""
-
-    path: str
-    is_entry: bool
-    repeat: int
-
-
-class Culprit(NamedTuple):
-    """The module in whose own code the runs part, and what shows it."""
-
-    path: str
-    evidence: str
-
-
-class _Thread(threading.local):
-    def __init__(self) -> None:
-        self.rank, self.running, self.counts = 0, list[str](), Counter[tuple[str, bool]]()
+is_later_replica = ContextVar("is_later_replica", default=False)
 
 
 class Trace:
-    """The tensors at each event, from each replica, and the module that was running then."""
+    """The tensors at each entry to and exit from a module, in one run. Of replicas it follows the first.
 
-    def __init__(self) -> None:
-        self._tensors: dict[Event, dict[int, dict[str, Tensor]]] = defaultdict(dict)
-        self._running: dict[Event, str] = {}
-        self._thread = _Thread()
+    Attributes:
+        drawing: the paths of the modules whose own code has drawn random numbers. Only for a run on one device.
+    """
 
-    def watch(self, model: nn.Module) -> None:
+    def __init__(self, model: nn.Module, device_0: torch.device) -> None:
+        self.drawing: set[str] = set()
+        # By what is passed, for which time, and the place in it: the tensor, and the module that was running.
+        self._tensors: dict[tuple[str, int, str], tuple[Tensor, str]] = {}
+        self._times = Counter[str]()
+        self._running = [""]  # replicas mix this up, so only that of a run on one device is read
+        self._device_0 = device_0
+        self._generators = Generators(device_0)
         for path, module in named_modules(model):
-            if not _torch.is_scripted(type(module)):
-                nn.Module.register_forward_pre_hook(module, functools.partial(self._enter, path))
+            if path and not _torch.is_scripted(type(module)):
+                nn.Module.register_forward_pre_hook(module, functools.partial(self._enter, path), with_kwargs=True)
                 nn.Module.register_forward_hook(module, functools.partial(self._leave, path))
 
-    @contextlib.contextmanager
-    def replica(self, rank: int) -> Iterator[None]:
-        thread = self._thread
-        earlier, thread.rank = (thread.rank, thread.counts), rank
-        thread.counts = Counter()
-        try:
-            yield
-        finally:
-            thread.rank, thread.counts = earlier
-
-    def first_difference(self, expected: "Trace", differs: Callable[[Tensor, Tensor], str | None]) -> Culprit | None:
-        for event, reference in expected._tensors.items():
-            shards = [shard for _, shard in sorted(self._tensors.get(event, {}).items())]
-            if not shards:
-                continue
-            for place, whole in reference[0].items():
-                for value in _candidates([shard.get(place) for shard in shards], whole):
-                    if description := differs(value, whole):
-                        subject = f"what it passes to `{event.path}`" if event.is_entry else "its output"
-                        return Culprit(expected._running[event], f"{subject} {description}")
+    def first_difference(self, expected: "Trace") -> tuple[str, str] | None:
+        """The module in whose own code the runs part, and what shows it."""
+        for key, (whole, path) in expected._tensors.items():
+            shard, _ = self._tensors.get(key, (whole, path))
+            if shard.ndim == whole.ndim:
+                first_rows = whole[tuple(map(slice, shard.shape))]
+                if gap_between(shard, first_rows):
+                    return path, f"{key[0]} {describe_gap(shard, first_rows)}"
         return None
 
-    def _enter(self, path: str, module: nn.Module, args: Any) -> None:
-        if self._thread.running:  # a table among the call's own arguments may be cut, and do no harm
-            self._note(path, True, args)
-        self._thread.running.append(path)
+    def note_draws(self) -> None:
+        if self._generators.have_moved():
+            self.drawing.add(self._running[-1])
+            self._generators = Generators(self._device_0)
+
+    def _enter(self, path: str, module: nn.Module, args: Any, kwargs: Any) -> None:
+        self._note(f"what is passed to `{path}`", (args, kwargs))
+        self._running.append(path)
 
     def _leave(self, path: str, module: nn.Module, args: Any, output: Any) -> None:
-        self._note(path, False, output)
-        self._thread.running.pop()
+        self._note(f"the output of `{path}`", output)
+        self._running.pop()
 
-    def _note(self, path: str, is_entry: bool, value: Any) -> None:
-        thread = self._thread
-        event = Event(path, is_entry, thread.counts[path, is_entry])
-        thread.counts[path, is_entry] += 1
-        self._running[event] = thread.running[-1]
-        self._tensors[event][thread.rank] = {place: item for place, item in flattened("", value) if is_tensor(item)}
-
-
-def _candidates(parts: Sequence[Tensor | None], whole: Tensor) -> list[Tensor]:
-    """What should equal ``whole``: the shards joined, or each replica's own if it has no batch axis."""
-    tensors = [part for part in parts if part is not None]
-    if len(tensors) < len(parts) or any(part.ndim != whole.ndim for part in tensors):
-        return []
-    axes = {axis for part in tensors for axis in range(whole.ndim) if part.shape[axis] != whole.shape[axis]}
-    return [torch.cat(tensors, axes.pop())] if len(axes) == 1 else tensors
+    def _note(self, passed: str, value: Any) -> None:
+        # Also when a checkpoint runs the module again, which has to meet the same operators.
+        tensors = {place: leaf for place, leaf in frozen_leaves("", value) if is_tensor(leaf)}
+        if _torch.current_backward() < 0 and not is_later_replica.get():
+            self.note_draws()
+            self._times[passed] += 1
+            for place, tensor in tensors.items():
+                self._tensors[passed, self._times[passed], place] = tensor, self._running[-1]
 
 
 def named_modules(model: nn.Module) -> list[tuple[str, nn.Module]]:

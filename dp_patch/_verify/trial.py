@@ -4,242 +4,168 @@ import contextlib
 import functools
 import math
 import zlib
-from collections.abc import Iterator, Sequence
-from contextvars import ContextVar
-from dataclasses import dataclass, field
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from dp_patch import _torch
 from dp_patch._common.arguments import tensors_among
-from dp_patch._common.values import is_tensor
+from dp_patch._common.snapshot import Generators
+from dp_patch._common.values import MISSING, is_tensor
 from dp_patch._record import records_around
 from dp_patch._replicas.run import jobs
 from dp_patch._replicas.tracker import BOOKKEEPING
-from dp_patch._verify.arithmetic import Arithmetic, widened
-from dp_patch._verify.calls import Call, Run, Visits, visits
-from dp_patch._verify.copies import copy_of
-from dp_patch._verify.noise import Noise
-from dp_patch._verify.trace import Trace, named_modules
-from dp_patch._verify.values import flattened, leaves_of
+from dp_patch._verify import copies, trace
+from dp_patch._verify.calls import ComparedCall, on_one_device, wrappers_in
+from dp_patch._verify.operators import WithoutDropout
+from dp_patch._verify.values import frozen_leaves, gap_between, leaves_of
+from dp_patch._wrapper import ways, without_wrapper
 
-KINDS = ("outputs", "arguments", "state", "draws", "gradients")
 _LARGEST_MIX = 256  # as a norm. It keeps float16's gradients between underflow and overflow.
 
-_logged: ContextVar[list[tuple[str, Any]] | None] = ContextVar("logged", default=None)
+
+class Place(NamedTuple):
+    """Where a result lies. Its kind is "outputs", "arguments", "state" or "gradients"."""
+
+    kind: str
+    name: str
+    module: str = ""  # the path of its owner
+
+    def __str__(self) -> str:
+        return f"the gradient of `{self.name}`" if self.kind == "gradients" else f"`{self.name}`"
 
 
-@dataclass
 class Trial:
-    """What a run has come to.
+    """Runs the call when it is made, and leaves the random generators as they were, so that all runs draw alike.
+
+    Args:
+        seed: with one, the copy is converted to float64. See :func:`copies.in_float64`.
 
     Attributes:
-        outputs, arguments, state, gradients: by place, after the run.
-        draws: the parameters of the random draws. Their results are replayed, and so hide a difference in these.
-        owners: for each place in the state or the gradients, the path of its module.
-        is_differentiated: our own backward has run.
-        backward_error: why it has not, if it failed.
-        was_divided: some part of the model ran on several devices.
+        results: as they were after the run.
+        made: the places of the results that the call has made or changed.
+        backward_error: why our own backward has failed, if it has.
+        was_divided: some part of the model has run on several devices.
+        calls_kept: in a run on one device, how many calls would have gone to several.
     """
 
-    outputs: dict[str, Any] = field(default_factory=dict)
-    arguments: dict[str, Any] = field(default_factory=dict)
-    state: dict[str, Any] = field(default_factory=dict)
-    draws: dict[str, Any] = field(default_factory=dict)
-    gradients: dict[str, Any] = field(default_factory=dict)
-    owners: dict[str, str] = field(default_factory=dict)
-    is_differentiated: bool = False
-    backward_error: Exception | None = None
-    was_divided: bool = False
-    was_exact: bool = False
-    visits: Visits = field(default_factory=Visits)
+    def __init__(self, call: ComparedCall, *, on_all: bool, seed: int | None = None, is_traced: bool = False) -> None:
+        self.backward_error: Exception | None = None
+        self.was_divided = False
+        own_generators: list[tuple[torch.Generator, Tensor]] = []
+        self._operators = functools.partial(WithoutDropout, call.placement.devices, seed is not None, own_generators)
+        device_0 = call.placement.devices[0]
 
-    def results(self) -> Iterator[tuple[str, str, Any]]:
-        """Each value, with its kind and its place."""
-        return ((kind, place, value) for kind in KINDS for place, value in getattr(self, kind).items())
+        model, args, kwargs = copies.copy_of(call)
+        given = tensors_among((args, kwargs), in_objects=True)
+        inputs = [(_torch.leaves_behind([tensor]) or [tensor])[0] for tensor in given if tensor.requires_grad]
+        with contextlib.ExitStack() as stack:
+            stack.callback(Generators(*call.placement.devices).restore)
+            stack.callback(_restore, own_generators)
+            stack.callback(torch.clear_autocast_cache)  # which would keep the copy's weights
+            stack.callback(jobs.observer.reset, jobs.observer.set(self._run_replica))
+            if seed is not None:
+                args, kwargs = copies.in_float64(model, (args, kwargs), seed)
+                stack.enter_context(torch.autocast(device_0.type, enabled=False))
+            before = _frozen(_state_of(model, args, kwargs))
+            self.trace = trace.Trace(model if is_traced else nn.Module(), device_0)
+            stack.enter_context(without_wrapper.sharing(on_all))
+            kept = [] if on_all else stack.enter_context(on_one_device(model))
+            with self._operators():
+                output = call.run(model, args, kwargs)
+            self.calls_kept = len(kept)
+            self.trace.note_draws()
+            results = {Place("outputs", "output"): output} | _state_of(model, args, kwargs)
+            self.results = _frozen(results | _gradients_of(model, inputs))  # the call may have run a backward itself
+            if torch.is_grad_enabled():
+                with torch.autocast(device_0.type, enabled=False), self._operators():
+                    self._backward(results, [*_torch.parameters_of(model), *inputs])
+                if self.backward_error is None:
+                    self.results |= _frozen(_gradients_of(model, inputs))
 
+        self.made = [place for place, value in self.results.items() if gap_between(value, before.get(place), 0)]
+        self.was_exact = any(record.log.exact_calls for record in records_around(model))
+        # A wrapper with steps of its own may run its replicas by means that we cannot see.
+        self.was_divided |= self.was_exact or (on_all and any(map(ways.has_own_steps, wrappers_in(model))))
 
-class CallFailed(Exception):
-    """The model's forward or backward has raised ``error``, in a run that had come as far as ``trial``."""
+    def gaps_from(self, expected: "Trial", tolerance: float) -> dict[Place, float]:
+        """The places at which this run differs from another, each with the size of that."""
+        gaps = {}
+        for place in expected.results | self.results:
+            if gap := gap_between(*self.beside(expected, place), tolerance):
+                gaps[place] = gap
+        return gaps
 
-    def __init__(self, error: Exception, trial: Trial) -> None:
-        super().__init__(error)
-        self.error, self.trial = error, trial
+    def beside(self, expected: "Trial", place: Place) -> tuple[Any, Any]:
+        """This run's result and the other's. A gradient of zeros, which stock gives unused weights, counts as None."""
+        value = self.results.get(place, MISSING)
+        other = expected.results.get(place, MISSING)
+        if place.kind == "gradients" and other is None and is_tensor(value):
+            return value, torch.zeros_like(value)
+        return value, other
 
+    def _run_replica(self, rank: int, count: int, job: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        self.was_divided = True
+        trace.is_later_replica.set(rank > 0)
+        with self._operators():
+            return job(*args, **kwargs)
 
-def count_as_output(name: str, value: Any) -> None:
-    """Compare a value that the copy hands to its framework, as a step does that logs."""
-    if (logged := _logged.get()) is not None:
-        logged.append((name, value))
-
-
-def run_trial(
-    call: Call,
-    run: Run,
-    noise: Noise,
-    arithmetic: Arithmetic,
-    trace: Trace | None = None,
-    *,
-    differentiates: bool = True,
-) -> Trial:
-    """Run the call forward and backward on a copy of the model, and collect what comes of it."""
-    model, args, kwargs = copy_of(call.model, call.args, call.kwargs)
-    trial, inputs = Trial(), _leaves_behind_arguments(args, kwargs)
-    logged: list[tuple[str, Any]] = []
-    with contextlib.ExitStack() as stack:
-        stack.callback(torch.clear_autocast_cache)  # which would keep the copy's weights
-        _set(stack, jobs.observer, functools.partial(_in_replica, trial, noise, arithmetic, trace))
-        _set(stack, visits, trial.visits)
-        _set(stack, _logged, logged if call.is_exact else None)  # on replicas, an adapter would have to merge them
-        stack.enter_context(noise.in_process())
-        with _as_call_failed(model, trial):
-            if arithmetic.is_wide:
-                model, args, kwargs = widened(model, args, kwargs)
-                stack.enter_context(torch.autocast(call.devices[0].type, enabled=False))
-            given = tensors_among((args, kwargs), in_objects=True)
-            nodes = {id(tensor): tensor.grad_fn for tensor in given}
-            if trace:
-                trace.watch(model)
-            with arithmetic.in_thread(), noise.in_thread():
-                output = run(model, args, kwargs)
-        arguments = {f"argument {key}": value for key, value in (*enumerate(args), *kwargs.items())}
-        outputs = {"output": output} | {f"{name} (logged value {n})": value for n, (name, value) in enumerate(logged)}
-        _read_gradients(model, inputs, trial)  # of a backward that the call has run by itself
-        if differentiates and torch.is_grad_enabled():
-            results = outputs | arguments | {place: value for place, _, value in _attributes_of(model)}
-            with (
-                arithmetic.in_thread(),
-                noise.in_thread(is_backward=True),
-                torch.autocast(call.devices[0].type, enabled=False),
-            ):
-                error = _backward(
-                    _computed_among(results, nodes), {*map(id, _torch.parameters_of(model)), *map(id, inputs)}
-                )
-            if error is None:
-                trial.is_differentiated = True
-                _read_gradients(model, inputs, trial)
-            elif not any(map(is_tensor, trial.gradients.values())):
-                trial.backward_error = error
-    for values, found in ((outputs, trial.outputs), (arguments, trial.arguments), (noise.parameters(), trial.draws)):
-        found.update(item for place, value in values.items() for item in flattened(place, value))
-    _read_state(model, trial)
-    return trial
-
-
-def _leaves_behind_arguments(args: Any, kwargs: Any) -> list[Tensor]:
-    tensors = tensors_among((args, kwargs), in_objects=True)
-    return [(_torch.leaves_behind([tensor]) or [tensor])[0] for tensor in tensors if tensor.requires_grad]
-
-
-def _set(stack: contextlib.ExitStack, variable: ContextVar[Any], value: Any) -> None:
-    stack.callback(variable.reset, variable.set(value))
-
-
-@contextlib.contextmanager
-def _as_call_failed(model: nn.Module, trial: Trial) -> Iterator[None]:
-    """Tell the model's errors from ours. Either way, note how the call has run."""
-    try:
-        yield
-    except Exception as error:
-        if _torch.is_out_of_memory(error):
-            raise
-        raise CallFailed(error.with_traceback(None), trial) from None
-    finally:
-        logs = [record.log for record in records_around(model)]
-        trial.was_exact = any(log.exact_calls for log in logs)
-        trial.was_divided |= trial.was_exact
-
-
-def _in_replica(
-    trial: Trial,
-    noise: Noise,
-    arithmetic: Arithmetic,
-    trace: Trace | None,
-    rank: int,
-    replicas: int,
-    job: Any,
-    /,
-    *args: Any,
-    **kwargs: Any,
-) -> Any:
-    trial.was_divided = True
-    with (
-        arithmetic.in_thread(),
-        noise.in_thread(rank, replicas),
-        trace.replica(rank) if trace else contextlib.nullcontext(),
-    ):
-        return job(*args, **kwargs)
-
-
-def _computed_among(values: dict[str, Any], nodes: dict[int, Any]) -> dict[str, Tensor]:
-    """The tensors to which the call has given a graph. ``nodes`` has those that the arguments had before, by id."""
-    leaves = (leaf for named in values.items() for leaf in leaves_of(*named))
-    tensors = {place: leaf for place, leaf in leaves if is_tensor(leaf) and leaf.requires_grad}
-    return {place: tensor for place, tensor in tensors.items() if tensor.grad_fn is not nodes.get(id(tensor))}
-
-
-def _backward(results: dict[str, Tensor], copied_ids: set[int]) -> Exception | None:
-    """Differentiate a random mix of the results, and return the error if that fails.
-
-    A plain sum has no gradient after a softmax or a norm. Each result weighs the same, or logits would drown a loss.
-    """
-    terms, largest = [], max((result.numel() for result in results.values()), default=0)
-    for place, result in results.items():
-        with _torch.outside_dispatch_modes():
-            generator = torch.Generator().manual_seed(zlib.crc32(place.encode()))
-            mix = torch.randn(result.shape, generator=generator, dtype=torch.float32, device="cpu")
-            mix *= min(math.sqrt(largest), _LARGEST_MIX) / math.sqrt(result.numel() or 1)
-        dense = result if result.layout is torch.strided else result.to_dense()
-        terms.append((dense * mix.to(dense)).sum().real)
-    try:
-        if terms:
-            with _sparing_leaves(terms, copied_ids):
+    def _backward(self, results: dict[Place, Any], copied: list[Tensor]) -> None:
+        """Differentiate a random mix of the results. A plain sum has no gradient after a softmax or a norm."""
+        leaves = (leaf for place, value in results.items() for leaf in leaves_of(place.name, value))
+        computed = {name: leaf for name, leaf in leaves if is_tensor(leaf) and leaf.grad_fn is not None}
+        terms = []
+        for name, tensor in computed.items():
+            with _torch.outside_dispatch_modes():
+                generator = torch.Generator().manual_seed(zlib.crc32(name.encode()))
+                mix = torch.randn(tensor.shape, generator=generator, dtype=torch.float32, device="cpu")
+                mix *= _LARGEST_MIX / math.sqrt(tensor.numel() or 1)  # or logits would drown a loss
+            terms.append((tensor.to_dense() * mix.to(tensor)).sum().real)
+        # What was not copied, such as a global teacher's weights, keeps its gradients.
+        own = set(map(id, copied))
+        foreign = {leaf: leaf.grad for leaf in _torch.leaves_behind(terms) if id(leaf) not in own}
+        try:
+            for leaf in foreign:
+                leaf.grad = None
+            if terms:
                 torch.autograd.backward(terms, retain_graph=True)
-    except Exception as error:  # a program that never differentiates this output need not be able to
-        if _torch.is_out_of_memory(error):
-            raise
-        return error.with_traceback(None)
-    return None
+        except Exception as error:  # a program that never differentiates this output need not be able to
+            if _torch.is_out_of_memory(error):
+                raise
+            self.backward_error = error.with_traceback(None)
+        finally:
+            for leaf, gradient in foreign.items():
+                leaf.grad = gradient
 
 
-@contextlib.contextmanager
-def _sparing_leaves(roots: list[Tensor], copied_ids: set[int]) -> Iterator[None]:
-    """Keep the gradients of leaves that were not copied, such as a global teacher's weights, as they are."""
-    leaves = [leaf for leaf in _torch.leaves_behind(roots) if id(leaf) not in copied_ids]
-    earlier = [leaf.grad for leaf in leaves]
-    try:
-        for leaf in leaves:
-            leaf.grad = None
-        yield
-    finally:
-        for leaf, gradient in zip(leaves, earlier, strict=True):
-            leaf.grad = gradient
+def _restore(generators: list[tuple[torch.Generator, Tensor]]) -> None:
+    for generator, state in reversed(generators):
+        generator.set_state(state)
 
 
-def _attributes_of(model: nn.Module) -> Iterator[tuple[str, str, Any]]:
-    """The place, the module's path and the value of each plain attribute."""
-    for path, module in named_modules(model):
-        for name, value in list(vars(module).items()):
+def _state_of(model: nn.Module, args: Any, kwargs: Any) -> dict[Place, Any]:
+    """All that a call may edit: its arguments, and the model's weights and attributes."""
+    state = {Place("arguments", f"argument {key}"): value for key, value in (*enumerate(args), *kwargs.items())}
+    for path, module in trace.named_modules(model):
+        for name, value in (_torch.own_weights(module) | vars(module)).items():
             if name not in BOOKKEEPING:
-                yield _torch.dotted(path, name), path, value
+                state[Place("state", _torch.dotted(path, name), path)] = value
+    return state
 
 
-def _read_state(model: nn.Module, trial: Trial) -> None:
-    tensors = [
-        (_torch.dotted(path, name), path, tensor)
-        for path, module in named_modules(model)
-        for name, tensor in _torch.own_weights(module).items()
-    ]
-    for name, path, value in (*tensors, *_attributes_of(model)):
-        for place, item in flattened(name, value):
-            trial.state[place], trial.owners[place] = item, path
-
-
-def _read_gradients(model: nn.Module, inputs: Sequence[Tensor], trial: Trial) -> None:
-    for path, module in named_modules(model):
+def _gradients_of(model: nn.Module, inputs: list[Tensor]) -> dict[Place, Any]:
+    gradients = {Place("gradients", f"input {number}"): tensor.grad for number, tensor in enumerate(inputs)}
+    for path, module in trace.named_modules(model):
         for name, weight in _torch.own_weights(module, [_torch.PARAMETERS]).items():
-            trial.gradients.update(flattened(_torch.dotted(path, name), weight.grad))
-    for number, tensor in enumerate(inputs):
-        trial.gradients.update(flattened(f"input {number}", tensor.grad))
+            gradients[Place("gradients", _torch.dotted(path, name), path)] = weight.grad
+    return gradients
+
+
+def _frozen(values: dict[Place, Any]) -> dict[Place, Any]:
+    return {
+        place._replace(name=name): leaf
+        for place, value in values.items()
+        for name, leaf in frozen_leaves(place.name, value)
+    }

@@ -1,6 +1,5 @@
 """Keeping what a run has computed, and measuring how far two runs are apart."""
 
-import dataclasses
 import functools
 import logging
 import math
@@ -8,7 +7,7 @@ import re
 from collections import deque
 from collections.abc import Iterator
 from types import FunctionType, MethodType, ModuleType
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import wrapt
@@ -16,165 +15,114 @@ from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
 from dp_patch import _torch
-from dp_patch._common.values import fields_of, is_array, is_atomic, is_container, is_tensor, items_of, keys_of
+from dp_patch._common.values import fields_of, is_array, is_atomic, is_tensor
 from dp_patch._replicas.state.hidden import hidden_in
-from dp_patch._transport.fingerprint import form_of
 
-# As a share of a tensor's scale. Some hundred roundings for the wide types, and four for the narrow ones.
-TOLERANCES = {torch.float64: 1e-9, torch.float32: 1e-4, torch.float16: 4e-3, torch.bfloat16: 3e-2}
-
-_SCALE_OVER_QUARTILE = 30  # so that a few huge entries, such as masked logits, do not set the scale
-_DEEPEST, _DEEPEST_OBJECT = 16, 5
+TOLERANCE = 1e-4  # as a share of an entry, and of the typical entry: some hundred roundings of float32
+_ZERO = 1e-11  # what float64's rounding makes of a value that should be zero
+_DEEPEST = 12
 # These show the copy something that is not its own. A proxy stands for a trainer or the like.
 _FOREIGN = (ModuleType, type, nn.Module, RemovableHandle, wrapt.ObjectProxy, logging.Logger, MethodType)
 
-
-class _Opaque:
-    def __repr__(self) -> str:
-        return "something that cannot be looked into"
+OPAQUE = "something that cannot be looked into"
 
 
-OPAQUE = _Opaque()
-
-
-def leaves_of(place: str, value: Any) -> Iterator[tuple[str, Any]]:
-    """The numbers, strings and tensors in a value, and its containers' lengths, by place.
+def leaves_of(place: str, value: Any, outer: tuple[int, ...] = ()) -> Iterator[tuple[str, Any]]:
+    """The numbers, strings and tensors in a value, each with its place, such as ``output['logits'][0]``.
 
     ``OPAQUE`` stands for what may hold results that cannot be read, such as a generator.
+
+    Args:
+        outer: the ids of the values that this one lies in.
     """
-    return _leaves_of(place, value, 0, 0, set())
-
-
-def _leaves_of(place: str, value: Any, depth: int, objects: int, seen: set[int]) -> Iterator[tuple[str, Any]]:
     kind = type(value)
-    if is_array(value) and value.dtype.kind not in "biufc":
-        yield from _leaves_of(place, value.tolist(), depth + 1, objects, seen)
+    if is_array(value):
+        value = torch.from_numpy(value.copy()) if value.ndim and value.dtype.kind in "bifc" else value.tolist()
     elif is_tensor(value) and value.is_nested:
-        yield from _leaves_of(place, value.unbind(), depth + 1, objects, seen)
-    elif is_tensor(value) or is_array(value) or is_atomic(value):
+        value = value.unbind()
+    if is_tensor(value) or is_atomic(value):
         yield place, value
-    elif issubclass(kind, _FOREIGN) or id(value) in seen:
-        return
-    elif depth >= _DEEPEST or objects >= _DEEPEST_OBJECT or hasattr(kind, "__next__"):
+    elif len(outer) >= _DEEPEST or hasattr(kind, "__next__"):
         yield place, OPAQUE
-    elif issubclass(kind, (FunctionType, functools.partial)):
-        for number, tensor in enumerate(filter(is_tensor, hidden_in(value))):
-            yield f"{place} (its tensor {number})", tensor
-    else:
-        items = _items_by_label(value)
-        if items is not None:
-            yield f"len({place})", len(value)
-        else:
-            seen.add(id(value))
-            items = {f".{name}": item for name, item in fields_of(value).items()}
-            objects += not dataclasses.is_dataclass(kind)
-            if not items and hasattr(kind, "__len__"):  # a collection in native code
-                yield place, OPAQUE
-        for label, item in items.items():
-            yield from _leaves_of(place + label, item, depth + 1, objects, seen)
+    elif not issubclass(kind, _FOREIGN) and id(value) not in outer:
+        for label, item in _items_of(value).items():
+            yield from leaves_of(place + label, item, (*outer, id(value)))
 
 
-def _items_by_label(value: Any) -> dict[str, Any] | None:
-    """The items of a container. None for any other value."""
-    if issubclass(type(value), (set, frozenset)):
+def _items_of(value: Any) -> dict[str, Any]:
+    """What a container or an object holds, by the labels that lead there."""
+    if isinstance(value, FunctionType | functools.partial):
+        value = list(filter(is_tensor, hidden_in(value)))
+    elif isinstance(value, set | frozenset):
         value = sorted(filter(is_atomic, value), key=repr)
-    elif issubclass(type(value), (deque, bytearray)):
-        value = list(value)
-    elif not is_container(value):
-        return None
-    # The text of another key may have its address in it.
-    labels = (
-        repr(key) if is_atomic(key) or (type(key) is tuple and all(map(is_atomic, key))) else f"<key {number}>"
-        for number, key in enumerate(keys_of(value))
-    )
-    return {f"[{label}]": item for label, item in zip(labels, items_of(value), strict=True)}
+    if isinstance(value, dict):  # the text of another key may have its address in it
+        return {f"[{key if is_atomic(key) else number!r}]": item for number, (key, item) in enumerate(value.items())}
+    if isinstance(value, list | tuple | deque | bytearray):
+        return {f"[{number}]": item for number, item in enumerate(value)}
+    fields = {f".{name}": item for name, item in fields_of(value).items()}
+    is_native_collection = not fields and hasattr(value, "__len__")
+    return {"": OPAQUE} if is_native_collection else fields
 
 
-def flattened(place: str, value: Any) -> Iterator[tuple[str, Any]]:
-    """:func:`leaves_of`, as they are now. Tensors and arrays become plain tensors on the host."""
+def frozen_leaves(place: str, value: Any) -> Iterator[tuple[str, Any]]:
+    """:func:`leaves_of`, as they are now. Tensors and floats become plain tensors on the host."""
     for where, leaf in leaves_of(place, value):
-        if is_array(leaf):
-            yield where, torch.tensor(leaf.tolist(), device="cpu") if leaf.ndim == 0 else torch.from_numpy(leaf.copy())
+        if type(leaf) is float:
+            yield where, torch.tensor(leaf, dtype=torch.float64, device="cpu")
+        elif type(leaf) is str and re.fullmatch(r"cuda:\d+", leaf):
+            yield where, "cuda"
         elif not is_tensor(leaf):
-            yield where, re.sub(r"^cuda:\d+$", "cuda", leaf) if type(leaf) is str else leaf
+            yield where, leaf
         elif not (leaf.is_meta or _torch.is_uninitialized(type(leaf))):
-            yield where, (leaf.dequantize() if leaf.is_quantized else leaf).detach().to("cpu", copy=True).to_dense()
+            tensor = leaf.dequantize() if leaf.is_quantized else leaf
+            yield where, tensor.detach().to("cpu", copy=True).to_dense()
 
 
-class Gap(NamedTuple):
-    """How far a value is from one device's.
-
-    Attributes:
-        size: the largest difference of an entry. Infinite if the values are of another kind or shape.
-        excess: the same among the entries whose difference is not within the tolerance of their own size.
-        share: of the entries that differ by more than the tolerance of the scale.
-        scale: of the entries on one device.
-    """
-
-    size: float
-    excess: float
-    share: float
-    scale: float
-    tolerance: float
-    description: str
-
-    def is_difference(self, smallest_scale: float = 0.0) -> bool:
-        return self.excess > self.tolerance * max(self.scale, smallest_scale)
+def gap_between(value: Any, expected: Any, tolerance: float = TOLERANCE) -> float:
+    """The largest difference among the entries that are not close. Infinite for anything but floats that differs."""
+    if not _are_alike(value, expected):
+        is_equal = not is_tensor(value) and type(value) is type(expected) and value == expected
+        return 0.0 if is_equal else math.inf
+    if not is_inexact(expected):
+        return 0.0 if torch.equal(value, expected) else math.inf
+    value = _wide(value)
+    expected = _wide(expected)
+    # A low one of the entries that differ at all, so that huge ones, such as masked logits, do not set the scale.
+    sizes = expected[(value != expected) & (expected != 0)].abs().nan_to_num(0, 0)
+    typical = float(sizes.kthvalue(len(sizes) // 4 + 1).values) if len(sizes) else 0.0
+    is_close = torch.isclose(value, expected, tolerance, tolerance * (typical + _ZERO / TOLERANCE), equal_nan=True)
+    if is_close.all():
+        return 0.0
+    return float((value - expected)[~is_close].abs().nan_to_num(math.inf, math.inf).max())
 
 
-def gap_between(value: Any, expected: Any, least_tolerance: float) -> Gap:
-    if type(value) is type(expected) and type(value) in (float, complex):
-        dtype = torch.float64 if type(value) is float else torch.complex128
-        value, expected = (torch.tensor(number, dtype=dtype, device="cpu") for number in (value, expected))
-        least_tolerance = max(least_tolerance, TOLERANCES[torch.float32])  # which they likely came from
-    if not (is_tensor(value) and is_tensor(expected) and form_of(value) == form_of(expected)):
-        size = 0.0 if not is_tensor(value) and type(value) is type(expected) and value == expected else math.inf
-        return Gap(size, size, 1.0, 0.0, 0.0, f"is {_show(value)}, and on one device {_show(expected)}")
-    if _is_inexact(expected):
-        tolerance, least_size = max(least_tolerance, TOLERANCES.get(expected.real.dtype, 0.25)), 0.0
-        value, expected = _wide(value), _wide(expected)
-    else:
-        tolerance, least_size = 0.0, 1.0  # float64 cannot tell large integers apart
-    differs = (value != expected) & ~(value.isnan() & expected.isnan())
-    value, expected = _wide(value), _wide(expected)
-    sizes = (value - expected)[differs].abs().nan_to_num(math.inf, math.inf).clamp(least_size)
-    entries = expected[differs].abs().nan_to_num(0, 0)
-    size, scale = _largest(sizes), largest_entry(expected)
-    if len(nonzero := entries[entries > 0]) > _SCALE_OVER_QUARTILE:
-        scale = min(scale, _SCALE_OVER_QUARTILE * float(nonzero.kthvalue(len(nonzero) // 4).values))
-    elif len(nonzero):
-        scale = min(scale, _SCALE_OVER_QUARTILE * max(_largest(nonzero), 1.0))
-    description = f"differs by up to {size:.3g}, where entries reach {scale:.3g}"
-    share = int((sizes > tolerance * scale).sum()) / max(expected.numel(), 1)
-    return Gap(size, _largest(sizes[sizes > tolerance * entries]), share, scale, tolerance, description)
+def describe_gap(value: Any, expected: Any) -> str:
+    if not _are_alike(value, expected):
+        return f"is {_show(value)}, and on one device {_show(expected)}"
+    gap = gap_between(_wide(value), _wide(expected))
+    return f"differs by up to {gap:.3g}, where entries reach {largest_entry(expected):.3g}"
 
 
-def largest_entry(tensor: Tensor) -> float:
-    """The largest magnitude among the finite entries."""
-    return _largest(_wide(tensor).abs().nan_to_num(0, 0))
+def largest_entry(value: Any) -> float:
+    """The largest magnitude among a tensor's finite entries."""
+    return float(_wide(value).abs().nan_to_num(0, 0).max()) if is_tensor(value) and value.numel() else 0.0
 
 
 def has_no_numbers(value: Any) -> bool:
     """Whether all its entries are NaN or infinite."""
-    if is_tensor(value):
-        return _is_inexact(value) and value.numel() > 0 and not _wide(value).isfinite().any()
-    return type(value) is float and not math.isfinite(value)
+    return is_inexact(value) and value.numel() > 0 and not _wide(value).isfinite().any()
 
 
-def has_nan(value: Any) -> bool:
-    return is_tensor(value) and _is_inexact(value) and bool(_wide(value).isnan().any())
+def is_inexact(value: Any) -> bool:
+    return is_tensor(value) and (value.is_floating_point() or value.is_complex())
+
+
+def _are_alike(value: Any, expected: Any) -> bool:
+    return is_tensor(value) and is_tensor(expected) and (value.shape, value.dtype) == (expected.shape, expected.dtype)
 
 
 def _wide(tensor: Tensor) -> Tensor:
     return tensor.to(torch.complex128 if tensor.is_complex() else torch.float64)
-
-
-def _largest(tensor: Tensor) -> float:
-    return float(tensor.max()) if tensor.numel() else 0.0
-
-
-def _is_inexact(tensor: Tensor) -> bool:
-    return tensor.is_floating_point() or tensor.is_complex()
 
 
 def _show(value: Any) -> str:

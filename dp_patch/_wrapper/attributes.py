@@ -1,7 +1,9 @@
 """The model's attributes, methods and items, through its wrapper."""
 
+import dis
 import functools
 import inspect
+import itertools
 import weakref
 from collections.abc import Callable, Iterator, MutableMapping
 from types import FunctionType, MethodType
@@ -9,9 +11,9 @@ from typing import Any
 
 from torch import nn
 
-from dp_patch import _python, _torch
+from dp_patch import _torch
 from dp_patch._common.values import MISSING
-from dp_patch._wrapper import forward, machine
+from dp_patch._wrapper import machine, methods, ways
 
 _OF_CONTAINERS = ("__len__", "__getitem__", "__setitem__", "__delitem__")
 
@@ -150,21 +152,30 @@ def _model_of(wrapper: Any) -> Any:
 
 def _owner_of(wrapper: Any, name: str) -> Any:
     """The model, if a write to this name is meant for it."""
-    model, attributes = _model_behind(wrapper, name), vars(wrapper)
-    if model is None or name in attributes or _torch.IS_REPLICA in attributes or _is_written_by_itself(wrapper):
+    model = _model_behind(wrapper, name)
+    attributes = vars(wrapper)
+    if model is None or name in attributes or _torch.IS_REPLICA in attributes:
         return None
     is_registered = any(name in attributes[table] for table in (_torch.PARAMETERS, _torch.BUFFERS, _torch.CHILDREN))
     is_the_models = inspect.getattr_static(model, name, MISSING) is not MISSING or hasattr(model, name)
-    return model if is_the_models and not is_registered else None
+    return model if is_the_models and not is_registered and not _belongs_to_subclass(wrapper, name) else None
 
 
-def _is_written_by_itself(wrapper: Any) -> bool:
-    """Whether one of its own methods assigns, as ``__init__`` does. That is how a subclass comes by its names."""
-    frames = (frame for frame in _python.callers() if frame.f_globals is not globals())
-    frame = next((frame for frame in frames if frame.f_code.co_name not in ("__setattr__", "__delattr__")), None)
-    return (
-        frame is not None and hasattr(type(wrapper), frame.f_code.co_name) and _python.first_argument(frame) is wrapper
-    )
+def _belongs_to_subclass(wrapper: Any, name: str) -> bool:
+    """Whether a method of its subclass has ``self.name = ...`` in it, which Python 3.13 calls a static attribute.
+
+    That is how a subclass comes by its names. The answer depends on the class alone, and not on who assigns.
+    """
+    members = (member for kind in ways.subclasses_of(wrapper) for member in vars(kind).values())
+    for function in map(inspect.unwrap, filter(inspect.isfunction, members)):
+        if name in function.__code__.co_names:
+            instance = function.__code__.co_varnames[0]
+            for load, store in itertools.pairwise(dis.get_instructions(function)):
+                # One instruction may load two variables, and then the target is the second.
+                target = load.argval[-1] if type(load.argval) is tuple and load.argval else load.argval
+                if store.opname == "STORE_ATTR" and store.argval == name and target == instance:
+                    return True
+    return False
 
 
 def _is_its_method_already(model: nn.Module, name: str, value: Any) -> bool:
@@ -180,7 +191,7 @@ def _is_read_only(model: nn.Module, name: str) -> bool:
 
 def _on_every_device(wrapper: Any, method: MethodType) -> Any:
     """The model's method as an exact call, where the wrapper and the mode allow that."""
-    if len(wrapper.device_ids) < 2 or not forward.steps_are_exact() or forward.is_written_for_replicas(wrapper):
+    if len(wrapper.device_ids) < 2 or ways.of_step(is_for_shards=ways.has_own_steps(wrapper)) != "exact":
         return method
 
     # Bound to the module, so that a copy of it takes that module's copy, and a pickle needs nothing of ours.
@@ -193,16 +204,18 @@ def _on_every_device(wrapper: Any, method: MethodType) -> Any:
 
 
 def _as_exact_call(function: Callable[..., Any], wrapper: Any) -> Callable[..., Any]:
-    reference, listed = weakref.ref(wrapper), machine.listed_placement(wrapper)._replace(no_sync=False)
+    reference = weakref.ref(wrapper)
+    listed = machine.listed_placement(wrapper)._replace(no_sync=False)
 
     @functools.wraps(function)
     def call(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-        method, alive = MethodType(function, module), reference()
-        if not forward.steps_are_exact():  # any more
+        method = MethodType(function, module)
+        alive = reference()
+        if not ways.steps_are_exact():  # any more
             return method(*args, **kwargs)
         if alive is not None and (alive.module is module or id(module) in _torch.modules_by_id(alive.module)):
-            return forward.call_method(alive.module, method, args, kwargs, forward.placement_of(alive))
-        return forward.call_method(module, method, args, kwargs, machine.fitted_for_method(listed, module))
+            return methods.call_exactly(alive.module, method, args, kwargs, machine.placement_for_method(alive))
+        return methods.call_exactly(module, method, args, kwargs, machine.fitted_for_method(listed, module))
 
     return call
 

@@ -55,12 +55,8 @@ def fitted_for_method(listed: Placement, model: nn.Module) -> Placement:
     return placement
 
 
-def devices_in_use(wrapper: Any) -> tuple[torch.device, ...]:
-    """Those that the wrapper's next call would run on, without a warning."""
-    if not wrapper.device_ids:
-        return ()
-    listed = listed_placement(wrapper)
-    return (fitted(listed, wrapper.module) if isinstance(wrapper.module, nn.Module) else listed).devices
+def placement_for_method(wrapper: Any) -> Placement:
+    return fitted_for_method(listed_placement(wrapper), wrapper.module)
 
 
 def positions_in_use(listed: Sequence[torch.device], home: torch.device | None) -> list[int]:

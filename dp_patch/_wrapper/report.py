@@ -1,5 +1,6 @@
 """The report that ``explain`` returns."""
 
+import operator
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -38,7 +39,18 @@ class Unshared(NamedTuple):
 
 
 # With these, a printed report has at most 24 lines of 120 columns.
-_MOST_ROWS, _MOST_PLACES, _WIDEST_NAME, _WIDEST_LINE = 8, 4, 56, 120
+_MOST_ROWS = 8
+_MOST_PLACES = 4
+_WIDEST_NAME = 56
+_WIDEST_LINE = 120
+
+_NO_ROWS = "No attribute was written or translated."
+_NO_CALLS = (
+    "nothing to report. It has not been replicated under dp_patch, which takes dp_patch.enable(), a DataParallel over "
+    "two or more devices, and a call. Without a wrapper, it takes the option `devices`."
+)
+
+_amount = operator.itemgetter(3)  # of a `Gather` or an `Unshared`
 
 
 @dataclass(frozen=True, repr=False)
@@ -61,100 +73,85 @@ class Report:
     cache_hits: int
     bytes_sent: int
     bytes_skipped: int
-    shares: tuple[float, ...] = ()
-    gathers: tuple[Gather, ...] = ()
-    _devices: tuple[str, ...] = ()
-    _exact_calls: int = 0
-    unshared: tuple[Unshared, ...] = ()
-    _work: float = 0
-    _ways: tuple[_Line, ...] = ()
+    shares: tuple[float, ...]
+    gathers: tuple[Gather, ...]
+    unshared: tuple[Unshared, ...]
+    _text: str
 
     def __iter__(self) -> Iterator[Row]:
         return iter(self.rows)
 
     def __repr__(self) -> str:
-        if not self.calls:
-            return (
-                f"{self.title}: nothing to report. It has not been replicated under dp_patch, "
-                "which takes dp_patch.enable(), a DataParallel over two or more devices, and a call. "
-                "Without a wrapper, it takes the option `devices`."
-            )
-        has_replicas = self.calls > self._exact_calls
-        ways = [f"{self._exact_calls} exact"] * bool(self._exact_calls) + [
-            f"{self.cache_hits} cache hits"
-        ] * has_replicas
-        lines = [
-            f"{self.title}: {self.calls} calls, {', '.join(ways)}; "
-            f"{_size(self.bytes_sent)} of weights sent, {_size(self.bytes_skipped)} skipped"
-        ]
-        lines += _table(("kind of call", "runs", "why"), self._ways, _MOST_PLACES, None)
-        if has_replicas:
-            lines += self._attribute_lines() or ["No attribute was written or translated."]
-        if self._exact_calls:
-            shares = (f"{device} {share:.0%}" for device, share in zip(self._devices, self.shares, strict=True))
-            lines.append(f"work: {', '.join(shares) if self._work else 'no product or convolution was seen'}")
-            unshared = _largest(self.unshared, lambda amount: f"{amount / self._work:.1%}")
-            lines += _table(("device 0 alone in", "for", "of the work"), unshared, _MOST_PLACES, "unshared")
-            gathers = _table(("gathered in", "for", "total"), _largest(self.gathers, _size), _MOST_PLACES, "gathers")
-            lines += gathers or ["Nothing was gathered."]
-        return "\n".join(lines)
-
-    def _attribute_lines(self) -> list[str]:
-        alike: dict[_Line, list[str]] = {}
-        for row in self.rows:
-            name = _joined(row.module, row.attribute)
-            alike.setdefault((_pattern_of(name), row.rule, row.reason), []).append(name)
-        lines = [
-            (name, rule, reason)
-            for (pattern, rule, reason), names in alike.items()
-            for name in ([f"{pattern} ({len(names)})"] if len(names) > 3 else names)
-        ]
-        most = (_MOST_ROWS if self._exact_calls else 21) - 6 * bool(self._ways)
-        return _table(("attribute", "rule", "why"), lines, most, "rows")
+        return self._text
 
 
-def report_of(logs: Iterable[CallLog], title: str | None = None, prefixes: Iterable[str] | None = None) -> Report:
-    """One report for several sources, whose paths start with ``prefixes``."""
-    logs = list(logs)
-    named = list(zip(logs, prefixes or [""] * len(logs), strict=True))
-    rows = [
-        Row(_joined(prefix, path), name, rule, reason)
-        for log, prefix in named
-        for (path, name), (rule, reason) in list(log.rows.items())
-    ]
-    gathers = [
-        Gather(_joined(prefix, path), operator, *amounts)
-        for log, prefix in named
-        for (path, operator), amounts in list(log.gathers.items())
-    ]
-    unshared = [
-        Unshared(_joined(prefix, path), operator, *amounts)
-        for log, prefix in named
-        for (path, operator), amounts in list(log.unshared.items())
-    ]
-    work: Counter[tuple[int, str]] = Counter()
-    for log in logs:
-        work.update(dict(log.work))
-    places = sorted(work)
-    calls, cache_hits, bytes_sent, bytes_skipped, exact_calls = (
-        sum(getattr(log, name) for log in logs)
-        for name in ("calls", "cache_hits", "bytes_sent", "bytes_skipped", "exact_calls")
-    )
+def report_of(title: str, logs: Iterable[tuple[str, CallLog]], more_rows: Iterable[Row] = ()) -> Report:
+    """One report for several sources, each given by its path and its log.
+
+    Args:
+        more_rows: are added where no row names their attribute.
+    """
+    rows: list[Row] = []
+    gathers: list[Gather] = []
+    unshared: list[Unshared] = []
+    ways: list[_Line] = []
+    work: Counter[tuple[int, str]] = Counter()  # by rank and device
+    total = CallLog(title)
+    for prefix, log in logs:  # another thread may add to a log, so each table is copied first
+        rows += [Row(_joined(prefix, path), name, *rest) for (path, name), rest in log.rows.copy().items()]
+        gathers += [Gather(_joined(prefix, path), name, *rest) for (path, name), rest in log.gathers.copy().items()]
+        unshared += [Unshared(_joined(prefix, path), name, *rest) for (path, name), rest in log.unshared.copy().items()]
+        ways += [(_joined(prefix, kind), way, why) for kind, way, why in _ways_of(log)]
+        work.update(log.work.copy())
+        for name in ("calls", "cache_hits", "bytes_sent", "bytes_skipped", "exact_calls"):
+            vars(total)[name] += getattr(log, name)
+    written = {row.attribute for row in rows}
+    rows += [row for row in more_rows if row.attribute not in written]
+    gathers.sort(key=_amount, reverse=True)
+    unshared.sort(key=_amount, reverse=True)
+    shares = {place: work[place] / (work.total() or 1) for place in sorted(work)}
+
+    has_replicas = total.calls > total.exact_calls
+    exact = f", {total.exact_calls} exact" if total.exact_calls else ""
+    hits = f", {total.cache_hits} cache hits" if has_replicas else ""
+    traffic = f"{_size(total.bytes_sent)} of weights sent, {_size(total.bytes_skipped)} skipped"
+    lines = [f"{title}: {total.calls} calls{exact}{hits}; {traffic}"]
+    lines += _table(("kind of call", "runs", "why"), ways, _MOST_PLACES, None)
+    if has_replicas:
+        most = (_MOST_ROWS if total.exact_calls else 21) - 6 * bool(ways)
+        lines += _table(("attribute", "rule", "why"), _alike_joined(rows), most, "rows") or [_NO_ROWS]
+    if total.exact_calls:
+        divided = ", ".join(f"{device} {share:.0%}" for (_, device), share in shares.items())
+        lines.append(f"work: {divided if work.total() else 'no product or convolution was seen'}")
+        alone = _largest(unshared, lambda amount: f"{amount / work.total():.1%}")
+        lines += _table(("device 0 alone in", "for", "of the work"), alone, _MOST_PLACES, "unshared")
+        gathered = _table(("gathered in", "for", "total"), _largest(gathers, _size), _MOST_PLACES, "gathers")
+        lines += gathered or ["Nothing was gathered."]
     return Report(
-        title or ", ".join(log.title for log in logs),
+        title,
         tuple(rows),
-        calls,
-        cache_hits,
-        bytes_sent,
-        bytes_skipped,
-        tuple(work[place] / (work.total() or 1) for place in places),
-        tuple(sorted(gathers, key=lambda gather: -gather.bytes)),
-        tuple(device for _, device in places),
-        exact_calls,
-        tuple(sorted(unshared, key=lambda place: -place.multiply_adds)),
-        work.total(),
-        tuple((_joined(prefix, kind), way, why) for log, prefix in named for kind, way, why in _ways_of(log)),
+        total.calls,
+        total.cache_hits,
+        total.bytes_sent,
+        total.bytes_skipped,
+        tuple(shares.values()),
+        tuple(gathers),
+        tuple(unshared),
+        "\n".join(lines) if total.calls else f"{title}: {_NO_CALLS}",
     )
+
+
+def _alike_joined(rows: Iterable[Row]) -> list[_Line]:
+    """A line for each row, or one for more than three that differ only in a layer's number."""
+    alike: dict[_Line, list[str]] = {}
+    for row in rows:
+        name = _joined(row.module, row.attribute)
+        alike.setdefault((_pattern_of(name), row.rule, row.reason), []).append(name)
+    return [
+        (name, rule, reason)
+        for (pattern, rule, reason), names in alike.items()
+        for name in ([f"{pattern} ({len(names)})"] if len(names) > 3 else names)
+    ]
 
 
 def _ways_of(log: CallLog) -> list[_Line]:
@@ -181,10 +178,10 @@ def _largest(places: Iterable[Gather | Unshared], describe: Callable[[int], str]
     for place in places:
         alike.setdefault((_pattern_of(place.module), place.operator), []).append(place)
     lines = []
-    for (pattern, operator), group in alike.items():
+    for (pattern, called), group in alike.items():
         name = f"{pattern} ({len(group)})" if len(group) > 1 else group[0].module or "(top)"
-        amount = sum(place[3] for place in group)
-        lines.append((amount, (name, operator, f"{describe(amount)} ({sum(place.times for place in group)}x)")))
+        amount = sum(map(_amount, group))
+        lines.append((amount, (name, called, f"{describe(amount)} ({sum(place.times for place in group)}x)")))
     return [line for _, line in sorted(lines, key=lambda pair: -pair[0])]
 
 

@@ -1,8 +1,9 @@
 """The option ``devices``: the outermost call of a plain module is an exact call."""
 
+import contextlib
 import functools
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -24,10 +25,6 @@ from dp_patch._replicas.running import current_replica
 from dp_patch._transport.streams import is_capturing
 from dp_patch._wrapper import earlier_calls, machine
 
-Run = Callable[[nn.Module, Any, Any], Any]  # (module, args, kwargs) -> output
-# Is asked before a call is shared out, with a way to do that to any copy of the module. False keeps it on one device.
-Gate = Callable[[Run, nn.Module, Any, Any, Placement], bool]
-
 _EVERY_MODEL = Site(nn.Module, "", "forward")  # so that what concerns the process is said once
 
 
@@ -38,7 +35,18 @@ class _Thread(threading.local):
 _thread = _Thread()
 
 
-def replacement_for(gate: Gate, owner: type[nn.Module]) -> Callable[..., Any]:
+@contextlib.contextmanager
+def sharing(is_on: bool) -> Iterator[None]:
+    """Let this thread's next calls count as outermost ones, or let them all run as they are."""
+    was_inside = _thread.is_inside
+    try:
+        _thread.is_inside = not is_on
+        yield
+    finally:
+        _thread.is_inside = was_inside
+
+
+def replacement_for(owner: type[nn.Module]) -> Callable[..., Any]:
     """What stands for ``Module.__call__`` while the option is set."""
     stock = vars(owner)["__call__"]
 
@@ -55,8 +63,9 @@ def replacement_for(gate: Gate, owner: type[nn.Module]) -> Callable[..., Any]:
             if placement is None:
                 return stock(module, *args, **kwargs)
             first_node = _torch.next_node_number()
-            if _is_free_to_share(module, placement) and not earlier_calls.had_nothing_to_share(module, args, kwargs):
-                plain, device_0 = functools.partial(stock, module), placement.devices[0]
+            if _is_free_to_share(module, placement):
+                plain = functools.partial(stock, module)
+                device_0 = placement.devices[0]
                 form = shortcut.form_of(module, args, kwargs, device_0, options.value_of("shares"))
                 if form and (output := shortcut.call(module, plain, args, kwargs, form, device_0)) is not MISSING:
                     earlier_calls.note_unshared(module, first_node)
@@ -65,15 +74,8 @@ def replacement_for(gate: Gate, owner: type[nn.Module]) -> Callable[..., Any]:
                 if _holds_wrapper(model):  # which keeps its own devices. The parts beside it decide for themselves.
                     _thread.is_inside = False
                     return stock(module, *args, **kwargs)
-                if _is_on_one_device(model) and gate(
-                    functools.partial(run, placement, stock), module, args, kwargs, placement
-                ):
-                    with earlier_calls.noting_shared(module, args, kwargs):
-                        chosen = DeviceCount(model, args, kwargs, placement)
-                        output = exact_call(model, plain, args, kwargs, placement._replace(form=form), chosen)
-                    if chosen.count == 1:
-                        earlier_calls.note_unshared(module, first_node)
-                    return output
+                if _is_on_one_device(model):
+                    return share_out(model, args, kwargs, placement._replace(form=form), plain)
             output = stock(module, *args, **kwargs)
             earlier_calls.note_unshared(module, first_node)
             return output
@@ -83,8 +85,15 @@ def replacement_for(gate: Gate, owner: type[nn.Module]) -> Callable[..., Any]:
     return call
 
 
-def run(placement: Placement, call: Callable[..., Any], module: nn.Module, args: Any, kwargs: Any) -> Any:
-    return exact_call(Model.of(module), functools.partial(call, module), args, kwargs, placement)
+def share_out(model: Model, args: Any, kwargs: Any, placement: Placement, plain: Callable[..., Any]) -> Any:
+    """Make an exact call of ``plain``, which is the model's own call. ``--verify`` wraps this."""
+    first_node = _torch.next_node_number()
+    earlier_calls.note_shared(model.source)
+    chosen = DeviceCount(model, args, kwargs, placement)
+    output = exact_call(model, plain, args, kwargs, placement, chosen)
+    if chosen.count == 1:
+        earlier_calls.note_unshared(model.source, first_node)
+    return output
 
 
 def placement_for(module: nn.Module) -> Placement | None:
@@ -137,7 +146,8 @@ def _is_on_one_device(model: Model) -> bool:
 
 def _listed_devices(module: nn.Module, home: torch.device) -> Sequence[torch.device] | None:
     """Those that the option names, for a model on this device. None if it is off."""
-    ids, kind = options.value_of("devices"), home.type
+    ids = options.value_of("devices")
+    kind = home.type
     if ids is None or home.index is None or kind == "cpu":
         return None
     if _torch.is_distributed():

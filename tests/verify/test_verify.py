@@ -54,9 +54,7 @@ def centre(h):
 def test_batch_norm_is_named_on_replicas_and_agrees_in_an_exact_call(devices):
     net = layers(drop=nn.Dropout(), whiten=nn.BatchNorm1d(WIDTH))
     report = verify(net, devices, "replicas")
-    assert_says(
-        report, "`whiten` (BatchNorm1d): its output differs by up to", 'mode="exact"', "state: `whiten.running_mean`"
-    )
+    assert_says(report, "(BatchNorm1d): the output of `whiten` differs", 'mode="exact"', "state: `whiten.running_mean`")
     assert report.module == "whiten"
     report = verify(net, devices, "exact")
     assert report and report.module is None and "outputs, gradients and state" in str(report)
@@ -65,7 +63,7 @@ def test_batch_norm_is_named_on_replicas_and_agrees_in_an_exact_call(devices):
 def test_a_module_s_own_code_is_named_and_not_the_next_layer(devices):
     block = model_with(lambda self, x: self.layer(centre(x)))
     report = verify(nn.Sequential(OrderedDict(block=block)), devices, "replicas")
-    assert_says(report, "`block` (Model): what it passes to `block.layer` differs")
+    assert_says(report, "`block` (Model): what is passed to `block.layer` differs")
 
 
 class CentresItsGradient(torch.autograd.Function):
@@ -76,9 +74,9 @@ class CentresItsGradient(torch.autograd.Function):
 DIFFERENCES = {
     "state alone": (lambda self, x: (put(self, "rows", len(x)), self.layer(x))[1], f"`rows` is {ROWS // 2}"),
     "gradients alone": (lambda self, x: CentresItsGradient.apply(self.layer(x)), "shows in `layer`"),
-    "a scalar output": (lambda self, x: self.layer(x).mean(), "shape (2,), and on one device a float32 tensor"),
+    "a scalar output": (lambda self, x: self.layer(x).mean(), "shape (2,), and on one device a float64 tensor"),
     "a field of an output": (lambda self, x: {"a": [x, centre(x)]}, "`output['a'][1]` differs"),
-    "a shuffled batch": (lambda self, x: self.layer(x)[torch.randperm(len(x), device=x.device)], "`output` differs"),
+    "a reversed batch": (lambda self, x: self.layer(x).flip(0), "`output` differs"),
     "one part in a thousand": (lambda self, x: self.layer(x) + 0.02 * x.mean(), "`output` differs"),
     "a failure": (lambda self, x: self.layer(x).view(ROWS, WIDTH), "works on one device, but fails"),
 }
@@ -104,20 +102,22 @@ def redraw_until_small(h):
     return h + noise
 
 
-NOISE = {
+DROPOUT = {
     "dropout": lambda h: F.dropout(h, 0.3),
     "heavy dropout in place": lambda h: F.dropout(h.clone(), 0.8, inplace=True),
     "channel dropout": lambda h: F.dropout1d(h.view(-1, 3, 3)).flatten(1),
     "attention dropout": attend,
+    "checkpointed dropout": lambda h: checkpoint(lambda h: F.dropout(h).square(), h, use_reentrant=False),
+    "a dropped path": lambda h: h * h.new_empty(len(h), 1).bernoulli_(0.7).div_(0.7),
+}
+# An exact call draws these on device 0, and so gets one device's numbers.
+SEEDED_ALIKE = {
     "a sample": lambda h: torch.distributions.Normal(h, 1).rsample(),
     "noise made from a shape": lambda h: h + torch.randn(len(h), WIDTH, device=h.device),
     "noise from the host": lambda h: h + torch.randn(len(h), WIDTH).to(h.device),
     "time first": lambda h: h + torch.randn(3, len(h), WIDTH, device=h.device).sum(0),
     "one draw for all rows": lambda h: h * torch.rand(()).item(),
-    "a choice": lambda h: h * torch.multinomial(h.softmax(1), 1),
-    "rrelu": lambda h: F.rrelu(h, training=True),
     "a rejection loop": redraw_until_small,
-    "checkpointed dropout": lambda h: checkpoint(lambda h: F.dropout(h).square(), h, use_reentrant=False),
     "a draw after dropout": lambda h: F.dropout(h, 0.1) * torch.rand((), device=h.device),
     "a draw after declared dropout": lambda h: (
         dp_patch.rowwise(lambda h: F.dropout(h))(h) * torch.rand((), device=h.device)
@@ -129,22 +129,50 @@ NOISE = {
 }
 
 
+def assert_agrees(report):
+    assert report and "Not compared" not in str(report), report
+
+
+def assert_not_compared(report, *fragments):
+    assert_says(report, "not compared", *fragments)
+    assert report.module is None
+
+
 @on_devices(3)
 @in_both_modes
-@each("noise", NOISE)
-def test_noise_is_no_difference_and_hides_none(devices, mode, noise):
-    report = verify(layers(noise=noise), devices, mode)
-    assert report and "Not compared" not in str(report), report
+@each("noise", DROPOUT)
+def test_dropout_is_no_difference_and_hides_none(devices, mode, noise):
+    assert_agrees(verify(layers(noise=noise), devices, mode))
     wrong = dp_patch.rowwise(lambda h: centre(h))
     assert verify(layers(noise=noise, wrong=wrong), devices, mode).module == "wrong"
 
 
+@on_devices(3)
+@each("noise", SEEDED_ALIKE)
+def test_noise_that_is_seeded_alike_is_no_difference_and_hides_none(devices, noise):
+    assert_agrees(verify(layers(noise=noise), devices, "exact"))
+    wrong = dp_patch.rowwise(lambda h: centre(h))
+    assert verify(layers(noise=noise, wrong=wrong), devices, "exact").module == "wrong"
+
+
 @pytest.mark.distinct_devices
-def test_noise_that_cannot_be_given_to_both_runs_is_named(devices):
+@pytest.mark.parametrize(
+    ("mode", "noise"),
+    [
+        ("replicas", SEEDED_ALIKE["a sample"]),
+        ("replicas", SEEDED_ALIKE["NumPy's"]),
+        ("replicas", lambda h: h[torch.randperm(len(h))]),
+        ("exact", lambda h: F.rrelu(h, training=True)),
+    ],
+)
+def test_noise_that_cannot_be_seeded_alike_is_no_fault_and_no_pass(devices, mode, noise):
+    assert_not_compared(verify(layers(noise=noise), devices, mode), "`noise`", "seeded alike")
+    assert verify(layers(wrong=dp_patch.rowwise(lambda h: centre(h)), noise=noise), devices, mode).module == "wrong"
+
+
+def test_noise_from_outside_is_no_fault_and_no_pass(devices):
     from_outside = layers(noise=lambda h: h * torch.tensor(list(os.urandom(WIDTH))).to(h))
-    assert_says(verify(from_outside, devices, "replicas"), "two runs on one device differ as much", "eval()")
-    shuffled = layers(noise=lambda h: h[torch.randperm(len(h))])
-    assert_says(verify(shuffled, devices, "replicas"), "`noise`", "could not be given to both runs")
+    assert_not_compared(verify(from_outside, devices, "exact"), "cannot be repeated")
 
 
 @pytest.mark.parametrize("filler", [-1e9, -1e4, -torch.inf])
@@ -199,12 +227,7 @@ def test_a_wrong_rowwise_declaration_gets_its_own_remedy(devices):
     assert_says(verify(layers(wrong=dp_patch.rowwise(lambda h: centre(h))), devices, "exact"), "dp_patch.rowwise")
 
 
-def test_the_tolerance_suits_the_dtype(devices):
-    def barely(h):
-        return h + 1e-5 * h.mean(0)
-
-    assert verify(layers(barely=barely), devices, "replicas")
-    assert not verify(layers(barely=barely).double(), devices, "replicas", rows().double())
+def test_a_narrow_type_raises_no_alarm_and_hides_no_fault(devices):
     with torch.autocast("cuda", dtype=torch.bfloat16):
         assert verify(layers(whiten=nn.BatchNorm1d(WIDTH)), devices, "exact")
         assert not verify(layers(whiten=nn.BatchNorm1d(WIDTH)), devices, "replicas")
@@ -238,7 +261,7 @@ def test_nothing_is_changed(devices, mode):
         return copy.deepcopy([net.state_dict(), net.calls, net.seen, x.detach(), gradients, generators, others])
 
     before = everything()
-    assert "nothing was compared" not in str(verify(net, devices, mode, x))
+    assert "fails" not in str(verify(net, devices, mode, x))
     assert_equal(everything(), before, exact=True)
     assert dp_patch.explain(net).calls == 0
 
@@ -250,9 +273,9 @@ def test_a_warning_is_left_for_the_real_call(patched):
         model(rows())
 
 
-def test_unused_weights_are_mentioned(devices):
+def test_zero_gradients_of_unused_weights_are_no_difference(devices):
     report = verify(model_with(lambda self, x: self.layer(x), spare=nn.Linear(2, 2)), devices, "replicas")
-    assert report and "zero gradients, not None: `spare.weight`" in str(report)
+    assert_agrees(report)
 
 
 def test_without_gradients_outputs_and_state_are_compared(devices):
@@ -273,7 +296,7 @@ def test_a_subclass_a_wrapped_part_and_a_bare_model_can_be_verified(patched):
 
 @pytest.mark.distinct_devices
 def test_with_dp_patch_disabled_it_judges_stock(devices):
-    assert dp_patch.verify(nn.DataParallel(layers(noise=NOISE["a sample"]), devices), rows())
+    assert dp_patch.verify(nn.DataParallel(layers(noise=DROPOUT["dropout"]), devices), rows())
     counts = model_with(lambda self, x: (put(self, "calls", self.calls + 1), x)[1], calls=0)
     assert_says(dp_patch.verify(nn.DataParallel(counts, devices), rows()), "stock", "`calls` is 0", "dp_patch.enable")
 
@@ -291,7 +314,7 @@ def test_what_stands_in_the_way_is_named_with_its_remedy(devices):
     assert_says(verify(net, devices, "auto", rows(ROWS, 5)), "fails on one device", "RuntimeError")
     assert_says(verify(net, devices, "auto", rows(1)), "one row runs on one device")
     net.last.lock = threading.Lock()
-    assert_says(verify(net, devices, "auto"), "cannot be copied", "`last.lock`", "__getstate__")
+    assert_says(verify(net, devices, "auto"), "cannot be copied", "_thread.lock", "__getstate__")
     with pytest.raises(TypeError, match="Pass the model itself"):
         dp_patch.verify(net.forward, rows())
 
@@ -303,10 +326,6 @@ def test_no_copy_keeps_device_memory(simulation, mode):
     before = list(map(torch.cuda.memory_allocated, range(4)))
     verify(net, list(range(4)), mode, x)
     assert list(map(torch.cuda.memory_allocated, range(4))) == before
-
-
-def assert_agrees(report):
-    assert report and "Not compared" not in str(report), report
 
 
 # Rounding
@@ -354,10 +373,27 @@ def test_a_fault_is_found_and_named_where_rounding_leaves_no_digit(devices):
         assert verify(layers(deep=deep_blocks(25), wrong=wrong), devices, "exact").module == "wrong"
 
 
-def test_a_fault_that_only_a_narrow_type_has_is_found(devices):
-    wrong = dp_patch.rowwise(lambda h: h.flip(0) if h.dtype is torch.bfloat16 else h)
+def test_a_nan_that_only_a_narrow_type_has_does_not_pass(devices):
+    wrong = dp_patch.rowwise(lambda h: h * torch.nan if h.dtype is torch.bfloat16 and len(h) < ROWS else h)
     with torch.autocast("cuda", dtype=torch.bfloat16):
-        assert verify(layers(wrong=wrong), devices, "exact").module == "wrong"
+        assert_not_compared(verify(layers(wrong=wrong), devices, "exact"), "narrow type")
+
+
+def test_a_model_that_refuses_float64_is_not_compared_where_that_is_needed(devices):
+    def narrow_only(h):
+        assert h.dtype is torch.float32
+        return h
+
+    assert_agrees(verify(layers(kernel=narrow_only), devices, "replicas"))
+    assert_not_compared(verify(layers(kernel=narrow_only, centre=centre), devices, "replicas"), "float64", "`output`")
+
+
+def test_the_forward_runs_twice_if_all_agrees_and_six_times_at_most(devices):
+    for middle, runs in ((torch.tanh, 2), (dp_patch.rowwise(lambda h: centre(h)), 6)):
+        seen = []
+        net = model_with(lambda self, x: (seen.append(1), middle(self.layer(x)))[1])
+        verify(net, devices, "exact")
+        assert len(seen) == runs
 
 
 def test_a_model_that_casts_is_compared_in_float64_too(devices):
@@ -396,20 +432,20 @@ def test_small_values_are_compared_at_their_own_scale(devices, mode):
 
 
 @in_both_modes
-def test_a_draw_after_a_recurrent_layer_s_dropout_is_no_difference(devices, mode):
+def test_a_recurrent_layer_s_dropout_is_no_difference_and_moves_no_generator(devices, mode):
     def forward(self, x):
-        return self.steps(x)[0] * torch.rand((), device=x.device)
+        return self.steps(x)[0] * (torch.rand((), device=x.device) if mode == "exact" else 1)
 
     net = model_with(forward, steps=nn.GRU(FEATURES, 4, 2, batch_first=True, dropout=0.3))
     assert_agrees(verify(net, devices, mode, rows(ROWS, 2, FEATURES)))
 
 
 @pytest.mark.distinct_devices
-@in_both_modes
+@pytest.mark.parametrize(("mode", "draw"), [("exact", torch.rand_like), ("replicas", F.dropout)])
 @pytest.mark.parametrize("is_reentrant", [True, False])
-def test_a_checkpoint_s_draws_are_repeated_and_hide_no_gradient(devices, mode, is_reentrant):
+def test_a_checkpoint_s_draws_are_repeated_and_hide_no_gradient(devices, mode, draw, is_reentrant):
     def noise(h):
-        return checkpoint(lambda h: h * torch.rand_like(h), h, use_reentrant=is_reentrant)
+        return checkpoint(lambda h: h * draw(h), h, use_reentrant=is_reentrant)
 
     assert_agrees(verify(layers(noise=noise), devices, mode))
     wrong = dp_patch.rowwise(lambda h: CentresItsGradient.apply(h))
@@ -427,10 +463,10 @@ DRAWS_FROM_THE_BATCH = {
 
 
 @each("draw", DRAWS_FROM_THE_BATCH)
-def test_a_replayed_draw_hides_no_difference_in_what_it_depends_on(devices, draw):
+def test_a_draw_that_depends_on_the_batch_does_not_pass_on_replicas(devices, draw):
     net = model_with(lambda self, x: draw(self.layer(x).detach()))
-    assert_says(verify(net, devices, "replicas"), "is not one device's")
-    assert_agrees(verify(net, devices, "exact"))
+    assert not verify(net, devices, "replicas")
+    assert verify(net, devices, "exact").module is None
 
 
 def test_a_clock_in_the_state_is_mentioned(devices):
@@ -459,7 +495,7 @@ def test_results_without_numbers_do_not_pass(devices, mode, case):
 
 def test_a_placeholder_and_some_nan_stand_in_nobody_s_way(devices):
     net = model_with(lambda self, x: (self.layer(x), x.log()), best=torch.inf, unset=torch.full((2,), torch.nan))
-    assert (report := verify(net, devices, "exact")) and "there is NaN in `output[1]`" in str(report)
+    assert_agrees(verify(net, devices, "exact"))
 
 
 def test_an_output_that_cannot_be_read_does_not_pass(devices):
@@ -549,12 +585,22 @@ def test_a_model_that_calls_the_functional_form_is_compared_with_one_device(devi
 
 @pytest.mark.distinct_devices
 def test_a_call_that_has_no_run_on_one_device_or_none_on_several_does_not_pass(patched):
-    wraps = model_with(lambda self, x: nn.DataParallel(self.main, patched)(x), main=layers(centre=centre))
-    assert_says(dp_patch.verify(wraps, rows()), "there is no run on one", "nn.DataParallel(part)")
-    assert dp_patch.verify(nn.DataParallel(wraps.main, patched), rows()).module == "centre"
+    def by_hand(self, x):
+        replicas = nn.parallel.replicate(self.main, patched)
+        return nn.parallel.gather(nn.parallel.parallel_apply(replicas, nn.parallel.scatter(x, patched)), 0)
+
+    loops = model_with(by_hand, main=layers(centre=centre))
+    assert_says(dp_patch.verify(loops, rows()), "there is no run on one", "nn.DataParallel(part)")
+    assert dp_patch.verify(nn.DataParallel(loops.main, patched), rows()).module == "centre"
     bypasses = model_with(lambda self, x: self.main.module(x), main=nn.DataParallel(layers(), patched))
     assert_says(dp_patch.verify(bypasses, rows()), "this call ran on one device")
-    assert_says(dp_patch.verify(nn.Linear(FEATURES, 2), rows()), "Move it to cuda:0")
+    assert_says(dp_patch.verify(nn.Linear(FEATURES, 2), rows()), "Move the model to a GPU")
+
+
+@pytest.mark.distinct_devices
+def test_a_wrapper_that_the_forward_makes_is_compared_with_one_device(patched):
+    wraps = model_with(lambda self, x: nn.DataParallel(self.main, patched)(x), main=layers(centre=centre))
+    assert dp_patch.verify(wraps, rows()).module == "main.centre"
 
 
 def test_a_hook_on_the_wrapper_runs_on_one_device_too(patched):
@@ -580,24 +626,11 @@ class CallsSuper(nn.DataParallel):
 @pytest.mark.parametrize(
     ("wrapper", "advice", "mended"),
     [
-        (OwnGather, "Use a plain nn.DataParallel", nn.DataParallel),
-        (OwnForward, "Let it call super().forward()", CallsSuper),
+        (OwnGather, "a wrapper with steps of its own", nn.DataParallel),
+        (OwnForward, "does not call super().forward()", CallsSuper),
     ],
 )
 def test_a_wrapper_that_stays_on_replicas_is_told_what_to_change(devices, mode, wrapper, advice, mended):
     report = verify(layers(centre=centre), devices, mode, wrapper=wrapper)
     assert_says(report, "(replicas)", advice)
-    assert ('mode="exact"' in str(report)) is (mode != "exact")
     assert_agrees(verify(layers(centre=centre), devices, "exact", wrapper=mended))
-
-
-def test_advice_names_nothing_that_is_in_force(devices):
-    assert "super()" not in str(verify(layers(centre=centre), devices, "auto", wrapper=CallsSuper))
-    for noise in (lambda h: h[torch.randperm(len(h))], lambda h: h * torch.tensor(list(os.urandom(WIDTH))).to(h)):
-        report = verify(layers(noise=noise).eval(), devices, "replicas")
-        assert not report and "eval()" not in str(report)
-
-    def never_fits(h):
-        raise torch.cuda.OutOfMemoryError("CUDA out of memory.")
-
-    assert_says(verify(layers(large=never_fits), devices, "auto", rows(4)), "smaller samples")

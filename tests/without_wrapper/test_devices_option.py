@@ -120,10 +120,10 @@ def test_what_is_not_shared_out_runs_as_it_is(devices, make):
         assert is_plain(output) and not dp_patch.explain(model).calls
 
 
-def test_single_samples_run_as_they_are_once_one_had_nothing_to_share(everywhere):
+def test_single_samples_stay_plain_and_a_later_batch_is_shared_out(everywhere):
     net = layers().eval()
     assert all(is_plain(net(rows(1))) for _ in range(3))
-    assert dp_patch.explain(net).calls == 1 and is_spread(net(rows()))
+    assert is_spread(net(rows()))
 
 
 MANY_OF_ONE = {

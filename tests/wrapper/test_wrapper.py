@@ -95,6 +95,21 @@ def test_a_subclass_keeps_its_own_names(patched):
     assert (net.tau, type(net.fc)) == (1, nn.Linear) and not hasattr(model, "config")
 
 
+def test_a_subclass_s_names_are_those_that_its_methods_assign_to_it(patched):
+    class Own(nn.DataParallel):
+        def forward(self, x):
+            self.config = "own"
+            return super().forward(x)
+
+        def cool(self, other):
+            self.module.tau = other.tau = self.tau / 2
+
+    model = Own(net := Net(), patched)
+    model(rows())
+    model.tau = 0.25
+    assert (model.config, net.config, net.tau) == ("own", {"width": WIDTH}, 0.25)
+
+
 @pytest.mark.distinct_devices
 def test_another_method_is_an_exact_call(patched):
     model, x = nn.DataParallel(net := Net(), patched), rows()

@@ -23,15 +23,7 @@ from dp_patch._patching import Patches
 from dp_patch._sharded.native import is_refusal
 from dp_patch._sharded.tensor import whole_of
 from dp_patch._torch import DataParallel
-from dp_patch._wrapper.forward import (
-    call_method,
-    is_written_for_replicas,
-    placement_of,
-    remove_driver,
-    run_forward,
-    set_driver,
-    steps_are_exact,
-)
+from dp_patch._wrapper import forward, machine, methods, ways
 from dp_patch._wrapper.no_sync import no_sync
 
 Wrapped = Callable[..., Any]
@@ -52,7 +44,7 @@ class _Way(enum.Enum):
 
 
 @dataclass
-class _Run:
+class _TrainerState:
     """One trainer's state. It does not refer to the trainer.
 
     Attributes:
@@ -66,7 +58,7 @@ class _Run:
     untried: set[str] = field(default_factory=lambda: set(_STEPS))
 
 
-_runs: weakref.WeakKeyDictionary[Any, _Run] = weakref.WeakKeyDictionary()
+_states: weakref.WeakKeyDictionary[Any, _TrainerState] = weakref.WeakKeyDictionary()
 _watched: set[tuple[type, str]] = set()
 _partial = functools.cache(functools.partial)  # `Patches` keeps one wrapper for each replacement that it has seen
 
@@ -110,9 +102,9 @@ def _watch_subclasses(trainer: Any, patches: Patches) -> None:
 
 def _initialize(wrapped: Wrapped, trainer: Any, /, *args: Any, **kwargs: Any) -> None:
     """TRL's trainers, among others, refuse several GPUs here, since they cannot take a loss for each."""
-    with gpu_count.read_as_one(steps_are_exact()):
+    with gpu_count.read_as_one(ways.steps_are_exact()):
         wrapped(trainer, *args, **kwargs)
-    if steps_are_exact():
+    if ways.steps_are_exact():
         _fit_generation_to_batch(getattr(trainer, "args", None))
 
 
@@ -127,33 +119,33 @@ def _wrap_model(patches: Patches, wrapped: Wrapped, trainer: Any, /, *args: Any,
     with gpu_count.read_as_one(False):  # a subclass may evaluate while it is made
         model = wrapped(trainer, *args, **kwargs)
     if not isinstance(model, DataParallel) or len(model.device_ids) < 2:
-        _runs.pop(trainer, None)
+        _states.pop(trainer, None)
         return model
-    run = _runs.setdefault(trainer, _Run())
-    run.way = _way_for(trainer, model, run)
+    state = _states.setdefault(trainer, _TrainerState())
+    state.way = _way_for(trainer, model, state)
     if kwargs.get("training", args[1] if len(args) > 1 else True):
-        run.untried.add("training_step")
+        state.untried.add("training_step")
     for name in _STEPS:
         _watch(type(trainer), name, _partial(_step, name), patches)
     for name in _SCALING:
         _watch(type(trainer), name, _with_one_loss, patches)
     if model is not trainer.model:
-        set_driver(model, functools.partial(_drive, trainer.accelerator, run))
+        forward.drivers[model] = functools.partial(_drive, trainer.accelerator, state)
         if trainer.accelerator.scaler is not None and trainer.optimizer is not None:
             # Version 4 leaves this out for a wrapped model, and so never unscales its gradients.
             trainer.optimizer = trainer.accelerator.prepare(trainer.optimizer)
     return model
 
 
-def _way_for(trainer: Any, wrapper: Any, run: _Run) -> _Way:
-    if not steps_are_exact() or is_written_for_replicas(wrapper):
+def _way_for(trainer: Any, wrapper: Any, state: _TrainerState) -> _Way:
+    if ways.of_step(is_for_shards=ways.has_own_steps(wrapper)) == "replicas":
         return _Way.STOCK
     if value_of("mode") == "exact":
         return _Way.EXACT
     # A wrapper that the user has passed in is the trainer's only during its steps, which must then be ours to see.
     if wrapper is trainer.model and not vars(trainer).keys().isdisjoint(_STEPS):
         return _Way.STOCK
-    if run.has_fallen_back:
+    if state.has_fallen_back:
         return _Way.FOR_KERNELS
     if _uses_liger(trainer):
         problem = f"uses Liger's kernels. So the Trainer runs it on replicas, {_ONE_SHARD}"
@@ -166,44 +158,44 @@ def _way_for(trainer: Any, wrapper: Any, run: _Run) -> _Way:
 def _uses_liger(trainer: Any) -> bool:
     if getattr(trainer.args, "use_liger_kernel", False):
         return True
-    forwards = (module.forward for module in _torch.modules_of(trainer.model))
-    return any(str(getattr(forward, "__module__", "")).startswith("liger_kernel") for forward in forwards)
+    origins = (getattr(module.forward, "__module__", "") for module in _torch.modules_of(trainer.model))
+    return any(str(origin).startswith("liger_kernel") for origin in origins)
 
 
 def _step(name: str, wrapped: Wrapped, trainer: Any, /, *args: Any, **kwargs: Any) -> Any:
-    run = _runs.get(trainer)
-    if run is None or run.is_in_step:
+    state = _states.get(trainer)
+    if state is None or state.is_in_step:
         return wrapped(trainer, *args, **kwargs)
-    may_fall_back = name in run.untried and run.way is _Way.EXACT and value_of("mode") == "auto"
-    run.untried.discard(name)
-    with _inside_step(trainer, run):
+    may_fall_back = name in state.untried and state.way is _Way.EXACT and value_of("mode") == "auto"
+    state.untried.discard(name)
+    with _inside_step(trainer, state):
         if may_fall_back:
-            return _first_step(functools.partial(wrapped, trainer), trainer, run, args, kwargs)
+            return _first_step(functools.partial(wrapped, trainer), trainer, state, args, kwargs)
         return wrapped(trainer, *args, **kwargs)
 
 
 @contextlib.contextmanager
-def _inside_step(trainer: Any, run: _Run) -> Iterator[None]:
+def _inside_step(trainer: Any, state: _TrainerState) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
-        stack.callback(setattr, run, "is_in_step", False)
-        run.is_in_step = True
+        stack.callback(setattr, state, "is_in_step", False)
+        state.is_in_step = True
         if isinstance(wrapper := trainer.model, DataParallel) and vars(trainer).keys().isdisjoint(_STEPS):
-            stack.callback(remove_driver, wrapper)
-            set_driver(wrapper, functools.partial(_drive, trainer.accelerator, run))
+            stack.callback(forward.drivers.pop, wrapper, None)
+            forward.drivers[wrapper] = functools.partial(_drive, trainer.accelerator, state)
         yield
 
 
 def _snapshot_of(model: Any, device_0: torch.device) -> Snapshot:
     """Nobody looks on during the step, so all is kept that it may edit, short of the parameters' values."""
     snapshot = Snapshot(device_0, _torch.modules_of(model))
-    state = [tensor for tensor in map(whole_of, snapshot.tensors.values()) if not tensor.requires_grad]
+    kept = [tensor for tensor in map(whole_of, snapshot.tensors.values()) if not tensor.requires_grad]
     # On the host, because a quantized model keeps all its weights in buffers.
-    snapshot.keep([tensor for tensor in state if type(tensor) is torch.Tensor], "cpu")
+    snapshot.keep([tensor for tensor in kept if type(tensor) is torch.Tensor], "cpu")
     snapshot.keep_gradients()
     return snapshot
 
 
-def _first_step(step: Wrapped, trainer: Any, run: _Run, args: Any, kwargs: Any) -> Any:
+def _first_step(step: Wrapped, trainer: Any, state: _TrainerState, args: Any, kwargs: Any) -> Any:
     """Try exact calls. If a native kernel is refused their tensors, take the step back and repeat it on replicas."""
     model = trainer.model.module if isinstance(trainer.model, DataParallel) else trainer.model
     snapshot = _snapshot_of(model, trainer.args.device)
@@ -216,16 +208,16 @@ def _first_step(step: Wrapped, trainer: Any, run: _Run, args: Any, kwargs: Any) 
     traceback.clear_frames(refusal.__traceback__)  # they hold the step's activations
     snapshot.restore()
     del snapshot
-    run.way = _Way.FOR_KERNELS
+    state.way = _Way.FOR_KERNELS
     try:
         result = step(*args, **kwargs)
     except Exception as error:
-        run.way = _Way.EXACT
+        state.way = _Way.EXACT
         add_note(
             refusal, f"dp_patch has tried the step on replicas too, where it raised {type(error).__name__}: {error}"
         )
         raise refusal from refusal.__cause__
-    run.has_fallen_back = True
+    state.has_fallen_back = True
     problem = (
         "calls a native kernel that cannot take the tensors of an exact call. So the Trainer has repeated its step on "
         f"replicas and stays there, {_ONE_SHARD}"
@@ -239,17 +231,17 @@ def _copy_of_inputs(value: Any) -> Any:
 
 
 def _way_of(trainer: Any) -> _Way:
-    return _runs[trainer].way if trainer in _runs else _Way.STOCK
+    return _states[trainer].way if trainer in _states else _Way.STOCK
 
 
-def _drive(accelerator: Any, run: _Run, wrapper: Any, args: Any, kwargs: Any) -> Any:
+def _drive(accelerator: Any, state: _TrainerState, wrapper: Any, args: Any, kwargs: Any) -> Any:
     syncs = accelerator.sync_gradients or accelerator.gradient_state.plugin_kwargs.get("sync_each_batch", False)
     with no_sync(wrapper) if torch.is_grad_enabled() and not syncs else contextlib.nullcontext():
         if not accelerator.native_amp:
-            return _call_model(run.way, wrapper, args, kwargs)
+            return _call_model(state.way, wrapper, args, kwargs)
         # The trainer leaves mixed precision to accelerate, to which it never shows a wrapped model.
         with accelerator.autocast():
-            output = _call_model(run.way, wrapper, args, kwargs)
+            output = _call_model(state.way, wrapper, args, kwargs)
         return importlib.import_module("accelerate.utils").convert_to_fp32(output)
 
 
@@ -257,7 +249,7 @@ def _call_model(way: _Way, wrapper: Any, args: Any, kwargs: Any) -> Any:
     if way is _Way.FOR_KERNELS:
         with advising(_DECLARE):
             return one_loss.call_on_replicas(wrapper, args, kwargs)
-    return run_forward(wrapper, args, kwargs, exactly=way is _Way.EXACT)
+    return forward.run_forward(wrapper, args, kwargs, "exact" if way is _Way.EXACT else "replicas")
 
 
 def _with_one_loss(wrapped: Wrapped, trainer: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -276,4 +268,5 @@ def _generating_step(wrapped: Wrapped, trainer: Any, /, model: Any, *args: Any, 
     """It calls ``generate`` on the bare model."""
     if _way_of(trainer) is not _Way.EXACT or not isinstance(model, DataParallel):
         return wrapped(trainer, model, *args, **kwargs)
-    return call_method(model.module, functools.partial(wrapped, trainer, model), args, kwargs, placement_of(model))
+    step = functools.partial(wrapped, trainer, model)
+    return methods.call_exactly(model.module, step, args, kwargs, machine.placement_for_method(model))

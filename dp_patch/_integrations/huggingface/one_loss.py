@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from dp_patch._common.arguments import tensors_among
-from dp_patch._wrapper.forward import placement_of, run_forward
+from dp_patch._wrapper import forward, machine
 
 _COUNT = "num_items_in_batch"
 _NO_LABEL = -100
@@ -21,12 +21,12 @@ _NO_LABEL = -100
 def call_on_replicas(wrapper: Any, args: Any, kwargs: Any) -> Any:
     labels = _labels_by_shard(wrapper, args, kwargs)
     if labels is None:
-        return run_forward(wrapper, args, kwargs, exactly=False)
+        return forward.run_forward(wrapper, args, kwargs, "replicas")
     total = labels.sum().clamp(min=1)
     if kwargs.get(_COUNT) is not None:
         # Scatter gives each shard its entry. One without labels must not divide by zero.
         kwargs = {**kwargs, _COUNT: kwargs[_COUNT] * labels.clamp(min=1) / total}
-    output = run_forward(wrapper, args, kwargs, exactly=False)
+    output = forward.run_forward(wrapper, args, kwargs, "replicas")
     if isinstance(output, Mapping) and "loss" in output:
         output["loss"] = _weighted(output["loss"], labels / total)  # type: ignore[index]
     elif type(output) is tuple and kwargs.get("labels") is not None:  # then transformers puts the loss first
@@ -36,7 +36,7 @@ def call_on_replicas(wrapper: Any, args: Any, kwargs: Any) -> Any:
 
 def _labels_by_shard(wrapper: Any, args: Any, kwargs: Any) -> Tensor | None:
     """How many labels each shard has, or else how many rows. None if the batch is not split."""
-    devices = placement_of(wrapper).devices
+    devices = machine.placement_for_method(wrapper).devices
     tensors = [tensor for tensor in tensors_among((args, kwargs)) if tensor.ndim > wrapper.dim]
     if not tensors or len(devices) < 2:
         return None

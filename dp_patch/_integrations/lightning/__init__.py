@@ -4,11 +4,11 @@ import importlib
 from types import ModuleType
 
 from dp_patch._integrations import lightning_devices
-from dp_patch._integrations.lightning import log, rehearsal, version_1, version_2
+from dp_patch._integrations.lightning import copies, log, version_1, version_2
 from dp_patch._patching import Patches
 from dp_patch._replicas.state.declarations import provide_rules
 from dp_patch._replicas.state.rules import RULES
-from dp_patch._verify.copies import complete_copies_of
+from dp_patch._verify.copies import completers
 
 # These belong to the run and not to the model, even where they hold its parameters or the ids of its modules.
 _RUN_STATE = (
@@ -26,7 +26,7 @@ _RUN_STATE = (
 def apply(package: ModuleType, patches: Patches) -> None:
     module = package.LightningModule
     patches.on_undo(provide_rules(module, lambda _: dict.fromkeys(_RUN_STATE, RULES["stock"])))
-    complete_copies_of(module, rehearsal.complete)
+    completers[module] = copies.complete
     patches.wrap(module, "log", log.log)
     patches.wrap(module, "log_dict", log.log_dict)
     connectors = importlib.import_module(f"{package.__name__}.trainer.connectors.accelerator_connector")

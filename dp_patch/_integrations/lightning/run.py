@@ -6,8 +6,9 @@ from torch import Tensor
 
 import dp_patch
 from dp_patch._common.placement import Placement
-from dp_patch._integrations.steps import run_step
+from dp_patch._wrapper import methods
 from dp_patch._wrapper.no_sync import is_inside_no_sync
+from dp_patch._wrapper.ways import Way
 
 # Each step, with the precision plugin's context for it.
 STEPS = {
@@ -23,21 +24,13 @@ def has_several_gpus(strategy: Any) -> bool:
 
 
 def is_manual(strategy: Any, method: str) -> bool:
-    """Such a step is always exact: on replicas, each optimizer would step once per device."""
     return method == "training_step" and not strategy.lightning_module.automatic_optimization
 
 
-def precision_for(strategy: Any, method: str) -> Any:
-    return getattr(strategy.precision_plugin, STEPS[method])()
-
-
-def exact_step(strategy: Any, method: str, args: Any, kwargs: Any) -> Any:
-    with precision_for(strategy, method):
-        return run_step(strategy.lightning_module, method, args, kwargs, placement_for(strategy))
-
-
-def placement_for(strategy: Any) -> Placement:
-    return Placement(tuple(strategy.parallel_devices), no_sync=is_inside_no_sync(strategy))
+def run_step(strategy: Any, method: str, args: Any, kwargs: Any, way: Way, **how: Any) -> Any:
+    placement = Placement(tuple(strategy.parallel_devices), no_sync=is_inside_no_sync(strategy))
+    with getattr(strategy.precision_plugin, STEPS[method])():
+        return methods.run_step(strategy.lightning_module, args, kwargs, placement, way, name=method, **how)
 
 
 def with_mean_loss(output: Any) -> Any:

@@ -12,7 +12,7 @@ from dp_patch._common import warnings
 from dp_patch._integrations.lightning import run
 from dp_patch._patching import Patches
 from dp_patch._torch import DataParallel
-from dp_patch._wrapper.forward import run_forward, set_driver, steps_are_exact
+from dp_patch._wrapper import forward, ways
 from dp_patch._wrapper.no_sync import is_inside_no_sync, no_sync
 
 Wrapped = Callable[..., Any]
@@ -53,19 +53,20 @@ def _has_own_wrapper(strategy: Any) -> bool:
 
 def _step(is_overridden: Wrapped, method: str, wrapped: Wrapped, strategy: Any, /, *args: Any, **kwargs: Any) -> Any:
     has_step_end = method != "predict_step" and is_overridden(f"{method}_end", strategy.lightning_module)
-    if run.is_manual(strategy, method):
-        args = strategy.lightning_module.transfer_batch_to_device(args, strategy.root_device, 0)
-    elif has_step_end or _has_own_wrapper(strategy) or not steps_are_exact():
+    is_manual = run.is_manual(strategy, method)
+    if ways.of_step(is_for_shards=has_step_end or _has_own_wrapper(strategy), is_manual=is_manual) == "replicas":
         if (wrapper := _wrapper_of(strategy)) is not None:
-            set_driver(wrapper, _on_replicas)
+            forward.drivers[wrapper] = functools.partial(forward.run_forward, way="replicas")
         with (
             no_sync(wrapper) if is_inside_no_sync(strategy) else contextlib.nullcontext(),
             _advising(strategy, f"{method}_end" if has_step_end else None),
         ):
             return wrapped(strategy, *args, **kwargs)
+    if is_manual:
+        args = strategy.lightning_module.transfer_batch_to_device(args, strategy.root_device, 0)
     if to_double := getattr(type(strategy.model), "_move_float_tensors_to_double", None):  # precision=64
         args, kwargs = to_double((args, kwargs))
-    return run.exact_step(strategy, method, args, kwargs)
+    return run.run_step(strategy, method, args, kwargs, "exact")
 
 
 @contextlib.contextmanager
@@ -80,12 +81,9 @@ def _advising(strategy: Any, hook: str | None) -> Iterator[None]:
         yield
 
 
-_on_replicas = functools.partial(run_forward, exactly=False)
-
-
 def _batch_to_device(base: Any, wrapped: Wrapped, strategy: Any, /, *args: Any, **kwargs: Any) -> Any:
     """Stock leaves that to the scatter."""
-    is_scattered = _has_own_wrapper(strategy) or not steps_are_exact()
+    is_scattered = ways.of_step(is_for_shards=_has_own_wrapper(strategy)) == "replicas"
     return (wrapped if is_scattered else base.batch_to_device)(strategy, *args, **kwargs)
 
 

@@ -12,9 +12,8 @@ from lightning_utilities.core.apply_func import apply_to_collection
 
 import dp_patch
 from dp_patch._integrations.lightning import run
-from dp_patch._integrations.steps import run_step
 from dp_patch._patching import Patches
-from dp_patch._wrapper.forward import steps_are_exact
+from dp_patch._wrapper import ways
 from dp_patch._wrapper.no_sync import no_sync
 
 
@@ -69,9 +68,9 @@ def _strategy_class(strategies: Any) -> Any:
                     'strategy="dp" needs dp_patch, which has been disabled since this Trainer was made. '
                     "Call dp_patch.enable(), or make a Trainer with another strategy."
                 )
-            if steps_are_exact() or run.is_manual(self, method):
-                return run.exact_step(self, method, args, kwargs)
-            return _step_on_replicas(self, method, args, kwargs)
+            way = ways.of_step(is_manual=run.is_manual(self, method))
+            output = run.run_step(self, method, args, kwargs, way, before_gather=_with_vectors)
+            return run.with_mean_loss(output) if way == "replicas" and method == "training_step" else output
 
         training_step = functools.partialmethod(_step, "training_step")
         validation_step = functools.partialmethod(_step, "validation_step")
@@ -94,12 +93,9 @@ def _strategy_class(strategies: Any) -> Any:
     return DataParallelStrategy
 
 
-def _step_on_replicas(strategy: Any, method: str, args: Any, kwargs: Any) -> Any:
+def _with_vectors(output: Any) -> Any:
     """As in Lightning 1.9: each number becomes a vector with an entry per device, and the loss is their mean."""
-    as_vectors = functools.partial(apply_to_collection, dtype=(numbers.Number, torch.Tensor), function=_as_vector)
-    with run.precision_for(strategy, method):
-        output = run_step(strategy.lightning_module, method, args, kwargs, run.placement_for(strategy), as_vectors)
-    return run.with_mean_loss(output) if method == "training_step" else output
+    return apply_to_collection(output, (numbers.Number, torch.Tensor), _as_vector)
 
 
 def _as_vector(value: Any) -> Any:

@@ -1,0 +1,81 @@
+"""A copy of a ``LightningModule`` for ``verify``. It sees the trainer, but logs nothing and steps no optimizer."""
+
+import contextlib
+import functools
+from collections.abc import Callable
+from typing import Any
+
+from dp_patch._integrations.proxy import With
+from dp_patch._verify.calls import ComparedCall
+
+_WITHOUT_EFFECT = ("log", "log_dict", "print", "toggle_optimizer", "untoggle_optimizer", "clip_gradients")
+
+
+def complete(module: Any, copy: Any, call: ComparedCall) -> None:
+    trainer = vars(module).get("_trainer")
+    if trainer is None:
+        return
+    vars(copy).update(dict.fromkeys(_WITHOUT_EFFECT, _nothing))
+    if call.way == "exact":  # what it logs is compared as its state. On replicas, each would log its own shard's.
+        logged: list[dict[str, Any]] = []
+        vars(copy).update(
+            logged_values=logged,
+            log=lambda name, value, *args, **kwargs: logged.append({name: value}),
+            log_dict=lambda dictionary, *args, **kwargs: logged.append(dict(dictionary)),
+        )
+    configs = [With(config, scheduler=_idle_scheduler(config.scheduler)) for config in trainer.lr_scheduler_configs]
+    loggers = [_Deaf() for _ in trainer.loggers]
+    vars(copy).update(
+        _trainer=With(
+            trainer,
+            optimizers=list(map(_idle_optimizer, trainer.optimizers)),
+            lr_scheduler_configs=configs,
+            loggers=loggers,
+            logger=next(iter(loggers), None),
+        ),
+        manual_backward=lambda loss, *args, **kwargs: loss.backward(*args, **kwargs),
+        toggled_optimizer=_no_context,
+        optimizers=functools.partial(_each, module.optimizers, _idle_optimizer),
+        lr_schedulers=functools.partial(_each, module.lr_schedulers, _idle_scheduler),
+    )
+
+
+class _Deaf:
+    """Stands for a logger, and for all that can be reached from one."""
+
+    def __getattr__(self, name: str) -> "_Deaf":
+        return self
+
+    def __call__(self, *args: Any, **kwargs: Any) -> "_Deaf":
+        return self
+
+
+def _each(method: Callable[..., Any], convert: Callable[[Any], Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Stands for a method that returns one thing, a list of them, or None."""
+    found = method(*args, **kwargs)
+    return list(map(convert, found)) if isinstance(found, list) else found and convert(found)
+
+
+def _idle_optimizer(optimizer: Any) -> Any:
+    """It has its settings, but no weights. The gradients of all backward passes add up, and are compared at the end."""
+    groups = [{**group, "params": []} for group in optimizer.param_groups]
+    inner = {"optimizer": _idle_optimizer(optimizer.optimizer)} if hasattr(optimizer, "optimizer") else {}
+    return With(
+        optimizer, step=_run_closure, zero_grad=_nothing, toggle_model=_no_context, param_groups=groups, **inner
+    )
+
+
+def _idle_scheduler(scheduler: Any) -> Any:
+    return With(scheduler, step=_nothing)
+
+
+def _run_closure(closure: Callable[[], Any] | None = None, **options: Any) -> Any:
+    return closure() if closure else None
+
+
+def _nothing(*args: Any, **kwargs: Any) -> None:
+    return None
+
+
+def _no_context(*args: Any, **kwargs: Any) -> Any:
+    return contextlib.nullcontext()
