@@ -3,7 +3,6 @@
 import contextlib
 import functools
 from collections.abc import Callable, Iterator, Sequence
-from contextvars import ContextVar
 from typing import Any, NamedTuple
 
 from torch import nn
@@ -18,8 +17,6 @@ from dp_patch._patching import Patches
 from dp_patch._replicas.run import jobs
 from dp_patch._wrapper import forward, machine, methods, ways, without_wrapper
 from dp_patch._wrapper.ways import Way
-
-_kept_on_one_device: ContextVar[list[nn.Module] | None] = ContextVar("kept_on_one_device", default=None)
 
 
 class ComparedCall(NamedTuple):
@@ -83,33 +80,37 @@ def wrap_ways_to_devices(patches: Patches, replacement: Callable[..., Any]) -> N
 
 @contextlib.contextmanager
 def on_one_device(model: nn.Module) -> Iterator[list[nn.Module]]:
-    """Keep this thread's calls on one device. Gives the modules that would have gone to several."""
+    """Keep a copy's calls on one device, on whichever thread. Gives the modules that would have gone to several."""
+    members = _torch.modules_by_id(model).keys()
+    kept: list[nn.Module] = []
+
+    def stay(
+        wrapped: Callable[..., Any],
+        module: nn.Module,
+        args: Any,
+        kwargs: Any,
+        placement: Placement,
+        way: Way,
+        **step: Any,
+    ) -> Any:
+        if members.isdisjoint(_torch.modules_by_id(module)):
+            return wrapped(module, args, kwargs, placement, way, **step)
+        kept.append(module)
+        if step:  # which gets its arguments where the framework has put them
+            return getattr(module, step["name"])(*args, **kwargs)
+        # Scatter moves all CPU tensors. An exact call leaves some where they are.
+        with on_device_0(args, kwargs, placement.devices[0], moves_all=way == "replicas") as (args, kwargs):
+            return module(*args, **kwargs)
+
     for wrapper in wrappers_in(model):
         if options.current is None or ways.overrides(wrapper, "forward", *ways.STEPS):
             wrapper.device_ids = wrapper.device_ids[:1]
-    kept: list[nn.Module] = []
     patches = Patches()
-    token = _kept_on_one_device.set(kept)
     try:
-        wrap_ways_to_devices(patches, _stay)
+        wrap_ways_to_devices(patches, stay)
         yield kept
     finally:
         patches.undo()
-        _kept_on_one_device.reset(token)
-
-
-def _stay(
-    wrapped: Callable[..., Any], module: nn.Module, args: Any, kwargs: Any, placement: Placement, way: Way, **step: Any
-) -> Any:
-    kept = _kept_on_one_device.get()
-    if kept is None:  # another thread's call
-        return wrapped(module, args, kwargs, placement, way, **step)
-    kept.append(module)
-    if step:  # which gets its arguments where the framework has put them
-        return getattr(module, step["name"])(*args, **kwargs)
-    # Scatter moves all CPU tensors. An exact call leaves some where they are.
-    with on_device_0(args, kwargs, placement.devices[0], moves_all=way == "replicas") as (args, kwargs):
-        return module(*args, **kwargs)
 
 
 def _placement_of(wrapper: Any) -> Placement:

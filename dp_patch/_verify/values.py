@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
 from dp_patch import _torch
-from dp_patch._common.values import fields_of, is_array, is_atomic, is_tensor
+from dp_patch._common.values import fields_of, is_array, is_atomic, is_container, is_tensor
 from dp_patch._replicas.state.hidden import hidden_in
 
 TOLERANCE = 1e-4  # as a share of an entry, and of the typical entry: some hundred roundings of float32
@@ -27,26 +27,29 @@ _FOREIGN = (ModuleType, type, nn.Module, RemovableHandle, wrapt.ObjectProxy, log
 OPAQUE = "something that cannot be looked into"
 
 
-def leaves_of(place: str, value: Any, outer: tuple[int, ...] = ()) -> Iterator[tuple[str, Any]]:
+def leaves_of(place: str, value: Any, depth: int = 0, seen: set[int] | None = None) -> Iterator[tuple[str, Any]]:
     """The numbers, strings and tensors in a value, each with its place, such as ``output['logits'][0]``.
 
     ``OPAQUE`` stands for what may hold results that cannot be read, such as a generator.
 
     Args:
-        outer: the ids of the values that this one lies in.
+        seen: the ids of the objects that have been entered. Containers are entered wherever they are met.
     """
     kind = type(value)
+    seen = set() if seen is None else seen
     if is_array(value):
         value = torch.from_numpy(value.copy()) if value.ndim and value.dtype.kind in "bifc" else value.tolist()
     elif is_tensor(value) and value.is_nested:
         value = value.unbind()
     if is_tensor(value) or is_atomic(value):
         yield place, value
-    elif len(outer) >= _DEEPEST or hasattr(kind, "__next__"):
+    elif depth >= _DEEPEST or hasattr(kind, "__next__"):
         yield place, OPAQUE
-    elif not issubclass(kind, _FOREIGN) and id(value) not in outer:
+    elif not issubclass(kind, _FOREIGN) and id(value) not in seen:
+        if not is_container(value):
+            seen.add(id(value))
         for label, item in _items_of(value).items():
-            yield from leaves_of(place + label, item, (*outer, id(value)))
+            yield from leaves_of(place + label, item, depth + 1, seen)
 
 
 def _items_of(value: Any) -> dict[str, Any]:

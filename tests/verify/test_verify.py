@@ -388,12 +388,11 @@ def test_a_model_that_refuses_float64_is_not_compared_where_that_is_needed(devic
     assert_not_compared(verify(layers(kernel=narrow_only, centre=centre), devices, "replicas"), "float64", "`output`")
 
 
-def test_the_forward_runs_twice_if_all_agrees_and_six_times_at_most(devices):
-    for middle, runs in ((torch.tanh, 2), (dp_patch.rowwise(lambda h: centre(h)), 6)):
-        seen = []
-        net = model_with(lambda self, x: (seen.append(1), middle(self.layer(x)))[1])
-        verify(net, devices, "exact")
-        assert len(seen) == runs
+@pytest.mark.parametrize(("middle", "runs"), [(torch.tanh, 2), (dp_patch.rowwise(lambda h: centre(h)), 6)])
+def test_the_forward_runs_twice_if_all_agrees_and_six_times_at_most(devices, middle, runs):
+    seen = []
+    verify(model_with(lambda self, x: (seen.append(1), middle(self.layer(x)))[1]), devices, "exact")
+    assert len(seen) == runs
 
 
 def test_a_model_that_casts_is_compared_in_float64_too(devices):
@@ -601,6 +600,12 @@ def test_a_call_that_has_no_run_on_one_device_or_none_on_several_does_not_pass(p
 def test_a_wrapper_that_the_forward_makes_is_compared_with_one_device(patched):
     wraps = model_with(lambda self, x: nn.DataParallel(self.main, patched)(x), main=layers(centre=centre))
     assert dp_patch.verify(wraps, rows()).module == "main.centre"
+
+
+def test_a_checkpoint_around_a_wrapper_is_recomputed_on_one_device_too(by_default):
+    part = nn.DataParallel(layers(), by_default)
+    net = model_with(lambda self, x: checkpoint(self.part, x, use_reentrant=False), part=part)
+    assert (report := dp_patch.verify(net, rows())) and "outputs, gradients and state" in str(report), report
 
 
 def test_a_hook_on_the_wrapper_runs_on_one_device_too(patched):
