@@ -158,22 +158,25 @@ def _owner_of(wrapper: Any, name: str) -> Any:
         return None
     is_registered = any(name in attributes[table] for table in (_torch.PARAMETERS, _torch.BUFFERS, _torch.CHILDREN))
     is_the_models = inspect.getattr_static(model, name, MISSING) is not MISSING or hasattr(model, name)
-    return model if is_the_models and not is_registered and not _belongs_to_subclass(wrapper, name) else None
+    return model if is_the_models and not is_registered and not _is_static_attribute(wrapper, name) else None
 
 
-def _belongs_to_subclass(wrapper: Any, name: str) -> bool:
-    """Whether a method of its subclass has ``self.name = ...`` in it, which Python 3.13 calls a static attribute.
+def _is_static_attribute(wrapper: Any, name: str) -> bool:
+    """Whether one of its methods has ``self.name = ...`` in it, which Python 3.13 calls a static attribute.
 
     That is how a subclass comes by its names. The answer depends on the class alone, and not on who assigns.
     """
-    members = (member for kind in ways.subclasses_of(wrapper) for member in vars(kind).values())
-    for function in map(inspect.unwrap, filter(inspect.isfunction, members)):
-        if name in function.__code__.co_names:
-            instance = function.__code__.co_varnames[0]
-            for load, store in itertools.pairwise(dis.get_instructions(function)):
+    if name in ("device_ids", "output_device", "src_device_obj"):  # another library may have hidden stock's `__init__`
+        return True
+    members = (member for kind in type(wrapper).__mro__ for member in vars(kind).values())
+    setters = (member.fset if type(member) is property else member for member in members)
+    for function in filter(inspect.isfunction, setters):
+        code = getattr(inspect.unwrap(function), "__code__", function.__code__)
+        if name in code.co_names:
+            for load, store in itertools.pairwise(dis.get_instructions(code)):
                 # One instruction may load two variables, and then the target is the second.
-                target = load.argval[-1] if type(load.argval) is tuple and load.argval else load.argval
-                if store.opname == "STORE_ATTR" and store.argval == name and target == instance:
+                target = load.argval[-1:] if type(load.argval) is tuple else (load.argval,)
+                if store.opname == "STORE_ATTR" and store.argval == name and target == code.co_varnames[:1]:
                     return True
     return False
 

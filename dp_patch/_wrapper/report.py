@@ -76,6 +76,7 @@ class Report:
     shares: tuple[float, ...]
     gathers: tuple[Gather, ...]
     unshared: tuple[Unshared, ...]
+    _exact_calls: int
     _text: str
 
     def __iter__(self) -> Iterator[Row]:
@@ -137,6 +138,7 @@ def report_of(title: str, logs: Iterable[tuple[str, CallLog]], more_rows: Iterab
         tuple(shares.values()),
         tuple(gathers),
         tuple(unshared),
+        total.exact_calls,
         "\n".join(lines) if total.calls else f"{title}: {_NO_CALLS}",
     )
 

@@ -70,14 +70,9 @@ def has_own_steps(wrapper: Any) -> bool:
 def overrides(wrapper: Any, *names: str) -> bool:
     """Whether a subclass or the instance has its own version of one of these methods."""
     stock = vars(_torch.DataParallel)
-    namespaces = map(vars, (wrapper, *subclasses_of(wrapper)))
-    return any(namespace.get(name, stock[name]) is not stock[name] for namespace in namespaces for name in names)
-
-
-def subclasses_of(wrapper: Any) -> tuple[type, ...]:
-    """The wrapper's classes that come before ``DataParallel``."""
     classes = type(wrapper).__mro__
-    return classes[: classes.index(_torch.DataParallel)]
+    namespaces = map(vars, (wrapper, *classes[: classes.index(_torch.DataParallel)]))
+    return any(namespace.get(name, stock[name]) is not stock[name] for namespace in namespaces for name in names)
 
 
 def _are_steps_stock() -> bool:
