@@ -51,8 +51,8 @@ def call_of(model: nn.Module, args: Any, kwargs: Any) -> ComparedCall:
     way = ways.of_call()
     if wrappers := wrappers_in(model):
         placement = max(map(_placement_of, wrappers), key=lambda placement: len(placement.devices))
-        if model is wrappers[0]:
-            way = as_learned(way, wrappers[0].module, args, kwargs, placement)
+        if isinstance(model, _torch.DataParallel):
+            way = as_learned(way, model.module, args, kwargs, placement)
     elif listed := without_wrapper.placement_for(model):
         placement = listed
     else:

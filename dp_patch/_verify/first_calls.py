@@ -58,8 +58,10 @@ def _run_on_devices(
     if _is_watching():
         learned = as_learned(way, model, args, kwargs, placement)
 
-        def run(*call: Any) -> Any:  # looked up anew, since the run on one device wraps it once more
-            return (methods.run_step if step else forward.run_on_devices)(*call, placement, learned, **step)
+        def run(copy: nn.Module, args: Any, kwargs: Any) -> Any:
+            # Not `wrapped`, since the run on one device wraps these functions once more.
+            function = methods.run_step if step else forward.run_on_devices
+            return function(copy, args, kwargs, placement, learned, **step)
 
         _verify_if_first(model, ComparedCall(model, args, kwargs, placement, learned, run, step.get("name", "forward")))
     return wrapped(model, args, kwargs, placement, way, **step)

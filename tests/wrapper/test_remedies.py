@@ -419,7 +419,7 @@ REFUSED = {
     "Register it before": (hooks(replace_gradient, False), hooks(replace_gradient, True)),
     "grad_fn before its first use": (hooks(watch_node, False), hooks(watch_node, True)),
     "on a clone()": (edits_data(lambda h: h), edits_data(torch.clone)),
-    "Make that edit outside": (counts(is_inside=True), counts(is_inside=False)),
+    "Do that outside it": (counts(is_inside=True), counts(is_inside=False)),
     "reduce it outside": (dp_patch.rowwise(torch.sum), lambda h: dp_patch.rowwise(lambda own: own.sum(1))(h).sum()),
 }
 
