@@ -107,6 +107,7 @@ DROPOUT = {
     "heavy dropout in place": lambda h: F.dropout(h.clone(), 0.8, inplace=True),
     "channel dropout": lambda h: F.dropout1d(h.view(-1, 3, 3)).flatten(1),
     "attention dropout": attend,
+    "the fused kernel": lambda h: torch.native_dropout(h, 0.3, True)[0],
     "checkpointed dropout": lambda h: checkpoint(lambda h: F.dropout(h).square(), h, use_reentrant=False),
     "a dropped path": lambda h: h * h.new_empty(len(h), 1).bernoulli_(0.7).div_(0.7),
 }
