@@ -51,7 +51,8 @@ class DeviceCount:
         method: str = "forward",
         uses_all: bool = False,
     ) -> None:
-        record, devices = record_of(model.source), placement.devices
+        record = record_of(model.source)
+        devices = placement.devices
         self._record = record
         self._model = model
         self._devices = devices
@@ -111,7 +112,8 @@ class DeviceCount:
         return (counts.single + counts.half) * self._size / self._estimate.size
 
     def learn_from(self, scope: CallScope) -> None:
-        counts, device_0 = scope.log.counts, self._devices[0]
+        counts = scope.log.counts
+        device_0 = self._devices[0]
         if self._estimate is not None or not (counts.single or counts.half or counts.read):
             return
         if self._kind.with_grad and scope.may_move_in_backward:  # after a call on one device, nothing would move it
@@ -119,10 +121,11 @@ class DeviceCount:
         device = Device.of(device_0)
         if _torch.may_use_tf32(self._model.modules.values(), device_0):
             device = device._replace(single=max(device.single, device.half / 2))
-        needed, transport = scope.weights.needed(), scope.weights.transport
-        kept = [weight for weight in needed if transport is not None and id(weight) in transport.staying]
-        kept = [weight for weight in kept if not (self._trained and weight.requires_grad)]
+        needed = scope.weights.needed()
+        staying = scope.weights.transport.staying if scope.weights.transport else ()
+        kept = [weight for weight in needed if id(weight) in staying and not (self._trained and weight.requires_grad)]
         trained = bytes_in(list(filter(_requires_grad, needed))) if self._trained else 0
+        # Under autocast, weights of 32 bits travel in 16.
         narrowing = 2 if counts.half > counts.single and any(w.dtype.itemsize == 4 for w in needed[:1]) else 1
         # The call's rows are in this figure too, as far as device 0 has them. Adam is yet to make its two moments.
         occupied = getattr(torch, device_0.type).memory_allocated(device_0) + 3 * trained

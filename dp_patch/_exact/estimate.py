@@ -31,7 +31,9 @@ _TYPICAL_KILOHERTZ = 1_600_000
 _TYPICAL_BANDWIDTH = 9e9  # for each multiprocessor
 # No property tells of NVLink, but the names of the GPUs that always have it do.
 _NAMES_WITH_NVLINK = ("SXM", "HBM3", "H200", "B200", "B300")
-_NVLINK, _PCIE_4, _PCIE_3 = 150e9, 12e9, 6e9
+_NVLINK = 150e9
+_PCIE_4 = 12e9
+_PCIE_3 = 6e9
 
 _AMPLE = 2 / 3  # of a device's memory
 _WORTHWHILE = 0.95  # more devices must bring the time down to this
@@ -110,7 +112,8 @@ class Estimate:
 
     def seconds(self, count: int, scale: float, window: int) -> float:
         """The host, the kernels and the links work side by side, so each pass takes as long as the slowest of them."""
-        counts, device = self.counts, self.device
+        counts = self.counts
+        device = self.device
         kernels = counts.single / device.single + counts.half / device.half + 2 * counts.read / device.bandwidth
         kernels *= scale / count
         host = counts.operators * _PLAIN_OPERATOR

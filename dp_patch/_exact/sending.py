@@ -55,7 +55,7 @@ class Sent:
 
     def serves(self, cast: torch.dtype | None) -> bool:
         """Whether the copies are up to date, and precise enough for a use that is cast to this, or not at all."""
-        return self.version == _torch.version(self.source) and (self.cast is cast or self.cast is None)
+        return (self.cast is cast or self.cast is None) and self.version == _torch.version(self.source)
 
 
 class Sender:
@@ -204,10 +204,12 @@ class Sender:
                 self._ship(bucket, buffer.clone(), places, devices)
 
         # Copies that stay get buffers of their own, or they would keep their neighbours alive.
+        keys = list(filterfalse(self.sent.__contains__, keys))
+        weights = list(map(self._weight_for, keys))
+        kinds = zip(map(_form_of, weights), map(self._casts.get, keys), map(staying.__contains__, keys), strict=True)
         groups = defaultdict(list)
-        for key in filterfalse(self.sent.__contains__, keys):
-            source = self._weight_for(key)
-            groups[_form_of(source), self._casts.get(key), key in staying].append(source)
+        for kind, weight in zip(kinds, weights, strict=True):
+            groups[kind].append(weight)
         for (_, cast, stays), sources in groups.items():
             first = sources[0]
             if not self._can_pack(first):

@@ -21,11 +21,11 @@ from dp_patch._sharded import geometry, native, subclasses
 from dp_patch._sharded.operands import Operand, can_keep, describe, find, key_of, map_operands, replace, with_originals
 from dp_patch._sharded.operation import Operation, Rule
 from dp_patch._sharded.partition import Partition
-from dp_patch._sharded.parts import IN_GRAPH, Parts, note_edit
+from dp_patch._sharded.parts import IN_GRAPH, Parts, note_edits
 from dp_patch._sharded.plans import Call, NoRule, OnParts, Plan, Sharing
 from dp_patch._sharded.scope import OUTSIDE, Scope
 from dp_patch._sharded.table import HANDLERS, RULES, with_whole_samples
-from dp_patch._sharded.tensor import Cover, Sharded, is_stand_in, parts_of, whole_of
+from dp_patch._sharded.tensor import Cover, Sharded, has_stand_in, is_stand_in, parts_of, whole_of
 from dp_patch._sharded.work import Tally, may_multiply
 from dp_patch._transport.faults import is_fault_of_machine
 
@@ -260,7 +260,6 @@ def _fault_of_rule(error: Exception) -> _Fault:
 
 def _carry_out(decision: _Decision, call: Call, spread: Sequence[Parts]) -> Any:
     """Run the plan, or else gather. Then bring the books up to date."""
-    log = call.scope.log
     # Other plans take each use of these for one that a gradient comes back through. The result shows whether it is.
     outside_graph = None if decision.knows_graph else [parts for parts in spread if parts.state < IN_GRAPH]
     partition = decision.partition
@@ -285,11 +284,11 @@ def _carry_out(decision: _Decision, call: Call, spread: Sequence[Parts]) -> Any:
             logging.getLogger("dp_patch").debug(
                 "The rule for %s failed where torch does not.\n%s", call.function, fault[1]
             )
-            log.add_fault(call.function, fault[0])
+            call.scope.log.add_fault(call.function, fault[0])
 
-    for slot in decision.written:
-        _note_write(call.tensors[slot], call.scope)
-    if outside_graph and not decision.written and not _needs_gradient(result):
+    if decision.written:
+        _note_writes([call.tensors[slot] for slot in decision.written], call.scope)
+    elif outside_graph and not _needs_gradient(result):
         for parts in outside_graph:
             parts.leave_graph()
 
@@ -300,8 +299,8 @@ def _carry_out(decision: _Decision, call: Call, spread: Sequence[Parts]) -> Any:
         amount = decision.terms * first.numel()
         is_half = first.dtype.itemsize <= 2
         if not partition:
-            log.add_unshared(amount, call.function, call.tensors)
-    log.add_operator(decision.read, amount, is_half, partition)
+            call.scope.log.add_unshared(amount, call.function, call.tensors)
+    call.scope.log.add_operator(decision.read, amount, is_half, partition)
     return result
 
 
@@ -320,17 +319,20 @@ def _run_gathered(call: Call, kept: Sequence[int]) -> Any:
     return _as_given(call.function(*args, **kwargs), call.tensors)
 
 
-def _note_write(tensor: Tensor, scope: Scope) -> None:
-    parts = parts_of(tensor)
-    if parts is None:
-        tensor = whole_of(tensor)
-        scope.note_write([tensor])
-        note_edit(tensor)
-        return
-    if parts.aliases:
-        parts.aliases.refuse_hidden_edit()
-    if torch.is_grad_enabled() and parts.tensors[0].requires_grad:
-        parts.leave_graph()  # its history starts anew, and earlier uses lead to the old one
+def _note_writes(written: Sequence[Tensor], scope: Scope) -> None:
+    plain = []
+    for tensor in written:
+        parts = parts_of(tensor)
+        if parts is None:
+            plain.append(whole_of(tensor))
+            continue
+        if parts.aliases:
+            parts.aliases.refuse_hidden_edit()
+        if torch.is_grad_enabled() and parts.tensors[0].requires_grad:
+            parts.leave_graph()  # its history starts anew, and earlier uses lead to the old one
+    if plain:
+        scope.note_write(plain)
+        note_edits(plain)
 
 
 def _needs_gradient(result: Any) -> bool:
@@ -344,8 +346,11 @@ def _needs_gradient(result: Any) -> bool:
 def run_unknown(call: Call) -> Any:
     """Run an operator of which we know nothing. It may edit or keep what it gets, so that becomes whole for good."""
     native.check_edit_of_shape(call.function, call.args)
-    args, kwargs = map_operands(call.make_whole, call.arguments)
-    operands = find((args, kwargs), Tensor)
+    args, kwargs = call.arguments
+    given = operands = call.operands()
+    if has_stand_in(given):
+        args, kwargs = map_operands(call.make_whole, call.arguments)
+        operands = find((args, kwargs), Tensor)
     is_counted = call.scope.splitter and call.function not in HANDLERS and may_multiply(call.function, operands)
     try:
         with Tally() if is_counted else contextlib.nullcontext() as tally:
@@ -354,7 +359,7 @@ def run_unknown(call: Call) -> Any:
         call.scope.note_write(operands, by_unknown_code=True)
     if tally:
         call.scope.log.add_unshared(tally.amount, call.function, operands)
-    return _as_given(result, call.operands())
+    return _as_given(result, given)
 
 
 def make_whole(tensor: Any, operator: object, scope: Scope) -> Any:

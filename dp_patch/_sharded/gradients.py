@@ -23,7 +23,7 @@ from dp_patch._sharded.parts import IN_GRAPH, USED, Parts
 from dp_patch._sharded.plans import Call
 from dp_patch._sharded.scope import Scope
 from dp_patch._sharded.table import HANDLERS
-from dp_patch._sharded.tensor import Sharded, from_parts, has_stand_in, is_stand_in, parts_of, whole_of
+from dp_patch._sharded.tensor import Sharded, example_of, from_parts, has_stand_in, is_stand_in, parts_of, whole_of
 
 _Handler = Callable[..., Any]
 
@@ -172,7 +172,7 @@ def _retain_grad(scope: Scope, tensor: Sharded) -> None:
     parts = tensor._parts
     if any(part.output_nr for part in parts.tensors):  # torch crashes when such a one is retained and then edited
         make_whole(tensor, Tensor.retain_grad, scope)
-    for end in *_Ends(tensor).tensors, parts.example:
+    for end in *_Ends(tensor).tensors, example_of(tensor):
         end.retain_grad()
 
 

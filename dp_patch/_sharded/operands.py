@@ -89,12 +89,12 @@ def key_of(
         elif kind is float:
             key.append((kind, value.hex()))
         elif isinstance(value, Tensor):
-            if issubclass(kind, Cover):
+            is_parameter = kind is nn.Parameter or issubclass(kind, nn.Parameter)
+            if not is_parameter and issubclass(kind, Cover):
                 raise NotDescribed
             tensors.append(value)
-            is_parameter = issubclass(kind, nn.Parameter)
             key.append((value.shape, value.dtype, value.device, value.layout, is_parameter, id(value) in from_weights))
-        elif isinstance(value, list | tuple):
+        elif isinstance(value, (list, tuple)):  # `list | tuple` would be built anew each time
             key.append((kind, key_of(value, tensors, spread, from_weights)))
             if len(value) > _LONGEST_LIST:
                 key.append(UNKEYED)
@@ -139,7 +139,7 @@ def replace(value: Any, kind: Kinds, function: Callable[[Any], Any], *, copies_a
     """
     if isinstance(value, kind):
         return function(value)
-    if isinstance(value, list | tuple) and type(value) is not torch.Size:
+    if isinstance(value, (list, tuple)) and type(value) is not torch.Size:
         items = [replace(item, kind, function, copies_all=copies_all) for item in value]
         if copies_all or not identical(items, value):
             return items if isinstance(value, list) else tuple(items)

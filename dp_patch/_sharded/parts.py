@@ -118,13 +118,8 @@ class Parts:
         return self.layout.shape
 
     @property
-    def example(self) -> Tensor:
-        """A plain tensor of the same dtype, layout and kind of device."""
-        return self.tensors[0] if self.whole is None else self.whole
-
-    @property
     def requires_grad(self) -> bool:
-        return self.example.requires_grad
+        return (self.tensors[0] if self.whole is None else self.whole).requires_grad
 
     @property
     def nbytes(self) -> int:
@@ -425,10 +420,11 @@ def _as_when_made(tensor: Tensor) -> Iterator[None]:
 _by_memory: "weakref.WeakValueDictionary[int | None, Aliases]" = weakref.WeakValueDictionary()
 
 
-def note_edit(tensor: Tensor) -> None:
-    """Pass an in-place edit of this plain tensor on to the parts that it was gathered from, if any."""
-    if _by_memory and (aliases := _by_memory.get(_torch.storage_key(tensor))):
-        aliases.follow_hidden_edit()
+def note_edits(tensors: Sequence[Tensor]) -> None:
+    """Pass in-place edits of these plain tensors on to the parts that they were gathered from, if any."""
+    for storage in _torch.storage_keys(tensors) if _by_memory else ():
+        if aliases := _by_memory.get(storage):
+            aliases.follow_hidden_edit()
 
 
 class _Rerun:

@@ -303,4 +303,5 @@ def plain_tensors_of(value: Any) -> Sequence[Any]:
 
 def example_of(tensor: Sharded) -> Tensor:
     """A plain tensor of the same dtype, layout and kind of device."""
-    return tensor._parts.example
+    parts = tensor._parts
+    return parts.tensors[0] if parts.whole is None else parts.whole

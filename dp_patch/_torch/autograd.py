@@ -87,7 +87,8 @@ def leaves_behind(roots: Sequence[Tensor]) -> list[Tensor]:
 
 def depends_on(roots: Sequence[Tensor], others: Sequence[Any]) -> bool:
     """Whether a gradient of the roots would flow on to one of these tensors or graph edges."""
-    keys, nodes = set(map(id, others)), set(map(_node_of, others))
+    keys = set(map(id, others))
+    nodes = set(map(_node_of, others))
     behind = (node in nodes or id(getattr(node, "variable", None)) in keys for node in _nodes_behind(roots))
     return not keys.isdisjoint(map(id, roots)) or any(behind)
 
@@ -129,7 +130,8 @@ def _node_of(tensor_or_edge: Any) -> Any:
 
 def _nodes_behind(roots: Sequence[Any]) -> Iterator[Any]:
     """The nearest first."""
-    pending, seen = collections.deque(map(_node_of, roots)), set()
+    pending = collections.deque(map(_node_of, roots))
+    seen = set()
     while pending:
         if (node := pending.popleft()) is not None and node not in seen:
             seen.add(node)

@@ -204,7 +204,8 @@ def outside_recorders() -> contextlib.AbstractContextManager[Any]:
 
 @contextlib.contextmanager
 def _leave_recorders() -> Iterator[None]:
-    trace, above = _C._get_tracing_state(), function_modes()
+    trace = _C._get_tracing_state()
+    above = function_modes()
     with contextlib.ExitStack() as stack:
         stack.callback(_C._set_tracing_state, trace)
         _C._set_tracing_state(None)

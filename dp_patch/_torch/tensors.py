@@ -173,7 +173,8 @@ def copy_each(targets: Sequence[Tensor], tensors: Sequence[Tensor]) -> None:
     pairs = list(zip(map(_dtype_of, targets), map(_dtype_of, tensors), strict=True))
     for dtypes in dict.fromkeys(pairs):
         chosen = list(map(dtypes.__eq__, pairs))
-        into, sources = list(compress(targets, chosen)), list(compress(tensors, chosen))
+        into = list(compress(targets, chosen))
+        sources = list(compress(tensors, chosen))
         if len(into) > 1 and _COMMON_DTYPES.issuperset(dtypes):
             torch._foreach_copy_(into, sources)
         else:
@@ -220,15 +221,8 @@ def subclasses_are_asked() -> bool:
     return bool(_C._is_torch_function_enabled())
 
 
-def _guard_of_this_build() -> Callable[[Tensor, str], object]:
-    """The stronger way to make native code raise when it asks for a tensor's memory. Builds with CUDA have more."""
-    if refuse_pointers := getattr(_C, "_set_storage_data_ptr_access_error_msg", None):
-        address_of = _C._storage_address
-        return lambda tensor, refusal: refuse_pointers(address_of(tensor), refusal)
-    return lambda tensor, refusal: _C._set_throw_on_mutable_data_ptr(tensor)  # `const_data_ptr` gets past it
-
-
-_guard_memory = _guard_of_this_build()
+# The stronger way to make native code raise when it asks for a tensor's memory. Only builds with CUDA have it.
+_refuse_pointers = getattr(_C, "_set_storage_data_ptr_access_error_msg", None)
 _make_wrapper: Any = Tensor._make_wrapper_subclass  # type: ignore[attr-defined]
 # What torch says in words of its own: under the weaker guard, and when a subclass is made of a wrapper subclass.
 REFUSALS = ("Cannot access data pointer of Tensor", "the raw Tensor object is already associated to a python object")
@@ -240,7 +234,10 @@ def tensor_without_memory(kind: type, shape: Sequence[int], strides: Sequence[in
         tensor = _make_wrapper(
             kind, shape, strides, None, None, like.dtype, torch.strided, like.device, False, like.requires_grad
         )
-    _guard_memory(tensor, refusal)
+    if _refuse_pointers:
+        _refuse_pointers(_C._storage_address(tensor), refusal)
+    else:
+        _C._set_throw_on_mutable_data_ptr(tensor)  # `const_data_ptr` gets past it
     return tensor
 
 
