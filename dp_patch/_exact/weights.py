@@ -223,8 +223,9 @@ class Weights:
 
     def finish(self) -> None:
         """At the end of the call: leave nothing on its way, and tell the next such call which weights it will need."""
-        if self._entry is not None:
+        if self.transport is not None:
             self._sender.settle()
+        if self._entry is not None:
             self.channel.schedules.note(self._entry, dict(self._needed))
 
     def clear(self) -> None:
