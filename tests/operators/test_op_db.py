@@ -24,6 +24,7 @@ MUST_BE_SHARED = {name for name in OPERATORS if name.startswith("nn.functional."
     *("repeat", "reshape", "roll", "softmax", "split", "stack", "sum", "var", "where", "__getitem__"),
 }
 MUST_BE_SHARED -= {f"nn.functional.{name}" for name in ("pdist", "pixel_shuffle", "pixel_unshuffle")}  # one sample each
+MUST_BE_SHARED -= {"nn.functional.fractional_max_pool2d", "nn.functional.fractional_max_pool3d"}  # too rare for a rule
 # An operator without a rule takes the same way whatever its arguments are.
 SAMPLES_WITHOUT_RULE = 2
 

@@ -4,12 +4,10 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-from dp_patch._sharded import movement
-from dp_patch._sharded.operands import Operand, replace
 from dp_patch._sharded.operation import EVERYWHERE, Key, Operation
 from dp_patch._sharded.plans import Call, NoRule, Plan
+from dp_patch._sharded.rules.helpers import call_once, spread_like
 from dp_patch._sharded.table import all_but, define, dims_of, ndim_of, rule
-from dp_patch._sharded.tensor import from_parts
 
 
 def along(operation: Operation, default: Any = None, name: str = "dim", matching: str = "", whole: str = "") -> Plan:
@@ -58,10 +56,8 @@ def _sort(operation: Operation) -> Plan:
 
     def plan(call: Call) -> Any:
         """Sorted ids, such as the tokens' experts, go on to pick rows of weights. So they are spread again."""
-        args, kwargs = replace((operation.args, operation.kwargs), Operand, lambda ids: call.gathered(call[ids]))
-        result = call.function(*args, **kwargs)
-        parts = [part.clone() for part in movement.cut(result.values, 0, layout.partition)]
-        return type(result)((from_parts(parts, 0, layout.partition), result.indices))
+        result = call_once(operation, lambda ids: call.gathered(call[ids]))
+        return type(result)((spread_like(result.values, layout), result.indices))
 
     return plan
 

@@ -3,14 +3,7 @@
 from typing import Any
 
 from dp_patch._sharded.operation import EVERYWHERE, Axes, Key, Operation
-from dp_patch._sharded.plans import (
-    Assemble,
-    Call,
-    NoRule,
-    Plan,
-    Sharing,
-    row_by_row,
-)
+from dp_patch._sharded.plans import Assemble, Call, NoRule, Plan, Sharing, row_by_row
 from dp_patch._sharded.table import ndim_of, rule
 
 
@@ -20,7 +13,8 @@ from dp_patch._sharded.table import ndim_of, rule
 def _scaled_dot_product(operation: Operation) -> Plan:
     ranks = {key: ndim_of(operation.get(key)) for key in ("query", "key", "value", "attn_mask")}
     batch = max(ranks.values()) - 2
-    operation.terms, operation.draws = 2 * operation.get("key").shape[-2], bool(operation.get("dropout_p"))
+    operation.terms = 2 * operation.get("key").shape[-2]
+    operation.draws = bool(operation.get("dropout_p"))
     leading: list[int | None] = list(range(batch))
     if operation.get("enable_gqa") and leading:
         leading[-1] = None  # query heads are paired with key heads by their numbers
@@ -36,7 +30,8 @@ _WEIGHTS = (
 @rule("F.multi_head_attention_forward", is_costly=True, autocasts=True)
 def _multi_head(operation: Operation) -> Plan:
     """Its operands are time first. A mask with three axes has the heads of each sample in a row."""
-    query, mask = operation.get("query"), operation.get("attn_mask")
+    query = operation.get("query")
+    mask = operation.get("attn_mask")
     operation.terms = 4 * query.shape[-1] + 2 * operation.get("key").shape[0]
     operation.draws = bool(operation.get("training") and operation.get("dropout_p"))
     if query.ndim != 3:

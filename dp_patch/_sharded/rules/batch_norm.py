@@ -1,7 +1,7 @@
 """Batch norm in training, with the whole batch's statistics.
 
-On CUDA it runs on the kernels of ``SyncBatchNorm``, with one exchange through device 0 in each direction. Those have no
-second derivative, so that, and other kinds of device, get the same from ordinary operators.
+It runs on the kernels of ``SyncBatchNorm``, with one exchange through device 0 in each direction. Those have no
+derivatives themselves, so a backward that builds a graph gets the same from ordinary operators.
 """
 
 import functools
@@ -15,7 +15,7 @@ from dp_patch import _torch
 from dp_patch._sharded import movement
 from dp_patch._sharded.geometry import Layout
 from dp_patch._sharded.partition import Partition
-from dp_patch._sharded.rules.reductions import moments
+from dp_patch._sharded.rules.reductions import moments, total
 from dp_patch._sharded.scope import Scope
 from dp_patch._transport.streams import CurrentStreams
 
@@ -33,8 +33,7 @@ class Settings(NamedTuple):
         return self.layout.shape.numel() // self.layout.shape[1]
 
 
-def widened(dtype: torch.dtype) -> torch.dtype:
-    """The dtype of the statistics."""
+def dtype_of_statistics(dtype: torch.dtype) -> torch.dtype:
     return torch.promote_types(dtype, torch.float32)
 
 
@@ -48,7 +47,8 @@ class _Setup:
         self.streams = streams
         self._places = partition.places
         self._count = count
-        per_row, first = count // partition.total, partition.sizes[0]
+        per_row = count // partition.total
+        first = partition.sizes[0]
         with _torch.outside_selective_checkpoints():
             self.part_counts = torch.full((len(self._places),), first * per_row, dtype=dtype, device=partition.device_0)
             for index, size in enumerate(partition.sizes):
@@ -67,13 +67,10 @@ def normalize(
     """The parts of the result. ``running`` is the mean and the variance to update, or empty."""
     partition = settings.layout.partition
     scope.note_exchange()
-    # A part with one value in each channel has no variance, and the kernels would recover that zero from `eps`.
-    if partition.device_0.type != "cuda" or settings.count == len(partition.sizes):
-        return _composed(parts, affine[0], affine[1], running, settings)
     memory_format = _format_of(parts[partition.longest])
     parts = [part.contiguous(memory_format=memory_format) for part in parts]
     streams = CurrentStreams(partition.devices)
-    setup = scope.once(_Setup, partition, settings.count, widened(settings.layout.dtype), streams)
+    setup = scope.once(_Setup, partition, settings.count, dtype_of_statistics(settings.layout.dtype), streams)
     return _torch.apply_outside_transforms(_Synchronized, (settings, memory_format, setup), running, *affine, *parts)  # type: ignore[no-any-return]
 
 
@@ -93,7 +90,8 @@ class _Synchronized(_torch.OwnFunction):
         ctx: Any, context: Any, running: Sequence[Tensor], weight: Any, bias: Any, *parts: Tensor
     ) -> tuple[Tensor, ...]:
         settings, _, setup = ctx.context = context
-        partition, eps = settings.layout.partition, settings.eps
+        partition = settings.layout.partition
+        eps = settings.eps
         ctx.bias_dtype = getattr(bias, "dtype", None)
         ctx.set_materialize_grads(False)
         ctx.save_for_backward(weight, *parts)
@@ -129,7 +127,8 @@ class _Synchronized(_torch.OwnFunction):
                         rows, parts, messages, settings, setup, input_needs
                     )
         for_weight = _as(weight.dtype, for_weight) if weight_needs else None
-        return None, None, for_weight, _as(ctx.bias_dtype, for_bias) if bias_needs else None, *for_parts
+        for_bias = _as(ctx.bias_dtype, for_bias) if bias_needs else None
+        return None, None, for_weight, for_bias, *for_parts
 
 
 def _as(dtype: torch.dtype, tensor: Tensor) -> Tensor:
@@ -190,47 +189,25 @@ def _differentiate(
             torch.batch_norm_backward_elemt(*each, *local, count)  # type: ignore[call-arg]
             for each, local, count in zip(operands, local_totals, setup.whole_counts, strict=True)
         ]
-    return deviations * operands[0][3].to(partition.device_0), for_bias, for_parts
+    inverse_std = messages[0][3]
+    return deviations * inverse_std.to(partition.device_0), for_bias, for_parts
 
 
 def _differentiate_composed(
     rows: Sequence[Tensor], parts: Sequence[Tensor], weight: Tensor | None, settings: Settings
 ) -> tuple[Any, Any, Sequence[Tensor | None]]:
     """Like :func:`_differentiate`, in operators that have derivatives themselves."""
-    partition, dims = settings.layout.partition, _reduced_axes(parts[0])
-
-    def total(terms: Sequence[Tensor]) -> Tensor:
-        sums = _torch.in_turn(partition.places, (term.sum(dims, keepdim=True) for term in terms))
-        return movement.stacked(sums, partition.device_0).sum(0)
-
+    partition = settings.layout.partition
+    dims = [0, *range(2, parts[0].ndim)]
     variance, mean = moments(parts, partition, dims)
     inverse_std = (variance + settings.eps).rsqrt()
     scale = inverse_std if weight is None else inverse_std * weight.view_as(mean)
     normalized = [(part - mean.to(part.device)) * inverse_std.to(part.device) for part in parts]
     rows = [row.to(mean.dtype) for row in rows]
-    for_bias, for_weight = total(rows), total(list(map(torch.mul, rows, normalized)))
-    for_parts = [
-        (
-            (row - (for_bias.to(row.device) + values * for_weight.to(row.device)) / settings.count)
-            * scale.to(row.device)
-        ).to(part.dtype)
-        for row, values, part in zip(rows, normalized, parts, strict=True)
-    ]
-    return for_weight.reshape(-1), for_bias.reshape(-1), for_parts
-
-
-def _composed(
-    parts: Sequence[Tensor], weight: Tensor | None, bias: Tensor | None, running: Sequence[Tensor], settings: Settings
-) -> list[Tensor]:
-    variance, mean = moments(parts, settings.layout.partition, _reduced_axes(parts[0]))
-    for tensor, new in zip(running, (mean, variance * (settings.count / (settings.count - 1))), strict=False):
-        # Past the version counter, as torch's kernel does it: an earlier graph may have saved these.
-        tensor.data.mul_(1 - settings.momentum).add_(new.detach().flatten(), alpha=settings.momentum)
-    scale = (variance + settings.eps).rsqrt()
-    scale = scale if weight is None else scale * weight.view_as(scale)
-    shift = -mean * scale if bias is None else bias.view_as(scale) - mean * scale
-    return [torch.addcmul(shift.to(part.device), part, scale.to(part.device)).to(part.dtype) for part in parts]
-
-
-def _reduced_axes(part: Tensor) -> list[int]:
-    return [0, *range(2, part.ndim)]
+    for_bias = total(rows, partition, dims)
+    for_weight = total(map(torch.mul, rows, normalized), partition, dims)
+    for_parts = []
+    for row, values, device in zip(rows, normalized, partition.places, strict=True):
+        through_statistics = (for_bias.to(device) + values * for_weight.to(device)) / settings.count
+        for_parts.append((row - through_statistics) * scale.to(device))  # autograd gives it the part's dtype
+    return for_weight.flatten(), for_bias.flatten(), for_parts

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from dp_patch import _torch
-from dp_patch._sharded.operands import Operand, replace
+from dp_patch._sharded.operands import Operand
 from dp_patch._sharded.operation import Operation
 from dp_patch._sharded.plans import (
     Assemble,
@@ -19,6 +19,7 @@ from dp_patch._sharded.plans import (
     row_axes_of,
     row_by_row,
 )
+from dp_patch._sharded.rules.helpers import call_once
 from dp_patch._sharded.rules.pointwise import pointwise
 from dp_patch._sharded.table import define, no_rule, rule
 from dp_patch._sharded.tensor import example_of, whole_of
@@ -37,14 +38,17 @@ def _resolved(device: Any) -> torch.device:
 
 
 def _converted(operation: Operation, device: Any, dtype: Any, memory_format: Any, copy: bool = False) -> Plan:
-    tensor, memory_format = operation.get(0), memory_format or torch.preserve_format
+    tensor = operation.get(0)
+    memory_format = memory_format or torch.preserve_format
     if tensor.layout is None:  # only what it is to match is spread
         options = {"device": device, "dtype": dtype, "copy": copy, "memory_format": memory_format}
         return lambda call: call.dispatch(Tensor.to, call[tensor], **options)
     blank = tensor.layout.meta_tensor()
     stay: Plan = first_operand
     if blank.to(dtype=dtype, memory_format=memory_format, copy=copy) is not blank:
-        operation.function, operation.args, operation.kwargs = Tensor.to, [tensor], {"dtype": dtype, "copy": True}
+        operation.function = Tensor.to
+        operation.args = [tensor]
+        operation.kwargs = {"dtype": dtype, "copy": True}
         if memory_format != torch.preserve_format:
             operation.kwargs["memory_format"] = memory_format
         stay = pointwise(operation)
@@ -61,11 +65,13 @@ def _converted(operation: Operation, device: Any, dtype: Any, memory_format: Any
 
 @rule("Tensor.to", f"input * {_OPTIONS} non_blocking copy tensor")
 def _to(operation: Operation) -> Plan:
-    args, kwargs = operation.args[1:], dict(operation.kwargs)
+    args = operation.args[1:]
+    kwargs = dict(operation.kwargs)
     copy = kwargs.pop("copy", False)
     if len(args) > 2 and type(args[-1]) is type(args[-2]) is bool:
         copy = args.pop()
-    if other := args.pop(0) if args and type(args[0]) is Operand else kwargs.pop("tensor", None):
+    other = args.pop(0) if args and type(args[0]) is Operand else kwargs.pop("tensor", None)
+    if other:
         args = [other.device, other.dtype, *args]
     return _converted(operation, *_torch.parse_to(*args, **kwargs), copy=copy)
 
@@ -89,7 +95,8 @@ def _cpu(operation: Operation) -> Plan:
 
 @rule("Tensor.type", "input dtype non_blocking")
 def _type(operation: Operation) -> Plan:
-    tensor, kind = operation.get(0), operation.get("dtype")
+    tensor = operation.get(0)
+    kind = operation.get("dtype")
     if kind is None:
         return row_by_row(lambda call: example_of(call[tensor]).type(), ())
     example = _empty_like(tensor).type(kind)
@@ -103,7 +110,8 @@ def _empty_like(operand: Operand) -> Tensor:
 
 @rule("Tensor.contiguous", "input * memory_format")
 def _contiguous(operation: Operation) -> Plan:
-    layout, memory_format = operation.spread(), operation.get("memory_format", torch.contiguous_format)
+    layout = operation.spread()
+    memory_format = operation.get("memory_format", torch.contiguous_format)
     if layout.meta_tensor().is_contiguous(memory_format=memory_format):
         return first_operand
     finish = Assemble(layout.axis, layout.partition)
@@ -112,7 +120,8 @@ def _contiguous(operation: Operation) -> Plan:
 
 @rule("empty_like zeros_like ones_like full_like", f"input fill_value * {_OPTIONS}", is_blank=True)
 def _like(operation: Operation) -> Plan:
-    device, device_0 = operation.kwargs.pop("device", None), operation.spread().partition.device_0
+    device = operation.kwargs.pop("device", None)
+    device_0 = operation.spread().partition.device_0
     if operation.kwargs.get("layout") not in (None, torch.strided):
         raise NoRule
     plan = pointwise(operation)
@@ -127,14 +136,9 @@ def _like(operation: Operation) -> Plan:
 
 @rule("new new_empty new_zeros new_ones new_full new_tensor", f"input size fill_value * data {_OPTIONS}", is_blank=True)
 def _new(operation: Operation) -> Plan:
-    """The result has nothing to do with the rows, so it is plain."""
-    tensor, function, others = operation.get(0), operation.function, (operation.args[1:], operation.kwargs)
-
-    def plan(call: Call) -> Any:
-        args, kwargs = replace(others, Operand, lambda other: whole_of(call[other]))  # `new(other)` shares its memory
-        return function(_empty_like(tensor) if tensor.layout else call[tensor], *args, **kwargs)
-
-    return plan
+    """The result has nothing to do with the rows, so it is plain. ``new(other)`` shares that operand's memory."""
+    pattern = operation.get(0) if operation.get(0).layout else None
+    return lambda call: call_once(operation, lambda own: _empty_like(own) if own is pattern else whole_of(call[own]))
 
 
 define("torch.empty torch.zeros torch.ones torch.full", f"size fill_value * {_OPTIONS}", no_rule, is_blank=True)

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -28,6 +28,7 @@ from dp_patch._sharded.plans import (
     row_by_row,
 )
 from dp_patch._sharded.rules.along_dim import along
+from dp_patch._sharded.rules.helpers import in_pieces
 from dp_patch._sharded.rules.pointwise import pointwise
 from dp_patch._sharded.rules.routing import Route
 from dp_patch._sharded.rules.views import View, one_sample, rearranged
@@ -92,27 +93,26 @@ def _entries(operation: Operation) -> list[Any]:
     return entries
 
 
-def _has_operands(entries: Sequence[Any]) -> bool:
-    return any(type(entry) is Operand for entry in entries)
-
-
 def _with_numbers_in_index(operation: Operation) -> Plan | None:
     """If tensors serve as integers in the index, the plan that reads them and starts anew."""
-    index = operation.get("index")
-    numbers = list(filter(is_number, find(index, Operand)))
+    numbers = list(filter(is_number, find(operation.get("index"), Operand)))
     return with_numbers(operation, numbers) if numbers else None
 
 
 def _slicing(operation: Operation, entries: Sequence[Any]) -> tuple[Plan, Operand]:
     """The plan for an index's numbers and slices, which come first as in torch, and a description of its result."""
     tensor = operation.get(0)
-    basic = [each for entry in entries for each in ([_ALL] * _width(entry) if type(entry) is Operand else [entry])]
+    basic = []
+    for entry in entries:
+        basic += [_ALL] * _width(entry) if type(entry) is Operand else [entry]
     if tensor.layout is None:
         shape = geometry.meta_tensor(tensor.shape, [0] * tensor.ndim)[tuple(basic)].shape
         return lambda call: call[tensor][tuple(basic)], dataclasses.replace(tensor, shape=shape)
-    axis, total = tensor.layout.axis, tensor.layout.partition.total
+    axis = tensor.layout.axis
+    total = tensor.layout.partition.total
     position = [position for position, entry in enumerate(basic) if entry is not None][axis]
-    rows, basic[position] = basic[position], _ALL
+    rows = basic[position]
+    basic[position] = _ALL
     if type(rows) is not slice or rows.step not in (None, 1):
         raise NoRule
     start, stop, _ = rows.indices(total)
@@ -146,12 +146,13 @@ class _Lookup:
         self.indices: list[Operand] = [self.entries[position] for position in positions]
         self.has_mask = any(index.dtype is torch.bool for index in self.indices)
         self.rank = max(1 if index.dtype is torch.bool else index.ndim for index in self.indices)
-        self.first = positions[0] if positions[-1] - positions[0] < len(positions) else 0
+        are_adjacent = positions[-1] - positions[0] < len(positions)
+        self.first = positions[0] if are_adjacent else 0
         self.ndim = len(self.entries) - len(self.indices) + self.rank
         kept = iter([*range(self.first), *range(self.first + self.rank, self.ndim)])
-        self.axes: Axes = [
-            axis for entry in self.entries for axis in ([next(kept)] if entry is _ALL else [None] * _width(entry))
-        ]
+        self.axes: list[int | None] = []
+        for entry in self.entries:
+            self.axes += [next(kept)] if entry is _ALL else [None] * _width(entry)
 
     def axes_of(self, index: Operand) -> Axes:
         return () if index.dtype is torch.bool else broadcast(index.ndim, self.first + self.rank)
@@ -167,6 +168,10 @@ class _Lookup:
         return self.index_with(
             [operation.distribute(index, self.axes_of(index), sharing, broadcasts=True) for index in self.indices]
         )
+
+    def routed(self, route: Route) -> tuple[Any, ...]:
+        """The index by which each part serves its rows."""
+        return self.index_with([route.served(index, index.ndim - self.rank) for index in self.indices])
 
     def numbers_along(self, axis: int) -> Operand:
         """The index for this axis of the tensor, if it is a list of row numbers along the result's ``first`` axis."""
@@ -196,29 +201,6 @@ def _of_any_lengths(axis: int, partition: Partition, results: Sequence[Tensor], 
     return from_parts(results, axis, partition.dealer.partition(partition.ranks, sizes))
 
 
-def _routed(
-    operation: Operation, operand: Operand, axis: int, numbers: Operand, partition: Partition
-) -> Callable[[Call, Route], PerPart]:
-    """What gives each part its share of an index or a value, whose ``axis`` meets the row numbers if it has one."""
-    if operand.device != partition.device_0 or not operand.is_dense:
-        raise NoRule
-    if operand is numbers:
-        return lambda call, route: Listed(route.local_numbers())
-    if axis >= 0 and operand.shape[axis] == numbers.shape[0]:
-        return lambda call, route: Listed(route.to_owners(call, call[operand], axis))
-    if axis >= 0 and operand.shape[axis] != 1:
-        raise NoRule
-    copies = operation.copies(operand, partition)
-    return lambda call, route: copies
-
-
-def _routed_index(
-    operation: Operation, lookup: _Lookup, numbers: Operand, partition: Partition
-) -> Callable[[Call, Route], tuple[Any, ...]]:
-    shares = [_routed(operation, index, index.ndim - lookup.rank, numbers, partition) for index in lookup.indices]
-    return lambda call, route: lookup.index_with([share(call, route) for share in shares])
-
-
 def _dealt_out(operation: Operation, partition: Partition, count: int) -> Partition:
     """The partition for so many new rows, on the devices of this one."""
     splitter = operation.splitter
@@ -235,52 +217,38 @@ def _rows_by_number(
     Long runs of rows stay on their devices. Rows that are mixed more finely are dealt out anew.
     """
     assert tensor.layout
-    old, numbers = tensor.layout.partition, lookup.numbers_along(tensor.layout.axis)
+    old = tensor.layout.partition
+    numbers = lookup.numbers_along(tensor.layout.axis)
     count = numbers.shape[0]
     picks, spare = divmod(count, old.total)
     is_reordering = 0 < picks <= _MOST_PICKS and not spare  # such as a shuffle, or tokens sorted by their experts
-
-    def from_one_part(call: Call, route: Route, run: int) -> Any:
-        indices = [
-            route.numbers - old.starts[run] if index is numbers else call.gathered(call[index])
-            for index in lookup.indices
-        ]
-        if any(index.device != old.device_0 for index in indices):
-            raise NoRule
-        index = lookup.index_with([index.to(old.places[run]) for index in indices])
-        return pick(call[tensor]._parts.use()[run], index).to(old.device_0)
 
     def in_runs(call: Call, route: Route, runs: list[int], counts: list[int]) -> Any:
         sharing = Sharing(lookup.first, old.dealer.partition(tuple(old.ranks[run] for run in runs), tuple(counts)))
         rows = zip(call.rows(route.numbers, 0, sharing.partition), runs, strict=True)
         local_numbers = Listed([part - old.starts[run] for part, run in rows])
-        indices = [
-            local_numbers
-            if index is numbers
-            else operation.distribute(index, lookup.axes_of(index), sharing, broadcasts=True)
-            for index in lookup.indices
+        index = [
+            local_numbers if given is numbers else own
+            for given, own in zip(lookup.entries, lookup.distributed(operation, sharing), strict=True)
         ]
         parts = call[tensor]._parts.use()
-        args = Listed([parts[run] for run in runs]), lookup.index_with(indices)
+        args = Listed([parts[run] for run in runs]), tuple(index)
         return OnParts(pick, sharing.partition, args, {}, Assemble(*sharing))(call)
 
-    def exchanged(call: Call, route: Route) -> Any:
-        new, index = _dealt_out(operation, old, count), _routed_index(operation, lookup, numbers, old)(call, route)
-        served = OnParts(pick, old, [OwnParts(tensor.slot), index], {}, lambda results, _: results)(call)
-        return Assemble(lookup.first, new)(route.from_owners(served, lookup.first, new), call)
-
     def plan(call: Call) -> Any:
-        route = Route(call.gathered(call[numbers]), old, wraps=wraps)
-        if found := route.runs(MOST_PARTS_PER_DEVICE * len(old.devices)):
-            runs, counts = found
-            if count < 2:
-                return from_one_part(call, route, runs[0] if runs else 0)
-            # A reordered batch is put back into the batch's shape later, which ragged parts would not survive.
-            if not is_reordering or len(runs) == 1 or not any(map(operator.mod, counts, (old.sizes[i] for i in runs))):
-                return in_runs(call, route, runs, counts)
+        route = Route(call, numbers, old, wraps=wraps)
+        runs, counts = route.runs(MOST_PARTS_PER_DEVICE * len(old.devices))
+        # A reordered batch is put back into the batch's shape later, which ragged parts would not survive.
+        is_ragged = len(runs) > 1 and any(map(operator.mod, counts, (old.sizes[run] for run in runs)))
+        if count > 1 and runs and not (is_reordering and is_ragged):
+            return in_runs(call, route, runs, counts)
         if picks and not is_reordering:
             raise NoRule
-        return exchanged(call, route)
+        served = OnParts(pick, old, [OwnParts(tensor.slot), lookup.routed(route)], {}, lambda results, _: results)(call)
+        if count < 2:  # too few to spread
+            return served[runs[0] if runs else 0].to(old.device_0)
+        new = _dealt_out(operation, old, count)
+        return Assemble(lookup.first, new)(route.from_owners(served, lookup.first, new), call)
 
     return plan
 
@@ -312,9 +280,10 @@ def _get_item(operation: Operation) -> Plan:
     if not any(operand.layout for operand in operation.operands):
         raise NoRule
     entries = _entries(operation)
-    if not _has_operands(entries):
-        layout, by_axis = operation.spread(), [entry for entry in entries if entry is not None]
-        if type(row := by_axis[layout.axis]) is int and len(entries) == len(by_axis) == by_axis.count(_ALL) + 1:
+    if not find(entries, Operand):
+        layout = operation.spread()
+        row = entries[layout.axis]
+        if type(row) is int and entries.count(_ALL) == len(entries) - 1:
             return one_sample(layout, row)
         return _slicing(operation, entries)[0]
     try:
@@ -336,7 +305,8 @@ def _set_item(operation: Operation) -> Plan:
     if plan := _with_numbers_in_index(operation):
         return plan
     operation.spread()
-    value, entries = operation.get("value"), _entries(operation)
+    value = operation.get("value")
+    entries = _entries(operation)
     if not isinstance(value, Operand | int | float | complex):
         raise NoRule
     view = operation.target = _sliced(operation, entries)
@@ -352,7 +322,8 @@ def _index_put(operation: Operation) -> Plan:
     spare = tensor.ndim - sum(map(_width, entries))
     if spare < 0 or (values.is_cpu and values.ndim):
         raise NoRule
-    function, accumulates = operation.function, operation.get("accumulate", False)
+    function = operation.function
+    accumulates = operation.get("accumulate", False)
     operation.function = lambda part, index, value: function(part, index[: len(indices)], value, accumulates)
     return _put(operation, tensor, [*entries, *[_ALL] * spare], values)
 
@@ -361,9 +332,10 @@ def _put(operation: Operation, tensor: Operand, entries: Sequence[Any], value: A
     """Call the function with each part of the tensor, and what that needs of the index's tensors and of the value."""
     assert tensor.layout
     own = sharing = Sharing(tensor.layout.axis, tensor.layout.partition)
-    lookup = _Lookup(entries) if _has_operands(entries) else None
+    lookup = _Lookup(entries) if find(entries, Operand) else None
     index: Any = Ellipsis
-    ndim, operation.kwargs = lookup.ndim if lookup else tensor.ndim, {}
+    ndim = lookup.ndim if lookup else tensor.ndim
+    operation.kwargs = {}
     if type(value) is Operand:
         if value.ndim > ndim:
             raise NoRule
@@ -388,32 +360,28 @@ def _put(operation: Operation, tensor: Operand, entries: Sequence[Any], value: A
 def _put_by_number(operation: Operation, tensor: Operand, lookup: _Lookup, value: Any, own: Sharing) -> Plan:
     """An index along the split axis. Each row of the value goes to the part that it is written to."""
     numbers = lookup.numbers_along(own.axis)
-    index, share = _routed_index(operation, lookup, numbers, own.partition), None
-    if type(value) is Operand:
-        share = _routed(operation, value, lookup.first + value.ndim - lookup.ndim, numbers, own.partition)
 
     def plan(call: Call) -> Any:
-        route, twin = Route(call.gathered(call[numbers]), own.partition, wraps=True), operation.with_arguments()
-        twin.args = [OwnParts(tensor.slot), index(call, route), share(call, route) if share else value]
-        return twin.assembled(own)(call)
+        route = Route(call, numbers, own.partition, wraps=True)
+        rows = route.served(value, lookup.first + value.ndim - lookup.ndim) if type(value) is Operand else value
+        on_parts = operation.with_arguments()
+        on_parts.args = [OwnParts(tensor.slot), lookup.routed(route), rows]
+        return on_parts.assembled(own)(call)
 
     return plan
 
 
 @rule("index_select", "input dim index")
 def _index_select(operation: Operation) -> Plan:
-    tensor, index = operation.get(0), operation.get("index")
+    tensor = operation.get(0)
+    index = operation.get("index")
     (dim,) = dims_of(operation.get("dim"), tensor.ndim)
     if not (tensor.layout and tensor.layout.axis == dim):
         return operation.share({"input": all_but(tensor.ndim, dim), "index": (dim,) * index.ndim})
-    if index.ndim != 1 or not _are_row_numbers(index, tensor):
+    if index.ndim != 1:
         raise NoRule
     lookup = _Lookup([*[_ALL] * dim, index, *[_ALL] * (tensor.ndim - dim - 1)])
     return _rows_by_number(operation, tensor, lookup, lambda part, own: part.index_select(dim, own[dim]), wraps=False)
-
-
-def _are_row_numbers(index: Operand, tensor: Operand) -> bool:
-    return index.dtype in (torch.int64, torch.int32) and index.device == tensor.device
 
 
 @rule("index_add index_copy", "input dim index source * alpha", in_place=True)
@@ -424,7 +392,7 @@ def _write_rows(operation: Operation) -> Plan:
     lead = tensor.layout or source.layout
     if not (lead and lead.axis == dim):
         return along(operation, matching="source", whole="index")
-    if source.ndim != tensor.ndim or index.shape != (source.shape[dim],) or not _are_row_numbers(index, tensor):
+    if source.ndim != tensor.ndim or index.shape != (source.shape[dim],):
         raise NoRule
     if tensor.layout:
         partition = lead.partition
@@ -436,12 +404,11 @@ def _write_rows(operation: Operation) -> Plan:
     else:
         raise NoRule
     operation.set(0, operation.rows(tensor, dim, partition))
-    numbers, rows = (_routed(operation, *pair, index, partition) for pair in ((index, 0), (source, dim)))
 
     def plan(call: Call) -> Any:
-        route = Route(call.gathered(call[index]), partition, wraps=False)
-        twin = operation.with_arguments(index=numbers(call, route), source=rows(call, route))
-        return twin.assembled(Sharing(dim, partition))(call)
+        route = Route(call, index, partition, wraps=False)
+        on_parts = operation.with_arguments(index=route.served(index, 0), source=route.served(source, dim))
+        return on_parts.assembled(Sharing(dim, partition))(call)
 
     return plan
 
@@ -462,31 +429,28 @@ def _where(operation: Operation) -> Plan:
 
 @rule("masked_select", "input mask")
 def _masked_select(operation: Operation) -> Plan:
-    tensor, mask = operation.get(0), operation.get("mask")
-    if tensor.shape != mask.shape:
-        return lambda call: call.dispatch(
-            torch.masked_select, *call.dispatch(torch.broadcast_tensors, *call[tensor, mask])
-        )
-    if mask.dtype is not torch.bool or (tensor.layout or mask.layout).axis:
+    if operation.get("mask").dtype is not torch.bool:
         raise NoRule
-    return _look_up(operation, tensor, _Lookup([mask]))
+    operands = operation.get(0), operation.get("mask")
+    return lambda call: call.dispatch(Tensor.__getitem__, *call.dispatch(torch.broadcast_tensors, *call[operands]))
 
 
 @rule("masked_scatter", "input mask source", in_place=True)
 def _masked_scatter(operation: Operation) -> Plan:
     """Each part takes as many elements of the source as its rows of the mask have places for."""
-    layout, mask, source = operation.spread(), operation.get("mask"), operation.get("source")
+    layout = operation.spread()
+    partition = layout.partition
+    mask = operation.get("mask")
     if layout.axis or torch.broadcast_shapes(mask.shape, layout.shape) != layout.shape:
         raise NoRule
     operation.set(0, OwnParts(operation.get(0).slot))
 
     def plan(call: Call) -> Any:
-        masks = call.rows(call.dispatch(Tensor.expand, call[mask], layout.shape), 0, layout.partition)
-        counts = list(map(int, _torch.in_turn(layout.partition.places, map(Tensor.sum, masks))))
-        pieces = call.gathered(call[source]).reshape(-1)[: sum(counts)].split_with_sizes(counts)
-        sources = Listed([piece.to(part.device) for piece, part in zip(pieces, masks, strict=True)])
-        return operation.with_arguments(mask=Listed(masks), source=sources).assembled(Sharing(0, layout.partition))(
-            call
-        )
+        masks = call.rows(call.dispatch(Tensor.expand, call[mask], layout.shape), 0, partition)
+        counts = list(map(int, _torch.in_turn(partition.places, map(Tensor.sum, masks))))
+        source = call.gathered(call[operation.get("source")]).reshape(-1)
+        pieces = in_pieces(source[: sum(counts)], counts, partition)
+        on_parts = operation.with_arguments(mask=Listed(masks), source=Listed(pieces))
+        return on_parts.assembled(Sharing(0, partition))(call)
 
     return plan

@@ -8,26 +8,12 @@ from torch import Tensor
 
 from dp_patch._sharded import geometry, movement
 from dp_patch._sharded.operands import Operand
-from dp_patch._sharded.operation import Axes, Operation
+from dp_patch._sharded.operation import Operation
 from dp_patch._sharded.partition import MOST_PARTS_PER_DEVICE, Partition
-from dp_patch._sharded.plans import (
-    Assemble,
-    Call,
-    Listed,
-    NoRule,
-    OwnParts,
-    Plan,
-    Sharing,
-)
+from dp_patch._sharded.plans import Assemble, Call, Listed, NoRule, OwnParts, Plan, Sharing
+from dp_patch._sharded.rules.helpers import align_lists
 from dp_patch._sharded.table import all_but, broadcast, dims_of, rule, with_numbers
 from dp_patch._sharded.tensor import from_parts, plain_tensors_of
-
-
-def _side_by_side(operation: Operation, operands: Sequence[Operand], axes: Axes) -> Plan:
-    pairs = [(operand, axes if operand.ndim == len(axes) else ()) for operand in operands]
-    sharing = operation.choose(pairs)
-    operation.set(0, [operation.distribute(*pair, sharing) for pair in pairs])
-    return operation.assembled(sharing)
 
 
 def _one_after_another(operands: Sequence[Operand], axis: int, lead: Partition) -> Plan:
@@ -41,7 +27,8 @@ def _one_after_another(operands: Sequence[Operand], axis: int, lead: Partition) 
 
     filled = [(operand, partition_for(operand)) for operand in operands if operand.shape[axis]]
     ranks = tuple(rank for _, partition in filled for rank in partition.ranks)
-    joined = lead.dealer.partition(ranks, tuple(size for _, partition in filled for size in partition.sizes))
+    sizes = tuple(size for _, partition in filled for size in partition.sizes)
+    joined = lead.dealer.partition(ranks, sizes)
     has_too_many = len(ranks) > MOST_PARTS_PER_DEVICE * len(lead.devices)
     final = lead.dealer.deal(joined.total) if has_too_many else joined
     # Joining each part to none of the others' rows gives it their common dtype, and their need of a gradient.
@@ -57,7 +44,9 @@ def _one_after_another(operands: Sequence[Operand], axis: int, lead: Partition) 
             for operand, partition in filled
             for part, device in zip(call.rows(call[operand], axis, partition), partition.places, strict=True)
         ]
-        return from_parts(movement.repartitioned(pieces, axis, joined, final) if has_too_many else pieces, axis, final)
+        if has_too_many:
+            pieces = movement.repartitioned(pieces, axis, joined, final)
+        return from_parts(pieces, axis, final)
 
     return plan
 
@@ -68,10 +57,8 @@ def _cat(operation: Operation) -> Plan:
     lead = max((operand.layout for operand in operands if operand.layout), key=lambda layout: layout.shape.numel())
     ndim = len(lead.shape)
     (dim,) = dims_of(operation.get("dim", 0), ndim)
-    if any(operand.ndim != ndim and operand.shape != (0,) for operand in operands):
-        raise NoRule
     if dim != lead.axis:
-        return _side_by_side(operation, operands, all_but(ndim, dim))
+        return operation.assembled(align_lists(operation, {0: all_but(ndim, dim)}))
     shape = geometry.with_length(lead.shape, dim, 0)
     if any(operand.ndim != ndim or geometry.with_length(operand.shape, dim, 0) != shape for operand in operands):
         raise NoRule
@@ -80,12 +67,9 @@ def _cat(operation: Operation) -> Plan:
 
 @rule("stack", "tensors dim")
 def _stack(operation: Operation) -> Plan:
-    operands = operation.get(0)
-    ndim = operands[0].ndim
+    ndim = operation.operands[0].ndim
     (dim,) = dims_of(operation.get("dim", 0), ndim + 1)
-    if any(operand.shape != operands[0].shape for operand in operands):
-        raise NoRule
-    return _side_by_side(operation, operands, [axis + (axis >= dim) for axis in range(ndim)])
+    return operation.assembled(align_lists(operation, {0: [axis + (axis >= dim) for axis in range(ndim)]}))
 
 
 @rule("repeat tile", "input * repeats dims", is_costly=True)
@@ -102,10 +86,12 @@ def _repeat(operation: Operation) -> Plan:
     if tensor.layout is None or _is_table_for_each_sample(operation, tensor, counts):
         return _one_for_each_sample(operation, tensor, counts)
     axis = tensor.layout.axis + len(counts) - tensor.ndim
-    times, counts[axis] = counts[axis], 1
+    times = counts[axis]
+    counts[axis] = 1
     if times < 1:
         raise NoRule
-    operation.args, operation.kwargs = [tensor, counts], {}
+    operation.args = [tensor, counts]
+    operation.kwargs = {}
     once = operation.share({0: broadcast(tensor.ndim, len(counts))})
     return once if times == 1 else lambda call: call.dispatch(torch.cat, [once(call)] * times, axis)
 
@@ -125,17 +111,20 @@ def _one_for_each_sample(operation: Operation, tensor: Operand, counts: list[int
         raise NoRule
     repeats = Operand(tensor.slot, torch.Size([counts[axis]]), tensor.dtype, tensor.device)
     samples = operation.choose([(repeats, (axis,))], optional=True).partition
-    partition = samples.resized(samples.total * ((1,) * (len(counts) - tensor.ndim) + tuple(tensor.shape))[axis])
+    padded_shape = [1] * (len(counts) - tensor.ndim) + list(tensor.shape)
+    partition = samples.resized(samples.total * padded_shape[axis])
     if partition is None:
         raise NoRule
     by_part = Listed([geometry.with_length(tuple(counts), axis, size) for size in samples.sizes])
-    operation.args, operation.kwargs = [operation.copies(tensor, samples), by_part], {}
+    operation.args = [operation.copies(tensor, samples), by_part]
+    operation.kwargs = {}
     return operation.on_parts(samples, Assemble(axis, partition))
 
 
 @rule("repeat_interleave", "input repeats dim * output_size")
 def _repeat_interleave(operation: Operation) -> Plan:
-    layout, repeats = operation.spread(), operation.get("repeats")
+    layout = operation.spread()
+    repeats = operation.get("repeats")
     (dim,) = dims_of(operation.get("dim"), len(layout.shape))
     if dim != layout.axis:
         return operation.share({0: all_but(len(layout.shape), dim), "repeats": ()})

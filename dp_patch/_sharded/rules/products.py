@@ -12,8 +12,10 @@ import torch
 from torch import Tensor
 
 from dp_patch import _torch
+from dp_patch._sharded.operands import Operand
 from dp_patch._sharded.operation import EVERYWHERE, Axes, Key, Operation
-from dp_patch._sharded.plans import SUMMED, Assemble, Call, Listed, NoRule, OnParts, Plan
+from dp_patch._sharded.plans import SUMMED, Assemble, Call, Computed, Listed, NoRule, OnParts, Plan
+from dp_patch._sharded.rules.helpers import in_pieces
 from dp_patch._sharded.table import all_but, broadcast, dims_of, leading, ndim_of, rule
 from dp_patch._sharded.tensor import whole_of
 
@@ -34,7 +36,9 @@ def _linear(operation: Operation) -> Plan:
 
 def _makes_time_first_logits(operation: Operation) -> bool:
     """Those are to be split by time, or ``view(-1, V)`` would gather them. The input is far cheaper to move."""
-    rows, weight, splitter = operation.get(0), operation.get("weight"), operation.splitter
+    rows = operation.get(0)
+    weight = operation.get("weight")
+    splitter = operation.splitter
     if splitter is None or rows.ndim != 3 or weight.ndim != 2 or rows.layout is None or rows.layout.axis != 1:
         return False
     if rows.shape[0] < 2 * len(splitter.devices):  # too few steps to share out evenly
@@ -47,125 +51,90 @@ def _bilinear(operation: Operation) -> Plan:
     ndim = operation.get(0).ndim
     operation.terms = math.prod(operation.get("weight").shape[1:])
     axes = leading(ndim, ndim - 1)
-    if operation.get("input2").ndim != ndim:
-        raise NoRule
     return operation.share({0: axes, "input2": axes, "weight": EVERYWHERE, "bias": EVERYWHERE})
 
 
-def _product_axes(left: int, right: int, inner: int | None) -> tuple[Axes, Axes, int]:
-    """For operands with this many axes: the axes of each, and how many the result has."""
-    batch = max(left, right, 2) - 2
-    ndim = batch + (left > 1) + (right > 1)
-    return (
-        (*broadcast(left - 2, batch), batch, inner) if left > 1 else (inner,),
-        (*broadcast(right - 2, batch), inner, ndim - 1) if right > 1 else (inner,),
-        ndim,
-    )
-
-
-def _product(operation: Operation, left: Key, right: Key, added: Key | None = None) -> Plan:
-    first, second = operation.get(left), operation.get(right)
-    operation.terms = first.shape[-1]
-    if first.shape[-1] != second.shape[-2 if second.ndim > 1 else 0]:
-        raise NoRule
-    left_axes, right_axes, ndim = _product_axes(first.ndim, second.ndim, SUMMED if added is None else None)
-    axes = {left: left_axes, right: right_axes}
-    if added is not None:
-        axes[added] = broadcast(operation.get(added).ndim, ndim)
-    elif operation.function.__name__ == "bmm" and first.shape[0] != second.shape[0]:
-        raise NoRule
-    return operation.share(axes, broadcasts=True, optional=operation.terms == 1)
-
-
 @rule("matmul Tensor.__matmul__ linalg.matmul", "input other", is_costly=True, autocasts=True)
-def _matmul(operation: Operation) -> Plan:
-    return _product(operation, 0, 1)
-
-
 @rule("mm bmm", "input mat2", is_costly=True, autocasts=True)
 @rule("mv", "input vec")  # which reads each element once, so sending them would take longer
-def _mm(operation: Operation) -> Plan:
-    return _product(operation, 0, 1)
+def _product(operation: Operation, adds: bool = False) -> Plan:
+    """With ``adds``, the factors follow an operand that is added. So a part cannot give just a term of their sum."""
+    first, second = (1, 2) if adds else (0, 1)
+    left = operation.get(first)
+    right = operation.get(second)
+    operation.terms = left.shape[-1]
+    # A part of one row would get past torch's checks of these lengths.
+    if left.shape[-1] != right.shape[-2 if right.ndim > 1 else 0]:
+        raise NoRule
+    if operation.function.__name__.endswith("bmm") and left.shape[0] != right.shape[0]:
+        raise NoRule
+    inner = None if adds else SUMMED
+    batch = max(left.ndim, right.ndim, 2) - 2
+    ndim = batch + (left.ndim > 1) + (right.ndim > 1)
+    axes: dict[Key, Axes] = {
+        first: (*broadcast(left.ndim - 2, batch), batch, inner) if left.ndim > 1 else (inner,),
+        second: (*broadcast(right.ndim - 2, batch), inner, ndim - 1) if right.ndim > 1 else (inner,),
+    }
+    if adds:
+        axes[0] = broadcast(operation.get(0).ndim, ndim)
+    return operation.share(axes, broadcasts=True, optional=operation.terms == 1)
 
 
 @rule("addmm baddbmm addmv", "input batch1 batch2 * beta alpha", is_costly=True, autocasts=True)
 def _added_product(operation: Operation) -> Plan:
-    first, second = operation.get(1), operation.get(2)
-    if first.ndim == 3 and first.shape[0] != second.shape[0]:
-        raise NoRule
-    return _product(operation, 1, 2, added=0)
+    return _product(operation, adds=True)
 
 
 @rule("addbmm", "input batch1 batch2 * beta alpha", is_costly=True, autocasts=True)
 def _added_products(operation: Operation) -> Plan:
-    added, first, second = map(operation.get, range(3))
-    if first.ndim != 3 or second.ndim != 3 or added.ndim > 2:
-        raise NoRule
-    operation.terms = first.shape[0] * first.shape[2]
-    return operation.share({0: broadcast(added.ndim, 2), 1: (None, 0, None), 2: (None, None, 1)}, broadcasts=True)
+    operation.terms = math.prod(operation.get(2).shape[:2])
+    added = broadcast(operation.get(0).ndim, 2)
+    return operation.share({0: added, 1: (None, 0, None), 2: (None, None, 1)}, broadcasts=True)
 
 
 @rule(_torch.GROUPED_PRODUCT, "input mat2 offs bias out_dtype", is_costly=True)
 def grouped_product(operation: Operation) -> Plan:
     """Rows that are sorted by expert, each times its expert's matrix. ``offs`` has the end of each expert's rows."""
-    rows, experts, ends = operation.get(0), operation.get(1), operation.get("offs")
+    rows, experts, ends = map(operation.get, (0, 1, "offs"))
     operation.terms = rows.shape[-1]
-    if experts.ndim != 3 or rows.ndim != (3 if ends is None else 2) or operation.get("bias") is not None:
+    if rows.ndim != 2 or experts.ndim != 3 or ends.shape != experts.shape[:1]:
+        raise NoRule
+    if operation.get("bias") is not None or operation.get("out_dtype") not in (None, rows.dtype):
         raise NoRule
     # The kernel wants each row on a 16-byte boundary. Other widths need gaps, which a part loses when it is sent.
     if any(width * rows.dtype.itemsize % 16 for width in experts.shape[1:]):
         raise NoRule
-    function = operation.function
-    options = {} if operation.get("out_dtype") is None else {"out_dtype": operation.get("out_dtype")}
-
-    def product(part: Tensor, matrices: Tensor, part_ends: Tensor | None) -> Tensor:
-        if not len(matrices):  # its rows lie past the last group. These zeros have a history, like the other parts.
-            return (part[:, :0] @ matrices.sum(0)[:0]).to(options.get("out_dtype", part.dtype))
-        return function(part.contiguous(), matrices, part_ends, **options)  # type: ignore[no-any-return]
-
-    if ends is None:
-        sharing = operation.align({0: (0, 1, None), 1: (0, None, None)})
-        operation.function = product
-        operation.args = [operation.get(0), operation.get(1), None]
-        operation.kwargs = {}
-        return operation.assembled(sharing)
-    if ends.shape != experts.shape[:1]:
-        raise NoRule
-    sharing = operation.align({0: (0, None), 1: EVERYWHERE})
+    sharing = operation.align({0: (0, None), 1: EVERYWHERE, "offs": EVERYWHERE})
     partition = operation.partition = sharing.partition
-    copies_of_ends = operation.copies(ends, partition)
 
-    def plan(call: Call) -> Any:
-        """Each part gets only the experts from its first row's to its last row's. Finding those takes a sync.
+    def product(part: Tensor, matrices: Tensor, all_ends: Tensor, start: int, bounds: list[int]) -> Any:
+        """A part takes only the experts from its first row's to its last row's.
 
         The others would be empty groups, for which some GPUs' kernels hang, or leave rubbish in the gradient.
         """
-        bounds = call.gathered(call[ends]).tolist()
-        copies = zip(operation.get(1).values(call), copies_of_ends.values(call), strict=True)
-        matrices, part_ends = [], []
-        for (all_matrices, all_ends), start, size in zip(copies, partition.starts, partition.sizes, strict=True):
-            first = bisect.bisect_right(bounds, start)
-            last = bisect.bisect_left(bounds, min(start + size, bounds[-1]))
-            matrices.append(all_matrices[first : last + 1])
-            part_ends.append((all_ends[first : last + 1] - start).clamp_(max=size))
-        args = [operation.get(0), Listed(matrices), Listed(part_ends)]
-        return OnParts(product, partition, args, {}, Assemble(*sharing))(call)
+        first = bisect.bisect_right(bounds, start)
+        last = bisect.bisect_left(bounds, min(start + len(part), bounds[-1]))
+        matrices = matrices[first : last + 1]
+        if not len(matrices):  # its rows lie past the last group. These zeros have a history, like the other parts.
+            return (part[:, :0] @ matrices.sum(0)[:0]).to(part.dtype)
+        part_ends = (all_ends[first : last + 1] - start).clamp_(max=len(part))
+        return operation.function(part.contiguous(), matrices, part_ends)
 
-    return plan
+    bounds = Computed(lambda call: [call.gathered(call[ends]).tolist()] * len(partition.sizes))  # takes a sync
+    args = [*map(operation.get, (0, 1, "offs")), Listed(partition.starts), bounds]
+    return OnParts(product, partition, args, {}, Assemble(*sharing))
 
 
 def _contraction(operation: Operation, left_dims: Any, right_dims: Any) -> Plan:
     """These axes are summed in pairs. The result has the other axes of the first operand, then those of the second."""
-    first, second = operation.get(0), operation.get(1)
-    left, right = dims_of(left_dims, first.ndim), dims_of(right_dims, second.ndim)
-    if len(left) != len(right):
-        raise NoRule
-    operation.terms, free = math.prod(first.shape[dim] for dim in left), itertools.count()
-    inner = SUMMED if len(left) == 1 else None
-    axes: dict[Key, Axes] = {
-        key: [inner if axis in summed else next(free) for axis in range(operand.ndim)]
-        for key, operand, summed in ((0, first, left), (1, second, right))
-    }
+    axes: dict[Key, Axes] = {}
+    free = itertools.count()
+    for key, dims in enumerate((left_dims, right_dims)):
+        shape = operation.get(key).shape
+        summed = dims_of(dims, len(shape))
+        inner = SUMMED if len(summed) == 1 else None  # two summed axes could not be told apart
+        axes[key] = [inner if axis in summed else next(free) for axis in range(len(shape))]
+    operation.terms = math.prod(shape[dim] for dim in summed)
     return operation.share(axes, optional=operation.terms == 1)
 
 
@@ -198,6 +167,7 @@ def _multi_dot(operation: Operation) -> Plan:
 
 
 def _einsum_axes(equation: str, ranks: Sequence[int]) -> list[Axes]:
+    """The axes of each operand. Those that an ellipsis stands for are named by digits."""
     inputs, arrow, output = equation.replace(" ", "").partition("->")
     terms = inputs.split(",")
     unnamed = [rank - len(term) + 3 if "..." in term else 0 for term, rank in zip(terms, ranks, strict=True)]
@@ -233,19 +203,15 @@ def _einsum(operation: Operation) -> Plan:
 
 @rule("outer ger", "input vec2")
 def _outer(operation: Operation) -> Plan:
-    if operation.get(0).ndim != 1 or operation.get(1).ndim != 1:
-        raise NoRule
-    return operation.share({0: (0,), 1: (1,)})
+    return _contraction(operation, (), ())
 
 
 @rule("cdist", "x1 x2 p compute_mode", is_costly=True)
 def _cdist(operation: Operation) -> Plan:
-    first, second = operation.get(0), operation.get(1)
-    operation.terms, batch = first.shape[-1], max(first.ndim, second.ndim) - 2
-    axes: dict[Any, Any] = {
-        0: (*broadcast(first.ndim - 2, batch), batch, None),
-        1: (*broadcast(second.ndim - 2, batch), batch + 1, None),
-    }
+    operation.terms = operation.get(0).shape[-1]
+    ranks = [operation.get(key).ndim - 2 for key in (0, 1)]
+    batch = max(ranks)
+    axes: dict[Key, Axes] = {key: (*broadcast(rank, batch), batch + key, None) for key, rank in enumerate(ranks)}
     return operation.share(axes, broadcasts=True)
 
 
@@ -290,16 +256,15 @@ def _embedding(operation: Operation) -> Plan:
 @rule("F.embedding_bag", is_costly=True, writes=("weight",), writes_if="max_norm")
 def _embedding_bag(operation: Operation) -> Plan:
     _refuse_batch_wide_options(operation)
-    words, offsets = operation.get(0), operation.get("offsets")
+    words, offsets, scales = map(operation.get, (0, "offsets", "per_sample_weights"))
+    if words.dtype.is_floating_point:  # torch still accepts the weight first, and swaps the two
+        raise NoRule
     if offsets is None:
-        if words.ndim != 2:
-            raise NoRule
         return operation.share({0: (0, None), "per_sample_weights": (0, None), "weight": EVERYWHERE})
-    bags = dataclasses.replace(offsets, layout=None)
-    has_end = bool(operation.get("include_last_offset"))
     if words.ndim != 1 or offsets.ndim != 1:
         raise NoRule
-    bags.shape = torch.Size([offsets.shape[0] - has_end])
+    has_end = bool(operation.get("include_last_offset"))
+    bags = dataclasses.replace(offsets, layout=None, shape=torch.Size([offsets.shape[0] - has_end]))
     sharing = operation.choose([(bags, (0,))])
     partition = operation.partition = sharing.partition
     operation.set("include_last_offset", False)
@@ -311,17 +276,16 @@ def _embedding_bag(operation: Operation) -> Plan:
         bounds = starts.tolist() + [words.shape[0]] * (not has_end)
         if bounds[0] != 0 or bounds[-1] != words.shape[0]:
             raise NoRule
-        spans = [
-            slice(bounds[row], bounds[row + size]) for row, size in zip(partition.starts, partition.sizes, strict=True)
-        ]
-        rows = call.rows(starts[: partition.total], 0, partition)
-        arguments = {"offsets": Listed([row - span.start for row, span in zip(rows, spans, strict=True)])}
-        for name in ("input", "per_sample_weights"):
-            if (flat := call.gathered(call[operation.get(name)])) is not None:
-                arguments[name] = Listed(
-                    [flat[span].to(device) for span, device in zip(spans, partition.places, strict=True)]
-                )
-        return operation.with_arguments(**arguments).assembled(sharing)(call)
+        sizes = [bounds[row + size] - bounds[row] for row, size in zip(partition.starts, partition.sizes, strict=True)]
+
+        def cut(flat: Operand) -> Listed:
+            return Listed(in_pieces(call.gathered(call[flat]), sizes, partition))
+
+        own_starts = Listed([rows - rows[0] for rows in call.rows(starts[: partition.total], 0, partition)])
+        on_bags = operation.with_arguments(
+            input=cut(words), offsets=own_starts, per_sample_weights=scales and cut(scales)
+        )
+        return on_bags.assembled(sharing)(call)
 
     return plan
 

@@ -1,10 +1,7 @@
 """Operators that ask about a tensor, or only read it. For a weight, knowing that keeps its copies valid."""
 
 from dp_patch._sharded.operation import Operation
-from dp_patch._sharded.plans import (
-    NoRule,
-    Plan,
-)
+from dp_patch._sharded.plans import NoRule, Plan
 from dp_patch._sharded.table import define, no_rule, rule
 from dp_patch._sharded.tensor import example_of
 

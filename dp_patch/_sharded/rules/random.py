@@ -16,19 +16,11 @@ import torch.nn.functional as F
 from torch import Generator, Tensor
 
 from dp_patch._sharded import geometry, movement, randomness
-from dp_patch._sharded.operands import Operand, replace
+from dp_patch._sharded.operands import find
 from dp_patch._sharded.operation import Operation
-from dp_patch._sharded.plans import (
-    Assemble,
-    Call,
-    Computed,
-    NoRule,
-    OwnParts,
-    Plan,
-    first_operand,
-    then,
-)
+from dp_patch._sharded.plans import Assemble, Call, Computed, NoRule, Plan, Sharing, first_operand
 from dp_patch._sharded.rules.along_dim import along
+from dp_patch._sharded.rules.helpers import call_once, spread_like
 from dp_patch._sharded.rules.pointwise import pointwise
 from dp_patch._sharded.table import all_but, leading, rule
 from dp_patch._sharded.tensor import from_parts
@@ -37,9 +29,9 @@ _PLAIN_DROPOUTS = (F.dropout, torch.dropout, torch.dropout_)
 
 
 def _draws(operation: Operation, condition: Any = True) -> Operation:
-    if operation.kwargs.pop("generator", None) is not None or any(
-        isinstance(value, Generator) for value in operation.args
-    ):
+    """Note whether it draws. With a generator of its own, it gets whole tensors."""
+    generator = operation.kwargs.pop("generator", None)
+    if generator is not None or find(operation.args, Generator):
         raise NoRule
     operation.draws = bool(condition)
     return operation
@@ -49,33 +41,27 @@ def _drops(operation: Operation) -> bool:
     return _draws(operation, operation.get("p") and operation.get("training", operation.get("train"))).draws
 
 
-def _are_packed(parts: Sequence[Tensor]) -> bool:
-    """Kernels hand out their numbers in the order of memory, and in another way where that is not aligned."""
-    return all(map(Tensor.is_contiguous, parts)) and not any(map(Tensor.storage_offset, parts))
-
-
 def _on_rows(operation: Operation, axes: Callable[[int], Any]) -> Plan:
-    """Draw for the only operand, which may be edited in place."""
-    tensor, is_in_place = operation.get(0), operation.target is not None
+    """Draw for the only operand. An in-place operator works on a copy, which is then written back."""
+    tensor = operation.get(0)
+    is_in_place = operation.target is not None
     sharing = operation.choose([(tensor, axes(tensor.ndim))])
-    rows, assemble = operation.rows(tensor, *sharing), Assemble(*sharing)
-    operation.set(0, rows)
-    on_own_parts = operation.assembled(sharing) if is_in_place and type(rows) is OwnParts else None
+    rows = operation.rows(tensor, *sharing)
+    assemble = Assemble(*sharing)
 
     def packed(call: Call) -> Sequence[Tensor]:
+        """Kernels hand out their numbers in the order of memory, and in another way where that is not aligned."""
         given = rows.values(call)
-        if not is_in_place and _are_packed(given):
-            return given
-        return [row.clone(memory_format=torch.contiguous_format) for row in given]
+        if is_in_place or not all(map(Tensor.is_contiguous, given)) or any(map(Tensor.storage_offset, given)):
+            return [row.clone(memory_format=torch.contiguous_format) for row in given]
+        return given
 
     def in_layout(results: list[Any], call: Call) -> Any:
         """Give the result the operand's order in memory, as one device does."""
+        if is_in_place:
+            return _overwrite(call, assemble(results, call))
         strides = tensor.layout.strides if tensor.layout else call[tensor].stride()
-        if (
-            not is_in_place
-            and results[0].dtype is tensor.dtype
-            and strides != geometry.contiguous_strides(tensor.shape)
-        ):
+        if results[0].dtype is tensor.dtype and strides != geometry.contiguous_strides(tensor.shape):
             like = geometry.meta_tensor(tensor.shape, geometry.without_gaps(tensor.shape, strides))
             results = [
                 part.new_empty_strided(part.shape, geometry.dense_strides_like(part.shape, like)).copy_(part)
@@ -85,14 +71,7 @@ def _on_rows(operation: Operation, axes: Callable[[int], Any]) -> Plan:
 
     operation.set(0, Computed(packed))
     operation.target = None
-    on_copies = operation.on_parts(sharing.partition, in_layout)
-
-    def in_place(call: Call) -> Any:
-        if on_own_parts and _are_packed(call[tensor]._parts.tensors):
-            return on_own_parts(call)
-        return _overwrite(call, on_copies(call))
-
-    return in_place if is_in_place else on_copies
+    return operation.on_parts(sharing.partition, in_layout)
 
 
 def _overwrite(call: Call, values: Tensor) -> Any:
@@ -102,23 +81,26 @@ def _overwrite(call: Call, values: Tensor) -> Any:
 
 @rule("dropout alpha_dropout", "input p train", in_place=True, is_random=True)
 def _dropout(operation: Operation) -> Plan:
-    rate, drops = operation.get("p"), _drops(operation)
-    if not drops:
+    if not _drops(operation):
         return pointwise(operation)
     tensor = operation.get(0)
-    if operation.function in _PLAIN_DROPOUTS and type(rate) is float and 0 <= rate <= 1:
-        axis = operation.choose([(tensor, all_but(tensor.ndim))]).axis
-        if tensor.layout and tensor.layout.axis != axis and rate < 1 and tensor.dtype.is_floating_point:
-            return _by_mask(operation, rate)
-        if not operation.target:
-            operation.function, operation.args, operation.kwargs = torch.dropout, [tensor, rate, True], {}  # its kernel
+    rate = operation.get("p")
+    if operation.function in _PLAIN_DROPOUTS and type(rate) is float and 0 <= rate < 1:
+        draws = operation.choose([(tensor, all_but(tensor.ndim))])
+        if tensor.layout and tensor.layout.axis != draws.axis and tensor.dtype.is_floating_point:
+            return _by_mask(operation, rate, draws)
+        if not operation.target:  # straight to its kernel
+            operation.function = torch.dropout
+            operation.args = [tensor, rate, True]
+            operation.kwargs = {}
     return _on_rows(operation, all_but)
 
 
-def _by_mask(operation: Operation, rate: float) -> Plan:
+def _by_mask(operation: Operation, rate: float, draws: Sharing) -> Plan:
     """For rows that lie along another axis than the draws. The mask has less to move, and no gradient."""
-    tensor, multiply = operation.get(0), Tensor.mul_ if operation.target else Tensor.mul
-    layout, (axis, partition) = tensor.layout, operation.choose([(tensor, all_but(tensor.ndim))])
+    layout = operation.spread()
+    axis, partition = draws
+    multiply = Tensor.mul_ if operation.target else Tensor.mul
     # On a GPU the two are different kernels, which make other masks of the same numbers.
     dropout = torch.dropout_ if operation.target else torch.dropout
 
@@ -130,7 +112,7 @@ def _by_mask(operation: Operation, rate: float) -> Plan:
         call.has_started = True
         masks = randomness.draw(partition, map(kept, partition.sizes, partition.places))
         rows = movement.along_other_axis(masks, axis, layout.axis, layout.partition)
-        masked = call.dispatch(multiply, call[tensor], from_parts(rows, layout.axis, layout.partition))
+        masked = call.dispatch(multiply, call.tensors[0], from_parts(rows, layout.axis, layout.partition))
         return call.dispatch(Tensor.mul_, masked, 1 / (1 - rate))
 
     return plan
@@ -149,16 +131,11 @@ def _rrelu(operation: Operation) -> Plan:
     return _on_rows(operation, all_but) if _draws(operation, operation.get("training")).draws else pointwise(operation)
 
 
-def _noise(operation: Operation) -> Plan:
+def _noise(operation: Operation, call: Call) -> Any:
     """Run the operator on device 0, on a blank of the first operand's shape and strides."""
-    tensor, layout, arguments = operation.get(0), operation.spread(), (operation.args, operation.kwargs)
-
-    def plan(call: Call) -> Any:
-        blank = torch.empty_strided(layout.shape, layout.strides, dtype=layout.dtype, device=tensor.device)
-        args, kwargs = replace(arguments, Operand, lambda it: blank if it is tensor else call.gathered(call[it]))
-        return call.function(*args, **kwargs)
-
-    return plan
+    tensor = operation.get(0)
+    blank = torch.empty_strided(tensor.shape, tensor.layout.strides, dtype=tensor.dtype, device=tensor.device)
+    return call_once(operation, lambda operand: blank if operand is tensor else call.gathered(call[operand]))
 
 
 @rule(
@@ -168,15 +145,14 @@ def _noise(operation: Operation) -> Plan:
 )
 def _like(operation: Operation) -> Plan:
     layout = operation.spread()
-    axis, partition = layout.axis, layout.partition
 
-    def spread(noise: Tensor) -> Tensor:
-        if noise.requires_grad or noise.device != partition.device_0:
+    def plan(call: Call) -> Any:
+        noise = _noise(operation, call)
+        if noise.requires_grad or noise.device != layout.partition.device_0:
             return noise
-        rows = zip(noise.split_with_sizes(partition.sizes, axis), partition.places, strict=True)
-        return from_parts([row.to(device, copy=True) for row, device in rows], axis, partition)
+        return spread_like(noise, layout)
 
-    return then(_noise(operation), spread)
+    return plan
 
 
 @rule(
@@ -185,8 +161,8 @@ def _like(operation: Operation) -> Plan:
     writes=(0,),
 )
 def _fill(operation: Operation) -> Plan:
-    noise = _noise(operation)
-    return lambda call: _overwrite(call, noise(call))
+    operation.spread()
+    return lambda call: _overwrite(call, _noise(operation, call))
 
 
 @rule("bernoulli poisson torch.normal binomial _standard_gamma", "input * p mean std generator", is_random=True)
@@ -203,15 +179,3 @@ def _each_row(operation: Operation) -> Plan:
 @rule("F.gumbel_softmax", is_random=True)
 def _gumbel_softmax(operation: Operation) -> Plan:
     return along(_draws(operation))
-
-
-@rule(
-    " ".join(f"F.fractional_max_pool{kind}" for kind in ("2d", "3d", "2d_with_indices", "3d_with_indices")),
-    "input * kernel_size output_size output_ratio return_indices _random_samples",
-    is_random=True,
-)
-def _fractional_pool(operation: Operation) -> Plan:
-    ndim = operation.get(0).ndim
-    if ndim != (4 if "2d" in operation.function.__name__ else 5):
-        raise NoRule
-    return _draws(operation).share({0: leading(ndim, 1), "_random_samples": (0, None, None)})

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -10,15 +10,11 @@ from torch import Tensor
 
 from dp_patch import _torch
 from dp_patch._sharded import movement
-from dp_patch._sharded.operands import Operand, replace
+from dp_patch._sharded.operands import Operand
 from dp_patch._sharded.operation import Operation
 from dp_patch._sharded.partition import Partition
-from dp_patch._sharded.plans import (
-    Call,
-    NoRule,
-    OwnParts,
-    Plan,
-)
+from dp_patch._sharded.plans import Call, NoRule, OwnParts, Plan
+from dp_patch._sharded.rules.helpers import call_once
 from dp_patch._sharded.rules.pointwise import pointwise
 from dp_patch._sharded.table import define, dims_of, rule
 
@@ -28,7 +24,8 @@ _HALVES = (torch.float16, torch.bfloat16)
 
 
 def _reduce(operation: Operation, across: Across | None = None, default: int | None = None) -> Plan:
-    layout, dim = operation.spread(), operation.get("dim", default)
+    layout = operation.spread()
+    dim = operation.get("dim", default)
     ndim = len(layout.shape)
     dims = tuple(range(ndim)) if dim is None else dims_of(dim, ndim)
     if not dims:
@@ -48,9 +45,8 @@ def _combined(operation: Operation, combine: Callable[[Tensor], Tensor]) -> Plan
     def finish(results: list[Any], call: Call) -> Tensor:
         return combine(movement.stacked(results, partition.device_0)).to(results[0].dtype)
 
-    twin = operation.with_arguments()
-    twin.set(0, OwnParts(operation.get(0).slot))
-    return twin.on_parts(partition, finish)
+    operation.set(0, OwnParts(operation.get(0).slot))
+    return operation.on_parts(partition, finish)
 
 
 def _added_up(operation: Operation, combine: Callable[[Tensor], Tensor]) -> Plan:
@@ -66,13 +62,20 @@ def _added_up(operation: Operation, combine: Callable[[Tensor], Tensor]) -> Plan
     return plan
 
 
-def _again(combine: Callable[[Tensor], Tensor]) -> Across:
-    return lambda operation, dims: _combined(operation, combine)
+def _again(reduce: Callable[[Tensor, int], Tensor]) -> Across:
+    """For a reduction whose result ``reduce`` finds among those of the parts."""
 
+    def across(operation: Operation, dims: tuple[int, ...]) -> Plan:
+        combined = _combined(operation, lambda partials: reduce(partials, 0))
 
-def _is_recorded(call: Call) -> bool:
-    """Whether autograd will want the gradient of this reduction."""
-    return torch.is_grad_enabled() and call.tensors[0]._parts.requires_grad
+        def plan(call: Call) -> Any:
+            if torch.is_grad_enabled() and call.tensors[0]._parts.requires_grad:
+                raise NoRule  # equal extremes share the gradient evenly, whichever parts they are in
+            return combined(call)
+
+        return plan
+
+    return across
 
 
 def widened(tensor: Tensor) -> Tensor:
@@ -80,7 +83,7 @@ def widened(tensor: Tensor) -> Tensor:
     return tensor.float() if tensor.dtype in _HALVES else tensor
 
 
-def _weighted(partials: Tensor, partition: Partition) -> Tensor:
+def mean_of_parts(partials: Tensor, partition: Partition) -> Tensor:
     """The mean along the first axis, which has an entry for each part."""
     if len(set(partition.sizes)) == 1:
         return widened(partials).mean(0)
@@ -94,7 +97,7 @@ def _sum(operation: Operation, dims: tuple[int, ...]) -> Plan:
 
 
 def _mean(operation: Operation, dims: tuple[int, ...]) -> Plan:
-    return _added_up(operation, functools.partial(_weighted, partition=operation.spread().partition))
+    return _added_up(operation, functools.partial(mean_of_parts, partition=operation.spread().partition))
 
 
 def moments(tensors: Sequence[Tensor], partition: Partition, dims: Sequence[int]) -> tuple[Tensor, Tensor]:
@@ -104,80 +107,66 @@ def moments(tensors: Sequence[Tensor], partition: Partition, dims: Sequence[int]
     variances, means = movement.stacked(pairs, partition.device_0).unbind(1)
     # From the first part's, so that equal means give exactly that mean, and a constant has no variance at all.
     first = means[0].detach().nan_to_num(0, 0, 0)
-    mean = first + _weighted(means - first, partition)
-    return _weighted(variances + (means - mean).square(), partition), mean
+    mean = first + mean_of_parts(means - first, partition)
+    return mean_of_parts(variances + (means - mean).square(), partition), mean
+
+
+def total(terms: Iterable[Tensor], partition: Partition, dims: Sequence[int], keepdim: bool = True) -> Tensor:
+    """The sum over axes that include the split one, on device 0. ``terms`` has one for each part."""
+    sums = _torch.in_turn(partition.places, (term.sum(dims, keepdim) for term in terms))
+    return movement.stacked(sums, partition.device_0).sum(0)
 
 
 class _Root(_torch.OwnFunction):
     """The last step of a norm or a standard deviation. As in torch, its gradient uses its result, and is 0 at 0."""
 
     @staticmethod
-    def forward(ctx: Any, total: Tensor, order: float, dtype: torch.dtype) -> Tensor:
-        result = total.pow(1 / order).to(dtype)
-        ctx.order, ctx.dtype = order, total.dtype
+    def forward(ctx: Any, square: Tensor, dtype: torch.dtype) -> Tensor:
+        result = square.sqrt().to(dtype)
         ctx.save_for_backward(result)
         return result
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
-        result = ctx.saved_tensors[0].to(ctx.dtype)
-        slope = result.masked_fill(result == 0, 1).pow(1 - ctx.order) / ctx.order
-        return (gradient * slope).masked_fill(result == 0, 0), None, None
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        result = widened(ctx.saved_tensors[0])
+        is_zero = result == 0
+        return (gradient / (2 * result.masked_fill(is_zero, 1))).masked_fill(is_zero, 0), None
 
 
 def _spread_of_values(operation: Operation, dims: tuple[int, ...]) -> Plan:
-    layout, name, keepdim = operation.spread(), operation.function.__name__, operation.get("keepdim")
-    dtype, correction = layout.dtype, operation.get("correction")
+    layout = operation.spread()
+    name = operation.function.__name__
+    correction = operation.get("correction")
     if correction is None:
         correction = int(operation.get("unbiased") is not False)
     count = math.prod(layout.shape[dim] for dim in dims)
-    if not dtype.is_floating_point or type(correction) is Operand or count <= correction:
+    if not layout.dtype.is_floating_point or type(correction) is Operand or count <= correction:
         raise NoRule
+    squeezed = () if operation.get("keepdim") else dims
 
     def plan(call: Call) -> Any:
-        variance, mean = moments(call.tensors[0]._parts.use(), layout.partition, dims)
-        variance = variance * (count / (count - correction))
-        if not keepdim:
-            variance, mean = variance.squeeze(dims), mean.squeeze(dims)
-        result = _Root.apply(variance, 2, dtype) if name.startswith("std") else variance.to(dtype)
-        return (result, mean.to(dtype)) if name.endswith("_mean") else result
+        biased, mean = moments(call.tensors[0]._parts.use(), layout.partition, dims)
+        variance = biased.squeeze(squeezed) * (count / (count - correction))
+        result = _Root.apply(variance, layout.dtype) if name.startswith("std") else variance.to(layout.dtype)
+        return (result, mean.squeeze(squeezed).to(layout.dtype)) if name.endswith("_mean") else result
 
     return plan
 
 
-def _extreme(combine: Callable[[Tensor], Tensor]) -> Across:
-    def across(operation: Operation, dims: tuple[int, ...]) -> Plan:
-        combined = _combined(operation, combine)
-
-        def plan(call: Call) -> Any:
-            if _is_recorded(call):
-                raise NoRule  # equal values share the gradient evenly, whichever parts they are in
-            return combined(call)
-
-        return plan
-
-    return across
-
-
 def _norm(operation: Operation, dims: tuple[int, ...]) -> Plan:
+    layout = operation.spread()
     order = operation.get("ord", operation.get("p"))
-    order = 2 if order in (None, "fro") else order
-    if not isinstance(order, int | float) or not 1 <= order < math.inf:
+    if order not in (1, 2, None, "fro") or not layout.dtype.is_floating_point:
         raise NoRule
-    of_norms = _combined(operation, lambda norms: torch.linalg.vector_norm(norms, order, 0))
-    partition, keepdim = operation.spread().partition, bool(operation.get("keepdim"))
+    if order == 1:
+        return _sum(operation, dims)
 
     def plan(call: Call) -> Any:
-        if not _is_recorded(call):
-            return of_norms(call)
-        # The norm of a part that is all zeros has no second derivative, though the whole's may.
+        """Not as a norm of norms: that of a part of zeros has no second derivative, though the whole's may."""
         parts = call.tensors[0]._parts.use()
-        args, kwargs = replace((operation.args, operation.kwargs), Operand, lambda _: parts[0].detach())
-        dtype = call.function(*args, **kwargs).dtype  # and torch's errors
-        terms = [widened(part) if part.is_complex() else widened(part.to(dtype)) for part in parts]
-        bases = (term if order == 2 and not term.is_complex() else term.abs() for term in terms)
-        powers = _torch.in_turn(partition.places, (base.pow(order).sum(dims, keepdim) for base in bases))
-        return _Root.apply(movement.stacked(powers, partition.device_0).sum(0), order, dtype)
+        dtype = call_once(operation, lambda _: parts[0].detach()).dtype  # and torch's errors
+        squares = (widened(part.to(dtype)).square() for part in parts)
+        return _Root.apply(total(squares, layout.partition, dims, bool(operation.get("keepdim"))), dtype)
 
     return plan
 
@@ -187,17 +176,15 @@ def _with(across: Across | None = None, default: int | None = None) -> Callable[
 
 
 _USUAL = "input dim keepdim * dtype"
-_LARGEST, _SMALLEST = _extreme(lambda partials: partials.amax(0)), _extreme(lambda partials: partials.amin(0))
 
 define("sum nansum", _USUAL, _with(_sum))
-define("count_nonzero", _USUAL, _with(_again(lambda partials: partials.sum(0))))
-define("prod", _USUAL, _with(_again(lambda partials: partials.prod(0))))
-define("any", _USUAL, _with(_again(lambda partials: partials.any(0))))
-define("all", _USUAL, _with(_again(lambda partials: partials.all(0))))
+define("count_nonzero", _USUAL, _with(_again(torch.sum)))
+define("any", _USUAL, _with(_again(torch.any)))
+define("all", _USUAL, _with(_again(torch.all)))
 define("mean", _USUAL, _with(_mean))
-define("amax", _USUAL, _with(_LARGEST))
-define("amin", _USUAL, _with(_SMALLEST))
-define("argmax argmin median nanmedian nanmean logsumexp special.logsumexp", _USUAL, _with())
+define("amax", _USUAL, _with(_again(torch.amax)))
+define("amin", _USUAL, _with(_again(torch.amin)))
+define("prod argmax argmin median nanmedian nanmean logsumexp special.logsumexp", _USUAL, _with())
 define("aminmax", "input * dim keepdim", _with())
 define("mode", _USUAL, _with(default=-1))
 define("kthvalue", "input k dim keepdim", _with(default=-1))
@@ -222,5 +209,5 @@ def _variance(operation: Operation) -> Plan:
 def _max_or_min(operation: Operation) -> Plan:
     if type(operation.get("other", operation.get("dim"))) is Operand:
         return pointwise(operation)
-    across = _LARGEST if operation.function.__name__ == "max" else _SMALLEST
+    across = _again(torch.amax if operation.function.__name__ == "max" else torch.amin)
     return _reduce(operation, across if operation.get("dim") is None else None)

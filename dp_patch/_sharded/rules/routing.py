@@ -11,8 +11,10 @@ import torch
 from torch import Tensor
 
 from dp_patch._sharded import movement
+from dp_patch._sharded.operands import Operand
 from dp_patch._sharded.partition import Partition
-from dp_patch._sharded.plans import Call, NoRule
+from dp_patch._sharded.plans import Call, Listed, NoRule
+from dp_patch._sharded.rules.helpers import in_pieces
 from dp_patch._sharded.tensor import parts_of
 
 
@@ -26,21 +28,24 @@ class Route:
     """Where the rows are that an index names. It raises :class:`NoRule` for a bad number, so that torch reports that.
 
     Args:
-        numbers: on device 0. Only its first axis may be longer than 1. A *position* is a place along that.
+        numbers: only its first axis may be longer than 1. A *position* is a place along that.
         partition: of the tensor that is indexed.
         wraps: negative numbers count from the end.
     """
 
-    def __init__(self, numbers: Tensor, partition: Partition, *, wraps: bool) -> None:
-        self.numbers = torch.where(numbers < 0, numbers + partition.total, numbers) if wraps else numbers
+    def __init__(self, call: Call, numbers: Operand, partition: Partition, *, wraps: bool) -> None:
+        self._call = call
+        self._operand = numbers
         self._partition = partition
+        given = call.gathered(call[numbers])
+        self.numbers = torch.where(given < 0, given + partition.total, given) if wraps else given
         self._owners = _parts_holding(self.numbers.flatten().contiguous(), partition)
 
-    def runs(self, most: int) -> tuple[list[int], list[int]] | None:
-        """The part and the length of each run of positions that one part serves. None if there are more than these."""
+    def runs(self, most: int) -> tuple[list[int], list[int]]:
+        """The part and the length of each run of positions that one part serves. No run if there are too many."""
         runs, lengths = self._owners.unique_consecutive(return_counts=True)
         if len(runs) > most:
-            return None
+            return [], []
         parts, counts = torch.stack([runs, lengths]).tolist()
         if len(self._partition.sizes) in parts:
             raise NoRule
@@ -61,22 +66,31 @@ class Route:
         pairs = _parts_holding(positions, holders) * count + self._owners
         counts = torch.bincount(pairs, minlength=len(holders.sizes) * count).view(-1, count).tolist()
         orders = movement.cut(pairs.argsort(stable=True), 0, holders)
-        return [order - start for order, start in zip(orders, holders.starts, strict=True)], counts
+        return list(map(torch.sub, orders, holders.starts)), counts
 
-    def local_numbers(self) -> list[Tensor]:
-        """For each part, the numbers that it serves, counted from its first row."""
-        return [own - start for own, start in zip(self._dealt(self.numbers, 0), self._partition.starts, strict=True)]
+    def served(self, operand: Operand, axis: int) -> Listed:
+        """What each part gets of an index or a value, whose ``axis`` meets the positions. Negative if none does."""
+        partition = self._partition
+        tensor = self._call[operand]
+        if operand.device != partition.device_0 or not operand.is_dense:
+            raise NoRule
+        if operand is self._operand:  # each part counts from its own first row
+            return Listed(list(map(torch.sub, self._cut(self.numbers, 0), partition.starts)))
+        if axis >= 0 and operand.shape[axis] == len(self.numbers):
+            return Listed(self._to_owners(tensor, axis))
+        if axis >= 0 and operand.shape[axis] != 1:
+            raise NoRule
+        return Listed(self._call.copies(tensor, partition, False))
 
-    def _dealt(self, tensor: Tensor, axis: int) -> list[Tensor]:
+    def _cut(self, tensor: Tensor, axis: int) -> list[Tensor]:
         order, counts = self._by_owner
-        pieces = tensor.index_select(axis, order).split_with_sizes(counts, axis)
-        return [piece.to(device) for piece, device in zip(pieces, self._partition.places, strict=True)]
+        return in_pieces(tensor.index_select(axis, order), counts, self._partition, axis)
 
-    def to_owners(self, call: Call, tensor: Tensor, axis: int) -> list[Tensor]:
+    def _to_owners(self, tensor: Tensor, axis: int) -> list[Tensor]:
         """Of a tensor with a row for each position, what each part serves. Rows keep their order within a part."""
         parts = parts_of(tensor)
         if parts is None or parts.axis != axis:
-            return self._dealt(call.gathered(tensor), axis)
+            return self._cut(self._call.gathered(tensor), axis)
         orders, counts = self._by_holder(parts.partition)
         grouped = [
             part if max(its_counts) == part.shape[axis] else part.index_select(axis, order)

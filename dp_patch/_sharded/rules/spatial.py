@@ -7,23 +7,24 @@ from typing import Any
 from dp_patch._sharded.operands import Operand, find
 from dp_patch._sharded.operation import EVERYWHERE, Key, Operation
 from dp_patch._sharded.partition import Partition
-from dp_patch._sharded.plans import (
-    Assemble,
-    Listed,
-    NoRule,
-    Plan,
-)
-from dp_patch._sharded.table import define, leading, no_rule, rule, with_numbers
+from dp_patch._sharded.plans import Assemble, Listed, NoRule, Plan
+from dp_patch._sharded.table import Apply, all_but, define, leading, no_rule, rule, with_numbers
 
 
-def _convolution(operation: Operation, transposed: bool) -> Plan:
-    ndim, kernel = operation.get(0).ndim, operation.get("weight").shape
-    operation.terms = math.prod(kernel[2:]) * (kernel[0] // operation.get("groups", 1) if transposed else kernel[1])
-    if ndim != len(kernel):  # it has no batch axis
+def _convolution(operation: Operation, transposed: bool = False) -> Plan:
+    ndim = operation.get(0).ndim
+    weight = operation.get("weight")
+    groups = operation.get("groups", 1)
+    if transposed or operation.get("transposed"):
+        inputs_per_group = weight.shape[0] // groups
+        outputs = weight.shape[1] * groups
+    else:
+        outputs, inputs_per_group = weight.shape[:2]
+    operation.terms = math.prod(weight.shape[2:]) * inputs_per_group
+    if ndim != weight.ndim:  # it has no batch axis
         raise NoRule
-    groups, kernels = operation.get("groups", 1), operation.get("weight").layout
-    if kernels and kernels.axis == 0 and (by_group := kernels.partition.resized(groups)):
-        return _by_groups(operation, by_group, kernel[1] * groups if transposed else kernel[0])
+    if weight.layout and weight.layout.axis == 0 and (by_group := weight.layout.partition.resized(groups)):
+        return _by_groups(operation, by_group, outputs)
     return operation.share({0: leading(ndim, 1), "weight": EVERYWHERE, "bias": EVERYWHERE})
 
 
@@ -43,20 +44,20 @@ def _by_groups(operation: Operation, groups: Partition, channels: int) -> Plan:
     return operation.on_parts(groups, Assemble(1, in_groups(channels)))
 
 
-def _on_last(operation: Operation, count: int, also: str | None = None) -> Plan:
-    ndim = operation.get(0).ndim
-    keys: list[Key] = [0, also] if also else [0]
-    return operation.share(dict.fromkeys(keys, leading(ndim, ndim - count)))
+def _last(count: int, also: Key = 0) -> Apply:
+    """The rule for an operator that looks across the last ``count`` axes of its input, and of ``also``."""
 
+    def apply(operation: Operation) -> Plan:
+        ndim = operation.get(0).ndim
+        return operation.share(dict.fromkeys((0, also), leading(ndim, ndim - count)))
 
-def _last(count: int, also: str | None = None) -> Any:
-    return functools.partial(_on_last, count=count, also=also)
+    return apply
 
 
 define(
     "conv1d conv2d conv3d",
     "input weight bias stride padding dilation groups",
-    functools.partial(_convolution, transposed=False),
+    _convolution,
     is_costly=True,
     autocasts=True,
 )
@@ -69,19 +70,18 @@ define(
 )
 
 
-@rule(
+define(
     "convolution",
     "input weight bias stride padding dilation transposed output_padding groups",
+    _convolution,
     is_costly=True,
     autocasts=True,
 )
-def _any_convolution(operation: Operation) -> Plan:
-    return _convolution(operation, operation.get("transposed"))
 
 
 @rule("conv_tbc", "input weight bias pad", is_costly=True, autocasts=True)
 def _time_first_convolution(operation: Operation) -> Plan:
-    if not operation.args or operation.get(0).ndim != 3:
+    if not operation.args:
         raise NoRule
     operation.terms = math.prod(operation.get("weight").shape[:2])
     function = operation.function
@@ -107,9 +107,7 @@ define("pixel_shuffle pixel_unshuffle", "input * upscale_factor downscale_factor
 define("F.unfold", "", _last(3))
 define("F.fold", "", _last(2))
 define("tril triu", "input diagonal", _last(2), in_place=True)
-define(
-    "diag_embed", "input", lambda operation: _on_last(operation, 1) if len(operation.args) == 1 else no_rule(operation)
-)
+define("diag_embed", "input", lambda operation: _last(1)(operation) if len(operation.args) == 1 else no_rule(operation))
 define("det logdet inverse matrix_exp linalg.det linalg.inv linalg.cholesky linalg.matrix_exp", "input", _last(2))
 
 
@@ -121,25 +119,21 @@ def _solve(operation: Operation) -> Plan:
     return operation.share(dict.fromkeys((0, 1), leading(ndim, ndim - 2)), broadcasts=True)
 
 
-@rule("F.interpolate F.local_response_norm channel_shuffle native_channel_shuffle", "input groups")
+@rule("F.interpolate F.local_response_norm channel_shuffle native_channel_shuffle F.grid_sample", "input groups")
 def _each_sample(operation: Operation) -> Plan:
-    return operation.share({0: leading(operation.get(0).ndim, 1)})
+    return operation.share(dict.fromkeys((0, "grid"), leading(operation.get(0).ndim, 1)))
 
 
 @rule("F.pad constant_pad_nd", "input pad mode value")
 def _pad(operation: Operation) -> Plan:
-    ndim, amounts = operation.get(0).ndim, operation.get("pad")
+    ndim = operation.get(0).ndim
+    amounts = operation.get("pad")
     if find(amounts, Operand):
         return with_numbers(operation)
     touched = {ndim - 1 - place // 2 for place, amount in enumerate(amounts) if amount}
     if operation.get("mode", "constant") in ("reflect", "replicate", "circular"):
         touched.update(range(ndim - len(amounts) // 2, ndim))
     return operation.share({0: [None if axis in touched else axis for axis in range(ndim)]})
-
-
-@rule("F.grid_sample")
-def _grid_sample(operation: Operation) -> Plan:
-    return operation.share({key: leading(operation.get(key).ndim, 1) for key in ("input", "grid")})
 
 
 @rule("F.affine_grid")
@@ -160,12 +154,6 @@ def _stft(operation: Operation) -> Plan:
 
 
 @rule("bucketize", "input boundaries * out_int32 right")
-def _bucketize(operation: Operation) -> Plan:
-    ndim = operation.get(0).ndim
-    return operation.share({0: leading(ndim, ndim), "boundaries": EVERYWHERE})
-
-
 @rule("isin", "elements test_elements * assume_unique invert")
-def _is_in(operation: Operation) -> Plan:
-    ndim = len(operation.spread().shape)
-    return operation.share({0: leading(ndim, ndim), 1: EVERYWHERE})
+def _each_in_table(operation: Operation) -> Plan:
+    return operation.share({0: all_but(len(operation.spread().shape)), 1: EVERYWHERE})
