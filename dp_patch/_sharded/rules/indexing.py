@@ -218,7 +218,8 @@ def _rows_by_number(
     """
     assert tensor.layout
     old = tensor.layout.partition
-    numbers = lookup.numbers_along(tensor.layout.axis)
+    axis = tensor.layout.axis
+    numbers = lookup.numbers_along(axis)
     count = numbers.shape[0]
     picks, spare = divmod(count, old.total)
     is_reordering = 0 < picks <= _MOST_PICKS and not spare  # such as a shuffle, or tokens sorted by their experts
@@ -226,11 +227,8 @@ def _rows_by_number(
     def in_runs(call: Call, route: Route, runs: list[int], counts: list[int]) -> Any:
         sharing = Sharing(lookup.first, old.dealer.partition(tuple(old.ranks[run] for run in runs), tuple(counts)))
         rows = zip(call.rows(route.numbers, 0, sharing.partition), runs, strict=True)
-        local_numbers = Listed([part - old.starts[run] for part, run in rows])
-        index = [
-            local_numbers if given is numbers else own
-            for given, own in zip(lookup.entries, lookup.distributed(operation, sharing), strict=True)
-        ]
+        index = list(lookup.distributed(operation, sharing))
+        index[axis] = Listed([part - old.starts[run] for part, run in rows])  # counted from each part's first row
         parts = call[tensor]._parts.use()
         args = Listed([parts[run] for run in runs]), tuple(index)
         return OnParts(pick, sharing.partition, args, {}, Assemble(*sharing))(call)

@@ -9,7 +9,7 @@ from dp_patch._sharded.plans import Call, Listed, NoRule, Plan
 from dp_patch._sharded.rules.helpers import in_pieces
 from dp_patch._sharded.rules.pointwise import pointwise
 from dp_patch._sharded.rules.reductions import widened
-from dp_patch._sharded.table import Apply, all_but, leading, ndim_of, rule
+from dp_patch._sharded.table import Apply, all_but, leading, rule
 
 
 def _reduced(operation: Operation, unreduced: Apply, count: Plan | None = None) -> Plan:
@@ -103,13 +103,6 @@ def _by_sample(operation: Operation) -> Plan:
                 raise NoRule
             axes[name] = leading(operand.ndim, 1)
     return _reduced(operation, lambda _: operation.share(axes))
-
-
-@rule("F.multilabel_soft_margin_loss")
-def _soft_margins(operation: Operation) -> Plan:
-    if operation.get(0).shape != operation.get("target").shape or ndim_of(operation.get("weight")) > 1:
-        raise NoRule
-    return _by_sample(operation)
 
 
 @rule("F.ctc_loss")

@@ -43,18 +43,14 @@ _PARAMETERS = (
 def pointwise(operation: Operation) -> Plan:
     operands = {key: value for key, value in operation.arguments() if type(value) is Operand}
     ndim = max((operand.ndim for operand in operands.values()), default=0)
-    sharing = operation.align(
-        {key: broadcast(operand.ndim, ndim) for key, operand in operands.items()}, broadcasts=True
-    )
-    leader, assemble = operation.operands[0].layout, Assemble(*sharing)
+    axes = {key: broadcast(operand.ndim, ndim) for key, operand in operands.items()}
+    sharing = operation.align(axes, broadcasts=True)
+    leader = operation.operands[0].layout
     has_single_rows = len(sharing.partition.sizes) == sharing.partition.total
-    if (
-        not (has_single_rows and leader)
-        or operation.target
-        or "memory_format" in operation.kwargs
-        or 0 in leader.strides
-    ):
+    has_given_strides = operation.target or "memory_format" in operation.kwargs
+    if not has_single_rows or has_given_strides or leader is None or 0 in leader.strides:
         return operation.assembled(sharing)
+    assemble = Assemble(*sharing)
 
     def finish(results: list[Any], call: Call) -> Any:
         """Parts of one row do not show where their axis lies in memory. torch follows the first operand."""

@@ -1,7 +1,7 @@
 """Matrix products and embeddings. These are where a plain tensor is first split."""
 
 import bisect
-import dataclasses
+import functools
 import itertools
 import math
 import string
@@ -12,10 +12,8 @@ import torch
 from torch import Tensor
 
 from dp_patch import _torch
-from dp_patch._sharded.operands import Operand
 from dp_patch._sharded.operation import EVERYWHERE, Axes, Key, Operation
-from dp_patch._sharded.plans import SUMMED, Assemble, Call, Computed, Listed, NoRule, OnParts, Plan
-from dp_patch._sharded.rules.helpers import in_pieces
+from dp_patch._sharded.plans import SUMMED, Assemble, Computed, Listed, NoRule, OnParts, Plan
 from dp_patch._sharded.table import all_but, broadcast, dims_of, leading, ndim_of, rule
 from dp_patch._sharded.tensor import whole_of
 
@@ -155,15 +153,10 @@ def _inner(operation: Operation) -> Plan:
 
 @rule("linalg.multi_dot", "tensors", is_costly=True)
 def _multi_dot(operation: Operation) -> Plan:
-    """By the rows of the first matrix."""
-    first, *others = operation.get(0)
-    if first.ndim != 2 or not others or not all(other.ndim and other.shape.numel() for other in others):
+    """From the left, which keeps the rows of the first matrix apart."""
+    if len(operation.operands) < 2 or any(operand.ndim != 2 for operand in operation.operands):
         raise NoRule
-    operation.terms = sum(other.shape.numel() for other in others) // math.prod(others[-1].shape[1:])
-    sharing = operation.choose([(first, (0, None))])
-    copies = [operation.copies(other, sharing.partition) for other in others]
-    operation.set(0, [operation.rows(first, 0, sharing.partition), *copies])
-    return operation.assembled(sharing)
+    return lambda call: functools.reduce(functools.partial(call.dispatch, torch.mm), call.tensors)
 
 
 def _einsum_axes(equation: str, ranks: Sequence[int]) -> list[Axes]:
@@ -215,79 +208,38 @@ def _cdist(operation: Operation) -> Plan:
     return operation.share(axes, broadcasts=True)
 
 
-def _distance(operation: Operation, dim: Any, keeps_dim: bool) -> Plan:
+@rule("pairwise_distance", "x1 x2 p eps keepdim")
+@rule("linalg.vecdot", "x y * dim")
+def _distance(operation: Operation, default_dim: int = -1) -> Plan:
     ranks = [operation.get(key).ndim for key in (0, 1)]
     ndim = max(ranks)
-    (dim,) = dims_of(dim, ndim)
-    axes = [None if axis == dim else axis - (axis > dim and not keeps_dim) for axis in range(ndim)]
+    (dim,) = dims_of(operation.get("dim", default_dim), ndim)
+    loses_axis = not operation.get("keepdim")
+    axes = [None if axis == dim else axis - (axis > dim and loses_axis) for axis in range(ndim)]
     return operation.share({key: axes[ndim - rank :] for key, rank in enumerate(ranks)}, broadcasts=True)
 
 
 @rule("cosine_similarity", "x1 x2 dim eps")
 def _cosine_similarity(operation: Operation) -> Plan:
-    return _distance(operation, operation.get("dim", 1), keeps_dim=False)
-
-
-@rule("linalg.vecdot", "x y * dim")
-def _vecdot(operation: Operation) -> Plan:
-    shape = max(operation.get(0).shape, operation.get(1).shape, key=len)
-    (dim,) = dims_of(operation.get("dim", -1), len(shape))
-    operation.terms = shape[dim]
-    return _distance(operation, dim, keeps_dim=False)
-
-
-@rule("pairwise_distance", "x1 x2 p eps keepdim")
-def _pairwise_distance(operation: Operation) -> Plan:
-    return _distance(operation, -1, keeps_dim=operation.get("keepdim", False))
-
-
-def _refuse_batch_wide_options(operation: Operation) -> None:
-    """One edits the weight, and the other counts each word over the whole batch."""
-    if operation.get("max_norm") is not None or operation.get("scale_grad_by_freq"):
-        raise NoRule
+    return _distance(operation, default_dim=1)
 
 
 @rule("F.embedding", is_costly=True, writes=("weight",), writes_if="max_norm")
-def _embedding(operation: Operation) -> Plan:
-    _refuse_batch_wide_options(operation)
-    return operation.share({0: all_but(operation.get(0).ndim), "weight": EVERYWHERE}, optional=True)
+def _embedding(operation: Operation, word_axes: Axes | None = None) -> Plan:
+    # One option edits the weight, and the other counts each word over the whole batch.
+    if operation.get("max_norm") is not None or operation.get("scale_grad_by_freq"):
+        raise NoRule
+    axes = dict.fromkeys((0, "per_sample_weights"), word_axes or all_but(operation.get(0).ndim))
+    return operation.share({**axes, "weight": EVERYWHERE}, optional=word_axes is None)
 
 
 @rule("F.embedding_bag", is_costly=True, writes=("weight",), writes_if="max_norm")
 def _embedding_bag(operation: Operation) -> Plan:
-    _refuse_batch_wide_options(operation)
-    words, offsets, scales = map(operation.get, (0, "offsets", "per_sample_weights"))
-    if words.dtype.is_floating_point:  # torch still accepts the weight first, and swaps the two
+    """Bags of any lengths are looked up on device 0, and the next product spreads them."""
+    # torch still accepts the weight before the words, and swaps the two.
+    if operation.get("offsets") is not None or operation.get(0).dtype.is_floating_point:
         raise NoRule
-    if offsets is None:
-        return operation.share({0: (0, None), "per_sample_weights": (0, None), "weight": EVERYWHERE})
-    if words.ndim != 1 or offsets.ndim != 1:
-        raise NoRule
-    has_end = bool(operation.get("include_last_offset"))
-    bags = dataclasses.replace(offsets, layout=None, shape=torch.Size([offsets.shape[0] - has_end]))
-    sharing = operation.choose([(bags, (0,))])
-    partition = operation.partition = sharing.partition
-    operation.set("include_last_offset", False)
-    operation.set("weight", operation.copies(operation.get("weight"), partition))
-
-    def plan(call: Call) -> Any:
-        """Each part gets the words of its bags. Finding out which those are takes a sync."""
-        starts = call.gathered(call[offsets])
-        bounds = starts.tolist() + [words.shape[0]] * (not has_end)
-        if bounds[0] != 0 or bounds[-1] != words.shape[0]:
-            raise NoRule
-        sizes = [bounds[row + size] - bounds[row] for row, size in zip(partition.starts, partition.sizes, strict=True)]
-
-        def cut(flat: Operand) -> Listed:
-            return Listed(in_pieces(call.gathered(call[flat]), sizes, partition))
-
-        own_starts = Listed([rows - rows[0] for rows in call.rows(starts[: partition.total], 0, partition)])
-        on_bags = operation.with_arguments(
-            input=cut(words), offsets=own_starts, per_sample_weights=scales and cut(scales)
-        )
-        return on_bags.assembled(sharing)(call)
-
-    return plan
+    return _embedding(operation, (0, None))
 
 
 @rule("F.one_hot", "input num_classes")

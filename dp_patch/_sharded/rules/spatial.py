@@ -8,7 +8,7 @@ from dp_patch._sharded.operands import Operand, find
 from dp_patch._sharded.operation import EVERYWHERE, Key, Operation
 from dp_patch._sharded.partition import Partition
 from dp_patch._sharded.plans import Assemble, Listed, NoRule, Plan
-from dp_patch._sharded.table import Apply, all_but, define, leading, no_rule, rule, with_numbers
+from dp_patch._sharded.table import Apply, all_but, define, leading, rule, with_numbers
 
 
 def _convolution(operation: Operation, transposed: bool = False) -> Plan:
@@ -107,16 +107,7 @@ define("pixel_shuffle pixel_unshuffle", "input * upscale_factor downscale_factor
 define("F.unfold", "", _last(3))
 define("F.fold", "", _last(2))
 define("tril triu", "input diagonal", _last(2), in_place=True)
-define("diag_embed", "input", lambda operation: _last(1)(operation) if len(operation.args) == 1 else no_rule(operation))
 define("det logdet inverse matrix_exp linalg.det linalg.inv linalg.cholesky linalg.matrix_exp", "input", _last(2))
-
-
-@rule("linalg.solve linalg.solve_triangular", "A B * left upper unitriangular")
-def _solve(operation: Operation) -> Plan:
-    ndim = operation.get(0).ndim
-    if operation.get(1).ndim != ndim:  # or the shapes would decide whether the right side holds vectors
-        raise NoRule
-    return operation.share(dict.fromkeys((0, 1), leading(ndim, ndim - 2)), broadcasts=True)
 
 
 @rule("F.interpolate F.local_response_norm channel_shuffle native_channel_shuffle F.grid_sample", "input groups")

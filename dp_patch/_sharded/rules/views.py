@@ -70,7 +70,9 @@ def _view_rule(names: str, parameters: str = "input") -> Callable[[Callable[[Ope
                 return with_numbers(operation)
             if not operation.args:
                 raise NoRule
-            function, args, kwargs = operation.function, operation.args[1:], operation.kwargs
+            function = operation.function
+            args = operation.args[1:]
+            kwargs = operation.kwargs
             if getattr(Tensor, name := function.__name__, None) is function:  # the same, without a frame for each part
                 return plan_for(operation, operator.methodcaller(name, *args, **kwargs))
             return plan_for(operation, lambda tensor: function(tensor, *args, **kwargs))  # type: ignore[misc]
@@ -86,20 +88,21 @@ def rearranged(layout: Layout, step: Step, slot: int = 0) -> Plan:
     torch is asked what becomes of the split axis, with a probe in which a step along that axis is 1, and a step along
     any other is longer than that axis.
     """
-    axis, period = layout.axis, 2 * layout.partition.total
+    strides = [2 * layout.partition.total] * len(layout.shape)
+    strides[layout.axis] = 1
     real = step(layout.meta_tensor())
-    probed = step(
-        geometry.meta_tensor(layout.shape, [1 if each == axis else period for each in range(len(layout.shape))])
-    )
+    probed = step(geometry.meta_tensor(layout.shape, strides))
     if isinstance(real, Tensor):
         return _one_view(layout, step, real, probed, slot)
     steps = [functools.partial(_one_of, step, index) for index in range(len(real))]
-    views, kind = [_one_view(layout, *row, slot) for row in zip(steps, real, probed, strict=True)], type(real)
+    views = [_one_view(layout, *row, slot) for row in zip(steps, real, probed, strict=True)]
+    kind = type(real)
     axes = None if any(view.is_some_rows for view in views) else tuple(view.layout.axis for view in views)
     if axes is None or len(views) == 1:
         return row_by_row(lambda call: kind([view(call) for view in views]), axes)
 
     def plan(call: Call) -> Any:
+        """Each part is split or unbound only once, and not once for each view."""
         base = call.tensors[slot]._parts
         columns = zip(*map(step, base.tensors), strict=True)
         return kind([view.of(base, column) for view, column in zip(views, columns, strict=True)])
@@ -112,19 +115,20 @@ def _one_of(step: Step, index: int, tensor: Tensor) -> Tensor:
 
 
 def _one_view(base: Layout, step: Step, real: Tensor, probe: Tensor, slot: int) -> View:
-    old, period = base.partition, 2 * base.partition.total
+    """``real`` and ``probe`` are what the step has made of the whole operand and of :func:`rearranged`'s probe."""
+    old = base.partition
+    period = 2 * old.total
     moving = [axis for axis, stride in enumerate(probe.stride()) if stride % period and probe.shape[axis] > 1]
     if len(moving) != 1 or probe.stride(moving[0]) != 1:
         raise NoRule
-    axis, length = moving[0], real.shape[moving[0]]
-    if (
-        axis == base.axis
-        and real.stride() == base.strides
-        and real.shape == geometry.with_length(base.shape, axis, length)
-    ):
+    axis = moving[0]
+    length = real.shape[axis]
+    keeps_other_axes = real.stride() == base.strides and real.shape == geometry.with_length(base.shape, axis, length)
+    if axis == base.axis and keeps_other_axes:
         # A run of rows consists of some of the parts, and of pieces of others.
         pieces = list(old.overlaps(int(probe.storage_offset()) % period, length))
-        ranks, sizes = tuple(old.ranks[index] for index, _, _ in pieces), tuple(count for _, _, count in pieces)
+        ranks = tuple(old.ranks[index] for index, _, _ in pieces)
+        sizes = tuple(count for _, _, count in pieces)
         layout = _layout_like(real, axis, old if length == old.total else old.dealer.partition(ranks, sizes))
         return View(
             layout,
@@ -133,18 +137,24 @@ def _one_view(base: Layout, step: Step, real: Tensor, probe: Tensor, slot: int) 
             slot,
             is_some_rows=length < old.total,
         )
-    if length != old.total or not all(
-        _fits_part(base, step, size, geometry.with_length(real.shape, axis, size)) for size in set(old.sizes)
-    ):
+    if length != old.total:
         raise NoRule
+    for size in set(old.sizes):
+        # The view's arguments have to mean the same for a part.
+        part = geometry.meta_tensor(geometry.with_length(base.shape, base.axis, size), base.strides)
+        try:
+            shape = step(part).shape
+        except (RuntimeError, IndexError):
+            raise NoRule from None
+        if shape != geometry.with_length(real.shape, axis, size):
+            raise NoRule
     return View(_layout_like(real, axis, old), step, _on_each(step), slot)
 
 
 def one_sample(base: Layout, row: int) -> View:
     """One row along the split axis, as a single part. Programs often take it only for its shape."""
-    axis, old = base.axis, base.partition
-    if not -old.total <= row < old.total:
-        raise NoRule
+    axis = base.axis
+    old = base.partition
     step = operator.methodcaller("select", axis, row)
     real = step(base.meta_tensor())
     if real.numel() < 2:
@@ -153,17 +163,6 @@ def one_sample(base: Layout, row: int) -> View:
     length = max(real.shape)
     layout = _layout_like(real, real.shape.index(length), old.dealer.partition((old.ranks[index],), (length,), length))
     return View(layout, step, lambda parts: [parts[index].select(axis, first)], is_some_rows=True)
-
-
-def _fits_part(base: Layout, step: Step, size: int, expected: torch.Size) -> bool:
-    """Whether the view's arguments mean the same for a part of this size."""
-    try:
-        return (
-            step(geometry.meta_tensor(geometry.with_length(base.shape, base.axis, size), base.strides)).shape
-            == expected
-        )
-    except (RuntimeError, IndexError):
-        return False
 
 
 @_view_rule(
@@ -203,9 +202,10 @@ def _reshape(operation: Operation, step: Step) -> Plan:
     if found is None:
         raise NoRule(copies=not _torch.is_view(after))
     axis, partition = found
-    shapes, assemble = [geometry.with_length(after.shape, axis, size) for size in partition.sizes], Assemble(*found)
+    shapes = [geometry.with_length(after.shape, axis, size) for size in partition.sizes]
     if _torch.is_view(after):
         return View(_layout_like(after, *found), step, lambda parts: list(map(Tensor.view, parts, shapes)))
+    assemble = Assemble(*found)
 
     def copy(call: Call) -> Any:
         copies = (part.clone(memory_format=torch.contiguous_format) for part in call.tensors[0]._parts.use())
@@ -227,18 +227,20 @@ def _expand(operation: Operation, step: Step) -> Plan:
 
 @rule("view_as reshape_as expand_as", "input other", is_view=True)
 def _shaped_as(operation: Operation) -> Plan:
-    method, shape = getattr(Tensor, operation.function.__name__.removesuffix("_as")), operation.get("other").shape
+    method = getattr(Tensor, operation.function.__name__.removesuffix("_as"))
+    shape = operation.get("other").shape
     return lambda call: call.dispatch(method, call.tensors[0], shape)
 
 
 @rule("broadcast_tensors", "", is_view=True)
 def _broadcast_tensors(operation: Operation) -> Plan:
-    shape = torch.broadcast_shapes(*(operand.shape for operand in operation.operands))
     operands = operation.operands
+    shape = torch.broadcast_shapes(*(operand.shape for operand in operands))
 
     def plan(call: Call) -> Any:
         return tuple(own if own.shape == shape else call.dispatch(Tensor.expand, own, shape) for own in call.tensors)
 
+    # Axes are counted from the back here, as broadcasting does.
     axis, *other_axes = {operand.layout.axis - operand.ndim for operand in operands if operand.layout}
     has_plain_rows = any(not own.layout and own.ndim >= -axis and own.shape[axis] > 1 for own in operands)
     return row_by_row(plan, None if other_axes or has_plain_rows else (len(shape) + axis,))
@@ -250,11 +252,9 @@ def _complex_view(operation: Operation, step: Step) -> Plan:
     before, after = _after(layout, step)
     if layout.axis >= after.ndim:
         raise NoRule
-    view = (
-        first_operand
-        if after is before
-        else View(_layout_like(after, layout.axis, layout.partition), step, _on_each(step))
-    )
+    view: Plan = first_operand
+    if after is not before:
+        view = View(_layout_like(after, layout.axis, layout.partition), step, _on_each(step))
 
     def plan(call: Call) -> Any:
         part = call.tensors[0]._parts.tensors[0]
