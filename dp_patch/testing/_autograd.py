@@ -44,16 +44,14 @@ def install(patches: Patches, machine: Machine, modes: Modes) -> None:
 
     def input_devices(node: Any, args: tuple[Any, ...]) -> list[int]:
         """Undecided for an argument that a wrapper below ours has exchanged for another."""
-        devices, edges = devices_of(args), (edge for edge, _ in node.next_functions)
+        devices = devices_of(args)
+        edges = (edge for edge, _ in node.next_functions)
         with torch._C.DisableTorchFunction():
             for position, arg in enumerate(args):
                 if isinstance(arg, Tensor):
                     edge = next(edges, None)
-                    if (
-                        edge is not arg.grad_fn
-                        and getattr(edge, "variable", None) is not arg
-                        and arg.grad_fn is not node
-                    ):
+                    is_leaf_of_edge = getattr(edge, "variable", None) is arg
+                    if not is_leaf_of_edge and arg.grad_fn not in (edge, node):  # `node` if it was edited in place
                         devices[position] = UNDECIDED
         return devices
 
@@ -80,10 +78,8 @@ def install(patches: Patches, machine: Machine, modes: Modes) -> None:
         with machine.selecting(next((device for device in outputs if device != HOST), HOST)):
             result = original(node, *gradients)
         checked = list(_as_tuple(result))
-        for index, (gradient, device, is_needed) in enumerate(
-            zip(checked, inputs, node.needs_input_grad, strict=False)
-        ):
-            if is_needed and isinstance(gradient, Tensor) and device != UNDECIDED:
+        for index, (gradient, device) in enumerate(zip(checked, inputs, strict=False)):
+            if isinstance(gradient, Tensor) and device != UNDECIDED and node.needs_input_grad[index]:
                 checked[index] = check(node, index, gradient, device)
         return tuple(checked)
 

@@ -1,30 +1,24 @@
 """The parts of torch that would work around the modes: compilers, cuDNN and C++ device queries."""
 
 import importlib
-from collections import defaultdict
-from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ._machine import Machine
-from ._memory import HOST
 from ._patches import Patches
 
 
-def turn_compilers_off(patches: Patches) -> None:
-    """Compiled and fused kernels bypass the dispatcher, so their results would have no device."""
+def install(patches: Patches) -> None:
     # On import, Dynamo fills tables with torch's functions for good. They have to be the real ones.
     importlib.import_module("torch._dynamo.eval_frame")
+    # Compiled and fused kernels bypass the dispatcher, so their results would have no device.
     patches.enter_context(torch.compiler.set_stance("force_eager"))
     if hasattr(torch._C, "_jit_texpr_fuser_enabled"):
         patches.callback(torch._C._jit_set_texpr_fuser_enabled, torch._C._jit_texpr_fuser_enabled())
         torch._C._jit_set_texpr_fuser_enabled(False)
-
-
-def install_cudnn(patches: Patches) -> None:
     patches.replace(torch.nn.RNNBase, "flatten_parameters", _flatten_parameters)
+    patches.replace(torch._C, "_group_tensors_by_device_and_dtype", _group_by_device)
 
 
 def _flatten_parameters(rnn: Any) -> None:
@@ -36,25 +30,16 @@ def _flatten_parameters(rnn: Any) -> None:
         return
     # cuDNN does this in one native call, of which a function mode sees nothing more.
     with torch.inference_mode(weights[0].is_inference()), torch.no_grad(), torch._C.DisableTorchFunction():
-        flat = torch._utils._flatten_dense_tensors(weights)
-        for weight, part in zip(weights, torch._utils._unflatten_dense_tensors(flat, weights), strict=True):
-            weight.data = part
+        torch.nn.utils.vector_to_parameters(torch._utils._flatten_dense_tensors(weights), weights)
 
 
-def install_grouping(patches: Patches, machine: Machine) -> None:
-    """Optimizers and gradient clipping ask C++ to sort their tensors by device."""
-
-    def group(original: Callable[..., Any], lists: list[list[Any]], with_indices: bool = False) -> Any:
-        groups = {}
-        for (device, dtype), (columns, indices) in original(lists, True).items():
-            rows = defaultdict(list)
-            for row, tensor in enumerate(columns[0]):
-                rows[machine.memory.device_of(tensor)].append(row)
-            for index, chosen in rows.items():
-                groups[device if index == HOST else machine.devices[index], dtype] = (
-                    [[column[row] for row in chosen] if column else [] for column in columns],
-                    [indices[row] for row in chosen] if with_indices else [],
-                )
-        return groups
-
-    patches.wrap(torch._C, "_group_tensors_by_device_and_dtype", group)
+def _group_by_device(lists: list[list[Any]], with_indices: bool = False) -> dict[Any, Any]:
+    """Optimizers and gradient clipping would ask C++, which sees only the CPU. The first list decides."""
+    groups: dict[Any, Any] = {}
+    for row, tensor in enumerate(lists[0]):
+        columns, indices = groups.setdefault((tensor.device, tensor.dtype), ([[] for _ in lists], []))
+        for column, given in zip(columns, lists, strict=True):
+            column += given[row : row + 1]  # a list that an optimizer has no use for is empty
+        if with_indices:
+            indices.append(row)
+    return groups

@@ -21,17 +21,16 @@ def install(patches: Patches) -> None:
     patches.callback(libraries.clear)
 
 
-def _channels(tensor: Tensor) -> Tensor:
-    """A row for each channel, in the type of the statistics."""
-    formats = (torch.contiguous_format, *{4: [torch.channels_last], 5: [torch.channels_last_3d]}.get(tensor.ndim, ()))
-    _require(any(tensor.is_contiguous(memory_format=each) for each in formats), "a contiguous or channels_last tensor")
-    return tensor.transpose(0, 1).flatten(1).to(torch.promote_types(tensor.dtype, torch.float32))
+def _by_channel(tensor: Tensor) -> Tensor:
+    """With the channels on the last axis, and in the type of the statistics."""
+    moved = tensor.movedim(1, -1)
+    is_channels_last = tensor.ndim > 3 and moved.is_contiguous()
+    _require(tensor.is_contiguous() or is_channels_last, "a contiguous or channels_last tensor")
+    return moved.to(torch.promote_types(tensor.dtype, torch.float32))
 
 
-def _like(tensor: Tensor, channels: Tensor) -> Tensor:
-    result = torch.empty_like(tensor)
-    result.transpose(0, 1).copy_(channels.reshape(result.transpose(0, 1).shape))
-    return result
+def _like(tensor: Tensor, by_channel: Tensor) -> Tensor:
+    return torch.empty_like(tensor).copy_(by_channel.movedim(-1, 1))
 
 
 def _require(holds: bool, what: str) -> None:
@@ -40,8 +39,8 @@ def _require(holds: bool, what: str) -> None:
 
 
 def batch_norm_stats(rows: Tensor, eps: float) -> tuple[Tensor, Tensor]:
-    values = _channels(rows)
-    return values.mean(1), (values.var(1, unbiased=False) + eps) ** -0.5
+    variance, mean = torch.var_mean(_by_channel(rows).flatten(0, -2), 0, correction=0)
+    return mean, (variance + eps) ** -0.5
 
 
 def batch_norm_gather_stats_with_counts(
@@ -67,14 +66,15 @@ def batch_norm_gather_stats_with_counts(
 def batch_norm_elemt(
     rows: Tensor, weight: Tensor, bias: Tensor, mean: Tensor, inverse_std: Tensor, eps: float
 ) -> Tensor:
-    return _like(rows, (_channels(rows) - mean[:, None]) * (inverse_std * weight)[:, None] + bias[:, None])
+    return _like(rows, (_by_channel(rows) - mean) * inverse_std * weight + bias)
 
 
 def batch_norm_backward_reduce(
     gradient: Tensor, rows: Tensor, mean: Tensor, inverse_std: Tensor, weight: Tensor, *wanted: bool
 ) -> tuple[Tensor, ...]:
-    slopes = _channels(gradient)
-    total, moment = slopes.sum(1), (slopes * (_channels(rows) - mean[:, None])).sum(1)
+    slopes = _by_channel(gradient)
+    total = slopes.sum_to_size(mean.shape)
+    moment = (slopes * (_by_channel(rows) - mean)).sum_to_size(mean.shape)
     return total, moment, moment * inverse_std, total.clone()
 
 
@@ -89,5 +89,5 @@ def batch_norm_backward_elemt(
     counts: Tensor,
 ) -> Tensor:
     _require(counts.dtype == torch.int32, "int32 counts")
-    shared = total[:, None] + (_channels(rows) - mean[:, None]) * (moment * inverse_std.square())[:, None]
-    return _like(rows, (_channels(gradient) - shared / counts.sum()) * (inverse_std * weight)[:, None])
+    shared = total + (_by_channel(rows) - mean) * moment * inverse_std.square()
+    return _like(rows, (_by_channel(gradient) - shared / counts.sum()) * inverse_std * weight)

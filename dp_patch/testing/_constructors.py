@@ -7,7 +7,6 @@ import torch
 from torch import Tensor
 
 from ._machine import Machine
-from ._operators import make_alias
 from ._patches import Patches
 
 _LEGACY_TYPES = ("BFloat16", "Bool", "Byte", "Char", "Double", "Float", "Half", "Int", "Long", "Short")
@@ -17,7 +16,6 @@ def install(patches: Patches, machine: Machine) -> None:
     for prefix in _LEGACY_TYPES:
         patches.set(torch.cuda, f"{prefix}Tensor", _legacy_type(f"{prefix}Tensor"))
     patches.set(torch, "Generator", _generator_type(machine, torch.Generator))
-    patches.wrap(Tensor, "as_subclass", make_alias)
 
 
 def _stand_in(real: Any, create: Callable[..., Any], is_instance: Callable[[Any], bool]) -> type:

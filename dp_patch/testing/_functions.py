@@ -15,7 +15,7 @@ from torch.utils._device import DeviceContext, _device_constructors
 from . import _autocast
 from ._machine import Machine, device_name
 from ._memory import HOST, UNDECIDED, spans_devices, storage_of
-from ._operators import make_alias, tensors_in
+from ._operators import tensors_in
 from ._transfer import move
 
 _Function = Callable[..., Any]
@@ -36,7 +36,8 @@ class FunctionMode(TorchFunctionMode):
         self.machine = machine
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        machine, kwargs = self.machine, kwargs or {}
+        machine = self.machine
+        kwargs = kwargs or {}
         if not machine.running:
             return func(*args, **kwargs)
         machine.thread.is_idle_daemon = False
@@ -88,7 +89,8 @@ def _with_scalars_moved(machine: Machine, func: _Function, args: tuple[Any, ...]
     scalars = [i for i, arg in enumerate(args) if isinstance(arg, Tensor) and arg.requires_grad and arg.dim() == 0]
     if not scalars:
         return args
-    device_of, moved = machine.memory.device_of, list(args)
+    device_of = machine.memory.device_of
+    moved = list(args)
     device = max(map(device_of, tensors_in(args)))
     is_in_place = re.fullmatch(r"__i\w+__|[a-z]+_", func.__name__)
     for position in scalars:
@@ -149,7 +151,8 @@ def parse_to(machine: Machine, args: tuple[Any, ...], kwargs: dict[str, Any]) ->
     kwargs = dict(kwargs)
     copy = kwargs.pop("copy", False)
     if len(args) > 2 and type(args[-1]) is type(args[-2]) is bool:
-        args, copy = args[:-1], args[-1]
+        copy = args[-1]
+        args = args[:-1]
     device, dtype, _, memory_format = _parse_device(machine, torch._C._nn._parse_to, *args, **kwargs)
     return device, {"dtype": dtype, "copy": copy, "memory_format": memory_format or torch.preserve_format}
 
@@ -195,40 +198,22 @@ def _type(machine: Machine, func: _Function, tensor: Tensor, dtype: Any = None, 
     return move(machine, func(tensor, name.replace(".cuda.", ".")), machine.index() if device == HOST else device)
 
 
-@_handles(Tensor.copy_)
+@_handles(Tensor.copy_, Tensor.__setitem__)
 def _copy(machine: Machine, func: _Function, tensor: Tensor, /, *args: Any, **kwargs: Any) -> Any:
-    return func(tensor, *(_with_way_back(machine, value, tensor) for value in args), **kwargs)
+    def with_way_back(value: Any) -> Any:
+        """Move a value ahead of the copy if its gradient will have to return to another device."""
+        if isinstance(value, Tensor) and value.requires_grad and torch.is_grad_enabled() and tensor.is_cpu:
+            return move(machine, value, machine.memory.device_of(tensor))
+        return value
 
-
-@_handles(Tensor.__setitem__)
-def _set_item(machine: Machine, func: _Function, tensor: Tensor, index: Any, value: Any) -> Any:
-    return func(tensor, index, _with_way_back(machine, value, tensor))
-
-
-def _with_way_back(machine: Machine, value: Any, target: Tensor) -> Any:
-    """Move a value ahead of an in-place copy if its gradient will have to return to another device."""
-    if isinstance(value, Tensor) and value.requires_grad and torch.is_grad_enabled() and target.is_cpu:
-        return move(machine, value, machine.memory.device_of(target))
-    return value
-
-
-@_handles(_attribute("data").__get__)
-def _get_data(machine: Machine, func: _Function, tensor: Tensor) -> Any:
-    return make_alias(func, tensor)
-
-
-@_handles(Tensor.view)
-def _view(machine: Machine, func: _Function, tensor: Tensor, /, *args: Any, **kwargs: Any) -> Any:
-    if "dtype" in kwargs or (args and isinstance(args[0], torch.dtype)):
-        return make_alias(func, tensor, *args, **kwargs)
-    return func(tensor, *args, **kwargs)
+    return func(tensor, *map(with_way_back, args), **kwargs)
 
 
 @_handles(_attribute("grad").__set__)
 def _set_grad(machine: Machine, func: _Function, tensor: Tensor, gradient: Any) -> None:
     if isinstance(gradient, Tensor):
         _decide(machine, gradient, (tensor,))
-        expected, got = machine.memory.device_of(tensor), machine.memory.device_of(gradient)
+        expected, got = map(machine.memory.device_of, (tensor, gradient))
         if expected != got:
             raise RuntimeError(
                 f"attempting to assign a gradient located on {device_name(got)} to a tensor located on "

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_flatten, tree_map_only
+from torch.utils._pytree import tree_map_only
 
 from ._machine import Machine
 
@@ -23,15 +23,15 @@ if hasattr(os, "register_at_fork"):
 def run(machine: Machine, device: int, operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     kernel, is_random, takes_generator = _describe(operator)
     if not is_random or kwargs.get("generator") is not None:
-        return _call(kernel, operator, device, args, kwargs)
+        return _call(kernel, device, args, kwargs)
     if device >= 0 and takes_generator:
-        return _call(kernel, operator, device, args, {**kwargs, "generator": machine.generators[device]})
+        return _call(kernel, device, args, {**kwargs, "generator": machine.generators[device]})
     with _generator_lock:
         if device < 0:
             return kernel(*args, **kwargs)
         _swap_states(torch.default_generator, machine.generators[device])
         try:
-            return _call(kernel, operator, device, args, kwargs)
+            return _call(kernel, device, args, kwargs)
         finally:
             _swap_states(torch.default_generator, machine.generators[device])
 
@@ -51,41 +51,27 @@ def _swap_states(first: torch.Generator, second: torch.Generator) -> None:
     second.set_state(state)
 
 
-def _call(kernel: Callable[..., Any], operator: Any, device: int, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def _call(kernel: Callable[..., Any], device: int, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     try:
         return kernel(*args, **kwargs)
     except RuntimeError as error:
         if device < 0 or "not implemented for 'Half'" not in str(error):
             raise
-    return _call_in_float32(operator, args, kwargs)
-
-
-def _call_in_float32(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    """Stand in for a float16 kernel that the CPU lacks."""
-    narrow: dict[int, Tensor] = {}
+    # The CPU lacks a few float16 kernels, such as that of `avg_pool3d`. The float32 one stands in.
+    widened: list[tuple[Tensor, Tensor]] = []
 
     def widen(tensor: Tensor) -> Tensor:
         if tensor.dtype != torch.float16:
             return tensor
-        wide = tensor.float()
-        narrow[id(wide)] = tensor
-        return wide
-
-    def restore(tensor: Tensor) -> Tensor:
-        if id(tensor) in narrow:
-            return narrow[id(tensor)]
-        return tensor.half() if tensor.dtype == torch.float32 and not operator._schema.is_mutable else tensor
+        widened.append((tensor, tensor.float()))
+        return widened[-1][1]
 
     args, kwargs = tree_map_only(Tensor, widen, (args, kwargs))
-    if kwargs.get("dtype") == torch.float16:
-        kwargs["dtype"] = torch.float32
-    result = operator(*args, **kwargs)
-    for position, argument in enumerate(operator._schema.arguments):
-        if argument.alias_info and argument.alias_info.is_write:
-            for wide in tree_flatten(args[position] if position < len(args) else kwargs.get(argument.name))[0]:
-                if id(wide) in narrow:
-                    narrow[id(wide)].resize_(wide.shape).copy_(wide)
-    return tree_map_only(Tensor, restore, result)
+    result = kernel(*args, **kwargs)
+    for tensor, wide in widened:
+        if not torch.equal(tensor, wide.half()):  # the kernel has written to it
+            tensor.resize_(wide.shape).copy_(wide)
+    return tree_map_only(Tensor, lambda tensor: tensor.half() if tensor.dtype == torch.float32 else tensor, result)
 
 
 def _histogram(values: Tensor, *args: Any, **kwargs: Any) -> Any:

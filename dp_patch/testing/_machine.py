@@ -26,7 +26,7 @@ class Machine:
         self.running = True
         self.devices = [torch.device("cuda", index) for index in range(count)]
         self.generators = tuple(torch.Generator().manual_seed(torch.initial_seed()) for _ in range(count))
-        self.memory = Memory(count)
+        self.memory = Memory()
         self.thread = _ThreadState()
 
     def index(self, device: Any = None) -> int:
@@ -61,7 +61,8 @@ class Machine:
     @contextmanager
     def creating_on(self, device: int) -> Iterator[None]:
         """Put the results of this thread's operators on a device, wherever their operands are."""
-        previous, self.thread.destination = self.thread.destination, device
+        previous = self.thread.destination
+        self.thread.destination = device
         try:
             yield
         finally:

@@ -4,12 +4,11 @@ Simulated tensors are ordinary CPU tensors. The label belongs to the storage, so
 and ``set_`` need no bookkeeping, and it is kept in a table, so tensors carry no trace of it.
 """
 
-import ctypes
 import os
 import threading
 import weakref
-from collections import deque
-from typing import Any
+from collections import Counter, deque
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor, UntypedStorage
@@ -47,22 +46,22 @@ def storage_of(tensor: Tensor) -> UntypedStorage | None:
             return storage_of(tensor._values() if tensor.is_sparse else tensor.detach().values())
 
 
+@dataclass(slots=True)
 class _Block:
-    __slots__ = ("device", "nbytes", "watcher")
+    """What is known of one storage."""
 
-    def __init__(self, watcher: Any) -> None:
-        self.device = UNDECIDED
-        self.nbytes = 0
-        self.watcher = watcher
+    device: int = UNDECIDED
+    nbytes: int = 0
+    watcher: object = None  # a weak reference, which tells when the storage dies
 
 
 class Memory:
     """The labels of all storages that are not on the host, and the counters."""
 
-    def __init__(self, count: int) -> None:
+    def __init__(self) -> None:
         self.bytes_moved = 0
-        self._live = [0] * count
-        self._peak = [0] * count
+        self._live: Counter[int] = Counter()
+        self._peak: Counter[int] = Counter()
         self._blocks: dict[int, _Block] = {}
         # A storage can die at any point, also while the lock is held, so its bytes are settled later.
         self._freed: deque[_Block] = deque()
@@ -81,64 +80,53 @@ class Memory:
 
     def place(self, storage: UntypedStorage | None, device: int) -> None:
         """Label a storage, or take note of its new size."""
-        if storage is None:
+        if storage is None or device == self.label(storage) == HOST:
             return
-        block = self._blocks.get(storage._cdata)
-        if block is None:
-            if device == HOST:
-                return
-            block = self._blocks[storage._cdata] = _Block(self._watch(storage))
-        if device < 0 and block.device < 0:
-            block.device = device
-            return
+        block = self._blocks.get(storage._cdata) or self._watch(storage, _Block())
         nbytes = storage.nbytes()
-        if (device, nbytes) == (block.device, block.nbytes):
-            return
         with _lock:
-            self._count(block, -1)
-            block.device, block.nbytes = device, nbytes
-            self._count(block, +1)
             self._settle()
+            self._live[block.device] -= block.nbytes
+            self._live[device] += nbytes
+            self._peak[device] = max(self._peak[device], self._live[device])
+            block.device = device
+            block.nbytes = nbytes
 
     def record_copy(self, source: int, target: int, nbytes: int) -> None:
         if source != target and min(source, target) >= 0:
             with _lock:
                 self.bytes_moved += nbytes
 
-    def allocated(self, device: int) -> int:
+    def usage(self, device: int) -> dict[str, int]:
         with _lock:
             self._settle()
-            return self._live[device]
-
-    def peak(self, device: int) -> int:
-        with _lock:
-            self._settle()
-            return self._peak[device]
+            return {"current": self._live[device], "peak": self._peak[device]}
 
     def reset_peak(self, device: int) -> None:
         with _lock:
-            self._peak[device] = self.allocated(device)
+            self._peak[device] = self.usage(device)["current"]
 
     def clear(self) -> None:
         self._blocks.clear()
 
-    def _watch(self, storage: UntypedStorage) -> object:
-        # torch 2.6 lets the collector clear weak references to a storage that a tensor still uses, once a cycle has
-        # held it. `torch.save` leaves such a cycle.
-        ctypes.pythonapi.PyObject_GC_UnTrack(ctypes.py_object(storage))
+    def _watch(self, storage: UntypedStorage, block: _Block) -> _Block:
         address = storage._cdata
-        return weakref.ref(storage, lambda _: self._forget(address))
+        block.watcher = weakref.ref(storage, lambda _: self._forget(address))
+        self._blocks[address] = block
+        return block
 
     def _forget(self, address: int) -> None:
-        block = self._blocks.pop(address, None)
-        if block is not None and block.device >= 0:
-            self._freed.append(block)
-
-    def _count(self, block: _Block, sign: int) -> None:
-        if block.device >= 0:
-            self._live[block.device] += sign * block.nbytes
+        block = self._blocks.get(address)
+        if block is None:  # the simulation has ended
+            return
+        if torch._C._storage_Use_Count(address) > 1:
+            # A false alarm. torch 2.6 lets the collector clear weak references to a storage that a tensor still uses,
+            # once a cycle has held it. `torch.save` leaves such a cycle.
+            self._watch(UntypedStorage._new_with_weak_ptr(address), block)
+        else:
+            self._freed.append(self._blocks.pop(address, block))
 
     def _settle(self) -> None:
         while self._freed:
-            self._count(self._freed.popleft(), -1)
-        self._peak = list(map(max, self._peak, self._live))
+            block = self._freed.popleft()
+            self._live[block.device] -= block.nbytes

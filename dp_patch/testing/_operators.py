@@ -1,7 +1,7 @@
 """The dispatch mode: it checks the devices of each operator's operands, and labels its results."""
 
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -30,7 +30,7 @@ _ONE_OPERAND = frozenset(
 )
 _INDEXING = frozenset({"index", "index_put", "index_put_", "_index_put_impl_", "_unsafe_index", "_unsafe_index_put"})
 _HOST_ARGUMENTS = frozenset(
-    {"batch_sizes", "input_lengths", "lengths", "target_lengths", "targets", "tensor_indices_or_sections"}
+    {"batch_sizes", "input_lengths", "lengths", "scalars", "target_lengths", "targets", "tensor_indices_or_sections"}
 )
 
 
@@ -43,7 +43,6 @@ class _Schema(NamedTuple):
 
 class _Operand(NamedTuple):
     argument: str
-    position: int | None  # in a list argument
     tensor: Tensor
     storage: UntypedStorage | None
     label: int
@@ -69,18 +68,6 @@ def tensors_in(value: object) -> Iterator[Tensor]:
             yield from tensors_in(item)
 
 
-def make_alias(function: Callable[..., Any], tensor: Tensor, /, *args: Any, **kwargs: Any) -> Any:
-    """Make a tensor on the same storage, which needs no label, out of the mode's sight.
-
-    Under any dispatch mode, older versions of torch fail at `as_subclass`, and in inference mode
-    at `.data` and `view(dtype)`.
-    """
-    if torch._C._dispatch_keys(tensor).has(torch._C.DispatchKey.Python):
-        return function(tensor, *args, **kwargs)
-    with torch._C._DisableTorchDispatch():
-        return function(tensor, *args, **kwargs)
-
-
 class OperatorMode(TorchDispatchMode):
     def __init__(self, machine: Machine) -> None:
         super().__init__()
@@ -101,17 +88,19 @@ class OperatorMode(TorchDispatchMode):
             return self._run(func, args, kwargs)
 
     def _run(self, operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        machine, schema = self.machine, _schema(operator)
+        machine = self.machine
+        schema = _schema(operator)
         if schema.name == "set_" and len(args) > 1:
             return operator(*args, **kwargs)
-        operands = list(self._operands(schema, args, kwargs))
         if schema.name.startswith("_foreach_"):
-            return self._run_foreach(operator, schema, operands, args, kwargs)
+            return self._run_foreach(operator, schema, args, kwargs)
 
+        operands = list(self._operands(schema, args, kwargs))
         device = machine.thread.destination
         if (requested := kwargs.get("device")) is not None and requested.type == "cuda":
             # TorchScript does not pass through the function mode.
-            device, kwargs = machine.index(requested), {**kwargs, "device": torch.device("cpu")}
+            device = machine.index(requested)
+            kwargs = {**kwargs, "device": torch.device("cpu")}
         if device is None:
             device = self._common_device(schema, operands)
         elif schema.name in ("_to_copy", "to"):
@@ -126,39 +115,28 @@ class OperatorMode(TorchDispatchMode):
             self._label(schema, operands, result, device)
         return result
 
-    def _run_foreach(
-        self, operator: Any, schema: _Schema, operands: list[_Operand], args: tuple[Any, ...], kwargs: dict[str, Any]
-    ) -> Any:
+    def _run_foreach(self, operator: Any, schema: _Schema, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Each position in the lists is an operation of its own, with its own device."""
-        rows: list[list[_Operand]] = [[] for _ in args[0]] if isinstance(args[0], list) else [[] for _ in args[1]]
-        for operand in operands:
-            if operand.position is not None and operand.position < len(rows):
-                rows[operand.position].append(operand)
-            elif operand.argument != "scalars":
-                for row in rows:
-                    row.append(operand)
+        lists = [value for value in args if isinstance(value, list)]
+        rows = []
+        for position in range(min(map(len, lists))):
+            items = tuple(value[position] if isinstance(value, list) else value for value in args)
+            rows.append(list(self._operands(schema, items, kwargs)))
         devices = [self._common_device(schema, row) for row in rows]
-        written = [o.tensor for o in operands if o.argument in schema.written and not o.tensor.is_inference()]
-        versions = [tensor._version for tensor in written]
+        written = args[0] if "self" in schema.written else []
+        versions = [(tensor, tensor._version) for tensor in written if not tensor.is_inference()]
         result = _kernels.run(self.machine, max(devices, default=HOST), operator, args, kwargs)
         # These operators leave the version bump to their inner calls, which skip it below a dispatch mode.
-        for tensor in [t for t, version in zip(written, versions, strict=True) if t._version == version]:
-            torch.autograd.graph.increment_version(tensor)
+        torch.autograd.graph.increment_version([tensor for tensor, version in versions if tensor._version == version])
         for position, (row, device) in enumerate(zip(rows, devices, strict=True)):
             self._label(schema, row, result[position] if result else None, device)
         return result
 
     def _operands(self, schema: _Schema, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Iterator[_Operand]:
-        label = self.machine.memory.label
         for argument, value in (*zip(schema.arguments, args, strict=False), *kwargs.items()):
-            if isinstance(value, Tensor):
-                storage = storage_of(value)
-                yield _Operand(argument, None, value, storage, label(storage))
-            elif isinstance(value, (list, tuple)):
-                for position, item in enumerate(value):
-                    if isinstance(item, Tensor):
-                        storage = storage_of(item)
-                        yield _Operand(argument, position, item, storage, label(storage))
+            for tensor in tensors_in(value):
+                storage = storage_of(tensor)
+                yield _Operand(argument, tensor, storage, self.machine.memory.label(storage))
 
     def _common_device(self, schema: _Schema, operands: list[_Operand]) -> int:
         """The device that an operator runs on. It raises as CUDA would if there are two."""

@@ -1,4 +1,4 @@
-"""`torch.cuda` and `torch.accelerator`: queries, device guards, generators and memory statistics."""
+"""`torch.cuda` and `torch.accelerator`: queries, device guards, streams, generators and memory statistics."""
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager, ExitStack
@@ -7,11 +7,9 @@ from typing import Any
 
 import torch
 
-from . import _streams
 from ._machine import Machine
 from ._patches import Patches
-
-_accelerator: Any = torch.accelerator
+from ._streams import Event, Stream
 
 
 @dataclass(frozen=True)
@@ -30,11 +28,22 @@ class _Properties:
 
 def install(patches: Patches, machine: Machine, activate: Callable[[], AbstractContextManager[None]]) -> None:
     """Present the machine as torch's GPUs. A device guard enters `activate()` on its thread."""
-    _install_queries(patches, machine)
+    # torch offers most of these functions in several modules, and which ones depends on its release.
+    modules = torch.cuda, torch.cuda.memory, torch.cuda.random, torch.accelerator
+    for name, stand_in in _stand_ins(machine).items():
+        for module in (*modules, getattr(torch.accelerator, "memory", None)):
+            patches.replace(module, name, stand_in)
+    patches.replace(torch.cuda, "_lazy_init", _refuse_real_cuda)
+    patches.replace(torch.cuda.random, "_lazy_init", _nothing)
+    patches.replace(torch.cuda.random, "_lazy_call", lambda call, **kwargs: call())
+    patches.replace(torch.Tensor, "record_stream", _nothing)
+    patches.set(torch._C, "_cuda_clearCublasWorkspaces", _nothing)
+    patches.set(torch.cuda, "default_generators", machine.generators)
+    patches.set(torch.cuda, "Stream", Stream)
+    patches.set(torch.cuda, "Event", Event)
+    # Activation checkpointing saves the devices' random state only if this is set.
+    patches.set(torch.cuda, "_initialized", True)
     _install_guards(patches, machine, activate)
-    _install_generators(patches, machine)
-    _install_statistics(patches, machine)
-    _streams.install(patches, machine)
 
 
 def _nothing(*args: Any, **kwargs: Any) -> None:
@@ -46,39 +55,78 @@ def _refuse_real_cuda() -> None:
     raise RuntimeError("This call needs a real GPU: it is not supported on simulated devices.")
 
 
-def _install_queries(patches: Patches, machine: Machine) -> None:
+def _stand_ins(machine: Machine) -> dict[str, Callable[..., Any]]:
+    """By the name of torch's function."""
+    memory = machine.memory
+    thread = machine.thread
+    default_streams = [Stream(device) for device in machine.devices]
+
     def properties(device: Any = None) -> _Properties:
         machine.index(device)
         return _Properties()
 
-    for module in (torch.cuda, _accelerator):
-        patches.replace(module, "is_available", lambda: True)
-        patches.replace(module, "device_count", lambda: machine.count)
-        patches.replace(module, "synchronize", _nothing)
-        patches.replace(module, "empty_cache", _nothing)
-    patches.replace(_accelerator, "current_accelerator", lambda check_available=False: torch.device("cuda"))
-    patches.replace(torch.cuda, "get_device_properties", properties)
-    patches.replace(torch.cuda, "is_bf16_supported", lambda including_emulation=True: True)
-    patches.replace(torch.cuda, "is_current_stream_capturing", lambda: False)
-    patches.replace(torch.cuda, "can_device_access_peer", lambda device, peer_device: True)
-    patches.replace(torch.cuda, "init", _nothing)
-    patches.replace(torch.cuda, "ipc_collect", _nothing)
-    patches.replace(torch.cuda, "_lazy_init", _refuse_real_cuda)
-    patches.set(torch._C, "_cuda_clearCublasWorkspaces", _nothing)
-    # Activation checkpointing saves the devices' random state only if this is set.
-    patches.set(torch.cuda, "_initialized", True)
-
-
-def _install_guards(patches: Patches, machine: Machine, activate: Callable[[], AbstractContextManager[None]]) -> None:
     def set_device(device: Any) -> None:
         if not (isinstance(device, int) and device < 0):
-            machine.thread.device = machine.index(device)
+            thread.device = machine.index(device)
 
     def exchange_device(index: int) -> int:
-        earlier = machine.thread.device
+        earlier = thread.device
         set_device(index)
         return earlier
 
+    def current_stream(device: Any = None) -> Any:
+        index = machine.index(device)
+        return thread.streams.get(index, default_streams[index])
+
+    def set_stream(stream: Stream | None) -> None:
+        if stream is not None:
+            thread.device = stream.device_index
+            thread.streams[stream.device_index] = stream
+
+    def statistics(device: Any = None) -> dict[str, int]:
+        """`memory_allocated` and its relatives read these."""
+        figures = memory.usage(machine.index(device)).items()
+        kinds = ("allocated", "active", "reserved")
+        return {f"{kind}_bytes.all.{name}": figure for kind in kinds for name, figure in figures}
+
+    def free_and_total(device: Any = None) -> tuple[int, int]:
+        return _Properties.total_memory - memory.usage(machine.index(device))["current"], _Properties.total_memory
+
+    return {
+        "init": _nothing,
+        "is_available": lambda: True,
+        "device_count": lambda: machine.count,
+        "current_accelerator": lambda check_available=False: torch.device("cuda"),
+        "get_device_properties": properties,
+        "is_bf16_supported": lambda including_emulation=True: True,
+        "can_device_access_peer": lambda device, peer_device: True,
+        # The current device.
+        "current_device": machine.index,
+        "current_device_index": machine.index,
+        "current_device_idx": machine.index,
+        "set_device": set_device,
+        "set_device_index": set_device,
+        "set_device_idx": set_device,
+        "_exchange_device": exchange_device,
+        "_maybe_exchange_device": exchange_device,
+        # Streams.
+        "default_stream": lambda device=None: default_streams[machine.index(device)],
+        "current_stream": current_stream,
+        "set_stream": set_stream,
+        "is_current_stream_capturing": lambda: False,
+        "synchronize": _nothing,
+        # Memory.
+        "memory_stats": statistics,
+        "reset_peak_memory_stats": lambda device=None: memory.reset_peak(machine.index(device)),
+        "reset_accumulated_memory_stats": _nothing,
+        "mem_get_info": free_and_total,
+        "get_memory_info": free_and_total,
+        "empty_cache": _nothing,
+        "ipc_collect": _nothing,
+    }
+
+
+def _install_guards(patches: Patches, machine: Machine, activate: Callable[[], AbstractContextManager[None]]) -> None:
     def enter(guard: Any) -> None:
         with ExitStack() as stack:
             stack.enter_context(machine.selecting(-1 if guard.idx is None else guard.idx))
@@ -88,46 +136,6 @@ def _install_guards(patches: Patches, machine: Machine, activate: Callable[[], A
     def leave(guard: Any, *exception: object) -> None:
         guard._entries.pop().close()
 
-    patches.replace(torch.cuda, "current_device", machine.index)
-    patches.replace(torch.cuda, "set_device", set_device)
-    patches.replace(torch.cuda, "_exchange_device", exchange_device)
-    patches.replace(torch.cuda, "_maybe_exchange_device", exchange_device)
-    for suffix in ("index", "idx"):
-        patches.replace(_accelerator, f"current_device_{suffix}", machine.index)
-        patches.replace(_accelerator, f"set_device_{suffix}", set_device)
-    for guard in (torch.cuda.device, torch.cuda._DeviceGuard, getattr(_accelerator, "device_index", None)):
-        if guard is not None:
-            patches.set(guard, "__enter__", enter)
-            patches.set(guard, "__exit__", leave)
-
-
-def _install_generators(patches: Patches, machine: Machine) -> None:
-    patches.set(torch.cuda, "default_generators", machine.generators)
-    patches.replace(torch.cuda.random, "_lazy_init", _nothing)
-    patches.replace(torch.cuda.random, "_lazy_call", lambda call, **kwargs: call())
-    patches.replace(torch.cuda.random, "current_device", machine.index)
-    patches.replace(torch.cuda.random, "device_count", lambda: machine.count)
-
-
-def _install_statistics(patches: Patches, machine: Machine) -> None:
-    memory = machine.memory
-
-    def statistics(device: Any = None) -> dict[str, int]:
-        index = machine.index(device)
-        figures = {"current": memory.allocated(index), "peak": memory.peak(index)}
-        kinds = ("allocated", "active", "reserved")
-        return {f"{kind}_bytes.all.{name}": figure for kind in kinds for name, figure in figures.items()}
-
-    def reset_peak(device: Any = None) -> None:
-        memory.reset_peak(machine.index(device))
-
-    def free_and_total(device: Any = None) -> tuple[int, int]:
-        return _Properties.total_memory - memory.allocated(machine.index(device)), _Properties.total_memory
-
-    # `memory_allocated` and its relatives read `memory_stats`.
-    for module in (torch.cuda, torch.cuda.memory, _accelerator, getattr(_accelerator, "memory", None)):
-        patches.replace(module, "memory_stats", statistics)
-        patches.replace(module, "reset_peak_memory_stats", reset_peak)
-        patches.replace(module, "reset_accumulated_memory_stats", _nothing)
-        patches.replace(module, "mem_get_info", free_and_total)
-        patches.replace(module, "get_memory_info", free_and_total)
+    for guard in filter(None, (torch.cuda.device, getattr(torch.accelerator, "device_index", None))):
+        patches.set(guard, "__enter__", enter)
+        patches.set(guard, "__exit__", leave)

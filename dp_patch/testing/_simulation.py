@@ -75,12 +75,8 @@ def _simulate(n: int) -> Iterator[Simulation]:
         return
     with start(n) as (patches, machine):
         modes = _threads.Modes(machine)
-        _backends.turn_compilers_off(patches)
         _runtime.install(patches, machine, modes.guarding)
         _constructors.install(patches, machine)
-        _comm.install(patches)
-        _backends.install_cudnn(patches)
-        _backends.install_grouping(patches, machine)
         _autograd.install(patches, machine, modes)
         _serialization.install(patches, machine)
         _threads.install(patches, modes)
@@ -102,5 +98,7 @@ def start(n: int) -> Iterator[tuple[Patches, Machine]]:
         patches.callback(_in_use.release)
         machine = Machine(n)
         patches.callback(machine.stop)
+        _backends.install(patches)
         _batch_norm.install(patches)
+        _comm.install(patches)
         yield patches, machine

@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any, NamedTuple, ParamSpec, TypeVar
 
-import torch
-from torch.utils._python_dispatch import _pop_mode
+from torch import overrides
+from torch.utils import _python_dispatch
 
 from ._functions import FunctionMode
 from ._machine import Machine
@@ -21,13 +21,9 @@ _R = TypeVar("_R")
 class _ModeStack(NamedTuple):
     """One of the calling thread's two stacks. A mode's own `with` also sets flags that threads would race on."""
 
-    size: Callable[[], int]
-    at: Callable[[int], Any]
+    modes: Callable[[], list[Any]]
     push: Callable[[Any], None]
     pop: Callable[[], Any]
-
-    def modes(self) -> list[Any]:
-        return [self.at(index) for index in range(self.size())]
 
     def remove(self, mode: object) -> None:
         modes = self.modes()
@@ -37,18 +33,9 @@ class _ModeStack(NamedTuple):
                 self.push(other)
 
 
-_C: Any = torch._C
-_FUNCTION_STACK = _ModeStack(
-    _C._len_torch_function_stack,
-    _C._get_function_stack_at,
-    _C._push_on_torch_function_stack,
-    _C._pop_torch_function_stack,
-)
+_FUNCTION_STACK = _ModeStack(overrides._get_current_function_mode_stack, overrides._push_mode, overrides._pop_mode)
 _OPERATOR_STACK = _ModeStack(
-    _C._len_torch_dispatch_stack,
-    _C._get_dispatch_stack_at,
-    _C._push_on_torch_dispatch_stack,
-    _pop_mode,
+    _python_dispatch._get_current_dispatch_mode_stack, _python_dispatch._push_mode, _python_dispatch._pop_mode
 )
 
 

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from . import _backends, _comm, _runtime
+from . import _runtime
 from ._functions import parse_to
 from ._simulation import check_count, start
 from ._threads import drop_stopped_modes
@@ -37,10 +37,7 @@ def unchecked_devices(n: int) -> Iterator[None]:
             options["copy"] |= machine.index(device) != 0
             return original(tensor, **options)
 
-        _backends.turn_compilers_off(patches)
         _runtime.install(patches, machine, _without_modes)
-        _comm.install(patches)
-        _backends.install_cudnn(patches)
         patches.set(Tensor, "device", machine.devices[0])
         patches.set(Tensor, "is_cuda", True)
         patches.set(Tensor, "get_device", lambda tensor: 0)
