@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_map_only
 
 from ._memory import Memory
 from ._operators import tensors_in
@@ -55,11 +56,7 @@ def cast_arguments(
     else:
         return args, kwargs
 
-    def cast(value: Any) -> Any:
-        if type(value) in (list, tuple):
-            return type(value)(map(cast, value))
-        if isinstance(value, Tensor) and value.dtype in _ELIGIBLE and memory.device_of(value) >= 0:
-            return value.to(dtype)
-        return value
+    def cast(tensor: Tensor) -> Tensor:
+        return tensor.to(dtype) if tensor.dtype in _ELIGIBLE and memory.device_of(tensor) >= 0 else tensor
 
-    return cast(args), {key: cast(value) for key, value in kwargs.items()}
+    return tree_map_only(Tensor, cast, (args, kwargs))  # type: ignore[no-any-return]

@@ -136,6 +136,8 @@ _reports(Tensor.get_device, lambda machine, device: device)
 
 @_handles(torch.device, torch._C._nn._parse_to)
 def _parse_device(machine: Machine, func: _Function, /, *args: Any, **kwargs: Any) -> Any:
+    if "tensor" in kwargs:
+        args = (kwargs.pop("tensor"),)
     if args and isinstance(args[0], Tensor) and (index := machine.memory.device_of(args[0])) != HOST:
         args = (machine.devices[index], args[0].dtype, *args[1:])
     # A bare index means the accelerator that torch was built for, which may be none.
@@ -160,11 +162,7 @@ def parse_to(machine: Machine, args: tuple[Any, ...], kwargs: dict[str, Any]) ->
 @_handles(Tensor.to)
 def _to(machine: Machine, func: _Function, tensor: Tensor, /, *args: Any, **kwargs: Any) -> Any:
     requested, options = parse_to(machine, args, kwargs)
-    other = args[0] if args else kwargs.get("tensor")
-    if isinstance(other, Tensor) and other.is_cpu:
-        device: int | None = machine.memory.device_of(other)
-    else:
-        device = None if requested is None else machine.resolve(requested)
+    device = None if requested is None else machine.resolve(requested)
     return func(tensor, *args, **kwargs) if device is None else move(machine, tensor, device, **options)
 
 

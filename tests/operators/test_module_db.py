@@ -12,7 +12,9 @@ pytestmark = pytest.mark.devices(3)
 MODULES = {info.module_cls.__name__: info for info in module_db}
 # No sample of theirs has two rows. tests/exact/test_layers.py gives them some.
 WITHOUT_A_BATCH = ("RNN", "GRU", "LSTM", "RNNCell", "GRUCell", "LSTMCell", "MultiheadAttention")
-WITHOUT_A_BATCH += ("LocalResponseNorm", "FractionalMaxPool2d")
+WITHOUT_A_BATCH += ("LocalResponseNorm",)
+# Too rare, or with too small operands, to be worth a rule. The Gaussian loss has one for a variance for each element.
+WITHOUT_RULE = ("FractionalMaxPool2d", "FractionalMaxPool3d", "MultiLabelSoftMarginLoss", "GaussianNLLLoss")
 
 
 def draws(module):
@@ -47,4 +49,4 @@ def test_module_gives_the_plain_result_and_gradients(name, training, exact):
             got, was_shared = observe(twin, arguments, split, exact, twin)
             assert_same(got, expected, f"{module} ({sample.desc}), split {split}", values=not draws(module))
             compared, shared = compared + 1, shared + was_shared
-    assert shared or name in WITHOUT_A_BATCH, f"each of {compared} runs gathered the batch"
+    assert shared or name in WITHOUT_A_BATCH + WITHOUT_RULE, f"each of {compared} runs gathered the batch"

@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import operator
 from collections.abc import Sequence
+from numbers import Integral
 from typing import Any
 
 import torch
@@ -41,9 +42,9 @@ _MOST_PICKS = 16  # of each row, for which the rows are exchanged. Beyond that, 
 
 
 def _integer(value: Any) -> int:
-    if isinstance(value, bool) or not hasattr(value, "__index__") or getattr(value, "ndim", 0) > 0:
+    if isinstance(value, bool) or not isinstance(value, Integral):
         raise NoRule
-    return operator.index(value)
+    return int(value)
 
 
 def _entry(operation: Operation, value: Any) -> Any:
@@ -81,9 +82,8 @@ def _width(entry: Any) -> int:
     return entry.ndim if type(entry) is Operand and entry.dtype is torch.bool else 1
 
 
-def _entries(operation: Operation) -> list[Any]:
+def _entries(operation: Operation, index: Any) -> list[Any]:
     """The index with every axis spelled out."""
-    index = operation.get("index")
     entries = [_entry(operation, value) for value in (index if isinstance(index, tuple) else (index,))]
     dots = [position for position, entry in enumerate(entries) if entry is Ellipsis] or [len(entries)]
     spare = operation.get(0).ndim - sum(map(_width, entries))
@@ -277,7 +277,7 @@ def _get_item(operation: Operation) -> Plan:
         return plan  # so `experts[number]` becomes a view that each device can make of its own copy
     if not any(operand.layout for operand in operation.operands):
         raise NoRule
-    entries = _entries(operation)
+    entries = _entries(operation, operation.get("index"))
     if not find(entries, Operand):
         layout = operation.spread()
         row = entries[layout.axis]
@@ -304,7 +304,7 @@ def _set_item(operation: Operation) -> Plan:
         return plan
     operation.spread()
     value = operation.get("value")
-    entries = _entries(operation)
+    entries = _entries(operation, operation.get("index"))
     if not isinstance(value, Operand | int | float | complex):
         raise NoRule
     view = operation.target = _sliced(operation, entries)
@@ -314,16 +314,12 @@ def _set_item(operation: Operation) -> Plan:
 @rule("index_put", "input indices values accumulate", in_place=True)
 def _index_put(operation: Operation) -> Plan:
     tensor, indices, values = map(operation.get, ("input", "indices", "values"))
-    if not (tensor.layout and indices and all(type(index) is Operand for index in indices)):
-        raise NoRule
-    entries = [_entry(operation, index) for index in indices]
-    spare = tensor.ndim - sum(map(_width, entries))
-    if spare < 0 or (values.is_cpu and values.ndim):
+    if not tensor.layout or set(map(type, indices)) != {Operand} or (values.is_cpu and values.ndim):
         raise NoRule
     function = operation.function
     accumulates = operation.get("accumulate", False)
     operation.function = lambda part, index, value: function(part, index[: len(indices)], value, accumulates)
-    return _put(operation, tensor, [*entries, *[_ALL] * spare], values)
+    return _put(operation, tensor, _entries(operation, tuple(indices)), values)
 
 
 def _put(operation: Operation, tensor: Operand, entries: Sequence[Any], value: Any) -> Plan:

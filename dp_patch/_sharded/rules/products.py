@@ -14,7 +14,7 @@ from torch import Tensor
 from dp_patch import _torch
 from dp_patch._sharded.operation import EVERYWHERE, Axes, Key, Operation
 from dp_patch._sharded.plans import SUMMED, Assemble, Computed, Listed, NoRule, OnParts, Plan
-from dp_patch._sharded.table import all_but, broadcast, dims_of, leading, ndim_of, rule
+from dp_patch._sharded.table import all_but, broadcast, define, dims_of, leading, ndim_of, rule
 from dp_patch._sharded.tensor import whole_of
 
 _VOCABULARY_OVER_WIDTH = 12  # hidden layers widen by 8 at most
@@ -52,9 +52,6 @@ def _bilinear(operation: Operation) -> Plan:
     return operation.share({0: axes, "input2": axes, "weight": EVERYWHERE, "bias": EVERYWHERE})
 
 
-@rule("matmul Tensor.__matmul__ linalg.matmul", "input other", is_costly=True, autocasts=True)
-@rule("mm bmm", "input mat2", is_costly=True, autocasts=True)
-@rule("mv", "input vec")  # which reads each element once, so sending them would take longer
 def _product(operation: Operation, adds: bool = False) -> Plan:
     """With ``adds``, the factors follow an operand that is added. So a part cannot give just a term of their sum."""
     first, second = (1, 2) if adds else (0, 1)
@@ -78,9 +75,16 @@ def _product(operation: Operation, adds: bool = False) -> Plan:
     return operation.share(axes, broadcasts=True, optional=operation.terms == 1)
 
 
-@rule("addmm baddbmm addmv", "input batch1 batch2 * beta alpha", is_costly=True, autocasts=True)
-def _added_product(operation: Operation) -> Plan:
-    return _product(operation, adds=True)
+define("matmul Tensor.__matmul__ linalg.matmul", "input other", _product, is_costly=True, autocasts=True)
+define("mm bmm", "input mat2", _product, is_costly=True, autocasts=True)
+define("mv", "input vec", _product)  # which reads each element once, so sending them would take longer
+define(
+    "addmm baddbmm addmv",
+    "input batch1 batch2 * beta alpha",
+    functools.partial(_product, adds=True),
+    is_costly=True,
+    autocasts=True,
+)
 
 
 @rule("addbmm", "input batch1 batch2 * beta alpha", is_costly=True, autocasts=True)
@@ -93,7 +97,7 @@ def _added_products(operation: Operation) -> Plan:
 @rule(_torch.GROUPED_PRODUCT, "input mat2 offs bias out_dtype", is_costly=True)
 def grouped_product(operation: Operation) -> Plan:
     """Rows that are sorted by expert, each times its expert's matrix. ``offs`` has the end of each expert's rows."""
-    rows, experts, ends = map(operation.get, (0, 1, "offs"))
+    rows, experts, ends = map(operation.get, range(3))
     operation.terms = rows.shape[-1]
     if rows.ndim != 2 or experts.ndim != 3 or ends.shape != experts.shape[:1]:
         raise NoRule
@@ -119,7 +123,7 @@ def grouped_product(operation: Operation) -> Plan:
         return operation.function(part.contiguous(), matrices, part_ends)
 
     bounds = Computed(lambda call: [call.gathered(call[ends]).tolist()] * len(partition.sizes))  # takes a sync
-    args = [*map(operation.get, (0, 1, "offs")), Listed(partition.starts), bounds]
+    args = [*map(operation.get, range(3)), Listed(partition.starts), bounds]
     return OnParts(product, partition, args, {}, Assemble(*sharing))
 
 
@@ -208,8 +212,6 @@ def _cdist(operation: Operation) -> Plan:
     return operation.share(axes, broadcasts=True)
 
 
-@rule("pairwise_distance", "x1 x2 p eps keepdim")
-@rule("linalg.vecdot", "x y * dim")
 def _distance(operation: Operation, default_dim: int = -1) -> Plan:
     ranks = [operation.get(key).ndim for key in (0, 1)]
     ndim = max(ranks)
@@ -219,27 +221,23 @@ def _distance(operation: Operation, default_dim: int = -1) -> Plan:
     return operation.share({key: axes[ndim - rank :] for key, rank in enumerate(ranks)}, broadcasts=True)
 
 
-@rule("cosine_similarity", "x1 x2 dim eps")
-def _cosine_similarity(operation: Operation) -> Plan:
-    return _distance(operation, default_dim=1)
+define("pairwise_distance", "x1 x2 p eps keepdim", _distance)
+define("linalg.vecdot", "x y * dim", _distance)
+define("cosine_similarity", "x1 x2 dim eps", functools.partial(_distance, default_dim=1))
 
 
-@rule("F.embedding", is_costly=True, writes=("weight",), writes_if="max_norm")
-def _embedding(operation: Operation, word_axes: Axes | None = None) -> Plan:
+@rule("F.embedding F.embedding_bag", is_costly=True, writes=("weight",), writes_if="max_norm")
+def _embedding(operation: Operation) -> Plan:
+    """Bags that are given by their offsets are looked up on device 0, and the next product spreads them."""
+    words = operation.get(0)
     # One option edits the weight, and the other counts each word over the whole batch.
     if operation.get("max_norm") is not None or operation.get("scale_grad_by_freq"):
         raise NoRule
-    axes = dict.fromkeys((0, "per_sample_weights"), word_axes or all_but(operation.get(0).ndim))
-    return operation.share({**axes, "weight": EVERYWHERE}, optional=word_axes is None)
-
-
-@rule("F.embedding_bag", is_costly=True, writes=("weight",), writes_if="max_norm")
-def _embedding_bag(operation: Operation) -> Plan:
-    """Bags of any lengths are looked up on device 0, and the next product spreads them."""
-    # torch still accepts the weight before the words, and swaps the two.
-    if operation.get("offsets") is not None or operation.get(0).dtype.is_floating_point:
+    if operation.function.__name__ == "embedding":
+        return operation.share({0: all_but(words.ndim), "weight": EVERYWHERE}, optional=True)
+    if operation.get("offsets") is not None or words.dtype.is_floating_point:  # torch would swap words and weight
         raise NoRule
-    return _embedding(operation, (0, None))
+    return operation.share({0: (0, None), "per_sample_weights": (0, None), "weight": EVERYWHERE})
 
 
 @rule("F.one_hot", "input num_classes")

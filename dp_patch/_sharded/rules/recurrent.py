@@ -8,7 +8,7 @@ from torch import Tensor
 
 from dp_patch._sharded import randomness
 from dp_patch._sharded.operands import Operand, find, replace
-from dp_patch._sharded.operation import EVERYWHERE, Operation
+from dp_patch._sharded.operation import EVERYWHERE, Axes, Key, Operation
 from dp_patch._sharded.plans import Assemble, Call, Listed, NoRule, OnParts, PerPart, Plan, row_by_row
 from dp_patch._sharded.rules.helpers import align_lists, in_pieces
 from dp_patch._sharded.table import rule
@@ -19,8 +19,8 @@ def _cell(operation: Operation) -> Plan:
     """An LSTM's state is two tensors, and the others' one."""
     gates, width = operation.get("w_hh").shape
     operation.terms = gates * (operation.get(0).shape[-1] + width) // width
-    weights = dict.fromkeys(("w_ih", "w_hh", "b_ih", "b_hh"), EVERYWHERE)
-    return operation.assembled(align_lists(operation, {0: (0, None), "hx": (0, None), **weights}))
+    axes: dict[Key, Axes] = dict.fromkeys(("w_ih", "w_hh", "b_ih", "b_hh"), EVERYWHERE)
+    return operation.assembled(align_lists(operation, {0: (0, None), "hx": (0, None), **axes}))
 
 
 @rule("lstm gru rnn_tanh rnn_relu", "input", is_costly=True)
@@ -43,11 +43,12 @@ def _layers(operation: Operation) -> Plan:
         outputs, *states = zip(*results, strict=True)
         return Assemble(axis, partition)(outputs, call), *(Assemble(1, partition)(parts, call) for parts in states)
 
+    function = operation.function
+
     def with_contiguous_state(steps: Tensor, part_of_state: Any, *others: Any) -> Any:
         """cuDNN refuses any other. A part of a state is none if there are several layers or directions."""
         return function(steps, replace(part_of_state, Tensor, Tensor.contiguous), *others)
 
-    function = operation.function
     operation.function = with_contiguous_state
     return operation.on_parts(partition, row_by_row(finish, (axis, 1, 1)), randomness.draw_in_rnn)
 

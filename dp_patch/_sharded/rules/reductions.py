@@ -113,7 +113,7 @@ def moments(tensors: Sequence[Tensor], partition: Partition, dims: Sequence[int]
 
 def total(terms: Iterable[Tensor], partition: Partition, dims: Sequence[int], keepdim: bool = True) -> Tensor:
     """The sum over axes that include the split one, on device 0. ``terms`` has one for each part."""
-    sums = _torch.in_turn(partition.places, (term.sum(dims, keepdim) for term in terms))
+    sums = _torch.in_turn(partition.places, (term.sum(list(dims), keepdim) for term in terms))
     return movement.stacked(sums, partition.device_0).sum(0)
 
 

@@ -127,16 +127,6 @@ def _pad(operation: Operation) -> Plan:
     return operation.share({0: [None if axis in touched else axis for axis in range(ndim)]})
 
 
-@rule("F.affine_grid")
-def _affine_grid(operation: Operation) -> Plan:
-    size = list(operation.get("size"))
-    sharing = operation.align({0: leading(operation.get(0).ndim, 1)})
-    if size[0] != sharing.partition.total:
-        raise NoRule
-    operation.set("size", Listed([[rows, *size[1:]] for rows in sharing.partition.sizes]))
-    return operation.assembled(sharing)
-
-
 @rule("torch.stft Tensor.stft")
 def _stft(operation: Operation) -> Plan:
     if operation.get(0).ndim != 2:
