@@ -16,16 +16,16 @@ from torch.autograd.function import BackwardCFunction
 from ._machine import Machine, device_name
 from ._memory import HOST, UNDECIDED, storage_of
 from ._patches import Patches
-from ._threads import Modes
+from ._threads import taking_part
 from ._transfer import move
 
 _DEVICES = "simulated devices"
 
 
 class _Engine:
-    def __init__(self, engine: Any, modes: Modes) -> None:
+    def __init__(self, engine: Any) -> None:
         self._engine = engine
-        self.run_backward = modes.around(engine.run_backward)
+        self.run_backward = taking_part()(engine.run_backward)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._engine, name)
@@ -35,7 +35,7 @@ def _as_tuple(values: Any) -> tuple[Any, ...]:
     return values if isinstance(values, tuple) else (values,)
 
 
-def install(patches: Patches, machine: Machine, modes: Modes) -> None:
+def install(patches: Patches, machine: Machine) -> None:
     memory = machine.memory
     apply = inspect.getattr_static(Function, "apply")
 
@@ -99,12 +99,12 @@ def install(patches: Patches, machine: Machine, modes: Modes) -> None:
         device = machine.thread.device
 
         def unpack_on_device(packed: object) -> Any:
-            with machine.selecting(device):
+            with taking_part(), machine.selecting(device):
                 return unpack(packed)
 
-        original(modes.around(pack), modes.around(unpack_on_device))
+        original(taking_part()(pack), unpack_on_device)
 
-    patches.set(Variable, "_execution_engine", _Engine(Variable._execution_engine, modes))
+    patches.set(Variable, "_execution_engine", _Engine(Variable._execution_engine))
     patches.set(Function, "apply", classmethod(forward))
     patches.wrap(BackwardCFunction, "apply", backward)
     patches.wrap(torch._C._autograd, "_push_saved_tensors_default_hooks", push_hooks)

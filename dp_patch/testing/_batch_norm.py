@@ -1,7 +1,5 @@
 """The kernels of ``SyncBatchNorm``, which torch has for CUDA alone. They refuse what the real ones would misread."""
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
@@ -47,19 +45,18 @@ def batch_norm_gather_stats_with_counts(
     rows: Tensor,
     means: Tensor,
     inverse_stds: Tensor,
-    running_mean: Any,
-    running_var: Any,
+    running_mean: Tensor,
+    running_var: Tensor,
     momentum: float,
     eps: float,
     counts: Tensor,
 ) -> tuple[Tensor, Tensor]:
-    _require(counts.dtype == (rows if running_mean is None else running_mean).dtype, "counts in another dtype")
+    _require(counts.dtype == running_mean.dtype, "counts in the dtype of the running statistics")
     count = counts.sum()
     mean = counts @ means / count
     squares = counts @ (1 / inverse_stds.square() - eps + (means - mean).square())
-    if running_mean is not None:
-        running_mean.data.mul_(1 - momentum).add_(momentum * mean)
-        running_var.data.mul_(1 - momentum).add_(momentum * squares / (count - 1))
+    running_mean.data.mul_(1 - momentum).add_(momentum * mean)
+    running_var.data.mul_(1 - momentum).add_(momentum * squares / (count - 1))
     return mean, (squares / count + eps) ** -0.5
 
 

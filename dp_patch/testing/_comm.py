@@ -14,7 +14,7 @@ from ._patches import Patches
 def install(patches: Patches) -> None:
     for collective in (_broadcast, _broadcast_coalesced, _scatter, _gather):
         patches.set(torch._C, collective.__name__, collective)
-    patches.replace(_functions, "_get_stream", lambda device: torch.cuda.default_stream(device))
+    patches.replace(_functions, "_get_stream", torch.cuda.default_stream)
     # Without NCCL, torch reduces gradients by `to` and `add`.
     patches.replace(torch.cuda.nccl, "is_available", lambda tensors: False)
 

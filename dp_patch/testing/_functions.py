@@ -13,7 +13,7 @@ from torch.overrides import TorchFunctionMode, _get_current_function_mode_stack
 from torch.utils._device import DeviceContext, _device_constructors
 
 from . import _autocast
-from ._machine import Machine, device_name
+from ._machine import NO_MACHINE, Machine, device_name
 from ._memory import HOST, UNDECIDED, spans_devices, storage_of
 from ._operators import tensors_in
 from ._transfer import move
@@ -31,16 +31,13 @@ _ARITHMETIC = frozenset(
 
 
 class FunctionMode(TorchFunctionMode):
-    def __init__(self, machine: Machine) -> None:
-        super().__init__()
-        self.machine = machine
+    machine = NO_MACHINE  # later, that of the latest simulation
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         machine = self.machine
         kwargs = kwargs or {}
         if not machine.running:
             return func(*args, **kwargs)
-        machine.thread.is_idle_daemon = False
         if types and any(map(spans_devices, types)):
             return NotImplemented
         if (handler := _handlers.get(func)) is not None:

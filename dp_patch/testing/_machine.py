@@ -15,7 +15,6 @@ class _ThreadState(threading.local):
         self.device = 0
         self.streams: dict[int, Any] = {}
         self.destination: int | None = None
-        self.is_idle_daemon = False  # started during the simulation, and yet to call torch
 
 
 class Machine:
@@ -23,7 +22,7 @@ class Machine:
 
     def __init__(self, count: int) -> None:
         self.count = count
-        self.running = True
+        self.running = count > 0
         self.devices = [torch.device("cuda", index) for index in range(count)]
         self.generators = tuple(torch.Generator().manual_seed(torch.initial_seed()) for _ in range(count))
         self.memory = Memory()
@@ -71,6 +70,9 @@ class Machine:
     def stop(self) -> None:
         self.running = False
         self.memory.clear()
+
+
+NO_MACHINE = Machine(0)  # before the first simulation
 
 
 def device_name(device: int) -> str:

@@ -9,7 +9,7 @@ from torch import Tensor, UntypedStorage
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from . import _kernels
-from ._machine import Machine, device_name
+from ._machine import NO_MACHINE, device_name
 from ._memory import HOST, UNDECIDED, spans_devices, storage_of
 
 _COPIES = frozenset({"copy_", "_foreach_copy_"})
@@ -69,9 +69,7 @@ def tensors_in(value: object) -> Iterator[Tensor]:
 
 
 class OperatorMode(TorchDispatchMode):
-    def __init__(self, machine: Machine) -> None:
-        super().__init__()
-        self.machine = machine
+    machine = NO_MACHINE  # later, that of the latest simulation
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:

@@ -1,7 +1,7 @@
 """`torch.cuda` and `torch.accelerator`: queries, device guards, streams, generators and memory statistics."""
 
 from collections.abc import Callable
-from contextlib import AbstractContextManager, ExitStack
+from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,6 +10,7 @@ import torch
 from ._machine import Machine
 from ._patches import Patches
 from ._streams import Event, Stream
+from ._threads import taking_part
 
 
 @dataclass(frozen=True)
@@ -26,8 +27,8 @@ class _Properties:
     memory_bus_width: int = 8
 
 
-def install(patches: Patches, machine: Machine, activate: Callable[[], AbstractContextManager[None]]) -> None:
-    """Present the machine as torch's GPUs. A device guard enters `activate()` on its thread."""
+def install(patches: Patches, machine: Machine) -> None:
+    """Present the machine as torch's GPUs."""
     # torch offers most of these functions in several modules, and which ones depends on its release.
     modules = torch.cuda, torch.cuda.memory, torch.cuda.random, torch.accelerator
     for name, stand_in in _stand_ins(machine).items():
@@ -43,7 +44,7 @@ def install(patches: Patches, machine: Machine, activate: Callable[[], AbstractC
     patches.set(torch.cuda, "Event", Event)
     # Activation checkpointing saves the devices' random state only if this is set.
     patches.set(torch.cuda, "_initialized", True)
-    _install_guards(patches, machine, activate)
+    _install_guards(patches, machine)
 
 
 def _nothing(*args: Any, **kwargs: Any) -> None:
@@ -126,11 +127,13 @@ def _stand_ins(machine: Machine) -> dict[str, Callable[..., Any]]:
     }
 
 
-def _install_guards(patches: Patches, machine: Machine, activate: Callable[[], AbstractContextManager[None]]) -> None:
+def _install_guards(patches: Patches, machine: Machine) -> None:
+    """Inside a device guard, even a thread that is older than the simulation takes part."""
+
     def enter(guard: Any) -> None:
         with ExitStack() as stack:
             stack.enter_context(machine.selecting(-1 if guard.idx is None else guard.idx))
-            stack.enter_context(activate())
+            stack.enter_context(taking_part())
             vars(guard).setdefault("_entries", []).append(stack.pop_all())
 
     def leave(guard: Any, *exception: object) -> None:

@@ -74,14 +74,12 @@ def _simulate(n: int) -> Iterator[Simulation]:
         yield Simulation(outer)
         return
     with start(n) as (patches, machine):
-        modes = _threads.Modes(machine)
-        _runtime.install(patches, machine, modes.guarding)
+        _threads.install(patches, machine)
         _constructors.install(patches, machine)
-        _autograd.install(patches, machine, modes)
+        _autograd.install(patches, machine)
         _serialization.install(patches, machine)
-        _threads.install(patches, modes)
         patches.set(_here, "machine", machine)
-        with modes.active():
+        with _threads.taking_part():
             try:
                 yield Simulation(machine)
             finally:
@@ -100,5 +98,6 @@ def start(n: int) -> Iterator[tuple[Patches, Machine]]:
         patches.callback(machine.stop)
         _backends.install(patches)
         _batch_norm.install(patches)
+        _runtime.install(patches, machine)
         _comm.install(patches)
         yield patches, machine

@@ -1,16 +1,14 @@
 """Simulated devices for timing: the functions that DataParallel needs, and nothing on each operator."""
 
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from . import _runtime
 from ._functions import parse_to
 from ._simulation import check_count, start
-from ._threads import drop_stopped_modes
 
 _FACTORIES = ("arange", "as_tensor", "eye", "linspace", "randperm", "tensor")
 _FACTORIES_WITH_LIKE = ("empty", "full", "ones", "rand", "randint", "randn", "zeros")
@@ -37,7 +35,6 @@ def unchecked_devices(n: int) -> Iterator[None]:
             options["copy"] |= machine.index(device) != 0
             return original(tensor, **options)
 
-        _runtime.install(patches, machine, _without_modes)
         patches.set(Tensor, "device", machine.devices[0])
         patches.set(Tensor, "is_cuda", True)
         patches.set(Tensor, "get_device", lambda tensor: 0)
@@ -48,11 +45,6 @@ def unchecked_devices(n: int) -> Iterator[None]:
         for name in _METHODS:
             patches.wrap(Tensor, name, _on_cpu)
         yield
-
-
-def _without_modes() -> AbstractContextManager[None]:
-    drop_stopped_modes()
-    return nullcontext()
 
 
 def _on_cpu(factory: Callable[..., Tensor], /, *args: Any, device: Any = None, **kwargs: Any) -> Tensor:

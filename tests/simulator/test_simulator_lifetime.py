@@ -9,6 +9,7 @@ import pytest
 import torch
 from torch import nn
 
+import dp_patch
 from dp_patch.testing import simulated_devices
 from dp_patch.testing._unchecked import unchecked_devices
 
@@ -29,6 +30,11 @@ def snapshot():
     owners += [nn.RNNBase, threading.Thread, ThreadPoolExecutor]
     attributes = {(id(owner), name): id(value) for owner in owners for name, value in vars(owner).items()}
     return attributes, list(torch.serialization._package_registry), torch._C._jit_texpr_fuser_enabled()
+
+
+class Whereabouts(nn.Module):
+    def forward(self, x):
+        return x.new_tensor([x.get_device()])
 
 
 class Worker:
@@ -122,18 +128,24 @@ def test_a_pool_takes_part_job_by_job():
         assert older.submit(mode_count).result() == newer.submit(mode_count).result() == 0
 
 
-def test_a_worker_takes_part_guard_by_guard():
-    older = Worker()
+def test_an_older_thread_takes_part_guard_by_guard():
+    worker = Worker()
     with simulated_devices(2):
-        newer = Worker()
-        for worker in (older, newer) * 2:
+        for _ in range(2):
             assert worker.run(guarded_job) == (1, 2)
-    for worker in (older, newer):
-        assert worker.run(mode_count) == 0
-        worker.close()
+            assert worker.run(mode_count) == 0
+    worker.close()
 
 
-def test_a_thread_started_in_a_simulation_takes_part_until_the_simulation_ends():
+def test_replicas_go_on_from_one_simulation_to_the_next():
+    with dp_patch.enabled(mode="replicas"):
+        for count in (2, 2, 3):
+            with simulated_devices(count):
+                output = nn.DataParallel(Whereabouts())(torch.ones(count, 1).cuda())
+                assert output.is_cuda and output.tolist() == list(range(count))
+
+
+def test_a_thread_started_in_a_simulation_takes_part_in_each_later_one_and_sees_the_cpu_between():
     with simulated_devices(2):
         worker = Worker()
         for _ in range(2):
@@ -142,6 +154,6 @@ def test_a_thread_started_in_a_simulation_takes_part_until_the_simulation_ends()
         tensor = torch.ones(2, device=1)
     assert worker.run(lambda: (tensor + torch.ones(2)).device) == torch.device("cpu")
     with simulated_devices(2):
+        assert worker.run(step) == torch.device("cuda:0")
         assert worker.run(guarded_job) == (1, 2)
-    assert worker.run(mode_count) == 0
     worker.close()

@@ -61,10 +61,20 @@ def test_a_file_loads_without_the_simulator():
 
 def test_a_tensor_keeps_its_device_when_a_cycle_that_held_its_storage_is_collected(simulation):
     tensor = torch.ones(4, device="cuda:1")
-    cycle = [tensor.untyped_storage()]
-    cycle.append(cycle)
-    del cycle
-    gc.collect()
+    for _ in range(2):
+        cycle = [tensor.untyped_storage()]
+        cycle.append(cycle)
+        del cycle
+        gc.collect()
     assert tensor.device == torch.device("cuda:1") and torch.cuda.memory_allocated(1) == 16
     del tensor
+    assert torch.cuda.memory_allocated(1) == 0
+
+
+def test_a_tensor_that_dies_in_a_cycle_with_its_storage_is_freed(simulation):
+    tensor = torch.ones(4, device="cuda:1")
+    cycle = [tensor, tensor.untyped_storage()]
+    cycle.append(cycle)
+    del cycle, tensor
+    gc.collect()
     assert torch.cuda.memory_allocated(1) == 0

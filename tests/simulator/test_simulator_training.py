@@ -136,6 +136,18 @@ def test_autocast_follows_the_cuda_rules(dtype):
     assert net[1].running_mean.any()
 
 
+@pytest.mark.parametrize("layer", [nn.AvgPool3d(2), nn.RReLU(0.25, 0.25)], ids=["pooling", "a kernel that writes"])
+def test_float16_works_where_the_cpu_lacks_a_kernel(layer):
+    x = torch.randn(2, 2, 2, 2).half()
+    results = []
+    for given in (x.float(), x.cuda()):
+        output = layer(given.requires_grad_())
+        output.sum().backward()
+        assert output.dtype == given.dtype
+        results.append([own.detach().cpu().half() for own in (output, given.grad)])
+    torch.testing.assert_close(*results)
+
+
 @pytest.mark.filterwarnings("ignore:.*GradScaler.*deprecated")
 def test_grad_scaler_skips_the_step_that_overflows():
     net = nn.Linear(1, 1, bias=False).cuda()
