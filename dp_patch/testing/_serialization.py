@@ -29,9 +29,6 @@ def install(patches: Patches, machine: Machine) -> None:
         memory.record_copy(memory.label(storage), device, storage.nbytes())
         return copy
 
-    def move_to(storage: UntypedStorage, device: int) -> Any:
-        return storage if max(memory.label(storage), HOST) == device else copy_to(storage, device)
-
     def deserialize(storage: UntypedStorage, location: str) -> UntypedStorage | None:
         if not location.startswith("cuda"):
             return None
@@ -57,9 +54,8 @@ def install(patches: Patches, machine: Machine) -> None:
                     memory.place(storage_of(tensor), memory.label(restored))
 
     patches.replace(UntypedStorage, "clone", lambda storage: copy_to(storage, memory.label(storage)))
-    patches.replace(UntypedStorage, "cpu", lambda storage: move_to(storage, HOST))
     patches.replace(
-        UntypedStorage, "cuda", lambda storage, device=None, non_blocking=False: move_to(storage, machine.index(device))
+        UntypedStorage, "cuda", lambda storage, device=None, non_blocking=False: copy_to(storage, machine.index(device))
     )
     entry: Any = (0, lambda storage: None, deserialize)
     torch.serialization._package_registry.insert(0, entry)

@@ -14,7 +14,7 @@ MODULES = {info.module_cls.__name__: info for info in module_db}
 WITHOUT_A_BATCH = ("RNN", "GRU", "LSTM", "RNNCell", "GRUCell", "LSTMCell", "MultiheadAttention")
 WITHOUT_A_BATCH += ("LocalResponseNorm",)
 # Too rare, or with too small operands, to be worth a rule. The Gaussian loss has one for a variance for each element.
-WITHOUT_RULE = ("FractionalMaxPool2d", "FractionalMaxPool3d", "MultiLabelSoftMarginLoss", "GaussianNLLLoss")
+WITHOUT_RULE = ("FractionalMaxPool2d", "FractionalMaxPool3d", "MultiLabelSoftMarginLoss", "GaussianNLLLoss", "RReLU")
 
 
 def draws(module):

@@ -25,7 +25,7 @@ MUST_BE_SHARED = {name for name in OPERATORS if name.startswith("nn.functional."
 }
 MUST_BE_SHARED -= {f"nn.functional.{name}" for name in ("pdist", "pixel_shuffle", "pixel_unshuffle")}  # one sample each
 # Too rare, or with too small operands, to be worth a rule.
-WITHOUT_RULE = ("fractional_max_pool2d", "fractional_max_pool3d", "multilabel_soft_margin_loss")
+WITHOUT_RULE = ("fractional_max_pool2d", "fractional_max_pool3d", "multilabel_soft_margin_loss", "rrelu")
 MUST_BE_SHARED -= {f"nn.functional.{name}" for name in WITHOUT_RULE}
 # An operator without a rule takes the same way whatever its arguments are.
 SAMPLES_WITHOUT_RULE = 2

@@ -145,7 +145,7 @@ def _tensordot(operation: Operation) -> Plan:
     dims = operation.get("dims", 2)
     if type(dims) is int and dims >= 0:
         dims = list(range(-dims, 0)), list(range(dims))
-    if not isinstance(dims, list | tuple) or len(dims) != 2:
+    if not isinstance(dims, list | tuple):
         raise NoRule
     return _contraction(operation, *dims)
 

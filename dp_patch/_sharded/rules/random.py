@@ -126,11 +126,6 @@ def _channel_dropout(operation: Operation) -> Plan:
     return first_operand
 
 
-@rule("F.rrelu", is_random=True)
-def _rrelu(operation: Operation) -> Plan:
-    return _on_rows(operation, all_but) if _draws(operation, operation.get("training")).draws else pointwise(operation)
-
-
 def _noise(operation: Operation, call: Call) -> Any:
     """Run the operator on device 0, on a blank of the first operand's shape and strides."""
     tensor = operation.get(0)

@@ -110,6 +110,22 @@ define("tril triu", "input diagonal", _last(2), in_place=True)
 define("det logdet inverse matrix_exp linalg.det linalg.inv linalg.cholesky linalg.matrix_exp", "input", _last(2))
 
 
+@rule("diag_embed")
+def _diagonal_matrices(operation: Operation) -> Plan:
+    if len(operation.args) > 1:  # which may put the new axes elsewhere
+        raise NoRule
+    return _last(1)(operation)
+
+
+@rule("linalg.solve linalg.solve_triangular", "A B * left upper unitriangular")
+def _solve(operation: Operation) -> Plan:
+    """Linear attention solves a small system for each chunk of each sample."""
+    ndim = operation.get(0).ndim
+    if operation.get(1).ndim != ndim:  # or the shapes would decide whether the right side holds vectors
+        raise NoRule
+    return operation.share(dict.fromkeys((0, 1), leading(ndim, ndim - 2)), broadcasts=True)
+
+
 @rule("F.interpolate F.local_response_norm channel_shuffle native_channel_shuffle F.grid_sample", "input groups")
 def _each_sample(operation: Operation) -> Plan:
     return operation.share(dict.fromkeys((0, "grid"), leading(operation.get(0).ndim, 1)))
