@@ -61,6 +61,12 @@ LAYERS = {
         {},
         0,
     ),
+    "embedding bags of one length": lambda: (
+        model_with(lambda self, words: self.layer(self.bags(words)), bags=nn.EmbeddingBag(7, 3)),
+        (torch.arange(4 * SAMPLES).view(SAMPLES, 4).cuda() % 7,),
+        {},
+        0,
+    ),
     "embedding bags": lambda: (
         model_with(lambda self, *bags: self.layer(self.bags(*bags)), bags=nn.EmbeddingBag(7, 3)),
         _bags(),
@@ -80,6 +86,19 @@ def test_layer(name, devices):
 
     report = assert_exact(script, devices)
     assert not report.gathers or "along time" in name
+
+
+@pytest.mark.parametrize("kind", [nn.LSTM, nn.GRU])
+def test_packed_sequences_of_any_lengths(kind, devices):
+    def script(wrap):
+        layer = kind(4, 3, 2, bidirectional=True).cuda()
+        state = rows(4, SAMPLES, 3)
+        packed = nn.utils.rnn.pack_padded_sequence(_steps(), [2, 5, 1, 4, 4, 3], enforce_sorted=False)
+        output, final = wrap(layer)(packed, (state, -state) if kind is nn.LSTM else state)
+        (output.data.sin().sum() + final[0].square().sum()).backward()
+        return output.data, final, own_gradients(layer)
+
+    assert all(assert_exact(script, devices, shared=False).shares)
 
 
 def test_encoder_in_evaluation_gives_one_devices_values_at_padded_places(devices):

@@ -30,3 +30,17 @@ def test_count_of_a_tensor_that_is_given_by_keyword(exact):
     tensor = spread(torch.ones(7, 2).cuda(), 0, exact)
     assert torch.numel(input=tensor) == 14
     assert is_spread(tensor + 1)
+
+
+@pytest.mark.devices(3)
+@pytest.mark.parametrize("dtype", [torch.float64, torch.bfloat16])
+@pytest.mark.parametrize("order", [1, 2, 3])
+def test_norm_and_its_derivatives_where_one_part_is_all_zeros(order, dtype, exact):
+    def derivatives(prepare):
+        leaf = torch.tensor([0, 0, 1, -2, 3, 0.5], dtype=dtype).cuda().requires_grad_()
+        norm = prepare(leaf).norm(order)
+        (slope,) = torch.autograd.grad(norm.square(), leaf, create_graph=True)
+        return norm, slope, torch.autograd.grad(slope.sum(), leaf)
+
+    tolerance = {"rtol": 0.05, "atol": 0.05} if dtype is torch.bfloat16 else {}
+    torch.testing.assert_close(derivatives(lambda leaf: spread(leaf, 0, exact)), derivatives(torch.clone), **tolerance)

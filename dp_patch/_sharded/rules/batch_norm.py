@@ -210,4 +210,4 @@ def _differentiate_composed(
     for row, values, device in zip(rows, normalized, partition.places, strict=True):
         through_statistics = (for_bias.to(device) + values * for_weight.to(device)) / settings.count
         for_parts.append((row - through_statistics) * scale.to(device))  # autograd gives it the part's dtype
-    return for_weight.flatten(), for_bias.flatten(), for_parts
+    return for_weight.reshape(-1), for_bias.reshape(-1), for_parts  # batched gradients have no `flatten`
