@@ -23,6 +23,7 @@ _LAST_DIGIT = 1e-7  # of float32
 
 # By a framework's class: `complete(module, copy, call)`, which supplies what a copy of such a module lacks.
 completers: dict[type, Callable[[Any, Any, ComparedCall], None]] = {}
+shared_names: set[str] = set()  # of attributes that hold a framework's run, which is not copied
 _copies: weakref.WeakSet[nn.Module] = weakref.WeakSet()
 
 
@@ -41,6 +42,8 @@ def copy_of(call: ComparedCall) -> tuple[nn.Module, Any, Any]:
                 memo[id(tensor)] = tensor.detach().clone().requires_grad_().clone()
         for module in modules:
             _stand_in_for_uncopyable(module, memo)
+            if isinstance(module, tuple(completers)):
+                memo.update((id(value), value) for value in map(vars(module).get, shared_names))
         try:
             model, args, kwargs = copy.deepcopy((call.model, call.args, call.kwargs), memo)
         except Exception as error:
