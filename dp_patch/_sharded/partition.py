@@ -41,7 +41,6 @@ class Partition:
         ranks: for each part, the place of its device among ``devices``. A device may hold several parts, or none.
         group: how many rows make up one sample, where that is known. They are kept on one device.
         places: for each part, its device.
-        other_devices: those among the places that are not device 0, each once.
         longest: the index of a part with the most rows.
         reach: how many of the first devices it takes to cover all parts.
         is_balanced: no device has much more than it might get if the rows were dealt out anew.
@@ -58,7 +57,6 @@ class Partition:
         self.reach = max(ranks) + 1
         self.longest = sizes.index(max(sizes))
         self.places = tuple(self.devices[rank] for rank in ranks)
-        self.other_devices = tuple(device for device in dict.fromkeys(self.places) if device != self.device_0)
         self._is_in_order = ranks == tuple(range(len(ranks)))
         *self.starts, self.total = accumulate(sizes, initial=0)
         self._loads = [0] * len(self.devices)  # the rows of each device

@@ -171,12 +171,12 @@ class Parts:
         for tensor in held:
             tensor.record_stream(stream)
 
-    def add_view(self, view: "Parts", step: Step, *, detached: bool = False) -> "Parts":
+    def add_view(self, view: "Parts", step: Step, *, detached: bool = False, some_rows: bool = False) -> "Parts":
         """Take note that ``step`` has made the parts of ``view`` from ours."""
         aliases = view.aliases = self.aliases or self._own_aliases()
         view._path = step, self._path
         view._was_made_with_grad = torch.is_grad_enabled()
-        if self.is_some_rows:
+        if some_rows or self.is_some_rows:
             view.is_some_rows = True
         if detached:
             aliases.keep_values()

@@ -128,10 +128,6 @@ def row_axes_of(plan: Plan | Finish) -> RowAxes:
     return getattr(plan, "row_axes", None)
 
 
-def then(plan: Plan, function: Callable[[Any], Any]) -> Plan:
-    return lambda call: function(plan(call))
-
-
 def first_operand(call: Call) -> Any:
     """The plan of an operator that has nothing to do."""
     return call.tensors[0]

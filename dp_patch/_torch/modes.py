@@ -203,7 +203,3 @@ def arguments_of(operator: Any) -> tuple[list[str], list[str]]:
     names = [own.name for own in arguments]
     written = [own.name for own in arguments if own.alias_info and own.alias_info.is_write]
     return names, written
-
-
-def is_random(operator: Any) -> bool:
-    return torch.Tag.nondeterministic_seeded in getattr(operator, "tags", ())
