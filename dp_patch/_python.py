@@ -13,8 +13,6 @@ from typing import Any, TypeAlias
 
 Lock: TypeAlias = "threading.RLock"
 
-_thread_state: Any = ctypes.PYFUNCTYPE(ctypes.c_void_p)(("PyThreadState_GetDict", ctypes.pythonapi))
-_LOCAL_KEYS = ("_thread._local.", "thread.local.")
 _locks: weakref.WeakSet[Any] = weakref.WeakSet()
 
 # A replica is emptied only when its count is what it was before the call. Nothing else shows who holds it.
@@ -100,24 +98,9 @@ def functions_of(module: ModuleType) -> list[FunctionType]:
     return [holder for holder in gc.get_referrers(vars(module)) if type(holder) is FunctionType]
 
 
-class ThreadState:
-    """Lets the long-lived thread that makes it pass for one that was just started."""
-
-    def __init__(self) -> None:
-        self._thread: Any = threading.current_thread()
-        self._state = ctypes.cast(_thread_state(), ctypes.py_object).value
-        self._keys = set(self._state)
-        _watch_with(None, None)  # each job gets those of its own time
-
-    def set_daemon(self, is_daemon: bool) -> None:
-        """The threads that it starts inherit this. For the thread itself, only the flag at its start counts."""
-        self._thread._daemonic = is_daemon
-
-    def forget_locals(self) -> None:
-        """Up to Python 3.12, the values of every ``threading.local`` lie in a dict of the thread."""
-        for key in self._state.keys() - self._keys:
-            if type(key) is str and key.startswith(_LOCAL_KEYS):
-                del self._state[key]
+def set_daemon_flag(thread: threading.Thread, is_daemon: bool) -> None:
+    """The threads that this one starts inherit it. For the thread itself, only the flag at its start counts."""
+    thread._daemonic = is_daemon  # type: ignore[attr-defined]
 
 
 def fork_safe_lock() -> Lock:
@@ -146,16 +129,17 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_free_locks_of_lost_threads)
 
 
-def watched_like_a_new_thread(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+def watched_like_a_new_thread(function: Callable[[], object]) -> object:
     """Call ``function`` under the tracer and profiler that ``threading`` gives new threads, and leave none set."""
     try:
-        _watch_with(threading.gettrace(), threading.getprofile())
-        return function(*args, **kwargs)
+        watch_with(threading.gettrace(), threading.getprofile())
+        return function()
     finally:
-        _watch_with(None, None)
+        watch_with(None, None)
 
 
-def _watch_with(tracer: Any, profiler: Any) -> None:
+def watch_with(tracer: Any, profiler: Any) -> None:
+    """Set this thread's tracer and profiler."""
     if sys.gettrace() is not tracer:
         sys.settrace(tracer)
     if sys.getprofile() is not profiler:

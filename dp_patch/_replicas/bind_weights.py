@@ -15,7 +15,8 @@ from dp_patch._transport.channel import Transport
 from dp_patch._transport.copies import with_own_storage
 from dp_patch._transport.link import are_replicas_like_stock, link
 
-_requires_grad, _is_leaf = attrgetter("requires_grad"), attrgetter("is_leaf")
+_requires_grad = attrgetter("requires_grad")
+_is_leaf = attrgetter("is_leaf")
 
 
 def bind_weights(replica_set: ReplicaSet) -> None:
@@ -56,30 +57,22 @@ def _parameters(replica_set: ReplicaSet, transport: Transport, others: list[list
 
 def _buffers(replica_set: ReplicaSet, transport: Transport) -> list[list[Tensor]]:
     """Buffers that have a rule or a batch axis are left as the source's, and sent with the attributes."""
-    snapshot, layout = replica_set.snapshot, replica_set.snapshot.buffer_layout
-    if not snapshot.buffers:
+    state = replica_set.snapshot
+    if not state.buffers:
         return [[] for _ in replica_set.replicas]
-    by_rule = {layout.places[entry] for entry in snapshot.tracker.ruled_buffers if not _is_stock(replica_set, entry)}
-    places = [place for place in range(len(snapshot.buffers)) if place not in by_rule]
-    sources = list(map(snapshot.buffers.__getitem__, places))
+    ruled = {state.buffer_layout.places.get(key, -1) for key in state.tracker.ruled_buffers} - {-1}
+    places = [place for place in range(len(state.buffers)) if place not in ruled]
+    sources = [state.buffers[place] for place in places]
     rows = [list(map(Tensor.detach, sources)), *transport.send_buffers(sources, replica_set.devices)]
-    for column in compress(count(), map(snapshot.tracker.resizable_buffers.__contains__, places)):
-        for row in rows[1:]:
+    for column in compress(count(), map(state.resizable_buffers.__contains__, places)):
+        for row in rows[1:]:  # `resize_` would overwrite its neighbours in the bucket
             row[column] = with_own_storage(row[column])
     if transport.differentiable:
         _connect(sources, rows, _link_plainly)
-    if not by_rule:
-        return rows
-    full = [list(snapshot.buffers) for _ in rows]
-    for whole, row in zip(full, rows, strict=True):
-        for place, copy in zip(places, row, strict=True):
-            whole[place] = copy
-    return full
-
-
-def _is_stock(replica_set: ReplicaSet, entry: int) -> bool:
-    layout = replica_set.snapshot.buffer_layout
-    return replica_set.rule((layout.owners[entry], layout.names[entry])).shared
+    for place in sorted(ruled):
+        for row in rows:
+            row.insert(place, state.buffers[place])
+    return rows
 
 
 def _link_plainly(sources: Sequence[Tensor], rows: Sequence[Sequence[Tensor]]) -> list[Sequence[Tensor]]:
@@ -91,8 +84,9 @@ def _connect(sources: Sequence[Tensor], rows: list[list[Tensor]], link_leaves: C
     if sources and all(map(_requires_grad, sources)) and all(map(_is_leaf, sources)):
         rows[:] = map(list, link_leaves(sources, rows))
         return
-    inner = list(compress(count(), map(not_, map(_is_leaf, sources))))
-    leaves = sorted(set(compress(count(), map(_requires_grad, sources))).difference(inner))
+    wanted = list(compress(count(), map(_requires_grad, sources)))
+    leaves = [place for place in wanted if sources[place].is_leaf]
+    inner = [place for place in wanted if not sources[place].is_leaf]
     # A tensor with a history gets a node of its own: if it goes unused, no backward must enter that history.
     for places, connect in [(leaves, link_leaves), *(([place], _link_plainly) for place in inner)]:
         if places:

@@ -22,15 +22,13 @@ from dp_patch._common.walk import tensors_in
 from dp_patch._common.warnings import Site, warn_once, warn_stays_on_replicas
 from dp_patch._replicas.bind_weights import bind_weights
 from dp_patch._replicas.copy_attributes import copy_again, copy_attributes
-from dp_patch._replicas.mirror_source import mirror_source
 from dp_patch._replicas.pool import Pool, pool_of, release_if_disabled
 from dp_patch._replicas.replica_dicts import is_replica
-from dp_patch._replicas.replica_set import ReplicaSet, SentValue
+from dp_patch._replicas.replica_set import ReplicaSet, SentValue, mirror_source
 from dp_patch._replicas.run import run_calls, start
-from dp_patch._replicas.run.faults import warn_if_nothing_was_split
 from dp_patch._replicas.run.seeds import give_own_seeds
 from dp_patch._replicas.running import RunningReplica
-from dp_patch._replicas.scatter import describe_argument, describe_item, split
+from dp_patch._replicas.scatter import describe_argument, describe_item, split, warn_if_nothing_was_split
 from dp_patch._replicas.state.batch import Batch
 from dp_patch._replicas.write_back import drop_writes, record_baseline, record_tensors, write_back
 
@@ -56,12 +54,14 @@ _made: "weakref.WeakKeyDictionary[ReplicaSet, int | None]" = weakref.WeakKeyDict
 
 def forward(wrapper: Any, args: Any, kwargs: Any, no_sync: bool) -> Any:
     """Stock's forward, for a wrapper with steps of its own."""
-    source, replicas = wrapper.module, None
+    source = wrapper.module
+    replicas = None
     warn_stays_on_replicas(type(source), "its wrapper has a scatter, replicate, parallel_apply or gather of its own")
     try:
         args, kwargs = wrapper.scatter(args, kwargs, wrapper.device_ids)
         if not args and not kwargs:
-            args, kwargs = ((),), ({},)
+            args = ((),)
+            kwargs = ({},)
         request = Request(Batch.of(list(zip(args, kwargs, strict=False)), wrapper.dim), wrapper.dim, no_sync)
         replicas = with_request(request, wrapper.replicate, source, wrapper.device_ids[: len(args)])
     finally:
@@ -105,8 +105,11 @@ def replicate(
         return wrapped(network, devices, detach)  # type: ignore[no-any-return]
     if len(devices) > 1:
         warn_stays_on_replicas(type(network), "the program calls replicate itself")
-    pool, request, with_grad = pool_of(network), _hand_over.request or Request(), torch.is_grad_enabled() and not detach
-    replica_set = pool.take(network, _torch.devices_of(devices), request.batch, with_grad, request.no_sync)
+    pool = pool_of(network)
+    request = _hand_over.request or Request()
+    with_grad = torch.is_grad_enabled() and not detach
+    batch = request.batch or Batch(dim=0, replicas=0, splits=())  # `parallel_apply` will show it
+    replica_set = pool.take(network, _torch.devices_of(devices), batch, with_grad, request.no_sync)
     if replica_set is None:
         return wrapped(network, devices, detach)  # type: ignore[no-any-return]
     replica_set.held_by_user = replica_set.is_wanted = True
@@ -138,10 +141,12 @@ def parallel_apply(
         return wrapped(modules, inputs, kwargs_tup, devices)  # type: ignore[no-any-return]
     positional = (args if isinstance(args, list | tuple) else (args,) for args in inputs)
     shards = list(zip(positional, kwargs_tup or [{}] * count, strict=True))
-    found, running = _sets_of(modules), dict[int, RunningReplica]()
+    found = _sets_of(modules)
+    running: dict[int, RunningReplica] = {}
     for replica_set, positions in found.items():
         own = [shards[position] for position in positions]
-        dim = _dim_of(own[0]) if _made[replica_set] is None else _made[replica_set] or 0
+        if (dim := _made[replica_set]) is None:
+            dim = _dim_of(own[0])
         running.update(zip(positions, _start(replica_set, Batch.of(own, dim)), strict=True))
     in_order = list(map(running.get, range(count)))
     try:
@@ -150,9 +155,7 @@ def parallel_apply(
             write_back(replica_set, [running[position] for position in positions], outputs)
     except BaseException as error:
         for replica_set in found:
-            replica_set.transport.channel.explain_failure(error)
-            if replica_set.is_reusable:
-                drop_writes(replica_set)
+            drop_writes(replica_set, error)
         raise
     release_if_disabled()
     if found:
@@ -166,16 +169,16 @@ class _Replicas(list[nn.Module]):
     origin: tuple[Pool, ReplicaSet] | None = None
 
     def __del__(self) -> None:
-        origin, self.origin = self.origin, None
         self.clear()
-        if origin:
-            origin[1].is_wanted = False
-        # A finalizer can run anywhere, so it must not wait. What it misses, the next call gives back.
-        if origin and origin[1].lock.acquire(blocking=False):
-            try:
-                origin[0].give_back()
-            finally:
-                origin[1].lock.release()
+        if self.origin:
+            pool, replica_set = self.origin
+            replica_set.is_wanted = False
+            # A finalizer can run anywhere, so it must not wait. What it misses, the next call gives back.
+            if replica_set.lock.acquire(blocking=False):
+                try:
+                    pool.give_back()
+                finally:
+                    replica_set.lock.release()
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
         return list, (list(self),)
@@ -184,9 +187,10 @@ class _Replicas(list[nn.Module]):
 def _apply(wrapper: Any, replicas: Sequence[nn.Module], args: Any, kwargs: Any) -> Any:
     """A subclass may run the replicas by its own means. Then we write back for it."""
     replica_set = replicas.origin[1] if isinstance(replicas, _Replicas) and replicas.origin else None
-    if replica_set is None or replica_set.batch is None:
+    if replica_set is None or not replica_set.batch.replicas:
         return wrapper.parallel_apply(replicas, args, kwargs)
-    runs, running = replica_set.runs, _start(replica_set, replica_set.batch)
+    runs = replica_set.runs
+    running = _start(replica_set, replica_set.batch)
     outputs = wrapper.parallel_apply(replicas, args, kwargs)
     if replica_set.runs == runs:
         write_back(replica_set, running, outputs)
@@ -202,12 +206,16 @@ def _start(replica_set: ReplicaSet, batch: Batch) -> list[RunningReplica]:
             for name in names:
                 presets.setdefault((position, name), replica.baseline[position].get(name, MISSING))
         replica.accept(changes)
-    has_run, is_other_batch, replica_set.batch = replica_set.runs > 0, batch != replica_set.batch, batch
+    is_other_batch = batch != replica_set.batch
+    replica_set.batch = batch
 
     def is_outdated(sent: SentValue) -> bool:
-        return bool(sent.rule.reduce) if has_run else is_other_batch and sent.depends_on_batch
+        if replica_set.runs:  # they have their own values by now, except where a rule has combined them
+            return sent.rule.reduce is not None
+        return is_other_batch and sent.depends_on_batch
 
-    if copy_again(replica_set, is_outdated):
+    if any(map(is_outdated, (*replica_set.attributes.values(), *replica_set.buffers.values()))):
+        copy_again(replica_set, is_outdated)
         for replica in replica_set.replicas:
             replica.accept(replica.changes())
     record_tensors(replica_set)
@@ -215,7 +223,10 @@ def _start(replica_set: ReplicaSet, batch: Batch) -> list[RunningReplica]:
 
 
 def _sets_of(modules: Sequence[Any]) -> dict[ReplicaSet, list[int]]:
-    """The sets to which these modules, or the owners of these methods, belong, each with their positions."""
+    """The sets to which these modules, or the owners of these methods, belong, each with their positions.
+
+    Only the first replicas of a set, each once, can stand for a batch.
+    """
     owners = [module if isinstance(module, nn.Module) else getattr(module, "__self__", module) for module in modules]
     with LOCK:
         candidates = [replica_set for replica_set in _made if not replica_set.is_cleared]
@@ -227,8 +238,7 @@ def _sets_of(modules: Sequence[Any]) -> dict[ReplicaSet, list[int]]:
             found[replica_set] = sorted(ranks, key=ranks.__getitem__)
         elif ranks:
             problem = f"runs on replicas {list(ranks.values())} of one set, so what it writes is dropped, as in stock"
-            remedy = "Pass parallel_apply the first replicas of a set, each once."
-            warn_once(replica_set.module_layout.site(0, "forward"), problem, remedy)
+            warn_once(replica_set.site(), problem, "Pass parallel_apply the first replicas of a set, each once.")
     return found
 
 
@@ -253,7 +263,8 @@ def _padded(args: Sequence[Any], kwargs: Sequence[Any]) -> tuple[list[Any], list
 
 def _noted(shards: list[Any], dim: int) -> list[Any]:
     if dim or _hand_over.dim:
-        _hand_over.dim, _hand_over.shapes = dim, _shapes(shards[:1])
+        _hand_over.dim = dim
+        _hand_over.shapes = _shapes(shards[:1])
     return shards
 
 

@@ -1,4 +1,4 @@
-"""One call on replicas, from top to bottom."""
+"""One call on replicas, from top to bottom. Note [The life of a replica] in ``pool`` goes with it."""
 
 from collections.abc import Callable
 from typing import Any
@@ -10,11 +10,10 @@ from dp_patch._common.warnings import EXACT_REMEDY, advising
 from dp_patch._replicas.bind_weights import bind_weights
 from dp_patch._replicas.copy_attributes import copy_attributes
 from dp_patch._replicas.gather import gather
-from dp_patch._replicas.mirror_source import mirror_source
 from dp_patch._replicas.pool import pool_of
+from dp_patch._replicas.replica_set import mirror_source
 from dp_patch._replicas.run import run
-from dp_patch._replicas.run.faults import warn_if_nothing_was_split
-from dp_patch._replicas.scatter import scatter
+from dp_patch._replicas.scatter import scatter, warn_if_nothing_was_split
 from dp_patch._replicas.write_back import record_baseline, write_back
 
 

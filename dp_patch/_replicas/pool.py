@@ -1,12 +1,34 @@
-"""The replicas that are kept for one source between calls. It hangs on the source, and dies with it."""
+"""The replicas that are kept for one source between calls. It hangs on the source, and dies with it.
+
+Note [The life of a replica]
+State lives on the source. A replica is a set of module objects that is filled for one call, and emptied after it.
+So a replica that sat out a call has nothing to catch up on, and a failed call leaves nothing to roll back.
+
+1. *Idle.* It lies in ``Pool._idle``. Its tables are empty, and it holds no tensor, so it can serve any device. Its
+   dicts still show the source's plain attributes, so that an unchanged module costs nothing in the next call.
+2. *Borrowed.* :meth:`Pool.take` has the tracker read the source, and puts a replica for each shard into a
+   ``ReplicaSet``. If the model has other modules by now, the tracker and all idle replicas are replaced.
+3. *Filled*, by ``mirror_source``, ``bind_weights`` and ``copy_attributes``. An error here abandons the set.
+4. *Ready.* ``record_baseline`` notes what each dict and table holds, and how many references each has.
+5. *Run.* No lock is held. Whatever then differs from the baseline is a write. ``write_back`` makes it on the source,
+   and moves the baseline on. After an error, ``drop_writes`` puts the baseline back instead. A hand-written loop may
+   repeat this step, and a tensor hook repeats the write-back after its backward.
+6. *Awaited.* The call is over, but a checkpoint's graph, the caller or another thread may still hold the replica.
+   Only its counts of references show that. It is never changed while they differ from those of step 4.
+   :meth:`Pool.give_back` looks at the end of this call, and at the start and the end of later ones.
+7. *Returned*, once nobody holds any replica of the set: it is emptied, and is idle again.
+
+A replica is *abandoned* (``Replica.is_reusable`` is false) when the counts cannot be trusted: after Ctrl-C, or when a
+forward has added or removed a reference to one of its modules. It is then left to the garbage collector, as in stock.
+"""
 
 import contextlib
 import functools
 import weakref
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Iterable, Iterator
 from operator import attrgetter
-from typing import Any, NoReturn
+from typing import NoReturn
 
 import torch
 from torch import nn
@@ -20,20 +42,19 @@ from dp_patch._replicas.replica import Replica
 from dp_patch._replicas.replica_set import ReplicaSet
 from dp_patch._replicas.state import module_data
 from dp_patch._replicas.state.batch import Batch
+from dp_patch._replicas.state.inference import clone_inference_tensors
 from dp_patch._replicas.state.materialize import materialize
-from dp_patch._replicas.tracker import Snapshot, SourceTracker
-from dp_patch._replicas.write_back import drop_writes, shared
+from dp_patch._replicas.tracker import SourceState, SourceTracker
+from dp_patch._replicas.write_back import drop_writes
 from dp_patch._transport import held
 
 _IDLE_REPLICAS_PER_DEVICE = 4
 # A training loop holds the last step's graph, and with it perhaps its replicas, until the next forward is done.
 _AWAITED_SETS = 2
 
-_pools: "weakref.WeakSet[Pool]" = weakref.WeakSet()
-
 
 class Pool:
-    """The idle replicas of one source."""
+    """The idle replicas of one source, by their place in ``device_ids``, and the sets that have not returned yet."""
 
     def __init__(self, source: nn.Module, record: _record.Record) -> None:
         self.source = weakref.ref(source, functools.partial(_on_death, weakref.ref(self)))
@@ -41,10 +62,9 @@ class Pool:
         self.last_batch: deque[Batch] = deque(maxlen=1)  # of the last call that was written back
         self._ran_inference = False
         self._tracker: SourceTracker | None = None
-        self._idle: dict[int, list[Replica]] = {}
+        self._idle: defaultdict[int, list[Replica]] = defaultdict(list)
         self._borrowed: weakref.WeakSet[ReplicaSet] = weakref.WeakSet()
-        self._awaited: deque[ReplicaSet] = deque()
-        _pools.add(self)
+        self._awaited: list[ReplicaSet] = []  # the newest of those, which we keep alive
 
     @contextlib.contextmanager
     def borrow(self, source: nn.Module, batch: Batch, placement: Placement) -> Iterator[ReplicaSet]:
@@ -56,11 +76,7 @@ class Pool:
         try:
             yield replica_set
         except BaseException as error:
-            self.record.channel.explain_failure(error)
-            if not (replica_set.is_ready and replica_set.is_reusable):
-                replica_set.abandon()
-            else:
-                drop_writes(replica_set)
+            drop_writes(replica_set, error)
             raise
         finally:
             self.await_return(replica_set)
@@ -68,26 +84,28 @@ class Pool:
         release_if_disabled()
 
     def take(
-        self, source: nn.Module, devices: list[torch.device], batch: Batch | None, with_grad: bool, no_sync: bool
+        self, source: nn.Module, devices: list[torch.device], batch: Batch, with_grad: bool, no_sync: bool
     ) -> ReplicaSet | None:
         """None for a module that cannot be replicated as it stands."""
-        with warnings.Postponed(), self.record.lock:
+        record = self.record
+        with warnings.Postponed(), record.lock:
             if self._borrowed:
                 self.give_back()
-            snapshot = self._snapshot(source)
-            if not _is_replicable(snapshot, devices[0]):
+            state = self._read(source)
+            if not _is_replicable(state, devices[0]):
                 return None
-            self.record.note_call(snapshot.tracker.module_layout.index, devices, is_exact=False)
-            idle = [self._idle.get(rank) for rank in range(len(devices))]
-            self.record.log.cache_hits += all(idle)
-            replicas = [own.pop() if own else Replica(snapshot.tracker.module_layout) for own in idle]
+            record.note_call(state.tracker.layout.index, devices, is_exact=False)
+            idle = [self._idle[rank] for rank in range(len(devices))]
+            record.log.cache_hits += all(idle)
+            replicas = [own.pop() if own else Replica(state.tracker.layout) for own in idle]
             if self._ran_inference and not torch.is_inference_mode_enabled():
-                shared.clone_inference_tensors_in(snapshot.tracker.shared.values())
+                # The last calls may have cached tensors in the objects that replicas share.
+                for shared in {id(value): value for value in state.tracker.shared.values()}.values():
+                    if not callable(shared):
+                        clone_inference_tensors(shared, only_newest=True)
             self._ran_inference = torch.is_inference_mode_enabled()
-            transport = self.record.channel.open(snapshot.parameters, devices, with_grad, no_sync)
-            return ReplicaSet(
-                snapshot, replicas, devices, self.record.log, transport, batch, self.last_batch, self.record.lock
-            )
+            transport = record.channel.open(state.parameters, devices, with_grad, no_sync)
+            return ReplicaSet(record, state, replicas, devices, transport, batch, self.last_batch)
 
     def await_return(self, replica_set: ReplicaSet) -> None:
         """From now on, :meth:`give_back` takes these replicas as soon as nobody holds them."""
@@ -95,7 +113,7 @@ class Pool:
             self._borrowed.add(replica_set)
             self._awaited.append(replica_set)
             if len(self._awaited) > _AWAITED_SETS:
-                _give_up(self._awaited.popleft())
+                _give_up(self._awaited.pop(0))
 
     def give_back(self, just_used: ReplicaSet | None = None) -> None:
         """Empty the replicas that nobody holds any more, and keep them for later calls."""
@@ -103,11 +121,14 @@ class Pool:
             for replica_set in list(self._borrowed):
                 if replica_set not in self._borrowed:  # a finalizer has got here first
                     continue
-                if not replica_set.is_reusable:
-                    self._stop_awaiting(replica_set)
-                    if not replica_set.held_by_user:
-                        self._borrowed.discard(replica_set)
-                elif not any(map(Replica.is_held, replica_set.replicas)):
+                is_reusable = replica_set.is_reusable
+                if is_reusable and any(map(Replica.is_held, replica_set.replicas)):
+                    continue
+                if replica_set in self._awaited:
+                    self._awaited.remove(replica_set)
+                if is_reusable or not replica_set.held_by_user:  # otherwise `release` still has to untie it
+                    self._borrowed.discard(replica_set)
+                if is_reusable:
                     self._clear(replica_set, may_have_changed=replica_set is not just_used)
 
     def release(self) -> None:
@@ -124,37 +145,32 @@ class Pool:
         while self._awaited:
             _give_up(self._awaited.pop())
 
-    def _snapshot(self, source: nn.Module) -> Snapshot:
+    def _read(self, source: nn.Module) -> SourceState:
         # A tracker that is interrupted has noted changes without having looked at them, so it is not put back.
-        tracker, self._tracker = self._tracker, None
-        snapshot = tracker.snapshot() if tracker else None
-        while snapshot is None:
+        tracker = self._tracker
+        self._tracker = None
+        while tracker is None or (state := tracker.read_source()) is None:
             tracker = SourceTracker(source, self._forget_structure)
-            self._idle = {}
-            snapshot = tracker.snapshot()
+            self._idle.clear()
         self._tracker = tracker
-        return snapshot
+        return state
 
     def _clear(self, replica_set: ReplicaSet, may_have_changed: bool) -> None:
-        self._borrowed.discard(replica_set)
-        self._stop_awaiting(replica_set)
-        for replica in replica_set.replicas if may_have_changed else ():
-            replica.changes()  # made by their holder, or during backward
+        if may_have_changed:  # by their holder, or during backward. Looking marks the dicts that must be emptied.
+            for replica in replica_set.replicas:
+                replica.changes()
         replica_set.tie_to_replicas(False)
         replica_set.is_cleared = True
         replica_set.attributes.clear()  # they refer to the replicas, and would be counted in the next call
-        for rank, replica in enumerate(replica_set.replicas if replica_set.is_reusable else ()):
-            idle = self._idle.setdefault(rank, [])
-            is_current = replica_set.snapshot.tracker is self._tracker
-            if replica.clear() and is_current and len(idle) < _IDLE_REPLICAS_PER_DEVICE:
-                idle.append(replica)
+        if replica_set.is_reusable:
+            for rank, replica in enumerate(replica_set.replicas):
+                idle = self._idle[rank]
+                if replica.clear() and replica_set.tracker is self._tracker and len(idle) < _IDLE_REPLICAS_PER_DEVICE:
+                    idle.append(replica)
 
-    def _stop_awaiting(self, replica_set: ReplicaSet) -> None:
-        if replica_set in self._awaited:
-            self._awaited.remove(replica_set)
-
-    def _forget_structure(self, dead: Any = None) -> None:
-        self._tracker, self._idle = None, {}
+    def _forget_structure(self, dead: object = None) -> None:
+        self._tracker = None
+        self._idle.clear()
 
 
 def _give_up(replica_set: ReplicaSet) -> None:
@@ -182,13 +198,11 @@ def _refuse_as_stock(source: nn.Module, devices: list[torch.device]) -> NoReturn
     raise RuntimeError(f"{type(source).__name__} cannot be replicated. Call it once before you wrap it.")
 
 
-def _is_replicable(snapshot: Snapshot, device_0: torch.device) -> bool:
-    tensors, module_layout = snapshot.parameters + snapshot.buffers, snapshot.tracker.module_layout
-    if any(map(_torch.is_uninitialized, set(map(type, tensors)))):
+def _is_replicable(state: SourceState, device_0: torch.device) -> bool:
+    tensors = state.parameters + state.buffers
+    if state.tracker.layout.mixes_script_and_python or any(map(_torch.is_uninitialized, set(map(type, tensors)))):
         return False
-    return set(map(attrgetter("device"), tensors)) <= {device_0} and not (
-        module_layout.scripted and module_layout.mixes_script_and_python
-    )
+    return set(map(attrgetter("device"), tensors)) <= {device_0}
 
 
 def pool_of(source: nn.Module) -> Pool:
@@ -202,8 +216,8 @@ def pool_of(source: nn.Module) -> Pool:
 
 
 def find_pool(record: _record.Record) -> Pool | None:
-    with LOCK:
-        return next((pool for pool in _pools if pool.record is record), None)
+    pool = getattr(getattr(record.source(), _torch.NON_PERSISTENT, None), "pool", None)
+    return pool if pool and pool.record is record else None  # a shallow copy shares it until its first call on replicas
 
 
 def release(record: _record.Record, *, left_device: bool = False) -> None:
@@ -212,19 +226,18 @@ def release(record: _record.Record, *, left_device: bool = False) -> None:
         record.release()
         if pool := find_pool(record):
             pool.release()
-        source = record.source()
-        materialize(_torch.modules_of(source) if source is not None else (), detach=left_device)
+        if (source := record.source()) is not None:
+            materialize(_torch.modules_of(source), detach=left_device)
 
 
 def release_with(records: list[_record.Record], modules: Iterable[nn.Module]) -> None:
     """Release these models. Also leave plain values on those modules that are in none of them, and so have no lock."""
-    others = {id(module): module for module in modules}
+    released: set[int] = set()
     for record in records:
         release(record)
         if (source := record.source()) is not None:
-            for key in _torch.modules_by_id(source):
-                others.pop(key, None)
-    materialize(others.values())
+            released.update(_torch.modules_by_id(source))
+    materialize(module for module in modules if id(module) not in released)
 
 
 def release_all() -> None:

@@ -4,13 +4,12 @@ Translation has two steps. A ``Tracer`` finds the objects inside a value that le
 A ``Translator`` then copies exactly those, so that everything else stays shared.
 """
 
-import dataclasses
 import functools
 import logging
 import weakref
-from collections import OrderedDict, defaultdict, deque
-from collections.abc import Callable, Collection, Sequence
-from itertools import compress, islice
+from collections import deque
+from collections.abc import Callable, Collection, Iterator, Sequence
+from itertools import chain, compress
 from types import BuiltinMethodType, CellType, FunctionType, MethodType, SimpleNamespace
 from typing import Any, NamedTuple
 
@@ -22,6 +21,7 @@ from dp_patch._common.values import (
     empty,
     fields_of,
     fill,
+    is_atomic,
     is_container,
     is_mutable,
     is_tensor,
@@ -35,9 +35,12 @@ from dp_patch._replicas.running import current_replica
 # What holds one of these runs the training, and must see every replica's calls, even if it holds the model too.
 _TRAINING = (torch.optim.Optimizer, _torch.DataParallel, torch.utils.data.DataLoader)
 _LONG = 64
-_GROWING = frozenset(map(id, (list, deque, dict, defaultdict, OrderedDict)))  # by id, since a class can be unhashable
 _MOST_REMEMBERED = 256
-_MARKED = 256  # items at each end of a long container
+_MARKED = 512  # parts at each end of a long container
+
+# How far long containers have been searched in vain, so that a later search starts there. A hook for one step often
+# closes over the results of all steps so far. By id, and keeping nothing alive: the number of parts, and their marks.
+Searches = dict[int, tuple[int, list[int]]]
 
 
 class _Kind(NamedTuple):
@@ -49,7 +52,7 @@ class _Kind(NamedTuple):
     fill: Callable[[Any, Any, Sequence[Any]], object] | None = None
 
 
-def contents_of_cell(cell: CellType) -> Sequence[Any]:
+def _cell_parts(cell: CellType) -> Sequence[Any]:
     try:
         return [cell.cell_contents]
     except ValueError:
@@ -66,7 +69,8 @@ def _proxy_parts(proxy: Any) -> Sequence[Any]:
 def _make_function(original: FunctionType, parts: Sequence[Any]) -> Callable[..., Any]:
     closure, defaults, keyword_defaults, attributes = parts
     function = FunctionType(original.__code__, original.__globals__, original.__name__, defaults, closure)
-    function.__kwdefaults__, function.__dict__ = keyword_defaults, attributes
+    function.__kwdefaults__ = keyword_defaults
+    function.__dict__ = attributes
     for name in ("__qualname__", "__module__", "__doc__"):
         setattr(function, name, getattr(original, name))
     return _taking_turns(function) if _torch.is_compiled(original) else function
@@ -98,9 +102,8 @@ def _empty_container(original: Any) -> Any:
     return container
 
 
-def _fill_container(copy: Any, original: Any, parts: Sequence[Any]) -> None:
-    is_dict = issubclass(type(original), dict)
-    fill(copy, zip(parts[: len(parts) // 2], parts[len(parts) // 2 :], strict=True) if is_dict else parts)
+def _fill_dict(copy: Any, original: Any, parts: Sequence[Any]) -> None:
+    fill(copy, zip(parts[::2], parts[1::2], strict=True))
 
 
 def _empty_object(original: Any) -> Any:
@@ -113,7 +116,7 @@ def _fill_object(copy: Any, original: Any, parts: Sequence[Any]) -> None:
 
 
 _PROXY = _Kind(_proxy_parts, lambda proxy, parts: weakref.proxy(parts[0]))
-_COLLECTION = _Kind(list, None, _empty_container, _fill_container)
+_COLLECTION = _Kind(list, None, _empty_container, lambda copy, original, parts: fill(copy, parts))
 _OBJECT = _Kind(lambda value: list(fields_of(value).values()), None, _empty_object, _fill_object)
 _KINDS: dict[type, _Kind] = {
     MethodType: _Kind(lambda method: [method.__func__, method.__self__], lambda method, parts: MethodType(*parts)),
@@ -122,7 +125,7 @@ _KINDS: dict[type, _Kind] = {
     ),
     FunctionType: _Kind(lambda f: [f.__closure__, f.__defaults__, f.__kwdefaults__, f.__dict__], _make_function),
     CellType: _Kind(
-        contents_of_cell, None, lambda cell: CellType(), lambda new, old, parts: setattr(new, "cell_contents", *parts)
+        _cell_parts, None, lambda cell: CellType(), lambda new, old, parts: setattr(new, "cell_contents", *parts)
     ),
     functools.partial: _Kind(
         lambda partial: [partial.func, partial.args, partial.keywords, vars(partial)], _make_partial
@@ -136,12 +139,12 @@ _KINDS: dict[type, _Kind] = {
     list: _COLLECTION,
     deque: _COLLECTION,
     set: _COLLECTION,
-    dict: _Kind(lambda table: [*table.keys(), *table.values()], None, _empty_container, _fill_container),
+    dict: _Kind(lambda table: list(chain.from_iterable(table.items())), None, _empty_container, _fill_dict),
 }
 _KINDS_BY_ID = {id(base): kind for base, kind in _KINDS.items()}  # a class can be unhashable
 
 
-def _kind_of(value: object, objects: Collection[int]) -> _Kind | None:
+def _kind_of(value: object, objects: Collection[int] = ()) -> _Kind | None:
     for base in map(id, type(value).__mro__):
         if base in _KINDS_BY_ID:
             return _KINDS_BY_ID[base]
@@ -150,6 +153,24 @@ def _kind_of(value: object, objects: Collection[int]) -> _Kind | None:
     # A decorator written as a class is a function in all but type.
     is_decorator = callable(value) and not is_tensor(value) and "__wrapped__" in fields_of(value)
     return _OBJECT if is_decorator and _can_copy(value) else None
+
+
+def parts_of(value: object) -> Sequence[Any]:
+    """What a container, a function or any other object holds directly."""
+    return (_kind_of(value) or _OBJECT).parts(value)
+
+
+def reachable(value: Any, parts: Callable[[Any], Sequence[Any]], most: int) -> Iterator[Any]:
+    """The value, its ``parts``, theirs and so on, each once and the nearest first. Numbers and strings are left out."""
+    found = [value]
+    seen = {id(value)}
+    for item in found:
+        yield item
+        inner = parts(item)[:most]
+        for part in compress(inner, compound_mask(inner)):
+            if id(part) not in seen and len(seen) < most:
+                seen.add(id(part))
+                found.append(part)
 
 
 def _can_copy(value: object) -> bool:
@@ -161,9 +182,9 @@ def _can_copy(value: object) -> bool:
 
 def is_helper(value: object, is_member: Callable[[object], bool]) -> bool:
     """Whether this is an object that directly holds a member of the model, and should follow the replica."""
-    if _kind_of(value, ()) or is_tensor(value) or is_member(value):
+    if is_atomic(value) or is_tensor(value) or _kind_of(value) or is_member(value):
         return False
-    fields = list(fields_of(value).values())
+    fields = parts_of(value)
     fields = list(compress(fields, compound_mask(fields)))
     if not any(is_member(_referent(field)) for field in fields):
         return False
@@ -174,69 +195,8 @@ def is_helper(value: object, is_member: Callable[[object], bool]) -> bool:
 
 def _referent(value: Any) -> Any:
     if type(value) in (MethodType, weakref.ReferenceType, *weakref.ProxyTypes):
-        return [None, *_KINDS[type(value)].parts(value)][-1]
+        return [None, *parts_of(value)][-1]
     return value
-
-
-@dataclasses.dataclass
-class _Search:
-    """What has come of searching a long container.
-
-    Attributes:
-        length: how many items it had.
-        marks: the ids of the first and the last of those, by which it is recognised.
-        inside: the ids of all that was found in it.
-    """
-
-    length: int = 0
-    marks: list[int] = dataclasses.field(default_factory=list)
-    inside: set[int] = dataclasses.field(default_factory=set)
-    leads_to_model: bool = False
-    is_too_large: bool = False
-
-
-class SearchedContainers:
-    """How far long lists and dicts have been searched, so that a later search starts there.
-
-    A hook for one step often closes over the results of all steps so far. They are not kept alive.
-    """
-
-    def __init__(self) -> None:
-        self._searches: dict[int, _Search] = {}  # by the container's id
-
-    def resume(self, container: Any) -> tuple[_Search, list[Any]]:
-        """The search so far, and the items that it has not covered. It is forgotten until :meth:`note` is called."""
-        search = self._searches.pop(id(container), None)
-        if search is None or search.length > len(container) or search.marks != _marks_of(container, search.length):
-            search = _Search()
-        added = len(container) - search.length
-        search.length, search.marks = len(container), _marks_of(container, len(container))
-        return search, [item for column in _columns_of(container) for item in islice(reversed(column), added)]
-
-    def note(self, container: Any, search: _Search) -> None:
-        if len(self._searches) >= _MOST_REMEMBERED:
-            self._searches.clear()
-        self._searches[id(container)] = search
-
-    def forget(self, containers: Collection[int]) -> None:
-        self._searches = {key: search for key, search in self._searches.items() if key not in containers}
-
-    def forget_holders_of(self, *groups: Collection[int]) -> None:
-        """Forget the searches that passed one of these objects, which may have joined the model since."""
-        self.forget({key for key, search in self._searches.items() if not all(map(search.inside.isdisjoint, groups))})
-
-
-def _columns_of(container: Any) -> Sequence[Any]:
-    return (dict.keys(container), dict.values(container)) if issubclass(type(container), dict) else (container,)
-
-
-def _marks_of(container: Any, length: int) -> list[int]:
-    """The ids of the items at both ends of a container, as it was when it had this length."""
-    added, marks = len(container) - length, list[int]()
-    for column in _columns_of(container):
-        marks += map(id, islice(column, min(length, _MARKED)))
-        marks += map(id, islice(reversed(column), added, added + _MARKED))
-    return marks
 
 
 class Tracer:
@@ -245,8 +205,8 @@ class Tracer:
     Args:
         is_member: recognises the ends of the ways.
         helpers: the ids of the ordinary objects to look into.
-        known: containers that lead nowhere, by id. They are skipped.
-        searched: for skipping the earlier items of long containers.
+        known: the ids of objects that are not looked into.
+        searched: for skipping the earlier parts of long containers. It is kept up to date.
 
     Attributes:
         route: the objects that lead to the model, by id.
@@ -257,15 +217,18 @@ class Tracer:
         self,
         is_member: Callable[[object], bool],
         helpers: Collection[int] = (),
-        known: dict[int, Any] | None = None,
-        searched: SearchedContainers | None = None,
+        known: Collection[int] = (),
+        searched: Searches | None = None,
     ) -> None:
-        self._is_member, self._helpers, self._known, self._searched = is_member, set(helpers), known or {}, searched
+        self._is_member = is_member
+        self._helpers = set(helpers)
+        self._known = known
+        self._searched = {} if searched is None else searched
         self.route: dict[int, Any] = {}
         self.kinds: dict[int, _Kind] = {}
         self._seen: dict[int, Any] = {}
-        self._holders: dict[int, list[int]] = {}
-        self._too_large: dict[int, Any] = {}
+        self._holders: dict[int, list[int]] = {}  # by the id of what they hold
+        self._too_large: dict[int, Any] = {}  # many layers may share such a value
 
     def trace(self, value: Any, *, may_be_helper: bool = False) -> bool:
         """Whether ``value`` leads to the model. ``may_be_helper`` is for one that nobody has judged yet.
@@ -276,16 +239,11 @@ class Tracer:
         if id(value) not in self._seen:
             if may_be_helper and is_helper(value, self._is_member):
                 self._helpers.add(id(value))
-            found, edges = self._explore(value)
-            self._seen.update(found)
-            for holder, part in edges:
-                self._holders.setdefault(part, []).append(holder)
-            reached = [key for key, node in found.items() if self._is_member(node)]
-            reached += [holder for holder, part in edges if part in self.route]
-            while reached:
-                if (key := reached.pop()) not in self.route:
-                    self.route[key] = self._seen[key]
-                    reached += self._holders.get(key, ())
+            try:
+                self._explore(value)
+            except TooLarge:
+                self._too_large[id(value)] = value
+                raise
         return id(value) in self.route
 
     def dead_ends(self) -> dict[int, Any]:
@@ -293,20 +251,28 @@ class Tracer:
         beside = (key for key, holders in self._holders.items() if not self.route.keys().isdisjoint(holders))
         return {key: self._seen[key] for key in beside if key not in self.route and is_mutable(self._seen[key])}
 
-    def _explore(self, value: Any) -> tuple[dict[int, Any], list[tuple[int, int]]]:
-        """The objects that have not been seen before, and which of them holds what."""
-        budget, found, edges, pending = Budget(), {id(value): value}, [], deque([(value, 0)])
-        try:
-            while pending:
-                node, depth = pending.popleft()
-                if id(node) in self._too_large:
-                    raise TooLarge
-                if self._is_member(node) or id(node) in self._known or not (kind := _kind_of(node, self._helpers)):
-                    continue
+    def _explore(self, value: Any) -> None:
+        """Go down through all that is new. Only if that succeeds, note it, and go back up from the ends."""
+        budget = Budget()
+        found = {id(value): value}
+        edges = []  # the id of an object, and of one of its parts
+        searches: Searches = {}
+        reached = []
+        pending = deque([(value, 0)])
+        while pending:
+            node, depth = pending.popleft()
+            if id(node) in self._too_large:
+                raise TooLarge
+            if self._is_member(node):
+                reached.append(id(node))
+            elif id(node) not in self._known and (kind := _kind_of(node, self._helpers)):
                 self.kinds[id(node)] = kind
-                if self._searched and _is_long(node) and self._leads_nowhere(node, self._searched, budget):
-                    continue
                 parts = kind.parts(node)
+                if len(parts) > _LONG and is_mutable(node):
+                    searches[id(node)] = len(parts), _marks_of(parts)
+                    length, marks = self._searched.get(id(node), (0, []))
+                    if _marks_of(parts[:length]) == marks:
+                        parts = parts[length:]
                 parts = list(compress(parts, compound_mask(parts)))
                 budget.spend(len(parts), depth)
                 for part in parts:
@@ -314,32 +280,26 @@ class Tracer:
                     if id(part) not in found and id(part) not in self._seen:
                         found[id(part)] = part
                         pending.append((part, depth + 1))
-        except TooLarge:
-            self._too_large[id(value)] = value
-            raise
-        return found, edges
 
-    def _leads_nowhere(self, container: Any, searched: SearchedContainers, budget: Budget) -> bool:
-        """Search the items that a long container has gained, apart from whatever holds it this time."""
-        (search, news), found = searched.resume(container), 0
-        if news and not (search.leads_to_model or search.is_too_large):
-            tracer = Tracer(self._is_member, self._helpers)
-            try:
-                search.leads_to_model = tracer.trace(news)
-            except TooLarge:
-                search.is_too_large = True
-            if not search.leads_to_model:
-                found = len(tracer._seen)
-                search.inside.update(tracer._seen.keys() - {id(news)})
-        searched.note(container, search)
-        if search.is_too_large:
-            raise TooLarge
-        budget.spend(found, depth=0)
-        return not search.leads_to_model
+        self._seen.update(found)
+        for holder, part in edges:
+            self._holders.setdefault(part, []).append(holder)
+            if part in self.route:
+                reached.append(holder)
+        while reached:
+            if (key := reached.pop()) not in self.route:
+                self.route[key] = self._seen[key]
+                reached += self._holders.get(key, ())
+                searches.pop(key, None)
+                self._searched.pop(key, None)
+        if len(self._searched) > _MOST_REMEMBERED:
+            self._searched.clear()
+        self._searched.update(searches)
 
 
-def _is_long(value: Any) -> bool:
-    return id(type(value)) in _GROWING and len(value) > _LONG
+def _marks_of(parts: Sequence[Any]) -> list[int]:
+    """The ids at both ends, by which the parts of a long container are recognised."""
+    return list(map(id, chain(parts[:_MARKED], parts[-_MARKED:])))
 
 
 class Translator:
@@ -387,7 +347,7 @@ class Translator:
                 copy.cell_contents = None
             elif is_mutable(copy):
                 empty(copy)
-            elif type(copy) is not FunctionType and _kind_of(copy, ()) in (None, _OBJECT):
+            elif type(copy) is not FunctionType and _kind_of(copy) in (None, _OBJECT):
                 for name in fields_of(copy):
                     object.__setattr__(copy, name, None)
         self.made.clear()

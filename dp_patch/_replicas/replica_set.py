@@ -1,33 +1,25 @@
-"""The replicas of one call, with what its verbs have in common."""
+"""The replicas of one call, with what its verbs have in common. See Note [The life of a replica] in ``pool``."""
 
 import contextlib
 import functools
 from collections import deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from operator import attrgetter
 from typing import Any
 
 import torch
-from torch import Tensor
 
-from dp_patch import _python
-from dp_patch._common.call_log import CallLog
+from dp_patch._common.values import is_tensor
 from dp_patch._common.warnings import Postponed, Site
-from dp_patch._replicas.layout import ModuleLayout
+from dp_patch._record import Record
 from dp_patch._replicas.replica import Replica
-from dp_patch._replicas.replica_dicts import ReplicaDict
 from dp_patch._replicas.state.batch import Batch
 from dp_patch._replicas.state.edits import EditDetector
-from dp_patch._replicas.state.rules import AUTO, Rule
-from dp_patch._replicas.state.stored_tensor import StoredTensor
-from dp_patch._replicas.state.stored_value import StoredValue
-from dp_patch._replicas.tables import TableWatch
-from dp_patch._replicas.tracker import Key, Needs, Snapshot
+from dp_patch._replicas.state.rules import Rule
+from dp_patch._replicas.state.stored import StoredTensor, StoredValue
+from dp_patch._replicas.tables import Key, TableWatch
+from dp_patch._replicas.tracker import Needs, SourceState
 from dp_patch._transport.channel import Transport
-
-# A write to the source. All are planned before any is made, so that an error leaves the source as it was.
-Step = Callable[[], object]
 
 
 @dataclass
@@ -36,11 +28,13 @@ class SentValue:
 
     Attributes:
         source: the source's value, merged if the replicas got it afresh.
+        refers: the values must be translated, to point at their replicas.
         becomes_own: the replicas keep these values, as if they had written them.
         stored: the replicas went on from these values of their own.
         tensors: what the tensors that they were given stand for, by the id of device 0's.
-        moved: tensors that were only moved. Writes to those are lost.
-        copies: mutable objects that were only translated. Writes to those are lost too.
+        moved: for tensors that were only moved. Writes to those are lost.
+        copies: for mutable objects that were only translated. Writes to those are lost too.
+        own_detectors: for ``values``, where we must know whether the forward has edited them.
     """
 
     rule: Rule
@@ -48,7 +42,6 @@ class SentValue:
     values: list[Any]
     needs: Needs | None = None
     refers: bool = False
-    is_moved: bool = False
     becomes_own: bool = False
     depends_on_batch: bool = False
     stored: StoredValue | None = None
@@ -58,55 +51,76 @@ class SentValue:
     copies: list[EditDetector] = field(default_factory=list)
     own_detectors: list[EditDetector] = field(default_factory=list)
 
+    def were_own_values_edited(self) -> bool:
+        return any(map(EditDetector.changed, self.own_detectors))
+
     def forget_call(self) -> None:
-        self.source, self.values, self.tensors, self.moved, self.own_detectors = None, [], {}, None, []
-        self.stored = None
+        self.source = self.moved = self.stored = None
+        self.values = []
+        self.tensors = {}
+        self.own_detectors = []
 
 
-@dataclass(eq=False)
 class ReplicaSet:
     """One call: the source as it was, the replicas, and what they were given.
 
     Attributes:
-        held_by_user: other code can get at the replicas outside their forward, so they must be checked for its writes.
+        batch: of the forward that runs or comes next. It has no replicas until a hand-written loop has shown it.
+        last_batch: the pool's.
         sources: the source's modules, inside :meth:`locked` only, so that held replicas do not keep them alive.
-        runs: how many forwards were written back. Hand-written loops may run the same replicas again and again.
-        is_wanted: the caller may run them again.
-        aliased: the ids of source tensors that an attribute refers to.
-        known_axes: where a judged call has shown that what the forward writes has the batch, so nothing is guessed.
+        steps: the writes to the source that are planned, and not yet made.
     """
 
-    snapshot: Snapshot
-    replicas: list[Replica]
-    devices: list[torch.device]
-    log: CallLog
-    transport: Transport
-    batch: Batch | None
-    last_batch: deque[Batch]  # the pool's
-    lock: _python.Lock  # the record's
-    held_by_user: bool = False
-    is_ready: bool = False
-    is_wanted: bool = False
-    is_cleared: bool = False
-    runs: int = 0
-    awaited_backward: int = -1
-    shared_before: dict[Key, Any] = field(default_factory=dict)  # the tensors in shared containers
-    sources: list[Any] = field(default_factory=list)
-    attributes: dict[Key, SentValue] = field(default_factory=dict)
-    buffers: dict[Key, SentValue] = field(default_factory=dict)
-    aliased: set[int] = field(default_factory=set)
-    known_axes: dict[Key, dict[Any, int | None]] = field(default_factory=dict)
-    frozen: list[int] = field(default_factory=list)  # places among the parameters
-    parameter_versions: list[list[int]] = field(default_factory=list)
-    buffer_versions: list[list[int]] = field(default_factory=list)
-    buffer_extents: list[Any] = field(default_factory=list)  # on device 0
-    tensor_attributes: TableWatch | None = None  # on device 0
-    non_persistent: dict[int, set[str]] = field(default_factory=dict)  # on device 0, where there are any
-    # What a subclass has set on each replica before the forward, with the value it replaced.
-    presets: list[dict[Key, Any]] = field(default_factory=list)
+    def __init__(
+        self,
+        record: Record,
+        snapshot: SourceState,
+        replicas: list[Replica],
+        devices: list[torch.device],
+        transport: Transport,
+        batch: Batch,
+        last_batch: deque[Batch],
+    ) -> None:
+        self.log = record.log
+        self.lock = record.lock
+        self.snapshot = snapshot
+        self.tracker = snapshot.tracker
+        self.module_layout = snapshot.tracker.layout
+        self.rule = snapshot.tracker.rule
+        self.replicas = replicas
+        self.devices = devices
+        self.transport = transport
+        self.batch = batch
+        self.last_batch = last_batch
+        self.sources: list[Any] = []
+        self.steps: list[Callable[[], object]] = []
 
-    def __post_init__(self) -> None:
-        self.presets = self.presets or [{} for _ in self.replicas]
+        # Where it is in its life.
+        self.is_ready = False  # the baseline is recorded
+        self.runs = 0  # the forwards that were written back. A hand-written loop may run it again and again.
+        self.held_by_user = False  # `replicate` has handed it out
+        self.is_wanted = False  # the caller still has the list that it got
+        self.is_cleared = False
+        self.awaited_backward = -1  # after which its tensor hooks' writes are fetched
+
+        # What the replicas were given.
+        self.attributes: dict[Key, SentValue] = {}
+        self.buffers: dict[Key, SentValue] = {}  # those with a rule or a batch axis
+        self.source_buffers = dict(snapshot.buffer_layout.entries(snapshot.buffers))
+        self.frozen: list[int] = []  # places among the parameters
+        self.aliased: set[int] = set()  # the ids of the source's tensors to which an attribute refers
+        # What a subclass has set on each replica before the forward, with the value that it replaced.
+        self.presets: list[dict[Key, Any]] = [{} for _ in replicas]
+        # Where a judged call has shown that what the forward writes has the batch, so that nothing is guessed.
+        self.known_axes: dict[Key, dict[Any, int | None]] = {}
+
+        # The baseline of the tensors, which `write_back.record_tensors` fills in.
+        self.parameter_versions: list[list[int]] = []
+        self.buffer_versions: list[list[int]] = []
+        self.buffer_extents: list[Any] = []  # on device 0, like the next two
+        self.tensor_attributes = TableWatch(())
+        self.non_persistent: dict[int, set[str]] = {}
+        self.shared_before: dict[int, dict[Any, torch.Tensor]] = {}  # the tensors in new shared dicts, by their ids
 
     @contextlib.contextmanager
     def locked(self) -> Iterator[None]:
@@ -117,10 +131,16 @@ class ReplicaSet:
                 yield
             finally:
                 self.sources = []
+                self.steps = []
+
+    @property
+    def active(self) -> list[Replica]:
+        """The replicas that have a shard. A hand-written loop may leave out the last ones."""
+        return self.replicas[: self.batch.replicas]
 
     @property
     def is_reusable(self) -> bool:
-        return all(map(attrgetter("is_reusable"), self.replicas))
+        return all(replica.is_reusable for replica in self.replicas)
 
     def abandon(self) -> None:
         """The replicas are in an unknown state, and may still be running. They are never used again."""
@@ -130,29 +150,36 @@ class ReplicaSet:
     def tie_to_replicas(self, is_tied: bool) -> None:
         """Whoever holds the replicas may run them at any time, so they keep us alive."""
         for replica in self.replicas:
-            if type(replica.dicts[0]) is ReplicaDict:
-                replica.dicts[0].replica_set = self if is_tied else None
+            replica.dicts[0].replica_set = self if is_tied else None  # type: ignore[attr-defined]
 
-    @property
-    def module_layout(self) -> ModuleLayout:
-        return self.snapshot.tracker.module_layout
+    def source_of(self, replica: Replica, value: Any) -> Any:
+        """The source's member for one of this replica's. Any other value is returned as it is."""
+        if id(value) in replica.index:
+            return self.sources[replica.index[id(value)]]
+        if not is_tensor(value):
+            return value
+        if replica.source_tensors is None:
+            copies = map(id, [*replica.parameters, *replica.buffers])
+            replica.source_tensors = dict(zip(copies, self.snapshot.parameters + self.snapshot.buffers, strict=True))
+        return replica.source_tensors.get(id(value), value)
 
-    @functools.cached_property
-    def source_buffers(self) -> dict[Key, Tensor | None]:
-        layout = self.snapshot.buffer_layout
-        entries = map([*self.snapshot.buffers, None].__getitem__, layout.places)
-        return dict(zip(zip(layout.owners, layout.names, strict=True), entries, strict=True))
+    def plan(self, write: Callable[..., object], *args: Any) -> None:
+        """Have ``write(*args)`` called once all writes are planned, so that an error leaves the source as it was."""
+        self.steps.append(functools.partial(write, *args))
 
-    def rule(self, key: Key) -> Rule:
-        return self.snapshot.tracker.rules[key[0]].get(key[1], AUTO)
-
-    def site(self, key: Key) -> Site:
-        return self.module_layout.site(*key)
+    def site(self, key: Key = (0, "forward")) -> Site:
+        return self.tracker.site(key)
 
     def is_noted(self, key: Key) -> bool:
         return (self.module_layout.paths[key[0]], key[1]) in self.log.rows
 
-    def note(self, key: Key, rule: str, reason: str, *, keep_earlier: bool = False) -> None:
-        row = self.module_layout.paths[key[0]], key[1]
-        if not (keep_earlier and row in self.log.rows):
-            self.log.rows[row] = rule, reason
+    def note(self, key: Key, rule: str, reason: str) -> None:
+        """What ``explain`` says about this name."""
+        self.log.rows[self.module_layout.paths[key[0]], key[1]] = rule, reason
+
+
+def mirror_source(replica_set: ReplicaSet) -> None:
+    """Give each replica the source's attributes, hooks and children, as they are when the call starts."""
+    with replica_set.locked():
+        for replica in replica_set.replicas:
+            replica.mirror(replica_set.snapshot, replica_set.sources)

@@ -36,7 +36,6 @@ class RunningReplica:
     replica: "Replica"
     sources: Sequence[nn.Module]
     source_hook_tables: Sequence[Table]
-    thread: int = 0
     deferred: dict[Handler, list[Any]] = field(default_factory=dict)
     handles: list[RemovableHandle] = field(default_factory=list)  # of the hooks that it registered
     data_aliases: dict[int, list[Tensor]] = field(default_factory=dict)

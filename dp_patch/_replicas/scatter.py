@@ -10,18 +10,22 @@ import torch
 from torch import Tensor, nn
 
 from dp_patch import _torch
+from dp_patch._common import options
 from dp_patch._common.placement import Placement, check_devices
-from dp_patch._common.values import Path
-from dp_patch._common.walk import map_leaves, tensors_in
-from dp_patch._common.warnings import add_note, exact_remedy
+from dp_patch._common.values import Path, is_tensor
+from dp_patch._common.walk import TooLarge, map_leaves, tensors_in, zip_leaves
+from dp_patch._common.warnings import add_note, exact_remedy, warn_once
 from dp_patch._patching import without_our_wrapper
+from dp_patch._replicas.replica_set import ReplicaSet
 from dp_patch._replicas.state.batch import Batch, Shard
+from dp_patch._replicas.state.compare import equal_constants
 from dp_patch._transport.faults import check_copies
 
 
 def scatter(source: nn.Module, args: Any, kwargs: Any, placement: Placement) -> tuple[list[Shard], Batch]:
     """Each replica's arguments, and how they were divided."""
-    devices, dim = placement.devices, placement.dim
+    devices = placement.devices
+    dim = placement.dim
     check_copies(*devices, _torch.output_device_of(placement.output_device, devices[0]))
     stock = without_our_wrapper(_torch.parallel_module("scatter_gather").scatter)
     try:
@@ -39,6 +43,18 @@ def scatter(source: nn.Module, args: Any, kwargs: Any, placement: Placement) -> 
         check_devices(_torch.weights_of(source), devices[0])  # which stock does first
         raise
     return shards, Batch.of(shards, dim)
+
+
+def warn_if_nothing_was_split(replica_set: ReplicaSet, shards: Sequence[Any], outputs: Sequence[Any]) -> None:
+    """A subclass may have split something other than tensors, or have told the replicas apart by attributes."""
+    if replica_set.batch.splits or len(shards) < 2 or any(replica_set.presets) or outputs[0] is None:
+        return
+    with contextlib.suppress(TooLarge):
+        alike = (equal_constants(own) or (is_tensor(own[0]) and not own[0].ndim) for own in zip_leaves(shards))
+        if options.value_of("mode") == "replicas" and all(alike):
+            problem = f"ran on {len(shards)} devices, each with the same arguments, since none of them could be split"
+            remedy = f"The outputs are repeated that often. {exact_remedy()}"
+            warn_once(replica_set.site(), problem, remedy, topic="unsplit")
 
 
 def needs_only_copying(tensors: Sequence[Any]) -> bool:

@@ -3,14 +3,30 @@
 Values are compared by identity: ``==`` would run their code.
 """
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import chain, compress, count, islice, repeat
-from operator import is_not, methodcaller, ne
+from operator import is_not, methodcaller
 from typing import Any
 
 from dp_patch._common.values import MISSING, identical
 
 Table = dict[Any, Any]
+Key = tuple[int, str]  # a module's position in the layout, and a name
+
+
+def flat_items(dicts: Iterable[Table]) -> list[Any]:
+    """Each key, followed by its value."""
+    return list(chain.from_iterable(chain.from_iterable(map(dict.items, dicts))))
+
+
+def all_values(tables: Iterable[Table]) -> list[Any]:
+    # Not `dict.values`, which ignores the order of an OrderedDict.
+    return list(chain.from_iterable(map(methodcaller("values"), tables)))
+
+
+def filled_copies(tables: list[Any]) -> dict[int, Any]:
+    """Copies of those that are not empty, by their places."""
+    return {place: tables[place].copy() for place in compress(count(), tables)}
 
 
 def changed_values(dicts: Sequence[Table], copies: Sequence[Table]) -> set[int]:
@@ -22,16 +38,10 @@ def changed_values(dicts: Sequence[Table], copies: Sequence[Table]) -> set[int]:
     }
 
 
-def changed_keys(dicts: Sequence[Table], keys: Sequence[tuple[Any, ...]]) -> Iterable[int]:
-    return compress(count(), map(ne, map(tuple, dicts), keys))
-
-
 def differing_names(now: Mapping[Any, Any], before: Mapping[Any, Any]) -> list[Any]:
     """The keys that were added, removed or given another object."""
-    if list(now) == list(before):  # as after most writes, and then no key has to be looked up
-        return list(compress(now, map(is_not, now.values(), before.values())))
-    names = list(compress(now, map(is_not, now.values(), map(before.get, now, repeat(MISSING)))))
-    return names if before.keys() <= now.keys() else names + list(before.keys() - now.keys())
+    assigned = compress(now, map(is_not, now.values(), map(before.get, now, repeat(MISSING))))
+    return [*assigned, *(before.keys() - now.keys())]
 
 
 class TableWatch:
@@ -39,29 +49,68 @@ class TableWatch:
 
     def __init__(self, tables: Sequence[Table]) -> None:
         self._tables = tables
-        self.filled, self._lengths, self._keys, self._values = self._read()
+        self._outline, self._values = self._read()
 
     def changes(self) -> list[tuple[int, Table]]:
-        """The position and the earlier contents of each table that has changed since."""
-        filled, lengths, keys, values = self._read()
-        same_keys = lengths == self._lengths and keys == self._keys
-        if same_keys and identical(values, self._values) and identical(filled, self.filled):
+        """The place and the earlier contents of each table that has changed since."""
+        outline, values = self._read()
+        if outline == self._outline and identical(values, self._values):
             return []
-        items = zip(self._keys, self._values, strict=True)
-        earlier = {id(table): dict(islice(items, n)) for table, n in zip(self.filled, self._lengths, strict=True)}
-        candidates = list({id(table): table for table in (*self.filled, *filled)}.values())
-        befores = [earlier.get(id(table), {}) for table in candidates]
-        places = changed_values(candidates, befores).union(changed_keys(candidates, list(map(tuple, befores))))
-        changed = {id(candidates[place]): befores[place] for place in places}
-        positions = compress(count(), map(changed.__contains__, map(id, self._tables)))
-        return [(position, changed[id(self._tables[position])]) for position in positions]
+        earlier: dict[int, Table] = {table_id: {} for table_id in outline[0]}
+        ids, lengths, keys = self._outline
+        items = zip(keys, self._values, strict=True)
+        for table_id, length in zip(ids, lengths, strict=True):
+            earlier[table_id] = dict(islice(items, length))
+        return [
+            (place, before)
+            for place, table in enumerate(self._tables)
+            if (before := earlier.get(id(table))) is not None
+            and not identical(flat_items([table]), flat_items([before]))
+        ]
 
-    def _read(self) -> tuple[list[Table], list[int], list[Any], list[Any]]:
+    def _read(self) -> tuple[tuple[list[int], list[int], list[Any]], list[Any]]:
+        """The ids, the lengths and the keys of the filled tables, and their values."""
         filled = list(filter(None, self._tables))
-        keys, values = chain.from_iterable(map(dict.keys, filled)), chain.from_iterable(map(dict.values, filled))
-        return filled, list(map(len, filled)), list(keys), list(values)
+        keys = list(chain.from_iterable(map(dict.keys, filled)))
+        values = list(chain.from_iterable(map(dict.values, filled)))
+        return (list(map(id, filled)), list(map(len, filled)), keys), values
 
 
-def all_values(tables: Iterable[Table]) -> list[Any]:
-    # Not `dict.values`, which ignores the order of an OrderedDict.
-    return list(chain.from_iterable(map(methodcaller("values"), tables)))
+class TableLayout:
+    """Where the children, the parameters or the buffers of a model are registered. It holds none of them.
+
+    A member that is registered twice has two entries, and one place in the list of distinct members.
+
+    Attributes:
+        places: for each entry, its member's place, or -1 for ``None``.
+        place_of: those places by ``id``.
+        first_keys: for each place, the first of its entries.
+    """
+
+    def __init__(self, tables: Sequence[Table]) -> None:
+        self._outline = _outline_of(tables)
+        self.places: dict[Key, int] = {}
+        self.place_of: dict[int, int] = {}
+        self.first_keys: list[Key] = []
+        for position, table in enumerate(tables):
+            for name, member in table.items():
+                if member is not None and id(member) not in self.place_of:
+                    self.place_of[id(member)] = len(self.first_keys)
+                    self.first_keys.append((position, name))
+                self.places[position, name] = self.place_of.get(id(member), -1)
+
+    def fits(self, tables: Sequence[Table]) -> bool:
+        """Whether the same objects are still registered under the same names."""
+        return _outline_of(tables) == self._outline
+
+    def members(self, tables: Sequence[Table]) -> list[Any]:
+        return [tables[position][name] for position, name in self.first_keys]
+
+    def entries(self, members: Sequence[Any]) -> Iterator[tuple[Key, Any]]:
+        """Each entry, with its stand-in among those for the distinct members."""
+        return zip(self.places, map([*members, None].__getitem__, self.places.values()), strict=True)
+
+
+def _outline_of(tables: Sequence[Table]) -> tuple[list[int], list[str], list[int]]:
+    filled = list(filter(None, tables))
+    return list(map(len, tables)), list(chain.from_iterable(filled)), list(map(id, all_values(filled)))

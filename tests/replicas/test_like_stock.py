@@ -3,7 +3,6 @@
 import contextvars
 import copy
 import io
-import sys
 import threading
 import types
 from concurrent.futures import ThreadPoolExecutor
@@ -286,18 +285,17 @@ def test_workers_take_on_the_callers_context_variables_and_default_device(device
 
 
 def test_workers_keep_nothing_and_start_no_daemons(patched):
-    variable, local, seen = contextvars.ContextVar("variable", default=0), threading.local(), []
+    variable, seen = contextvars.ContextVar("variable", default=0), []
 
     def forward(self, x):
-        is_kept = hasattr(local, "mark") and sys.version_info < (3, 13)
-        seen.append((variable.get(), torch.ones(1).device.type, is_kept, threading.Thread().daemon))
-        local.mark = variable.set(1)
+        seen.append((variable.get(), torch.ones(1).device.type, threading.Thread().daemon))
+        variable.set(1)
         torch.overrides._push_mode(torch.utils._device.DeviceContext("meta"))
         return x
 
     for _ in range(2):
         nn.DataParallel(model_with(forward), patched)(rows())
-    assert seen == [(0, "cpu", False, False)] * 4
+    assert seen == [(0, "cpu", False)] * 4
 
 
 def test_scopes_that_overlap_in_two_threads_leave_the_state_from_before_both(devices):

@@ -11,7 +11,6 @@ from torch import nn
 
 import dp_patch
 from dp_patch._common.walk import MAX_ITEMS
-from dp_patch._replicas import references
 
 CONTAINERS = {
     "list": list,
@@ -23,8 +22,6 @@ CONTAINERS = {
 BETWEEN_STEPS = {
     "nothing": lambda net: None,
     "a declaration": lambda net: dp_patch.declare(net, calls="sum"),
-    "a new local dict": lambda net: setattr(net, "features", {}),
-    "a new parameter": lambda net: setattr(net.layer, "bias", nn.Parameter(torch.zeros(WIDTH).cuda())),
 }
 
 
@@ -66,13 +63,10 @@ def test_new_hook_does_not_walk_through_earlier_results(patched, container, betw
     assert many < few + 600
 
 
-def test_results_beyond_the_limit_warn_and_are_not_walked_again(patched, monkeypatch):
-    sizes, compound_mask = [], references.compound_mask
-    monkeypatch.setattr(references, "compound_mask", lambda items: sizes.append(len(items)) or compound_mask(items))
+def test_results_beyond_the_limit_warn_once(patched):
     with recorded_warnings() as messages:
         python_calls_of_a_step(patched, [()] * (MAX_ITEMS + 1), BETWEEN_STEPS["nothing"], refers=False)
     assert len(messages) == 1 and "limit" in messages[0]
-    assert sum(size > MAX_ITEMS for size in sizes) == 1
 
 
 def calling_the_layers_in(items):

@@ -106,3 +106,20 @@ def test_autocast_dtype_that_a_forward_sets_is_gone_in_the_next_call(devices):
         return model(rows()), model(rows())
 
     assert_like_stock(script, devices)
+
+
+def test_default_device_that_a_forward_sets_is_gone_in_the_next_call(patched):
+    seen = []
+
+    def forward(self, x):
+        seen.append(torch.ones(1).device.type)
+        torch.set_default_device("meta")
+        return x
+
+    model = torch.nn.DataParallel(model_with(forward), patched)
+    try:
+        for _ in range(3):
+            model(rows())
+    finally:
+        torch.utils._device.CURRENT_DEVICE = None  # torch also keeps it in a global
+    assert seen == ["cpu"] * 3 * len(patched)

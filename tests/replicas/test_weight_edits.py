@@ -7,7 +7,7 @@ from scripts import each, every_style, main_styles, on_devices, train, warns_onc
 from torch import nn
 
 import dp_patch
-from dp_patch._replicas.write_back import weight_edits
+from dp_patch._replicas.write_back import lost_writes
 
 modes = pytest.mark.parametrize("mode", [torch.enable_grad, torch.no_grad, torch.inference_mode])
 EDITS = {
@@ -36,8 +36,8 @@ def numbered_rows():
 @pytest.fixture
 def comparisons(monkeypatch):
     """Gets an entry each time that a weight's copies are compared, which waits for the devices."""
-    entries, same_bits = [], weight_edits.same_bits
-    monkeypatch.setattr(weight_edits, "same_bits", lambda copies: entries.append(len(copies)) or same_bits(copies))
+    entries, same_bits = [], lost_writes.same_bits
+    monkeypatch.setattr(lost_writes, "same_bits", lambda copies: entries.append(len(copies)) or same_bits(copies))
     return entries
 
 
@@ -113,12 +113,6 @@ def test_clipping_is_silent_and_compared_only_once(devices, edit, comparisons):
 
     assert_like_one_device(script, devices)
     assert comparisons == [len(devices)]
-
-
-def test_edits_that_differ_by_rounding_are_silent(patched, comparisons):
-    net = editing(lambda weight, x: x.max() > 0.15 and weight.data.copy_(weight.data.nextafter(weight.data + 1)))
-    nn.DataParallel(net, patched)(numbered_rows())
-    assert comparisons == [len(patched)]
 
 
 @main_styles

@@ -1,25 +1,294 @@
-"""From the source to the replicas: the attributes, buffers and hooks that they cannot simply share."""
+"""From the source to the replicas: the attributes, buffers and hooks that they cannot simply share.
 
+Each replica gets its own value from the last call, or else a copy of the source's. Then references are translated.
+"""
+
+import functools
 from collections.abc import Callable
+from itertools import chain, compress
+from typing import Any
 
 import torch
 
 from dp_patch import _torch
-from dp_patch._replicas.copy_attributes.sender import AttributeSender
+from dp_patch._common.values import MISSING, Path, compound_mask, is_container, is_mutable, is_tensor
+from dp_patch._common.walk import TooLarge, tensors_in, visit, warn_too_large
+from dp_patch._replicas.copy_attributes.distribute import Cut, Distributor, find_cuts
+from dp_patch._replicas.filing import translate_hook
+from dp_patch._replicas.references import Tracer
 from dp_patch._replicas.replica_set import ReplicaSet, SentValue
+from dp_patch._replicas.state import module_data, rules
+from dp_patch._replicas.state.edits import EditDetector
+from dp_patch._replicas.state.hidden import is_bound_to_a_device
+from dp_patch._replicas.state.stored import NEVER_UNSET, Ownership, StoredTensor, StoredValue
+from dp_patch._replicas.tables import Key, all_values
+from dp_patch._replicas.tracker import Needs
+from dp_patch._replicas.translation import leads_to_model, translator_for
+from dp_patch._transport.copies import bytes_in
+
+_STORED = Needs(data=True, refers=False)
+_HOOK = "forward hook"  # in place of a name
 
 
 def copy_attributes(replica_set: ReplicaSet) -> None:
-    if replica_set.snapshot.can_share_everything():
+    state = replica_set.snapshot
+    has_tensor_attributes = any(map(vars, state.parameters + state.buffers))
+    if not (state.needs or state.stored or state.hooks or state.tracker.ruled_buffers or has_tensor_attributes):
+        state.tracker.forget_ways()  # they would keep alive what a removed hook has held
         return
     with replica_set.locked(), _torch.outside_inference_mode(grad=replica_set.transport.differentiable):
-        AttributeSender(replica_set).send_all()
+        _Sender(replica_set).send_all()
 
 
-def copy_again(replica_set: ReplicaSet, wanted: Callable[[SentValue], bool]) -> bool:
-    """For replicas that were made before their batch was known, or that run again. Whether there was any."""
-    if not any(map(wanted, (*replica_set.attributes.values(), *replica_set.buffers.values()))):
-        return False
+def copy_again(replica_set: ReplicaSet, is_outdated: Callable[[SentValue], bool]) -> None:
+    """For replicas that were made before their batch was known, or that run again."""
     with replica_set.locked(), _torch.outside_inference_mode(grad=torch.is_grad_enabled()):
-        AttributeSender(replica_set).send_again(wanted)
-    return True
+        _Sender(replica_set).send_again(is_outdated)
+
+
+class _Sender:
+    """Its tables go by the id of the source's value. What many layers share is sent once, and stays shared."""
+
+    def __init__(self, replica_set: ReplicaSet) -> None:
+        self._set = replica_set
+        self._state = state = replica_set.snapshot
+        self._hooks = state.tracker.referring_hooks(state)
+        self._tracer = Tracer(state.is_followed, state.helpers, state.tracker.dead_ends, state.tracker.searched)
+        self._moved: dict[int, list[Any]] = {}
+        self._watched: dict[int, tuple[EditDetector | None, int]] = {}
+        self._copied: dict[int, list[Any]] = {}
+        self._buffers: dict[int, SentValue] = {}
+
+    @functools.cached_property
+    def _distributors(self) -> list[Distributor]:
+        devices = tuple(self._set.devices)
+        return [Distributor(devices[0], own, rank, self._state.is_member, devices) for rank, own in enumerate(devices)]
+
+    def send_all(self) -> None:
+        state = self._state
+        for key in state.tracker.ruled_buffers:
+            self._send_buffer(key)
+        needs = state.needs | dict.fromkeys(state.stored, _STORED)
+        # Private containers go first, because hooks and closures that hold them must find the replica's.
+        for key in sorted(needs, key=lambda key: not self._set.rule(key).private):
+            self._send_attribute(key, needs[key])
+        for place, number, hook in self._hooks:
+            self._send_hook(place, number, hook)
+        self._send_tensor_attributes()
+        state.tracker.dead_ends = self._tracer.dead_ends()
+
+    def send_again(self, is_outdated: Callable[[SentValue], bool]) -> None:
+        for key, sent in list(self._set.buffers.items()):
+            if is_outdated(sent):
+                self._send_buffer(key)
+        for key, sent in list(self._set.attributes.items()):
+            if is_outdated(sent) and sent.needs and not any(key in presets for presets in self._set.presets):
+                self._send_attribute(key, sent.needs)
+
+    def _send_buffer(self, key: Key) -> None:
+        buffer = self._set.source_buffers.get(key)
+        if buffer is None:
+            return
+        if id(buffer) not in self._buffers:
+            alias = buffer.view_as(buffer) if torch.is_grad_enabled() and buffer.requires_grad else buffer.detach()
+            sent = self._buffers[id(buffer)] = self._fresh_values(key, alias)
+            sent.own_detectors = list(map(EditDetector, sent.values))
+        sent = self._set.buffers[key] = self._buffers[id(buffer)]
+        place = self._state.buffer_layout.place_of.get(id(buffer))
+        for replica, value in zip(self._set.replicas, sent.values, strict=True):
+            replica.tables[_torch.BUFFERS][key[0]][key[1]] = value
+            if place is not None:
+                replica.buffers[place] = replica.counterparts[id(buffer)] = value
+
+    def _send_attribute(self, key: Key, needs: Needs) -> None:
+        replica_set = self._set
+        position, name = key
+        value = self._state.attributes[position].get(name, MISSING)
+        sent = SentValue(replica_set.rule(key), value, [value] * len(replica_set.replicas))
+        try:
+            if key in self._state.stored:
+                sent = self._stored_values(key, value, self._state.stored[key])
+            elif needs.data:
+                sent = self._fresh_values(key, value)
+            sent.needs = needs
+        except TooLarge:
+            warn_too_large(replica_set.site(key), "all replicas share it as it is")
+            sent.rule = rules.RULES["stock"]
+        if (sent.refers or needs.refers) and not sent.rule.shared:
+            self._translate(key, sent, is_own=sent.rule.private or sent.becomes_own or needs is _STORED)
+        elif not (sent.stored or replica_set.is_noted(key)) and any(own is not value for own in sent.values):
+            replica_set.note(key, "move", "names device 0, so it is moved on every call")
+        for replica, own in zip(replica_set.replicas, sent.values, strict=True):
+            replica.assign(position, name, own)
+            if sent.rule.private and id(origin := self._state.origin_of(key)) in self._state.private_containers:
+                replica.counterparts[id(origin)] = dict.get(replica.dicts[position], name)
+        sent.values = []  # every reference counts in telling who holds the replicas
+        replica_set.attributes[key] = sent
+
+    def _send_hook(self, place: int, number: int, hook: Any) -> None:
+        key = place % len(self._set.sources), _HOOK
+        sent = self._set.attributes.get(key) or SentValue(rules.AUTO, hook, [])
+        sent.values = [hook] * len(self._set.replicas)
+        self._translate(key, sent, is_own=False)
+        for replica, own in zip(self._set.replicas, sent.values, strict=True):
+            if number in replica.hook_tables[place]:  # a module's own replication may have left it out
+                replica.hook_tables[place][number] = own
+        sent.values = []
+        if sent.copies:  # a write to those would be lost
+            self._set.attributes[key] = sent
+
+    def _send_tensor_attributes(self) -> None:
+        """Give the copies of parameters and buffers the attributes of the source's. Mutable objects stay shared."""
+        tables: list[Any] = list(map(vars, self._state.parameters + self._state.buffers))
+        rows = [[*replica.parameters, *replica.buffers] for replica in self._set.replicas]
+        for row in rows:
+            for copy, table in compress(zip(row, tables, strict=True), tables):
+                vars(copy).update(table)
+        if not any(compound_mask(all_values(tables))):  # they are mostly flags
+            return
+        for place, table in enumerate(tables):
+            for name, value in list(table.items()):
+                if not is_mutable(value):
+                    for row, own in zip(rows, self._carried((0, name), value), strict=True):
+                        vars(row[place])[name] = own
+
+    def _carried(self, key: Key, value: Any) -> list[Any]:
+        try:
+            moved = self._move(value)
+        except TooLarge:
+            return [value] * len(self._set.replicas)
+        return self._translated(key, moved, self._tracer)[0]
+
+    def _translate(self, key: Key, sent: SentValue, is_own: bool) -> None:
+        """Point the values at their replicas. Unless they are the replicas' own, writes to the copies are lost."""
+        tracer = Tracer(self._state.is_followed, self._state.helpers) if is_own else self._tracer
+        sent.values, copies = self._translated(key, sent.values, tracer)
+        if not is_own:
+            sent.copies += [EditDetector(copy, deep=False) for copy in copies]
+            if not self._set.is_noted(key):
+                self._set.note(key, "follow", "refers to the model, so each replica gets its own")
+
+    def _translated(self, key: Key, values: list[Any], tracer: Tracer) -> tuple[list[Any], list[Any]]:
+        """Each replica's value, and the mutable objects that were newly copied."""
+        replica_set = self._set
+        copies = []
+        for rank, replica in enumerate(replica_set.replicas):
+            # The tracker has not seen the replicas' own values, so nobody knows yet whether they are helpers.
+            if leads_to_model(replica_set, tracer, values[rank], key, may_be_helper=tracer is not self._tracer):
+                translator = translator_for(replica_set, replica)
+                earlier = len(translator.writable)
+                if key[1] == _HOOK:
+                    values[rank] = translate_hook(values[rank], tracer, translator, replica_set.module_layout, replica)
+                else:
+                    values[rank] = translator.translate(values[rank], tracer)
+                copies += translator.writable[earlier:]
+        return values, copies
+
+    def _stored_values(self, key: Key, shown: Any, stored: StoredValue) -> SentValue:
+        """The replicas' own values, unless something calls for starting from the merged one."""
+        rule = self._set.rule(key)
+        devices = self._set.devices
+        if rule.reduce or rule.shared or not stored.catch_up_with(shown) or stored.is_split_otherwise(self._set.batch):
+            sent = self._fresh_values(key, shown, stored)
+            sent.refers = True
+            return sent
+        sent = SentValue(rule, shown, [], refers=stored.refers, stored=stored, tensors=stored.tensors)
+        sent.depends_on_batch = any(entry.axis is not None for entry in stored.recent)
+        for rank, device in enumerate(devices):
+            if rank < len(stored.parts) and stored.devices[rank] == device:
+                sent.values.append(stored.parts[rank])
+            else:
+                sent.values.append(self._catch_up(sent, stored, rank))
+                sent.becomes_own = True
+        if stored.refers and any(map(is_mutable, sent.values)):
+            sent.becomes_own = True  # translation copies them, so edits would be lost otherwise
+        elif len(devices) < len(stored.parts):
+            # Those who sit out must catch up. Short batches are rare, so this may wait for the device.
+            objects = stored.ownership.objects
+            sent.own_detectors = [EditDetector(value, bits=True, objects=objects) for value in sent.values]
+        return sent
+
+    def _catch_up(self, sent: SentValue, stored: StoredValue, rank: int) -> Any:
+        """For a replica that has no value on its device: a copy of the one that it had elsewhere, or of device 0's."""
+        device = self._set.devices[rank]
+        if rank < len(stored.parts):
+            distributor = Distributor(stored.devices[rank], device, rank, self._state.is_member)
+            ownership = Ownership(set(), stored.ownership.shared)
+            value = distributor.copy(stored.parts[rank], {}, rank > 0, ownership=ownership)
+            if rank == 0:  # tensors go by device 0's tensors, which are new ones here
+                pairs = zip(tensors_in(stored.parts[0]).values(), tensors_in(value).values(), strict=True)
+                sent.tensors = {id(new): stored.tensors[id(old)] for old, new in pairs if id(old) in stored.tensors}
+            return value
+        if stored.unset_as is not NEVER_UNSET and is_bound_to_a_device(stored.parts[0]):
+            return stored.unset_as  # it cannot be moved, so let the replica build its own
+        # It gets back the shards that it had before it sat out.
+        earlier = {key: entry.parts[rank] for key, entry in stored.tensors.items() if rank < len(entry.parts)}
+        distributor = Distributor(stored.devices[0], device, rank, self._state.is_member)
+        return distributor.copy(stored.parts[0], {}, True, earlier, stored.ownership)
+
+    def _fresh_values(self, key: Key, value: Any, outdated: StoredValue | None = None) -> SentValue:
+        """Versions of a value that the source holds whole. If the replicas had their own, they get their own again."""
+        replica_set = self._set
+        batch = replica_set.batch
+        rule = replica_set.rule(key)
+        sent = SentValue(rule, value, [value] * len(replica_set.replicas))
+        if rule.shared or value is MISSING:
+            return sent
+        axes = None if rule.reduce else module_data.batch_axes_of(replica_set.sources[key[0]], key[1])
+        sent.depends_on_batch = rule.dim is not None or axes is not None
+        may_be_cut = sent.depends_on_batch and batch.replicas
+        cuts = find_cuts(value, rule, axes, batch, replica_set.site(key)) if may_be_cut else {}
+        sent.becomes_own = bool(cuts or rule.private or outdated) and not rule.reduce
+        if outdated and not rule.private:
+            sent.values = self._copy_stored(value, cuts, outdated)
+        elif cuts or rule.private:
+            sent.values = [own.copy(value, cuts, rule.private) for own in self._distributors]
+            if rule.private and not rule.reduce and not is_container(value):
+                sent.values = list(map(Distributor.copy_object, self._distributors, sent.values))
+        else:
+            sent.values = self._move(value)
+            if id(value) not in self._watched:
+                self._watched[id(value)] = self._watch_moved(key, sent)
+            sent.moved, sent.moved_bytes = self._watched[id(value)]
+        if may_be_cut:
+            # A tensor that was cut stands behind its parts. One that was not has no batch axis, however long it is.
+            rows = list(map(tensors_in, sent.values))
+            for path, tensor in tensors_in(value).items():
+                entry = StoredTensor([row[path] for row in rows], cuts[path].axis if path in cuts else None, batch)
+                sent.tensors[id(entry.parts[0])] = entry
+                if path in cuts:
+                    entry.show(tensor)
+        return sent
+
+    def _copy_stored(self, shown: Any, cuts: dict[Path, Cut], stored: StoredValue) -> list[Any]:
+        if not (is_mutable(shown) and id(shown) in self._copied):  # a container under two names stays one
+            # The user may have put in another of the source's containers.
+            ownership = Ownership(stored.ownership.objects, self._shared_attributes | stored.ownership.shared)
+            ownership.shared.discard(id(shown))
+            self._copied[id(shown)] = [own.copy(shown, cuts, False, ownership=ownership) for own in self._distributors]
+        values = list(self._copied[id(shown)])
+        for rank, device in enumerate(self._set.devices):
+            if rank and stored.unset_as is not NEVER_UNSET and is_bound_to_a_device(values[rank], other_than=device):
+                values[rank] = stored.unset_as  # it cannot be moved, so let the replica build its own
+        return values
+
+    @functools.cached_property
+    def _shared_attributes(self) -> set[int]:
+        return self._state.tracker.shared_ids()
+
+    def _move(self, value: Any) -> list[Any]:
+        if id(value) not in self._moved:
+            self._moved[id(value)] = [distributor.move(value) for distributor in self._distributors]
+        return list(self._moved[id(value)])
+
+    def _watch_moved(self, key: Key, sent: SentValue) -> tuple[EditDetector | None, int]:
+        """A detector for the tensors that were moved, if any, and their size on each device."""
+        leaves = chain.from_iterable(visit(own, tuples_only=True).values() for own in sent.values)
+        moved = [
+            leaf
+            for leaf in filter(is_tensor, leaves)
+            if leaf.device in self._set.devices and not self._state.is_member(leaf)
+        ]
+        # Writes through `.data` show only in the bits. Those are worth a host sync in the first call alone.
+        is_new = not self._set.is_noted(key) and not sent.rule.declared
+        return EditDetector(moved, bits=is_new) if moved else None, bytes_in(moved) // len(sent.values)

@@ -15,7 +15,7 @@ from dp_patch._common.warnings import Site
 from dp_patch._replicas.state.axes import Axes, existing_axis, split_error
 from dp_patch._replicas.state.batch import Batch, Sizes
 from dp_patch._replicas.state.rules import Rule
-from dp_patch._replicas.state.stored_value import Ownership
+from dp_patch._replicas.state.stored import Ownership
 from dp_patch._sharded.tensor import parts_of, whole_of
 
 NOTHING_KNOWN = Ownership(set(), set())
@@ -32,7 +32,9 @@ def find_cuts(value: Any, rule: Rule, axes: Axes | None, batch: Batch, site: Sit
     for path, tensor in tensors_in(value).items():
         if tensor.is_nested:
             continue
-        axis = existing_axis(tensor, rule.dim, site) if rule.dim is not None else axes.known.get(path) if axes else None
+        axis = axes.known.get(path) if axes else None
+        if rule.dim is not None:
+            axis = existing_axis(tensor, rule.dim, site)
         if axis is None or axis >= tensor.ndim:
             continue
         sizes = batch.split_of(tensor.shape[axis])
@@ -113,12 +115,12 @@ class Distributor:
             return value
         if id(value) not in self._copied_objects:
             try:
-                twin = copy.copy(value)
+                duplicate = copy.copy(value)
             except Exception:  # its own code may raise anything
                 return value
-            self._copied_objects[id(value)] = twin
-            for name, item in fields_of(twin).items() if twin is not value else ():
-                object.__setattr__(twin, name, self.copy(item, {}, private=True, ownership=ownership))
+            self._copied_objects[id(value)] = duplicate
+            for name, item in fields_of(duplicate).items() if duplicate is not value else ():
+                object.__setattr__(duplicate, name, self.copy(item, {}, private=True, ownership=ownership))
         return self._copied_objects[id(value)]
 
     def _moved(self, item: Any) -> Any:

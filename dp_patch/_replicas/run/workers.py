@@ -1,196 +1,112 @@
-"""Threads that outlive the call, because cuDNN keeps its plans per thread."""
+"""Threads that outlive the call, because cuDNN keeps its plans per thread.
+
+A ``ThreadPoolExecutor`` will not do. At exit it waits for its threads, so a stuck forward would keep the process
+alive. It also refuses work once the main thread has ended, while other threads may still be training.
+"""
 
 import atexit
 import contextlib
 import contextvars
+import functools
 import os
 import threading
-import time
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from queue import SimpleQueue
-from typing import TypeVar
 
 import torch
 
 from dp_patch import _python, _torch
 
-Job = Callable[[], None]  # must not raise
-Result = TypeVar("Result")
+Job = Callable[[], object]  # must not raise
 
-_GRACE_AT_EXIT = 2.0  # seconds
-
-
-class CallerState:
-    """The thread-local settings of the caller, to be taken on by a replica's thread."""
-
-    def __init__(self, devices: Sequence[torch.device]) -> None:
-        self._streams = {device: torch.accelerator.current_stream(device.index) for device in devices}
-        self._grad, self._inference = torch.is_grad_enabled(), torch.is_inference_mode_enabled()
-        self._autocast = {kind: _torch.autocast_state(kind) for kind in (devices[0].type, "cpu")}
-        self._autocast_cache = torch.is_autocast_cache_enabled()
-        self._device_0, self._default_device = devices[0], _torch.default_device()
-
-    def run(self, device: torch.device, function: Callable[[], Result]) -> Result:
-        """Call ``function`` on ``device``. Everything is set anew, whatever an earlier forward left on this thread."""
-        torch.accelerator.set_stream(self._streams[device])  # which makes its device current too, and leaves it so
-        autocast = self._take_autocast_defaults()
-        if not autocast and not self._inference and self._default_device is None:
-            torch.set_grad_enabled(self._grad)
-            return function()
-        with contextlib.ExitStack() as stack:
-            stack.enter_context(torch.inference_mode(self._inference))
-            stack.enter_context(torch.set_grad_enabled(self._grad))
-            if (default := self._default_device) is not None:
-                stack.enter_context(_torch.with_default_device(device if default == self._device_0 else default))
-            for kind in autocast:
-                enabled, dtype = self._autocast[kind]
-                stack.enter_context(torch.autocast(kind, dtype, enabled, self._autocast_cache))
-            return function()
-
-    def _take_autocast_defaults(self) -> list[str]:
-        """Set what a bare ``torch.autocast`` starts from. Returns the device types that either thread has it on for."""
-        torch.set_autocast_cache_enabled(self._autocast_cache)
-        switched_on = []
-        for kind, (enabled, dtype) in self._autocast.items():
-            enabled_here, dtype_here = _torch.autocast_state(kind)
-            if dtype_here != dtype:
-                _torch.set_autocast_dtype(kind, dtype)
-            if enabled or enabled_here:
-                switched_on.append(kind)
-        return switched_on
+_GRACE_AT_EXIT = 1.0  # seconds for each thread
 
 
-class _Pool:
-    """Grows on demand, so that concurrent and nested calls never wait for each other.
+class _Worker(threading.Thread):
+    """Runs the jobs in its inbox until it gets None. After each, its outbox says whether it can take another."""
 
-    It has no lock, which Ctrl-C could leave held. Whoever takes a worker off the list of idle ones owns it.
-    """
+    def __init__(self, device: torch.device) -> None:
+        super().__init__(name=f"dp_patch {device}", daemon=True)
+        self.inbox: SimpleQueue[Job | None] = SimpleQueue()
+        self.outbox: SimpleQueue[bool] = SimpleQueue()
+        self.start()
 
-    def __init__(self) -> None:
-        self.idle: dict[torch.device, list[_Worker]] = {}
-        self.busy: set[_Worker] = set()
-        self.open = False
-
-    def take(self, device: torch.device) -> "_Worker":
-        try:
-            worker = self.idle[device].pop()
-        except LookupError:
-            worker = _Worker(self, device)
-        self.busy.add(worker)
-        return worker
-
-    def put_back(self, worker: "_Worker") -> bool:
-        """Whether it has to wait for another order."""
-        self.busy.discard(worker)
-        idle = self.idle.setdefault(worker.device, [])
-        idle.append(worker)
-        if not self.open:
-            with contextlib.suppress(ValueError):
-                idle.remove(worker)
-                return False
-        return True
-
-    def close(self) -> list["_Worker"]:
-        self.open, workers = False, []
-        for idle in list(self.idle.values()):
-            with contextlib.suppress(IndexError):
-                while True:
-                    workers.append(idle.pop())
-        return workers
-
-
-class _Countdown:
-    """Wakes the caller once, when the last job is done."""
-
-    def __init__(self, jobs: int) -> None:
-        self._tickets = list(range(jobs))
-        self._done: SimpleQueue[None] = SimpleQueue()
-
-    def tick(self) -> None:
-        if self._tickets.pop() == 0:
-            self._done.put(None)
-
-    def wait(self) -> None:
-        self._done.get()
-
-
-class _Worker:
-    def __init__(self, pool: _Pool, device: torch.device) -> None:
-        self.device = device
-        self.inbox: SimpleQueue[tuple[Job, contextvars.Context, bool, _Countdown] | None] = SimpleQueue()
-        self.thread = threading.Thread(target=self._serve, args=(pool,), name=f"dp_patch {device}", daemon=True)
-        self.thread.start()
-
-    def _serve(self, pool: _Pool) -> None:
-        state = _python.ThreadState()
-        while order := self.inbox.get():
-            job, variables, is_daemon, done = order
+    def run(self) -> None:
+        _python.watch_with(None, None)  # each job gets the tracer and the profiler of its own time
+        while job := self.inbox.get():
             modes = _torch.function_modes()
-            state.set_daemon(is_daemon)
-            variables.run(job)
-            state.set_daemon(True)
-            state.forget_locals()
-            _torch.keep_function_modes(modes)
-            # The caller counts the references to its replicas as soon as it wakes.
-            del order, job, variables
-            stays = pool.put_back(self)
-            done.tick()
-            if not stays:
-                return
+            job()
+            del job  # the caller counts the references to its replicas as soon as it wakes
+            _python.set_daemon_flag(self, True)
+            # A forward may leave a mode behind, as `set_default_device` does. Then the thread is replaced.
+            self.outbox.put(all(mode in modes for mode in _torch.function_modes()))
 
 
-_pool = _Pool()
+# There is no lock, which Ctrl-C could leave held. Whoever takes a worker off its list owns it.
+_idle: defaultdict[torch.device, list[_Worker]] = defaultdict(list)
+_keeps_workers = False
 
 
-def run_all(jobs: list[Job], devices: Sequence[torch.device], meanwhile: Job) -> None:
-    """Run the jobs at the same time, and one more on this thread, and wait for them all. Empties ``jobs``."""
-    done, is_daemon = _Countdown(len(jobs)), threading.current_thread().daemon
+def run_all(jobs: list[Job], devices: Sequence[torch.device], meanwhile: Sequence[Job]) -> None:
+    """Run each job on a thread for its device, and those in ``meanwhile`` on this one. Empties ``jobs``, and waits."""
     workers: list[_Worker] = []
     try:
-        # Replicas may wait for each other, so none starts until all have a thread.
-        workers.extend(map(_pool.take, devices))
-    except BaseException:
-        jobs[:] = [nothing] * len(workers)
-        raise
-    finally:
+        workers.extend(map(_take, devices))  # replicas may wait for each other, so none starts until all have a thread
         for worker in workers:
-            worker.inbox.put((jobs.pop(0), contextvars.copy_context(), is_daemon, done))
-    meanwhile()
-    done.wait()
+            _python.set_daemon_flag(worker, threading.current_thread().daemon)
+            worker.inbox.put(functools.partial(contextvars.copy_context().run, jobs.pop(0)))
+        for job in meanwhile:
+            job()
+        # The one that started last is likely to end last, so this thread wakes only once.
+        for device in reversed(devices):
+            if workers[-1].outbox.get():
+                _idle[device].append(workers.pop())
+            else:
+                workers.pop().inbox.put(None)
+    finally:
+        for worker in workers:  # after Ctrl-C, these end when their job does
+            worker.inbox.put(None)
+    if not _keeps_workers:
+        _end_idle_workers()
 
 
-def nothing() -> None:
-    pass
+def _take(device: torch.device) -> _Worker:
+    """The pool grows on demand, so that concurrent and nested calls never wait for each other."""
+    try:
+        return _idle[device].pop()
+    except IndexError:
+        return _Worker(device)
 
 
 def start() -> None:
-    _pool.open = True
+    global _keeps_workers
+    _keeps_workers = True
 
 
 def stop() -> None:
-    """End the idle threads now, and the busy ones when they are done."""
-    workers = _pool.close()
-    for worker in workers:
-        worker.inbox.put(None)
-    for worker in workers:
-        worker.thread.join()
+    """End the idle threads now, and the busy ones when their call is done."""
+    global _keeps_workers
+    _keeps_workers = False
+    _end_idle_workers()
+
+
+def _end_idle_workers() -> None:
+    for idle in list(_idle.values()):
+        with contextlib.suppress(IndexError):
+            while worker := idle.pop():
+                worker.inbox.put(None)
+                worker.join()
 
 
 @atexit.register
 def _stop_at_exit() -> None:
     """A thread that is inside torch when the interpreter shuts down aborts the process. Give it a moment."""
-    busy = list(_pool.busy)
     stop()
-    deadline = time.monotonic() + _GRACE_AT_EXIT
-    for worker in busy:
-        worker.thread.join(max(0.0, deadline - time.monotonic()))
-
-
-def _forget_parents_threads() -> None:
-    global _pool
-    was_open, _pool = _pool.open, _Pool()
-    _pool.open = was_open
+    for thread in threading.enumerate():
+        if isinstance(thread, _Worker):
+            thread.join(_GRACE_AT_EXIT)
 
 
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_forget_parents_threads)
+    os.register_at_fork(after_in_child=_idle.clear)

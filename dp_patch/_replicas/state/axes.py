@@ -45,7 +45,7 @@ class Axes:
             axis = self._guess(path, parts, batch, None if rule.declared else site)
         else:
             axis = self.known.get(path)
-            axis = axis if axis is not None and can_concatenate(parts, axis) else None
+            axis = axis if axis is not None and sizes_along(parts, axis) else None
         if axis is not None:
             self.known[path] = axis
             shape = list(parts[0].shape)
@@ -57,9 +57,10 @@ class Axes:
 
     def _guess(self, path: Path, parts: Sequence[Tensor], batch: Batch, warn_at: Site | None) -> int | None:
         known = self.known.get(path)
-        if known is not None and _matches(parts, known, batch):
+        if known is not None and sizes_along(parts, known) in batch.splits:
             return known
-        candidates, shape = matching_axes(parts, batch), tuple(parts[0].shape)
+        candidates = matching_axes(parts, batch)
+        shape = tuple(parts[0].shape)
         alike = all(part.shape == shape for part in parts)
         if not candidates:
             if alike:  # which also disproves an earlier guess
@@ -92,32 +93,22 @@ def split_advice(site: Site, condition: str, axis: int) -> str:
     return site.advice(f"{condition}, and starts as None or with a whole batch", f"dp_patch.Split(dim={axis})")
 
 
-def _matches(parts: Sequence[Tensor], axis: int, batch: Batch) -> bool:
-    return sizes_along(parts, axis) in batch.splits
-
-
 def matching_axes(parts: Sequence[Tensor], batch: Batch) -> list[int]:
     """The axes whose length is the shard size on every replica, with the wrapper's ``dim`` first."""
-    firsts = [sizes[0] for sizes in batch.splits]
-    axes = [axis for axis, length in enumerate(parts[0].shape) if length in firsts and _matches(parts, axis, batch)]
+    axes = [axis for axis in range(parts[0].ndim) if sizes_along(parts, axis) in batch.splits]
     return sorted(axes, key=lambda axis: axis != batch.dim % parts[0].ndim)
 
 
 def sizes_along(parts: Sequence[Tensor], axis: int) -> Sizes | None:
     """Their lengths along an axis, if they can be concatenated along it."""
-    first, sizes = parts[0], []
-    kind, rest = (first.layout, first.is_cpu, False), None
+    sizes = []
+    forms = set()  # all but that length
     for part in parts:
-        if (part.layout, part.is_cpu, part.is_nested) != kind or len(shape := list(part.shape)) <= axis:
+        if part.is_nested or len(shape := list(part.shape)) <= axis:
             return None
         sizes.append(shape.pop(axis))
-        if shape != (rest := shape if rest is None else rest):
-            return None
-    return tuple(sizes)
-
-
-def can_concatenate(parts: Sequence[Tensor], axis: int) -> bool:
-    return sizes_along(parts, axis) is not None
+        forms.add((part.layout, part.is_cpu, *shape))
+    return tuple(sizes) if len(forms) == 1 else None
 
 
 def existing_axis(tensor: Tensor, dim: int, site: Site) -> int:
@@ -132,7 +123,7 @@ def split_error(site: Site, dim: int, problem: str) -> ValueError:
 
 def _declared_axis(parts: Sequence[Tensor], batch: Batch, dim: int, site: Site) -> int:
     axis = existing_axis(parts[0], dim, site)
-    if not (axis in matching_axes(parts, batch) if batch.splits else can_concatenate(parts, axis)):
+    if not (axis in matching_axes(parts, batch) if batch.splits else sizes_along(parts, axis)):
         shapes = [tuple(part.shape) for part in parts]
         raise split_error(site, dim, f"the replicas left shapes {shapes} for shards of {list(batch.weights)} rows")
     return axis

@@ -1,6 +1,5 @@
 """Telling later whether a value was edited in place."""
 
-import contextlib
 from collections import deque
 from collections.abc import Collection, Sequence
 from itertools import chain, compress
@@ -11,7 +10,18 @@ import torch
 from torch import Tensor, nn
 
 from dp_patch import _torch
-from dp_patch._common.values import MISSING, compound_mask, fields_of, identical, is_array, is_container, is_tensor
+from dp_patch._common.values import (
+    MISSING,
+    compound_mask,
+    fields_of,
+    identical,
+    is_array,
+    is_container,
+    is_mutable,
+    is_tensor,
+)
+from dp_patch._replicas.references import parts_of
+from dp_patch._replicas.tables import flat_items
 from dp_patch._sharded.tensor import is_stand_in
 from dp_patch._transport.fingerprint import bits_of
 
@@ -43,7 +53,10 @@ class EditDetector:
         keeps_fields: bool = True,
     ) -> None:
         self._value = MISSING if weak else value
-        self._bits, self._deep, self._objects, self._weak = bits, deep, objects, weak
+        self._bits = bits
+        self._deep = deep
+        self._objects = objects
+        self._weak = weak
         self._marks, kept, tensors = self._scan(value)
         self._kept = kept if keeps_fields else []
         self._old_bits = list(map(bits_of, tensors))
@@ -54,27 +67,31 @@ class EditDetector:
         return marks != self._marks or not all(map(torch.equal, self._old_bits, map(bits_of, tensors)))
 
     def _scan(self, top: Any) -> tuple[list[Any], list[Any], list[Tensor]]:
-        if is_tensor(top):
-            return [_mark_of(top)], [], [top] * (self._bits and top.grad_fn is None)
+        """What is compared, what must be kept so that its id stays its own, and the tensors whose bits count."""
         marks: list[Any] = []
         kept: list[Any] = []
         tensors: list[Tensor] = []
-        pending, seen = deque([(top, not self._weak)]), set[int]()
+        pending = deque([(top, not self._weak)])
+        seen: set[int] = set()
         while pending and len(seen) < _MOST_OBJECTS:
             value, keeps = pending.popleft()
-            if id(value) in seen or is_stand_in(value):  # an edit of a spread tensor is an edit of its parts
+            # An edit of a spread tensor in a container is an edit of its parts.
+            if id(value) in seen or (value is not top and is_stand_in(value)):
                 continue
             seen.add(id(value))
             if is_tensor(value):
-                marks.append(_mark_of(value))
-                tensors += [value] * (self._bits and value.grad_fn is None and len(tensors) < NEWEST)
+                form = value.is_nested or value.shape, value.dtype, value.device
+                marks.append((_torch.version(value), value.requires_grad, form))
+                if self._bits and value.grad_fn is None and len(tensors) < NEWEST:
+                    tensors.append(value)
             elif is_array(value):
                 marks.append(hash(value.tobytes()))
             else:
                 items = _contents(value, opens=value is top or id(value) in self._objects)
                 keeps |= not is_container(value)
                 marks.append(list(map(id, items)))
-                kept += items if keeps else ()
+                if keeps:
+                    kept += items
                 newest = items[-2 * NEWEST :] if self._deep else []  # keys count too
                 pending += [(item, keeps) for item in compress(newest, compound_mask(newest))]
         return marks, kept, tensors
@@ -83,21 +100,15 @@ class EditDetector:
 class ContentWatch:
     """Any number of lists, dicts and tensors at one moment. It is checked without a Python step for each."""
 
-    def __init__(self) -> None:
-        self._lists: list[list[Any]] = []
-        self._dicts: list[dict[Any, Any]] = []
-        self._tensors: list[Tensor] = []
-        self._marks: list[int] = []
-        self._items: list[Any] = []
-
-    def extended(self, values: Sequence[Any]) -> "ContentWatch":
-        """A watch for these too, which starts now."""
-        watch = ContentWatch()
-        watch._lists = self._lists + [value for value in values if issubclass(type(value), list)]
-        watch._dicts = self._dicts + [value for value in values if issubclass(type(value), dict)]
-        watch._tensors = self._tensors + [value for value in values if is_tensor(value) and not value.is_inference()]
-        watch._marks, watch._items = watch._scan()
-        return watch
+    def __init__(self, values: Sequence[Any] = (), earlier: "ContentWatch | None" = None) -> None:
+        self._lists: list[list[Any]] = [value for value in values if issubclass(type(value), list)]
+        self._dicts: list[dict[Any, Any]] = [value for value in values if issubclass(type(value), dict)]
+        self._tensors: list[Tensor] = [value for value in values if is_tensor(value) and not value.is_inference()]
+        if earlier:
+            self._lists += earlier._lists
+            self._dicts += earlier._dicts
+            self._tensors += earlier._tensors
+        self._marks, self._items = self._scan()
 
     def watched(self) -> list[Any]:
         return [*self._lists, *self._dicts, *self._tensors]
@@ -108,19 +119,12 @@ class ContentWatch:
 
     def _scan(self) -> tuple[list[int], list[Any]]:
         marks = [*map(len, self._lists), *map(len, self._dicts), *_torch.versions(self._tensors)]
-        return marks, list(chain(*self._lists, *self._dicts, *map(dict.values, self._dicts)))
+        return marks, list(chain(*self._lists, flat_items(self._dicts)))
 
 
-def _mark_of(tensor: Tensor) -> tuple[Any, ...]:
-    return _torch.version(tensor), tensor.requires_grad, tensor.is_nested or tensor.shape, tensor.dtype, tensor.device
-
-
-def _contents(value: Any, opens: bool) -> list[Any]:
+def _contents(value: Any, opens: bool) -> Sequence[Any]:
     if issubclass(type(value), dict):
-        return list(chain.from_iterable(dict.items(value)))
-    if is_container(value) or type(value) is set or type(value) is deque:
-        return list(value)
-    if type(value) is CellType:
-        with contextlib.suppress(ValueError):
-            return [value.cell_contents]
+        return flat_items([value])  # a subclass's own methods may make new objects each time
+    if is_container(value) or is_mutable(value) or type(value) is CellType:
+        return parts_of(value)
     return list(fields_of(value).values()) if opens and not issubclass(type(value), nn.Module) else []

@@ -1,37 +1,28 @@
 """Finding the tensors inside objects that are neither merged nor moved, such as distributions and closures."""
 
-import contextlib
-import functools
 import re
-from collections import deque
-from collections.abc import Iterator
-from itertools import compress, islice
-from types import FunctionType, MethodType, ModuleType
+import weakref
+from collections.abc import Iterator, Sequence
+from types import ModuleType
 from typing import Any, TypeGuard
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
-from dp_patch._common.values import compound_mask, fields_of, is_container, is_tensor
+from dp_patch._common.values import is_tensor
+from dp_patch._common.walk import tensors_in
+from dp_patch._replicas.references import parts_of, reachable
 
 _MOST_OBJECTS = 1000
-_DEVICE_NAME = re.compile(r"(cuda|xpu|npu|mps):\d+")
+_NOT_ENTERED = (Tensor, nn.Module, ModuleType, type, weakref.ref, *weakref.ProxyTypes)
 
 
 def hidden_in(value: Any) -> Iterator[Any]:
     """The tensors and random generators that can be reached only by way of such an object."""
-    pending, seen = deque([(value, False)]), set[int]()
-    while pending and len(seen) < _MOST_OBJECTS:
-        item, is_hidden = pending.popleft()
-        if id(item) in seen:
-            continue
-        seen.add(id(item))
-        if is_tensor(item) or type(item) is torch.Generator:
-            if is_hidden or not is_tensor(item):
-                yield item
-        elif not issubclass(type(item), (nn.Module, ModuleType)):
-            parts = list(islice(_parts_of(item), _MOST_OBJECTS))
-            pending += [(part, is_hidden or not is_container(item)) for part in compress(parts, compound_mask(parts))]
+    plain = set(map(id, tensors_in(value).values()))
+    for item in reachable(value, _parts_of, _MOST_OBJECTS):
+        if (is_tensor(item) and id(item) not in plain) or type(item) is torch.Generator:
+            yield item
 
 
 def is_bound_to_a_device(value: Any, other_than: torch.device | None = None) -> bool:
@@ -43,20 +34,8 @@ def is_bound_to_a_device(value: Any, other_than: torch.device | None = None) -> 
 
 
 def is_device_name(value: Any) -> TypeGuard[str]:
-    return type(value) is str and _DEVICE_NAME.fullmatch(value) is not None
+    return type(value) is str and re.fullmatch(r"(cuda|xpu|npu|mps):\d+", value) is not None
 
 
-def _parts_of(item: Any) -> Iterator[Any]:
-    if is_container(item) or type(item) is deque:
-        yield from item.values() if issubclass(type(item), dict) else item
-    elif type(item) is MethodType:
-        yield item.__self__
-    elif type(item) is functools.partial:
-        yield from (item.func, item.args, item.keywords)
-    elif type(item) is FunctionType:
-        yield from item.__defaults__ or ()
-        for cell in item.__closure__ or ():
-            with contextlib.suppress(ValueError):  # the cell is empty
-                yield cell.cell_contents
-    else:
-        yield from fields_of(item).values()
+def _parts_of(item: Any) -> Sequence[Any]:
+    return () if issubclass(type(item), _NOT_ENTERED) else parts_of(item)

@@ -37,7 +37,8 @@ def join_stored_shards() -> None:
 
 
 def _make_plain(module: nn.Module, name: str, detach: bool) -> None:
-    attributes, site = vars(module), Site(type(module), "", name)
+    attributes = vars(module)
+    site = Site(type(module), "", name)
     with contextlib.suppress(TooLarge):
         value = map_tensors(attributes[name], lambda tensor: _plain(tensor, site, detach))
         if not refill(attributes[name], value):

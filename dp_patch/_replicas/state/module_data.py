@@ -3,7 +3,7 @@
 import contextlib
 import copy
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -17,7 +17,7 @@ from dp_patch._common.walk import tensors_in
 from dp_patch._replicas.state.axes import Axes
 from dp_patch._replicas.state.hidden import hidden_in
 from dp_patch._replicas.state.rules import Rule
-from dp_patch._replicas.state.stored_value import StoredValue
+from dp_patch._replicas.state.stored import StoredValue
 
 # Raised whenever a rule may have changed for some attribute, so that trackers look again.
 revision = 0
@@ -76,12 +76,12 @@ class _DataHolder(Marks):
             for tensor in (*tensors_in(value).values(), *hidden_in(value)):
                 if is_tensor(tensor) and not tensor.is_leaf and id(tensor) not in memo:
                     memo[id(tensor)] = copy.deepcopy(tensor.detach(), memo)
-        twin = _DataHolder(self)
-        twin.data = copy.deepcopy(self.data)
+        duplicate = _DataHolder(self)
+        duplicate.data = copy.deepcopy(self.data)
         if owner is not None and (new_owner := memo.get(id(owner))) is not None and stored_of(owner):
-            twin.data.stored = dict(_copies_of_stored(owner, memo))
+            duplicate.data.stored = dict(_copies_of_stored(owner, memo))
             with_stored[id(new_owner)] = new_owner
-        return twin
+        return duplicate
 
 
 def _copies_of_stored(module: nn.Module, memo: dict[int, Any]) -> Iterator[tuple[str, StoredValue]]:
@@ -113,7 +113,8 @@ def holder_of(module: nn.Module) -> _DataHolder:
         if type(holder) is not _DataHolder:
             holder = _DataHolder(holder)
         elif holder.owner is not None and holder.owner() is not module:  # `copy.copy` shares it
-            shared, holder = holder, _DataHolder(holder)
+            shared = holder
+            holder = _DataHolder(shared)
             holder.data = copy.deepcopy(shared.data)
         holder.owner = weakref.ref(module)
         vars(module)[_torch.NON_PERSISTENT] = holder
@@ -124,11 +125,17 @@ def stored_of(module: nn.Module) -> dict[str, StoredValue]:
     """The replicas' values behind what the module shows. Those that the user has replaced are dropped."""
     if with_stored.get(id(module)) is not module:
         return {}
-    stored, attributes = holder_of(module).data.stored, vars(module)
+    stored = holder_of(module).data.stored
     for name, own in stored.copy().items():
-        if not own.is_behind(attributes.get(name, MISSING)):
+        if not own.is_behind(vars(module).get(name, MISSING)):
             stored.pop(name, None)
     return stored.copy()  # another model that has this module may write to it meanwhile
+
+
+def stored_in(positions: Mapping[int, int]) -> dict[tuple[int, str], StoredValue]:
+    """Those of a whole model, whose modules' ``positions`` go by their ids. By the position and the name."""
+    modules = [module for module in modules_with_stored() if id(module) in positions]
+    return {(positions[id(module)], name): own for module in modules for name, own in stored_of(module).items()}
 
 
 def note_write(module: nn.Module, name: str, stored: StoredValue | None) -> None:

@@ -5,6 +5,7 @@ import numbers
 import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from itertools import compress
 from typing import Any
 
 import torch
@@ -19,7 +20,7 @@ from dp_patch._common.values import (
     shallow_copy,
     weighted_mean,
 )
-from dp_patch._common.walk import Budget, TooLarge, map_tensors
+from dp_patch._common.walk import TooLarge, map_tensors
 from dp_patch._common.warnings import Site, exact_remedy
 
 # (the value before the call, the replicas' values, their weights) -> the value after it
@@ -63,7 +64,8 @@ def _sum(old: Any, parts: Sequence[Any], weights: Sequence[int]) -> Any:
 
 
 def _mean(old: Any, parts: Sequence[Any], weights: Sequence[int]) -> Any:
-    mean, first = weighted_mean(parts, weights), parts[0]
+    mean = weighted_mean(parts, weights)
+    first = parts[0]
     if is_tensor(first) and mean.is_floating_point() and not first.is_floating_point():
         return first if all(torch.equal(first, part) for part in parts) else mean
     return mean
@@ -115,72 +117,67 @@ def parse(name: str, rule: object) -> Rule:
     raise ValueError(f"{rule!r} is not a rule, so `{name}` was not declared. Use {valid} or dp_patch.Split(dim).")
 
 
-def check_reducible(rule: Rule, site: Site, value: Any) -> None:
-    """Raise before the replicas run if the source's value is of no use to the rule."""
-    if not is_tensor(value) and not is_container(value):
-        reduce(rule, site, MISSING, [value], [1], torch.device("cpu"))
-
-
 def reduce(
     rule: Rule, site: Site, old: Any, parts: Sequence[Any], weights: Sequence[int], device_0: torch.device
 ) -> Any:
     """Combine the replicas' values on device ``device_0``, item by item through tuples, lists and dicts."""
     if rule.reduce is _first:
         return parts[0]
+    declaration = f'{site} is declared "{rule.label}"'
     try:
-        return _Reducer(rule, site, device_0).combine(old, parts, weights, depth=0)
-    except TooLarge:
-        raise ValueError(f'{site} is declared "{rule.label}", but is cyclic or too large to be reduced.') from None
+        return _combine(rule, declaration, device_0, old, parts, weights)
+    except (TooLarge, RecursionError):
+        raise _misfit(declaration, "is cyclic or too large to be reduced") from None
 
 
-class _Reducer:
-    def __init__(self, rule: Rule, site: Site, device_0: torch.device) -> None:
-        self._rule, self._site, self._device_0 = rule, site, device_0
-        self._budget = Budget()
+def _combine(
+    rule: Rule, declaration: str, device_0: torch.device, old: Any, parts: Sequence[Any], weights: Sequence[int]
+) -> Any:
+    combine = functools.partial(_combine, rule, declaration, device_0)
+    to_device_0 = functools.partial(moved_to, device=device_0)
+    is_set = [not _is_unset(part) for part in parts]
+    if not any(is_set):
+        return parts[0]
+    parts = list(compress(parts, is_set))
+    weights = list(compress(weights, is_set))
+    first = parts[0]
+    if not is_container(first):
+        _check_numbers(declaration, parts)
+        assert rule.reduce is not None
+        return rule.reduce(old, map_tensors(parts, to_device_0), weights)
+    if any(type(part) is not type(first) for part in parts):
+        raise _misfit(declaration, "the replicas left values of different types")
+    before = old if type(old) is type(first) else None
+    if isinstance(first, dict):
+        result = shallow_copy(first)
+        for key in dict.fromkeys(key for part in parts for key in part):
+            column = [part.get(key, MISSING) for part in parts]
+            result[key] = combine(None if before is None else before.get(key), column, weights)
+        return result
+    lengths = {len(part) for part in parts}
+    if rule.reduce is _sum and before is not None and min(lengths) >= len(before) < max(lengths):  # it has grown
+        appended = [item for part in parts[1:] for item in part[len(before) :]]
+        return type(first)([*first, *map_tensors(appended, to_device_0)])
+    if len(lengths) > 1:
+        raise _misfit(declaration, f"the replicas left sequences of lengths {sorted(lengths)}")
+    olds = before if before is not None and len(before) in lengths else [MISSING] * len(first)
+    columns = zip(olds, *parts, strict=True)
+    return rebuild(first, [combine(item, column, weights) for item, *column in columns])
 
-    def combine(self, old: Any, parts: Sequence[Any], weights: Sequence[int], depth: int) -> Any:
-        present = [rank for rank, part in enumerate(parts) if not _is_unset(part)]
-        if not present:
-            return parts[0]
-        parts, weights = [parts[rank] for rank in present], [weights[rank] for rank in present]
-        if not is_container(parts[0]):
-            return self._combine_numbers(old, parts, weights)
-        self._budget.spend(1, depth)
-        if any(type(part) is not type(parts[0]) for part in parts):
-            raise self._error("the replicas left values of different types")
-        before = old if type(old) is type(parts[0]) else None
-        if isinstance(parts[0], dict):
-            result = shallow_copy(parts[0])
-            for key in dict.fromkeys(key for part in parts for key in part):
-                column = [part.get(key, MISSING) for part in parts]
-                result[key] = self.combine(MISSING if before is None else before.get(key), column, weights, depth + 1)
-            return result
-        lengths = {len(part) for part in parts}
-        if self._rule.reduce is _sum and before is not None and min(lengths) >= len(before) < max(lengths):
-            appended = [self._to_device_0(item) for part in parts[1:] for item in part[len(before) :]]
-            return type(parts[0])([*parts[0], *appended])
-        if len(lengths) > 1:
-            raise self._error(f"the replicas left sequences of lengths {sorted(lengths)}")
-        olds = before if before is not None and len(before) in lengths else [MISSING] * len(parts[0])
-        columns = zip(olds, *parts, strict=True)
-        return rebuild(parts[0], [self.combine(item, column, weights, depth + 1) for item, *column in columns])
 
-    def _combine_numbers(self, old: Any, parts: Sequence[Any], weights: Sequence[int]) -> Any:
-        for part in parts:
-            if not (is_tensor(part) or is_array(part) or issubclass(type(part), numbers.Number)):
-                raise TypeError(str(self._error(f"it holds a {type(part).__name__}, not numbers or tensors")))
-        shapes = {tuple(part.shape) for part in parts if is_tensor(part) or is_array(part)} - {()}
-        if len(shapes) > 1:
-            raise self._error(f"the replicas left shapes {sorted(shapes)}")
-        assert self._rule.reduce is not None
-        return self._rule.reduce(old, [self._to_device_0(part) for part in parts], weights)
+def _check_numbers(declaration: str, parts: Sequence[Any]) -> None:
+    shapes = set()
+    for part in parts:
+        if is_tensor(part) or is_array(part):
+            shapes.add(tuple(part.shape))
+        elif not issubclass(type(part), numbers.Number):
+            raise _misfit(declaration, f"it holds a {type(part).__name__}, not numbers or tensors", TypeError)
+    if len(shapes - {()}) > 1:
+        raise _misfit(declaration, f"the replicas left shapes {sorted(shapes)}")
 
-    def _to_device_0(self, value: Any) -> Any:
-        return map_tensors(value, lambda tensor: moved_to(tensor, self._device_0))
 
-    def _error(self, problem: str) -> ValueError:
-        remedy = f"Choose another rule. {exact_remedy()}"
-        return ValueError(f'{self._site} is declared "{self._rule.label}", but {problem}. {remedy}')
+def _misfit(declaration: str, problem: str, kind: type[Exception] = ValueError) -> Exception:
+    return kind(f"{declaration}, but {problem}. Choose another rule. {exact_remedy()}")
 
 
 def _is_unset(value: object) -> bool:

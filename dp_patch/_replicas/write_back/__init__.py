@@ -1,21 +1,22 @@
 """From the replicas to the source. Every write is planned before any is made, so an error changes nothing."""
 
-import dataclasses
+import copy
 import functools
 import weakref
 from collections.abc import Callable, Sequence
+from itertools import chain
 from typing import Any
 
 from dp_patch import _torch
 from dp_patch._common.walk import tensors_in
 from dp_patch._replicas.bind_weights import refreeze
 from dp_patch._replicas.replica import Changes
-from dp_patch._replicas.replica_set import ReplicaSet, Step
+from dp_patch._replicas.replica_set import ReplicaSet
 from dp_patch._replicas.running import RunningReplica, run_deferred
-from dp_patch._replicas.state.batch import Batch
-from dp_patch._replicas.write_back import buffers, handles, shared, structure, weight_edits
+from dp_patch._replicas.tables import TableWatch
+from dp_patch._replicas.write_back import buffers, handles, lost_writes
 from dp_patch._replicas.write_back.attributes import AttributeWrites
-from dp_patch._replicas.write_back.translation import BackTranslator
+from dp_patch._replicas.write_back.structure import StructureWrites
 
 
 def record_baseline(replica_set: ReplicaSet) -> None:
@@ -27,50 +28,61 @@ def record_baseline(replica_set: ReplicaSet) -> None:
 
 
 def record_tensors(replica_set: ReplicaSet) -> None:
+    """The part of the baseline that a hand-written loop renews before each forward."""
+    first = replica_set.replicas[0]
+    replica_set.tensor_attributes = TableWatch(list(map(vars, chain(first.parameters, first.buffers))))
+    for replica in replica_set.replicas:
+        replica.source_tensors = None
     buffers.record(replica_set)
-    structure.record(replica_set)
-    weight_edits.record(replica_set)
-    replica_set.shared_before = shared.before_first_call(replica_set)
+    lost_writes.record(replica_set)
 
 
 def write_back(replica_set: ReplicaSet, running: Sequence[RunningReplica], outputs: Any) -> None:
-    batch, changes = running[0].batch, [own.changes for own in running]
+    changes = [own.changes for own in running]
     with replica_set.locked():
         refreeze(replica_set)
-        new_members, plans = _plans(replica_set, batch, changes)
-        _take_all([*new_members.plan(), *(step for plan in plans for step in plan())])
+        structure = StructureWrites(replica_set, changes)
+        structure.plan()
+        _write(replica_set, changes, structure)
         if any(own.handles for own in running):
             handles.watch_tensor_hooks(running, functools.partial(_after_this_backward, weakref.ref(replica_set)))
-            handles.redirect_to_source(running, new_members.rehooked)
-        shared.after_first_call(replica_set, batch, {own.thread for own in running})
-        _finish(replica_set, batch, changes)
+            handles.redirect_to_source(running, structure.rehooked)
+        lost_writes.check_shared_dicts(replica_set)
+        replica_set.runs += 1
+        replica_set.last_batch.append(replica_set.batch)
+        # Through their graphs, the values from before the call could hold every earlier call's.
+        for sent in chain(replica_set.attributes.values(), replica_set.buffers.values()):
+            sent.forget_call()
     if replica_set.transport.closes:
         replica_set.transport.close_after(tensors_in(outputs).values())
     run_deferred(running)
-    weight_edits.warn_if_they_differ(replica_set, running)  # outside the lock, since it may wait for the devices
+    lost_writes.check_parameters(replica_set, running)  # outside the lock, since it may wait for the devices
 
 
-def drop_writes(replica_set: ReplicaSet) -> None:
+def drop_writes(replica_set: ReplicaSet, error: BaseException) -> None:
     """After an error. In-place edits of tensors remain."""
+    replica_set.transport.channel.explain_failure(error)
+    if not (replica_set.is_ready and replica_set.is_reusable):
+        replica_set.abandon()
+        return
     with replica_set.lock:
         refreeze(replica_set)
-        replica_set.snapshot.tracker.look_at_everything_again()
+        replica_set.tracker.look_at_everything_again()
     for replica in replica_set.replicas:
         replica.undo(replica.changes())
 
 
-def _plans(
-    replica_set: ReplicaSet, batch: Batch, changes: Sequence[Changes]
-) -> tuple[structure.StructureWrites, list[Callable[[], list[Step]]]]:
-    """Attributes come last, since a module's bookkeeping moves with its members and buffers."""
-    translators = [BackTranslator(replica_set, replica) for replica in replica_set.replicas[: batch.replicas]]
-    new_members = structure.StructureWrites(replica_set, translators[0], changes)
-    buffer_writes = buffers.BufferWrites(replica_set, batch, translators, changes)
-    attribute_writes = AttributeWrites(replica_set, batch, translators, new_members, buffer_writes)
-    return new_members, [buffer_writes.plan, functools.partial(attribute_writes.plan, changes)]
+def _write(replica_set: ReplicaSet, changes: Sequence[Changes], structure: StructureWrites) -> None:
+    """Plan the other writes, and make them all. Attributes come last, since bookkeeping moves with its buffers."""
+    buffer_writes = buffers.BufferWrites(replica_set, changes)
+    buffer_writes.plan()
+    AttributeWrites(replica_set, structure, buffer_writes).plan(changes)
+    _take_all(replica_set.steps)
+    for replica, own in zip(replica_set.active, changes, strict=True):
+        replica.accept(own)
 
 
-def _take_all(steps: Sequence[Step]) -> None:
+def _take_all(steps: Sequence[Callable[[], object]]) -> None:
     """Ctrl-C waits until the source is whole again."""
     taken = 0
     try:
@@ -82,19 +94,9 @@ def _take_all(steps: Sequence[Step]) -> None:
         raise
 
 
-def _finish(replica_set: ReplicaSet, batch: Batch, changes: Sequence[Changes]) -> None:
-    """Let go of the values from before the call. Through their graphs they could hold every earlier call's."""
-    replica_set.runs += 1
-    replica_set.last_batch.append(batch)
-    replica_set.shared_before = {}
-    for replica, own in zip(replica_set.replicas, changes, strict=False):
-        replica.accept(own)
-    for sent in (*replica_set.attributes.values(), *replica_set.buffers.values()):
-        sent.forget_call()
-
-
 def _after_this_backward(reference: Callable[[], ReplicaSet | None]) -> None:
-    replica_set, backward = reference(), _torch.current_backward()
+    replica_set = reference()
+    backward = _torch.current_backward()
     if replica_set is not None and backward >= 0 and replica_set.awaited_backward != backward:
         replica_set.awaited_backward = backward
         _torch.after_backward(functools.partial(_write_back_after_backward, replica_set))
@@ -102,10 +104,11 @@ def _after_this_backward(reference: Callable[[], ReplicaSet | None]) -> None:
 
 def _write_back_after_backward(replica_set: ReplicaSet) -> None:
     """For what tensor hooks have set, as Grad-CAM's do. The rules have been applied to the forward's writes already."""
-    late, batch = dataclasses.replace(replica_set, attributes={}, buffers={}), replica_set.batch
+    late = copy.copy(replica_set)
+    late.attributes = {}
+    late.buffers = {}
+    late.steps = []
     with late.locked():
-        if batch is not None and not replica_set.is_cleared:
-            changes = [replica.changes() for replica in late.replicas[: batch.replicas]]
-            _take_all([step for plan in _plans(late, batch, changes)[1] for step in plan()])
-            for replica, own in zip(late.replicas, changes, strict=False):
-                replica.accept(own)
+        if not replica_set.is_cleared:
+            changes = [replica.changes() for replica in late.active]
+            _write(late, changes, StructureWrites(late, changes))

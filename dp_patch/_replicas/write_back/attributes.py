@@ -5,30 +5,28 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from dp_patch import _torch
 from dp_patch._common.values import MISSING, Path, identical, is_atomic, is_mutable, is_tensor, refill
-from dp_patch._common.walk import TooLarge, map_tensors, visit, warn_too_large
-from dp_patch._replicas import references
+from dp_patch._common.walk import TooLarge, map_tensors, tensors_in, visit, warn_too_large
 from dp_patch._replicas.layout import attributes_of
+from dp_patch._replicas.references import Tracer
 from dp_patch._replicas.replica import Changes
-from dp_patch._replicas.replica_set import ReplicaSet, SentValue, Step
-from dp_patch._replicas.state import advice, module_data, rules
-from dp_patch._replicas.state.batch import Batch
+from dp_patch._replicas.replica_set import ReplicaSet, SentValue
+from dp_patch._replicas.state import module_data, rules
 from dp_patch._replicas.state.compare import equal_constants
-from dp_patch._replicas.state.edits import NEWEST
 from dp_patch._replicas.state.hidden import is_bound_to_a_device, is_device_name
 from dp_patch._replicas.state.inference import clone_inference_tensors
 from dp_patch._replicas.state.materialize import is_materialized_form
-from dp_patch._replicas.state.merge import Call, Merger
-from dp_patch._replicas.state.stored_value import StoredValue
-from dp_patch._replicas.tracker import BOOKKEEPING, REGISTRIES, Key, Needs
+from dp_patch._replicas.state.merge import MergeContext, Merger, announce_guesses
+from dp_patch._replicas.state.stored import StoredValue
+from dp_patch._replicas.tables import Key
+from dp_patch._replicas.tracker import BOOKKEEPING, REGISTRIES, Needs
+from dp_patch._replicas.translation import is_dropped_for_vmap, to_source
 from dp_patch._replicas.write_back import lost_writes
 from dp_patch._replicas.write_back.buffers import BufferWrites
 from dp_patch._replicas.write_back.structure import StructureWrites
-from dp_patch._replicas.write_back.translation import STORED_IN_VMAP, BackTranslator, was_batched
-from dp_patch._replicas.write_back.views import WeightViews
 from dp_patch._sharded.tensor import whole_of
 
 
@@ -38,124 +36,97 @@ class AttributeWrites:
     It comes after ``structure`` and ``buffers`` have made their plans, since a module's bookkeeping moves with those.
     """
 
-    def __init__(
-        self,
-        replica_set: ReplicaSet,
-        batch: Batch,
-        translators: Sequence[BackTranslator],
-        structure: StructureWrites,
-        buffers: BufferWrites,
-    ) -> None:
-        self._replica_set, self._batch, self._translators = replica_set, batch, translators
-        self._structure, self._buffers = structure, buffers
-        self._replicas = replica_set.replicas[: batch.replicas]
-        self._views = WeightViews(replica_set.snapshot, batch)
-        self._call = Call(
-            batch, replica_set.devices, {}, replica_set.snapshot.tracker.shared_ids() if batch.replicas == 1 else ()
-        )
+    def __init__(self, replica_set: ReplicaSet, structure: StructureWrites, buffers: BufferWrites) -> None:
+        self._set = replica_set
+        self._structure = structure
+        self._buffers = buffers
+        self._replicas = replica_set.active
+        shared = replica_set.tracker.shared_ids() if len(self._replicas) == 1 else ()
+        self._context = MergeContext(replica_set.batch, replica_set.devices, {}, shared)
         self._inference = torch.is_inference_mode_enabled()
 
-    def plan(self, changes: Sequence[Changes]) -> list[Step]:
-        replica_set = self._replica_set
-        writers: dict[Key, set[int]] = {}
+    def plan(self, changes: Sequence[Changes]) -> None:
+        writers: dict[Key, set[int]] = {key: set() for key in self._set.attributes}
         for rank, own in enumerate(changes):
             for position, names in own.attributes.items():
                 for name in names:
                     writers.setdefault((position, name), set()).add(rank)
-        steps = []
         # With gradients whatever the call's mode: what an earlier call has stored may be merged anew.
         with _torch.outside_inference_mode(grad=True):
-            for key in {**replica_set.attributes, **writers}:
-                if key[1] not in BOOKKEEPING and replica_set.sources[key[0]] is not None:
-                    steps += self._plan_one(key, replica_set.attributes.get(key), writers.get(key, set()))
-        return steps
+            for key, ranks in writers.items():
+                if key[1] not in BOOKKEEPING and self._set.sources[key[0]] is not None:
+                    self._plan_one(key, ranks)
 
-    def _plan_one(self, key: Key, sent: SentValue | None, writers: set[int]) -> list[Step]:
-        replica_set, (position, name) = self._replica_set, key
+    def _plan_one(self, key: Key, writers: set[int]) -> None:
+        """``writers`` are the replicas that have assigned or deleted it."""
+        replica_set = self._set
+        position, name = key
+        sent = replica_set.attributes.get(key)
         rule = sent.rule if sent else replica_set.rule(key)
         if rule.shared:
             if writers:
                 replica_set.note(key, rule.label, "writes are dropped")
-            return []
+            return
         if sent and not (writers or rule.reduce or sent.becomes_own or sent.stored):
-            lost_writes.review(replica_set, key, sent, len(self._replicas))
-            return []
+            lost_writes.check_copies(replica_set, key, sent)
+            return
 
-        source, before = replica_set.sources[position], replica_set.snapshot.attributes[position].get(name, MISSING)
-        current = attributes_of(source).get(name, MISSING)
-        values = [self._value_after(rank, key, rank in writers) for rank in range(len(self._replicas))]
+        values = []
+        for rank, replica in enumerate(self._replicas):
+            presets = {} if rank in writers else replica_set.presets[rank]
+            values.append(presets.get(key, dict.get(replica.dicts[position], name, MISSING)))
         if any(name in self._replicas[0].tables[kind][position] for kind in REGISTRIES):
-            return self._plan_registered(key, values[0])
-        parts = [translator.restore(value, key) for translator, value in zip(self._translators, values, strict=True)]
+            self._plan_registered(key, values[0])
+            return
+        parts = [to_source(replica_set, replica, own, key) for replica, own in zip(self._replicas, values, strict=True)]
         refers = not identical(parts, values)
-        if refers and was_batched(values, parts):
-            replica_set.note(key, "stock", STORED_IN_VMAP)
-            return []
-        old = sent.source if sent else before
-        changed_meanwhile = not self._is_same(position, current, before)
+        if refers and is_dropped_for_vmap(replica_set, key, values):
+            return
+
+        before = replica_set.snapshot.attributes[position].get(name, MISSING)
+        current = attributes_of(replica_set.sources[position]).get(name, MISSING)
+        is_as_sent = self._is_same(position, current, before)
         if rule.reduce:
-            return self._plan_reduced(
-                key, rule, old, parts, current if changed_meanwhile else old, in_place=0 not in writers
-            )
-        if changed_meanwhile:
+            old = sent.source if sent else before
+            self._plan_reduced(key, rule, old, parts, old if is_as_sent else current, in_place=0 not in writers)
+        elif is_as_sent:
+            self._plan_auto(key, rule, before, StoredValue(parts, replica_set.devices, refers), bool(writers))
+        else:
             replica_set.note(key, rule.label, "changed on the source during the call, which wins")
-            return []
-        if sent and sent.stored and not (writers or sent.becomes_own or any(s.changed() for s in sent.own_detectors)):
-            parts += sent.stored.parts[len(parts) :]  # those who sat out have missed nothing
-        if self._inference:  # what is cached now must be fit for training
-            parts = clone_inference_tensors(parts, 16 * NEWEST)
-        # What a lone replica has made of its device's name is not for the others.
-        is_constant = equal_constants(parts) and not (len(parts) == 1 and is_device_name(parts[0]))
-        is_fresh = bool(writers) or not (sent and sent.stored)
-        if is_constant or (is_fresh and self._holds_adopted(parts[0])):
-            replica_set.note(key, rule.label, "deleted" if parts[0] is MISSING else "one value for all devices")
-            return [functools.partial(self._store, key, parts[0])]
-        if is_fresh and self._views.occur_in(parts[0]):
-            replica_set.note(key, rule.label, "one value for all devices")
-            return [functools.partial(self._store_views, key, MISSING if writers else before, parts[0])]
-        return self._plan_merged(
-            key, rule, sent, before, StoredValue(parts, replica_set.devices, refers), bool(writers)
-        )
 
     def _is_same(self, position: int, current: Any, before: Any) -> bool:
         if current is before or is_materialized_form(current, before):  # by another thread's `release`
             return True
-        return position in self._replica_set.module_layout.scripted and equal_constants(
-            [current, before]
-        )  # boxed anew each time
+        # TorchScript boxes its numbers anew each time.
+        return position in self._set.module_layout.scripted and equal_constants([current, before])
 
-    def _value_after(self, rank: int, key: Key, written: bool) -> Any:
-        presets = self._replica_set.presets[rank]
-        if key in presets and not written:
-            return presets[key]
-        return dict.get(self._replicas[rank].dicts[key[0]], key[1], MISSING)
-
-    def _plan_registered(self, key: Key, value: Any) -> list[Step]:
+    def _plan_registered(self, key: Key, value: Any) -> None:
         """The name is that of a child, a parameter or a buffer on device 0."""
-        replica_set, (position, name) = self._replica_set, key
+        position, name = key
         if value is MISSING or value is self._replicas[0].tables[_torch.PARAMETERS][position].get(name, MISSING):
-            return [functools.partial(self._store, key, MISSING)]
-        if value is None:
-            return [functools.partial(setattr, replica_set.sources[position], name, None)]
-        replica_set.note(key, "stock", "a tensor assigned over a parameter lasts for that call only")
-        return []
+            self._set.plan(self._store, key, MISSING)
+        elif value is None:
+            self._set.plan(setattr, self._set.sources[position], name, None)
+        else:
+            self._set.note(key, "stock", "a tensor assigned over a parameter lasts for that call only")
 
     def _plan_reduced(
         self, key: Key, rule: rules.Rule, old: Any, parts: list[Any], current: Any, in_place: bool
-    ) -> list[Step]:
-        replica_set, weights = self._replica_set, self._batch.weights
+    ) -> None:
+        replica_set = self._set
+        weights = replica_set.batch.weights
         if current is not old:
             if rule is not rules.RULES["sum"]:
-                return []
+                return
             # A sum loses nothing by taking in what another thread has added meanwhile.
-            parts, weights, in_place = [current, *parts], (0, *weights), False
-        value = clone_inference_tensors(
-            rules.reduce(rule, replica_set.site(key), old, parts, weights, replica_set.devices[0])
-        )
+            parts = [current, *parts]
+            weights = (0, *weights)
+            in_place = False
+        value = rules.reduce(rule, replica_set.site(key), old, parts, weights, replica_set.devices[0])
         replica_set.note(key, rule.label, "declared")
         # Replicas that run again are handed the result.
         replica_set.attributes.setdefault(key, SentValue(rule, old, [], Needs(data=True, refers=False)))
-        return [functools.partial(self._store_reduced, key, old if in_place else MISSING, value)]
+        replica_set.plan(self._store_reduced, key, old if in_place else MISSING, clone_inference_tensors(value))
 
     def _store_reduced(self, key: Key, old: Any, value: Any) -> None:
         """Where the replicas edited the old object in place, the source's is edited in place too."""
@@ -166,66 +137,116 @@ class AttributeWrites:
             value = old
         self._store(key, value)
 
+    def _plan_auto(self, key: Key, rule: rules.Rule, before: Any, stored: StoredValue, rebound: bool) -> None:
+        """Either the source takes one value for all devices, or the replicas keep theirs and it shows them merged."""
+        replica_set = self._set
+        sent = replica_set.attributes.get(key)
+        is_fresh = True
+        if sent and sent.stored and not rebound:  # they went on from their own values
+            is_fresh = False
+            if not (sent.becomes_own or sent.were_own_values_edited()):
+                stored.parts += sent.stored.parts[len(stored.parts) :]  # those who sat out have missed nothing
+        if self._inference:  # what is cached now must be fit for training
+            clone_inference_tensors(stored.parts, only_newest=True)
+        first = stored.parts[0]
+        # What a lone replica has made of its device's name is not for the others.
+        is_constant = equal_constants(stored.parts) and not (len(stored.parts) == 1 and is_device_name(first))
+        if is_constant or (is_fresh and self._holds_adopted(first)):
+            replica_set.note(key, rule.label, "deleted" if first is MISSING else "one value for all devices")
+            replica_set.plan(self._store, key, first)
+        elif is_fresh and any(map(self._is_view_of_a_weight, tensors_in(first).values())):
+            replica_set.note(key, rule.label, "one value for all devices")
+            replica_set.plan(self._store_views, key, MISSING if rebound else before, first)
+        else:
+            self._plan_merged(key, rule, before, stored, rebound)
+
     def _holds_adopted(self, value: Any) -> bool:
         """It is tied to new members of the model, which are device 0's."""
         adopted = self._structure.adopted
         try:
-            return bool(adopted) and references.Tracer(lambda node: id(node) in adopted).trace(value)
+            return bool(adopted) and Tracer(lambda node: id(node) in adopted).trace(value)
         except TooLarge:
             return False
 
+    def _is_view_of_a_weight(self, tensor: Tensor) -> bool:
+        if (tensor.grad_fn is not None and not _torch.is_view(tensor)) or self._set.snapshot.is_member(tensor):
+            return False
+        weight = self._weights.get(_torch.storage_key(tensor))
+        # Two kinds of view are per-sample after all: a learned initial state that was expanded
+        # to the length of the shard, and the shard of a weight that was passed as an argument.
+        if weight is None or 0 in tensor.stride():
+            return False
+        dim = self._set.batch.dim
+        if tensor.ndim != weight.ndim or not -tensor.ndim <= dim < tensor.ndim:
+            return True
+        sizes = self._set.batch.split_of(weight.shape[dim]) or ()
+        return len(sizes) < 2 or tensor.shape[dim] != sizes[0]
+
+    @functools.cached_property
+    def _weights(self) -> dict[int | None, Tensor]:
+        """By their memory."""
+        weights = self._set.snapshot.parameters + self._set.snapshot.buffers
+        return {key: weight for key, weight in zip(_torch.storage_keys(weights), weights, strict=True) if key}
+
     def _store_views(self, key: Key, old: Any, value: Any) -> None:
-        """The other devices' views would go stale. So they get copies of device 0's for each call."""
+        """The other devices' views would go stale with their weights. So each call gives them copies of device 0's."""
         has_container = any(map(is_mutable, visit(value, tuples_only=True).values()))
-        stored = StoredValue([], self._replica_set.devices, refers=True) if has_container else None
+        stored = StoredValue([], self._set.devices, refers=True) if has_container else None
         self._store(key, old if refill(old, value) else value, stored)
 
-    def _plan_merged(
-        self, key: Key, rule: rules.Rule, sent: SentValue | None, before: Any, stored: StoredValue, rebound: bool
-    ) -> list[Step]:
-        replica_set, site, parts = self._replica_set, self._replica_set.site(key), stored.parts
-        source, earlier = replica_set.sources[key[0]], replica_set.snapshot.stored.get(key)
+    def _plan_merged(self, key: Key, rule: rules.Rule, before: Any, stored: StoredValue, rebound: bool) -> None:
+        replica_set = self._set
+        batch = replica_set.batch
+        site = replica_set.site(key)
+        earlier = replica_set.snapshot.stored.get(key)
         if earlier:
-            stored.merges, stored.unset_as = earlier.merges + 1, earlier.unset_as
-            stored.devices = [*stored.devices[: len(self._replicas)], *earlier.devices[len(self._replicas) :]]
+            stored.merges = earlier.merges + 1
+            stored.unset_as = earlier.unset_as
+            stored.devices = [*stored.devices[: batch.replicas], *earlier.devices[batch.replicas :]]
         elif before is None or before is MISSING:
             stored.unset_as = before
 
         def judge(path: Path, tensors: Sequence[Tensor]) -> int | None:
-            axes = module_data.axes_of(source, key[1])
+            axes = module_data.axes_of(replica_set.sources[key[0]], key[1])
             if path in (known := replica_set.known_axes.get(key, {})):
                 return axes.note_known(path, known[path])
             if not earlier and not stored.recent:
                 axes.note_users_value(before)
-            return axes.judge(path, tensors[: self._batch.replicas], self._batch, rule, site)
+            return axes.judge(path, tensors[: batch.replicas], batch, rule, site)
 
-        # Replicas that run again have the values of their last run.
+        # What the replicas went on from. Those that run again were sent nothing, and have the values of their last run.
+        sent = replica_set.attributes.get(key)
         went_on = sent.stored if sent and sent.source is not None else earlier
-        known = went_on.tensors if went_on and not (sent and sent.tensors) else sent.tensors if sent else {}
-        merger = Merger(stored, known, went_on, self._call, judge)
+        known = {}
+        if sent and sent.tensors:
+            known = sent.tensors
+        elif went_on:
+            known = went_on.tensors
+        merger = Merger(stored, known, went_on, self._context, judge)
         try:
-            shown = merger.merge(parts, MISSING if rebound else before)
+            shown = merger.merge(stored.parts, MISSING if rebound else before)
+            replica_set.steps += merger.steps
         except TooLarge:
             warn_too_large(site, "it shows device 0's value")
-            shown, merger.steps, stored.tensors, stored.recent, stored.containers = parts[0], [], {}, [], {}
+            shown = stored.parts[0]
+            stored.forget_merge()
+
         if rebound and not rule.declared and self._must_follow_first(key, stored):
             replica_set.note(key, "first", "its module's buffers or members changed in the same call")
-            # A length that goes with device 0's table is as it should be.
-            is_length = type(parts[0]) is int
-            merger.firsts, merger.means = [] if is_length else [*merger.firsts, *merger.means], []
-            stored = StoredValue(parts[:1], stored.devices, stored.refers)
-            stored.merges = earlier.merges + 1 if earlier else 1
-            shown = Merger(stored, {}, None, self._call._replace(shown={}), lambda path, tensors: None).merge(
-                stored.parts
-            )
+            is_length = type(stored.parts[0]) is int  # one that goes with device 0's table is as it should be
+            merger.firsts = [] if is_length else merger.firsts + merger.means
+            merger.means = []
+            merges = stored.merges
+            stored = StoredValue(stored.parts[:1], stored.devices, stored.refers)
+            stored.merges = merges
+            shown = Merger(stored, {}, None, self._context._replace(shown={}), lambda *_: None).merge(stored.parts)
         else:
-            replica_set.note(key, rule.label, _describe_merge(stored))
+            replica_set.note(key, rule.label, stored.describe())
         if not rule.declared:
-            advice.announce_leaves(site, stored.recent if rebound else ())
-            advice.announce(site, merger.means, merger.firsts, stored.merges)
+            announce_guesses(site, merger, stored, rebound)
         if rule.private and not rebound and (origin := replica_set.snapshot.origin_of(key)) is not shown:
             stored.origin = origin
-        return [*merger.steps, functools.partial(self._store, key, shown, stored)]
+        replica_set.plan(self._store, key, shown, stored)
 
     def _must_follow_first(self, key: Key, stored: StoredValue) -> bool:
         """Whether this is bookkeeping that moves with its module's buffers, which are device 0's."""
@@ -237,32 +258,25 @@ class AttributeWrites:
         return changed and not is_bound_to_a_device(stored.parts[0])
 
     def _store(self, key: Key, value: Any, stored: StoredValue | None = None) -> None:
-        (position, name), snapshot = key, self._replica_set.snapshot
-        source: nn.Module = self._replica_set.sources[position]
-        if position in self._replica_set.module_layout.scripted:
-            setattr(source, name, value := map_tensors(value, whole_of))
+        position, name = key
+        state = self._set.snapshot
+        source = self._set.sources[position]
+        if position in self._set.module_layout.scripted:
+            value = map_tensors(value, whole_of)
+            setattr(source, name, value)
         else:
             if value is MISSING:
                 vars(source).pop(name, None)
             else:
                 vars(source)[name] = value
+            had_stored = state.stored.pop(key, None)
             if stored:
                 stored.note_shown(value)
-                snapshot.stored[key] = stored
-            if snapshot.stored.get(key) or not is_atomic(value):
+                state.stored[key] = stored
+            if stored or had_stored or not is_atomic(value):
                 module_data.note_write(source, name, stored)
-            if not stored:
-                snapshot.stored.pop(key, None)
         # For replicas that run again, and so that held ones do not keep the old value alive.
-        snapshot.attributes[position] = snapshot.attributes[position] | {name: value}
-
-
-def _describe_merge(stored: StoredValue) -> str:
-    if axes := sorted({entry.axis for entry in stored.recent if entry.axis is not None}):
-        return f"concatenated along batch axis {', '.join(map(str, axes))} when read"
-    if any(entry.is_mean for entry in stored.recent):
-        return "a scalar on each device; their mean, weighted by shard size"
-    return "each device keeps its own; no batch axis, so the source shows device 0's"
+        state.attributes[position] = state.attributes[position] | {name: value}
 
 
 def _can_overwrite(old: Any, new: Any) -> bool:

@@ -21,8 +21,9 @@ def create(wrapped: Callable[..., None], handle: RemovableHandle, /, *args: Any,
 
 def remove(wrapped: Callable[..., None], handle: RemovableHandle, /) -> None:
     """A replica removes its own copy of a hook. The source follows device 0 afterwards."""
-    replica = current_replica()
-    wrapped((replica and _redirected(handle, replica.places_of_source_hooks, replica.replica.hook_tables)) or handle)
+    if replica := current_replica():
+        handle = _redirected(handle, replica.places_of_source_hooks, replica.replica.hook_tables) or handle
+    wrapped(handle)
 
 
 def redirect_to_source(replicas: Sequence[RunningReplica], rehooked: Mapping[int, RemovableHandle]) -> None:
@@ -34,10 +35,12 @@ def redirect_to_source(replicas: Sequence[RunningReplica], rehooked: Mapping[int
     """
     first = replicas[0]
     for number, handle in enumerate(first.handles):
-        twin = rehooked.get(handle.id) or _redirected(handle, first.replica.places_of_hooks, first.source_hook_tables)
-        for replica in replicas if twin else ():
+        redirected = rehooked.get(handle.id) or _redirected(
+            handle, first.replica.places_of_hooks, first.source_hook_tables
+        )
+        for replica in replicas if redirected else ():
             if replica is first or len(replica.handles) == len(first.handles):
-                vars(replica.handles[number]).update(vars(twin))
+                vars(replica.handles[number]).update(vars(redirected))
 
 
 def watch_tensor_hooks(replicas: Sequence[RunningReplica], on_run: Callable[[], None]) -> None:
@@ -62,11 +65,10 @@ def _redirected(handle: RemovableHandle, old: Mapping[int, int], new: Sequence[T
         place = old.get(id(reference()))
         return reference if place is None else weakref.ref(new[place])
 
-    if (
-        handle.id not in (handle.hooks_dict_ref() or ())
-        or (main := across(handle.hooks_dict_ref)) is handle.hooks_dict_ref
-    ):
+    table: Any = handle.hooks_dict_ref()
+    if id(table) not in old or handle.id not in table:
         return None
-    twin = copy.copy(handle)
-    twin.hooks_dict_ref, twin.extra_dict_ref = main, tuple(map(across, handle.extra_dict_ref))
-    return twin
+    redirected = copy.copy(handle)
+    redirected.hooks_dict_ref = across(handle.hooks_dict_ref)
+    redirected.extra_dict_ref = tuple(map(across, handle.extra_dict_ref))
+    return redirected

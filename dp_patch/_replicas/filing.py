@@ -6,9 +6,8 @@ under the source's. So the hook gets a view of that dict, which exchanges the tw
 
 import functools
 import weakref
-from collections.abc import Callable, ItemsView, Iterator, KeysView, Mapping
-from dataclasses import dataclass
-from types import FunctionType, MethodType, ModuleType
+from collections.abc import Callable, ItemsView, Iterator, KeysView, Mapping, Sequence
+from types import CellType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 import wrapt
@@ -16,38 +15,31 @@ from torch import nn
 
 from dp_patch import _torch
 from dp_patch._common.values import fields_of, is_tensor
-from dp_patch._replicas.references import Tracer, Translator, contents_of_cell
+from dp_patch._common.walk import MAX_ITEMS
+from dp_patch._replicas.layout import ModuleLayout
+from dp_patch._replicas.references import Tracer, Translator, parts_of, reachable
+from dp_patch._replicas.replica import Replica
+
+Exchange = Callable[[Any], Any]  # of the layers in a key
 
 
-@dataclass(frozen=True)
-class Exchange:
-    """From the layers of one tree, whose positions ``places`` has by their ids, to those of another."""
-
-    places: Mapping[int, int]
-    layer_at: Callable[[int], nn.Module]
-
-    def __call__(self, key: Any) -> Any:
-        if type(key) is tuple:
-            return tuple(map(self, key))
-        if id(key) in self.places:
-            return self.layer_at(self.places[id(key)])
-        return key
-
-
-def translate_hook(hook: Any, tracer: Tracer, translator: Translator, to_source: Exchange, to_replica: Exchange) -> Any:
+def translate_hook(hook: Any, tracer: Tracer, translator: Translator, layout: ModuleLayout, replica: Replica) -> Any:
     """A replica's copy of a hook that ``tracer`` has traced."""
-    variables = _variables_of(hook)
-    holds_a_layer = not to_replica.places.keys().isdisjoint(variables)
-    viewed = {key for key, value in variables.items() if holds_a_layer and _may_be_filed_in(value, tracer, translator)}
+    variables = {id(value): value for value in reachable(hook, _variables_of, MAX_ITEMS) if not _has_variables(value)}
+    viewed = set()
+    if not layout.index.keys().isdisjoint(variables):  # it holds a layer
+        viewed = {key for key, value in variables.items() if _may_be_filed_in(value, tracer, translator)}
     if not viewed:
         return translator.translate(hook, tracer)
 
     def counterpart(variable: Any) -> Any:
         if id(variable) not in viewed:
             return translator.translate(variable, tracer)
-        kind = _DictView if _is_dict(variable) else _View
-        return kind(variable, to_source, to_replica)
+        to_source = functools.partial(_exchange, replica.index, layout.module_at)
+        to_replica = functools.partial(_exchange, layout.index, replica.modules.__getitem__)
+        return (_DictView if _is_dict(variable) else _View)(variable, to_source, to_replica)
 
+    # A second translation copies the hook itself, as far down as its variables.
     replaced = viewed | (variables.keys() & tracer.route.keys())
     to_variables = Tracer(lambda node: id(node) in replaced, known=variables)
     to_variables.trace(hook)
@@ -57,26 +49,20 @@ def translate_hook(hook: Any, tracer: Tracer, translator: Translator, to_source:
     return copy
 
 
-def _variables_of(hook: Any) -> dict[int, Any]:
-    """What a hook, and the functions that it holds, have in their closures and their bound arguments. By id."""
-    variables: dict[int, Any] = {}
-    seen: set[int] = set()
-    pending = [hook]
-    while pending:
-        value = pending.pop()
-        if id(value) in seen:
-            continue
-        seen.add(id(value))
-        if type(value) is FunctionType and not _torch.is_compiled(value):
-            pending += [item for cell in value.__closure__ or () for item in contents_of_cell(cell)]
-            pending += [*(value.__defaults__ or ()), *(value.__kwdefaults__ or {}).values(), *vars(value).values()]
-        elif type(value) is functools.partial:
-            pending += [value.func, *value.args, *value.keywords.values(), *vars(value).values()]
-        elif type(value) is MethodType:
-            pending += [value.__func__, value.__self__]
-        else:
-            variables[id(value)] = value
-    return variables
+def _has_variables(value: Any) -> bool:
+    if type(value) is FunctionType:
+        return not _torch.is_compiled(value)
+    return type(value) is CellType or type(value) is MethodType or type(value) is functools.partial
+
+
+def _variables_of(value: Any) -> Sequence[Any]:
+    """What a function has in its closure, its defaults and its bound arguments."""
+    if not _has_variables(value):
+        return ()
+    if type(value) is CellType or type(value) is MethodType:
+        return parts_of(value)
+    # These lie in tuples and dicts, beside the function of a partial.
+    return [item for part in parts_of(value) for item in ([part] if callable(part) else parts_of(part))]
 
 
 def _may_be_filed_in(value: Any, tracer: Tracer, translator: Translator) -> bool:
@@ -92,6 +78,13 @@ def _may_be_filed_in(value: Any, tracer: Tracer, translator: Translator) -> bool
 
 def _is_dict(value: Any) -> bool:
     return issubclass(type(value), dict | weakref.WeakKeyDictionary)
+
+
+def _exchange(positions: Mapping[int, int], layer_at: Callable[[int], nn.Module], key: Any) -> Any:
+    """From the layers of one tree, whose ``positions`` go by their ids, to those of another."""
+    if type(key) is tuple:
+        return tuple(_exchange(positions, layer_at, item) for item in key)
+    return layer_at(positions[id(key)]) if id(key) in positions else key
 
 
 class _View(wrapt.ObjectProxy):  # type: ignore[type-arg]
