@@ -56,7 +56,8 @@ class Record:
                 topic="shares",
             )
         with LOCK:
-            self.members, self.devices = members, devices
+            self.members = members
+            self.devices = devices
             self.log.calls += 1
             self.log.exact_calls += is_exact
 

@@ -25,7 +25,11 @@ class Lengths:
             return False
         new = [change for change in changes if not self._follows(*change)]
         # An operator may work out lengths from its operands'. Of those that the program gives it, only one is implied.
-        most = 1 if function in RESHAPES else 0 if function in FACTORIES or function in REPEATS else len(new)
+        most = len(new)
+        if function in RESHAPES:
+            most = 1
+        elif function in FACTORIES or function in REPEATS:
+            most = 0
         if len(new) > most or any(self._may_be_rows(*change) for change in new):
             return False
         self._changes.update(new)

@@ -1,4 +1,7 @@
-"""The walk through a call's arguments and outputs. Unlike that through a module's state, it enters dataclasses."""
+"""The walk through a call's arguments and outputs.
+
+Unlike the one in ``walk``, it enters dataclasses and meets each object once, so what was one object stays one.
+"""
 
 import copy
 import dataclasses

@@ -1,4 +1,7 @@
-"""The one walk through a module's nested state: :func:`map_leaves`, :func:`visit` and :func:`zip_leaves`."""
+"""The walk through tuples, lists and dicts, by path: :func:`map_leaves`, :func:`visit` and :func:`zip_leaves`.
+
+It meets an object at each of its places, as stock's scatter does. The walk in ``arguments`` meets each object once.
+"""
 
 from collections.abc import Callable, Iterator, Sequence
 from itertools import compress

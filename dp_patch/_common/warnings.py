@@ -84,7 +84,10 @@ def warn_stays_on_replicas(kind: type, reason: str) -> None:
 
 @contextlib.contextmanager
 def rehearsal() -> Iterator[None]:
-    """Mark the calls that ``verify`` makes on copies. They must not use up a warning or appear in a report."""
+    """Mark calls that must not use up a warning: those that ``verify`` makes on copies, and those of watched replicas.
+
+    A model whose first call is such a one appears in no report either.
+    """
     token = _is_rehearsal.set(True)
     try:
         yield

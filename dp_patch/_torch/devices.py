@@ -72,7 +72,9 @@ def output_index_of(entry: Any, device_0: torch.device) -> int:
 
 def output_device_of(entry: Any, device_0: torch.device) -> torch.device:
     """As in stock, -1 is the CPU."""
-    return device_0 if entry is None else torch.device("cpu") if entry == -1 else devices_of([entry])[0]
+    if entry is None:
+        return device_0
+    return torch.device("cpu") if entry == -1 else devices_of([entry])[0]
 
 
 def autocast_state(device_type: str) -> tuple[bool, torch.dtype]:

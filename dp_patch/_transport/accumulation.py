@@ -32,7 +32,8 @@ class Accumulation:
             self._backwards = 0
         elif gradients != self._gradients:
             self._backwards += 1
-        self._weights, self._gradients = weights, gradients
+        self._weights = weights
+        self._gradients = gradients
         return self._window
 
     def goes_on_after(self, trained: Sequence[Tensor]) -> bool:

@@ -1,6 +1,6 @@
 """How each call of one module sends its weights and gets its gradients back, whichever way the call is run.
 
-See Note [A weight's way out and back] in ``_exact``, and Note [Held gradients].
+See Note [A weight's way out and back] in ``_exact.weights``, and Note [Held gradients].
 """
 
 import weakref
@@ -173,6 +173,7 @@ class Channel:
     """What the devices keep of one module between its calls: gradients that wait, and copies of weights."""
 
     def __init__(self, log: CallLog) -> None:
+        self.lock = _python.fork_safe_lock()  # see Note [The order of locks]
         self.held = HeldGradients()
         self.log = log
         self.schedules = Schedules()
@@ -183,11 +184,6 @@ class Channel:
         self._first_route: Callable[[], Route | None] = lambda: None  # of the calls that wait. It dies with its graph.
         self._is_following = False
         self._shapes: dict[int, torch.Size] = {}  # of the parameters at the last call with gradients, by their ids
-
-    @property
-    def lock(self) -> _python.Lock:
-        """See Note [The order of locks]. The record holds it: its key, this channel, lives for as long as it does."""
-        return _python.lock_for(self)
 
     def open(
         self,
@@ -204,6 +200,7 @@ class Channel:
             # DDP around a wrapper reads gradients in C++, which would not deliver what was held in vain.
             if options.value_of("mode") != "replicas" and not (is_captured or _torch.is_distributed()):
                 no_sync |= self.accumulation.goes_on_after(list(filter(_requires_grad, parameters)))
+        # A window lasts until a call outside `no_sync` whose backward can deliver. An evaluation does not close it.
         in_window = no_sync or self._in_window or bool(self.held)
         self._in_window = no_sync or (in_window and not differentiable and bool(self.held))
         route = Route(weakref.ref(self.held), hold=no_sync)
@@ -212,19 +209,22 @@ class Channel:
         if is_captured:
             return transport
 
-        broadcast = options.value_of("broadcast")
-        if broadcast == "changed" or self._in_window:
+        # Whose copies stay on the devices after this call?
+        policy = options.value_of("broadcast")
+        if policy == "changed" or self._in_window:
             staying = parameters
-        elif broadcast == "auto":
+        elif policy == "auto":
             staying = self._worth_keeping(parameters, differentiable and torch.is_grad_enabled())
             transport.restless = self._restless
         else:
             staying = ()
-        if differentiable and broadcast != "always" and self._shares_with_other_calls(route):
-            route.lasting = set(map(id, staying))
+        if differentiable and policy != "always" and self._shares_with_other_calls(route):
+            route.lasting = set(map(id, staying))  # all others stay only until the backward
             staying = parameters
             transport.restless = None
             transport.shares_links = True
+
+        # The call that closes a window still uses all copies, though it keeps only those above.
         usable = parameters if in_window else staying
         if usable:
             is_fit = self._kept is not None and self._kept.serves(devices)

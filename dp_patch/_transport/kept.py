@@ -1,6 +1,6 @@
 """Parameter copies that stay on their devices, and are sent again only when they differ from the source.
 
-See Note [A weight's way out and back] in ``_exact``.
+See Note [A weight's way out and back] in ``_exact.weights``.
 """
 
 import weakref

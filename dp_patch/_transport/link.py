@@ -1,6 +1,6 @@
 """Connecting the copies of a tensor to it, so that their gradients add up on device 0.
 
-See Note [A weight's way out and back] in ``_exact``. ``reduction`` is the way back that overlaps with backward.
+See Note [A weight's way out and back] in ``_exact.weights``. The way back that overlaps is in ``reduction``.
 """
 
 import weakref

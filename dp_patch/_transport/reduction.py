@@ -4,7 +4,7 @@ Each device's copies of one bucket come out of a graph node of their own. That n
 stream as soon as its gradients are ready, and packs them. The last device to get there starts the sum, on side streams.
 These nodes pass no gradient on. They all lead to one last node, which waits for the sums and hands them to the weights.
 So no device stops for a transfer before its backward is over, and autograd never sees a tensor that is in flight.
-See Note [A weight's way out and back] in ``_exact``.
+See Note [A weight's way out and back] in ``_exact.weights``.
 """
 
 import threading

@@ -1,6 +1,6 @@
 """One bucket of weights on its way from device 0 to the others.
 
-See Note [A weight's way out and back] in ``_exact``.
+See Note [A weight's way out and back] in ``_exact.weights``.
 """
 
 from collections.abc import Sequence
