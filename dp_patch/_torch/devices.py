@@ -190,11 +190,6 @@ def state_bytes(generator: torch.Generator) -> bytes:
     return _python.bytes_at(state.data_ptr(), state.numel())
 
 
-def generator_key(generator: torch.Generator) -> int:
-    """An operator gets a new Python object for it each time."""
-    return generator._cdata  # type: ignore[attr-defined, no-any-return]
-
-
 # NCCL hangs if two threads start their collectives on the devices in different orders.
 _collectives = _python.fork_safe_lock()
 
