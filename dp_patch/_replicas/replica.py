@@ -59,7 +59,7 @@ class Replica:
         self.tables: dict[str, list[Any]] = {kind: [make() for _ in layout.kinds] for kind, make in _OWN_TABLES.items()}
         self.hook_tables = self._tables_of(*_torch.HOOKS)
         self._watched = self._tables_of(*TABLES)
-        self._all_tables = self._tables_of(*_OWN_TABLES)
+        self._unwatched = self._tables_of(_torch.NON_PERSISTENT, _torch.FORMER_PARAMETERS)
         rows = zip(*self.tables.values(), strict=True)
         self._own_entries = [{**dict(zip(self.tables, row, strict=True)), _torch.IS_REPLICA: True} for row in rows]
         self.dicts: list[Table] = [ReplicaDict() for _ in layout.kinds]
@@ -79,9 +79,10 @@ class Replica:
         self.translator: Translator | None = None
         self._dirty = set(self._layout.rebuilt)  # the dicts that hold more than a version of the source's
         self._overridden: set[Key] = set()  # what a module's own replication has set, which we leave alone
-        self._table_watch = TableWatch(())
+        self._table_watch = TableWatch()
         self._filled: list[Table] = []  # the tables that had anything in them when the forward began
         self._holders: list[int] = []  # the counts of references then
+        self._edited: set[int] = set()  # the places of the watched tables that have changed since
 
     @functools.cached_property
     def places_of_hooks(self) -> dict[int, int]:
@@ -132,8 +133,7 @@ class Replica:
         """It is ready to run. Anything that differs from now on is somebody else's doing."""
         for position in self._layout.rebuilt:
             self._announce_members(position)
-        self._table_watch = TableWatch(self._watched)
-        self._filled = list(filter(None, self._all_tables))
+        self._filled = [*self._table_watch.start(self._watched), *filter(None, self._unwatched)]
         self._holders = self._count_holders()
 
     def changes(self) -> Changes:
@@ -149,6 +149,7 @@ class Replica:
                 if name in TABLES:
                     self._take_back_table(position, name)
         for place, before in self._table_watch.changes():
+            self._edited.add(place)
             number, position = divmod(place, len(self.modules))
             changes.tables.append((TABLES[number], position, before))
             replaced += map(before.get, differing_names(self._watched[place], before))
@@ -161,7 +162,7 @@ class Replica:
         for position in changes.attributes:
             self.baseline[position] = self.dicts[position].copy()
         if changes.tables:
-            self._table_watch = TableWatch(self._watched)
+            self._table_watch.start(self._watched)
 
     def undo(self, changes: Changes) -> None:
         for kind, position, before in changes.tables:
@@ -197,7 +198,7 @@ class Replica:
             self._mirrored[position] = None
         for table in filter(None, self.tables[_torch.PARAMETERS]):
             dict.clear(table)  # their own method would take the names out of the dicts
-        for table in filter(None, self._all_tables):
+        for table in filter(None, chain(self._filled, self._unwatched, map(self._watched.__getitem__, self._edited))):
             table.clear()
         if self.translator:
             self.translator.dismantle()

@@ -118,7 +118,7 @@ class ReplicaSet:
         self.parameter_versions: list[list[int]] = []
         self.buffer_versions: list[list[int]] = []
         self.buffer_extents: list[Any] = []  # on device 0, like the next two
-        self.tensor_attributes = TableWatch(())
+        self.tensor_attributes = TableWatch()
         self.non_persistent: dict[int, set[str]] = {}
         self.shared_before: dict[int, dict[Any, torch.Tensor]] = {}  # the tensors in new shared dicts, by their ids
 

@@ -40,6 +40,8 @@ def changed_values(dicts: Sequence[Table], copies: Sequence[Table]) -> set[int]:
 
 def differing_names(now: Mapping[Any, Any], before: Mapping[Any, Any]) -> list[Any]:
     """The keys that were added, removed or given another object."""
+    if list(now) == list(before):  # as after most writes, and then no key has to be looked up
+        return list(compress(now, map(is_not, now.values(), before.values())))
     assigned = compress(now, map(is_not, now.values(), map(before.get, now, repeat(MISSING))))
     return [*assigned, *(before.keys() - now.keys())]
 
@@ -47,13 +49,16 @@ def differing_names(now: Mapping[Any, Any], before: Mapping[Any, Any]) -> list[A
 class TableWatch:
     """The contents of many small tables, most of them empty, at one moment."""
 
-    def __init__(self, tables: Sequence[Table]) -> None:
+    def start(self, tables: Sequence[Table]) -> list[Table]:
+        """That moment is now. Returns those that are filled, of which it keeps only the ids."""
+        filled = list(filter(None, tables))
         self._tables = tables
-        self._outline, self._values = self._read()
+        self._outline, self._values = _contents_of(filled)
+        return filled
 
     def changes(self) -> list[tuple[int, Table]]:
         """The place and the earlier contents of each table that has changed since."""
-        outline, values = self._read()
+        outline, values = _contents_of(list(filter(None, self._tables)))
         if outline == self._outline and identical(values, self._values):
             return []
         earlier: dict[int, Table] = {table_id: {} for table_id in outline[0]}
@@ -68,12 +73,12 @@ class TableWatch:
             and not identical(flat_items([table]), flat_items([before]))
         ]
 
-    def _read(self) -> tuple[tuple[list[int], list[int], list[Any]], list[Any]]:
-        """The ids, the lengths and the keys of the filled tables, and their values."""
-        filled = list(filter(None, self._tables))
-        keys = list(chain.from_iterable(map(dict.keys, filled)))
-        values = list(chain.from_iterable(map(dict.values, filled)))
-        return (list(map(id, filled)), list(map(len, filled)), keys), values
+
+def _contents_of(filled: list[Table]) -> tuple[tuple[list[int], list[int], list[Any]], list[Any]]:
+    """Their ids, lengths and keys, which can be compared by ``==``, and their values, which cannot."""
+    keys = list(chain.from_iterable(map(dict.keys, filled)))
+    values = list(chain.from_iterable(map(dict.values, filled)))
+    return (list(map(id, filled)), list(map(len, filled)), keys), values
 
 
 class TableLayout:

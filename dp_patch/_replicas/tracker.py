@@ -263,14 +263,17 @@ class SourceTracker:
 
     def _inspect(self, state: SourceState, modules: list[nn.Module], changes: list[Key]) -> None:
         """Classify the attributes that have changed. First find what is followed, since others may lead to that."""
-        pending = dict.fromkeys(key for key in chain(changes, state.stored) if key[1] not in BOOKKEEPING)
+        pending = dict.fromkeys(key for key in changes if key[1] not in BOOKKEEPING and key not in state.stored)
+        for table in (self._helpers, self._needs, self.shared):  # what is stored now is none of these
+            for key in state.stored.keys() & table.keys():
+                del table[key]
         for key in pending:
             value = self.attributes[key[0]].get(key[1])
             self._helpers.pop(key, None)
-            if key not in state.stored and not self.rule(key).shared and is_helper(value, state.is_member):
+            if is_helper(value, state.is_member) and not self.rule(key).shared:
                 self._helpers[key] = id(value)
         state.helpers.update(self._helpers.values())
-        for key in chain(pending, self._needs):
+        for key in chain(pending, self._needs, state.stored):
             if self.rule(key).private:
                 origin = state.origin_of(key)
                 if not (origin is MISSING or is_atomic(origin) or is_tensor(origin)):
@@ -296,7 +299,7 @@ class SourceTracker:
         earlier = self.shared.pop(key, None)
         value = self.attributes[key[0]].get(key[1], MISSING)
         rule = self.rule(key)
-        if key in state.stored or value is MISSING or (is_atomic(value) and not rule.reduce):
+        if value is MISSING or (is_atomic(value) and not rule.reduce):
             return
         if not rule.shared:
             if id(value) not in naming:

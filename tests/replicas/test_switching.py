@@ -177,11 +177,11 @@ def test_with_one_device_the_source_itself_runs(by_default):
 def test_torch_that_works_in_another_way_is_named_and_left_untouched():
     script = """
 import torch, dp_patch
-torch.nn.Module.__setattr__ = lambda self, name, value: object.__setattr__(self, name.replace("weight", "w"), value)
+torch.Tensor.__mul__ = torch.Tensor.__add__  # which saves no tensor for backward
 try:
     dp_patch.enable()
 except RuntimeError as error:
     print(error, dp_patch.is_enabled())
 """
     output = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout
-    assert "with get()" in output and output.endswith("False\n")
+    assert "saved a tensor" in output and output.endswith("False\n")

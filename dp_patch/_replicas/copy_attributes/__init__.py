@@ -104,16 +104,17 @@ class _Sender:
         replica_set = self._set
         position, name = key
         value = self._state.attributes[position].get(name, MISSING)
-        sent = SentValue(replica_set.rule(key), value, [value] * len(replica_set.replicas))
         try:
             if key in self._state.stored:
                 sent = self._stored_values(key, value, self._state.stored[key])
             elif needs.data:
                 sent = self._fresh_values(key, value)
+            else:
+                sent = self._same_for_all(replica_set.rule(key), value)
             sent.needs = needs
         except TooLarge:
             warn_too_large(replica_set.site(key), "all replicas share it as it is")
-            sent.rule = rules.RULES["stock"]
+            sent = self._same_for_all(rules.RULES["stock"], value)
         if (sent.refers or needs.refers) and not sent.rule.shared:
             self._translate(key, sent, is_own=sent.rule.private or sent.becomes_own or needs is _STORED)
         elif not (sent.stored or replica_set.is_noted(key)) and any(own is not value for own in sent.values):
@@ -184,6 +185,9 @@ class _Sender:
                 copies += translator.writable[earlier:]
         return values, copies
 
+    def _same_for_all(self, rule: rules.Rule, value: Any) -> SentValue:
+        return SentValue(rule, value, [value] * len(self._set.replicas))
+
     def _stored_values(self, key: Key, shown: Any, stored: StoredValue) -> SentValue:
         """The replicas' own values, unless something calls for starting from the merged one."""
         rule = self._set.rule(key)
@@ -231,7 +235,7 @@ class _Sender:
         replica_set = self._set
         batch = replica_set.batch
         rule = replica_set.rule(key)
-        sent = SentValue(rule, value, [value] * len(replica_set.replicas))
+        sent = self._same_for_all(rule, value)
         if rule.shared or value is MISSING:
             return sent
         axes = None if rule.reduce else module_data.batch_axes_of(replica_set.sources[key[0]], key[1])

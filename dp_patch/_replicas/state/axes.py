@@ -95,7 +95,10 @@ def split_advice(site: Site, condition: str, axis: int) -> str:
 
 def matching_axes(parts: Sequence[Tensor], batch: Batch) -> list[int]:
     """The axes whose length is the shard size on every replica, with the wrapper's ``dim`` first."""
-    axes = [axis for axis in range(parts[0].ndim) if sizes_along(parts, axis) in batch.splits]
+    firsts = [sizes[0] for sizes in batch.splits]
+    axes = [
+        axis for axis, size in enumerate(parts[0].shape) if size in firsts and sizes_along(parts, axis) in batch.splits
+    ]
     return sorted(axes, key=lambda axis: axis != batch.dim % parts[0].ndim)
 
 

@@ -13,7 +13,6 @@ from dp_patch._replicas.bind_weights import refreeze
 from dp_patch._replicas.replica import Changes
 from dp_patch._replicas.replica_set import ReplicaSet
 from dp_patch._replicas.running import RunningReplica, run_deferred
-from dp_patch._replicas.tables import TableWatch
 from dp_patch._replicas.write_back import buffers, handles, lost_writes
 from dp_patch._replicas.write_back.attributes import AttributeWrites
 from dp_patch._replicas.write_back.structure import StructureWrites
@@ -30,7 +29,7 @@ def record_baseline(replica_set: ReplicaSet) -> None:
 def record_tensors(replica_set: ReplicaSet) -> None:
     """The part of the baseline that a hand-written loop renews before each forward."""
     first = replica_set.replicas[0]
-    replica_set.tensor_attributes = TableWatch(list(map(vars, chain(first.parameters, first.buffers))))
+    replica_set.tensor_attributes.start(list(map(vars, chain(first.parameters, first.buffers))))
     for replica in replica_set.replicas:
         replica.source_tensors = None
     buffers.record(replica_set)
