@@ -23,7 +23,7 @@ bytes_at = ctypes.string_at  # `tolist` would take a hundred times as long over 
 @functools.cache
 def check() -> None:
     """Raise unless this interpreter works as we rely on."""
-    if missing := failed([_counts_references, _keeps_a_dict_subclass, _shows_callers, _rebinds_locals]):
+    if missing := failed([_counts_references, _keeps_a_dict_subclass, _shows_callers]):
         raise RuntimeError(
             f"dp_patch relies on {', '.join(missing)}, which Python {sys.version.split()[0]} lacks. "
             "Nothing was patched. Upgrade dp_patch, or use a Python version that its README lists."
@@ -62,12 +62,6 @@ def _shows_callers(marker: object = ...) -> bool:
     return first_argument(next(callers())) is marker
 
 
-def _rebinds_locals(marker: object = ...) -> bool:
-    """a way to set the variables of a running function"""
-    rebind_locals(next(callers()), marker, None)
-    return marker is None
-
-
 def callers() -> Iterator[FrameType]:
     """The frames of this thread, from that of the function that calls this."""
     return _frames_from(sys._getframe(1))
@@ -82,15 +76,6 @@ def _frames_from(frame: FrameType | None) -> Iterator[FrameType]:
 def first_argument(frame: FrameType) -> Any:
     """For a method, its ``self``."""
     return frame.f_locals.get(frame.f_code.co_varnames[0]) if frame.f_code.co_argcount else None
-
-
-def rebind_locals(frame: FrameType, old: object, new: object) -> None:
-    """Give a running function another value for each of its variables that holds this one, as a debugger would."""
-    variables = frame.f_locals
-    for name in [name for name, value in variables.items() if value is old]:
-        variables[name] = new
-    if sys.version_info < (3, 13):  # until then, `f_locals` is a copy
-        ctypes.pythonapi.PyFrame_LocalsToFast(ctypes.py_object(frame), ctypes.c_int(0))
 
 
 def functions_of(module: ModuleType) -> list[FunctionType]:

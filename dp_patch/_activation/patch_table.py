@@ -5,7 +5,7 @@ import functools
 import inspect
 import sys
 from collections.abc import Callable, Mapping, Sized
-from types import ModuleType
+from types import FunctionType, ModuleType
 from typing import Any, NamedTuple
 
 import wrapt
@@ -62,6 +62,19 @@ def _divert(patches: Patches, name: str, replacement: Any) -> None:
     function = inspect.unwrap(getattr(*_torch.locate(name)))
     original = patches.divert_function(function, replacement)
     patches.set(function, "__wrapped__", original)  # where `inspect` finds the signature and the source
+
+
+def _set_code(patches: Patches, name: str, stand_in: Any) -> None:
+    """For a function that the compiler may have seen, and whose parameters it remembers. The stand-in has the same."""
+    function = inspect.unwrap(getattr(*_torch.locate(name)))
+    if list(inspect.signature(function).parameters) != list(inspect.signature(stand_in).parameters):
+        raise RuntimeError(f"dp_patch does not know the parameters that {name} has in this torch. Upgrade dp_patch.")
+    original = FunctionType(function.__code__, function.__globals__, function.__name__, function.__defaults__)
+    stand_in.original = functools.update_wrapper(original, function)
+    del vars(original)["__wrapped__"]
+    patches.set(function, "__wrapped__", original)
+    patches.on_undo(functools.partial(setattr, function, "__code__", function.__code__))
+    function.__code__ = stand_in.__code__
 
 
 def _add_to_wrapper(patches: Patches, name: str, method: Any) -> None:
@@ -204,10 +217,10 @@ TABLE = (
     Patch(When.FIRST_CALL, _torch.MAKE_SUBCLASS, native.make_subclass, _wrap_make_subclass),
     Patch(When.FIRST_CALL, "torch.utils:swap_tensors", entries.swap_tensors),
     Patch(When.FIRST_CALL, _torch.BACKWARD_ENTRY, native.check_backward),
+    # TorchScript compiles a layer's forward from its source and its globals, so the function itself has to stay.
+    Patch(When.FIRST_CALL, "torch.nn:TransformerEncoder.forward", encoders.diverted, _set_code),
     Patch(When.FIRST_EXACT_CALL, _torch.BACKWARD_ENTRY, _run_backward),
     Patch(When.FIRST_EXACT_CALL, _torch.OPERATOR_COMPILATION, entries.compile_operator, _divert),
-    # TorchScript compiles a layer's forward from its source and its globals, and fails on ours.
-    Patch(When.INSIDE_EXACT_CALL, "torch.nn:TransformerEncoder.forward", encoders.forward),
     Patch(When.INSIDE_EXACT_CALL, "torch.nn:RNNBase.flatten_parameters", recurrent.flatten_parameters),
     Patch(When.VERIFY, f"{_WRAPPER}.__call__", first_calls.call_wrapper, _add_to_wrapper),
 )

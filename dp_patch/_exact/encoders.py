@@ -16,6 +16,13 @@ from dp_patch._exact.scope import current_mode, paused
 from dp_patch._sharded.tensor import whole_of
 
 
+def diverted(self: Any, src: Any, mask: Any = None, src_key_padding_mask: Any = None, is_causal: Any = None) -> Any:
+    """The code of ``nn.TransformerEncoder.forward`` while it is patched. It runs with torch's globals."""
+    from dp_patch._exact.encoders import diverted, forward
+
+    return forward(diverted.original, self, src, mask, src_key_padding_mask, is_causal)  # type: ignore[attr-defined]
+
+
 def forward(
     wrapped: Callable[..., Tensor],
     encoder: nn.TransformerEncoder,

@@ -5,15 +5,14 @@ See Note [The life of a spread tensor] in ``parts`` for what is behind them.
 
 import copy
 import functools
-import inspect
 import weakref
 from collections.abc import Iterable, Sequence
 from typing import Any, TypeGuard
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from dp_patch import _python, _sharded, _torch  # its neighbours import this module, so they are looked up late
+from dp_patch import _sharded, _torch  # its neighbours import this module, so they are looked up late
 from dp_patch._sharded import geometry
 from dp_patch._sharded.partition import Partition
 from dp_patch._sharded.parts import Parts
@@ -30,7 +29,6 @@ live: "dict[int, weakref.ref[StandIn]]" = {}
 # All that may hold a part of one.
 devices_in_use: set[torch.device] = set()
 
-_ENCODER_CODE = getattr(inspect.unwrap(nn.TransformerEncoder.forward), "__code__", None)
 _NOWHERE: Any = None  # the partition of a tensor that was never spread
 
 
@@ -96,16 +94,7 @@ class StandIn(Tensor, metaclass=PassesForShownClass):
         parts = self._parts
         return parts.layout.partition.device_0 if parts.whole is None else parts.whole.device
 
-    @property
-    def is_nested(self) -> bool:  # type: ignore[override]
-        """Never. ``nn.TransformerEncoder`` asks this just before it decides to put zeros in the padded places.
-
-        It does so only for plain tensors, so it is handed the whole one. Under a mode it would not in any case.
-        """
-        caller = next(_python.callers()).f_back
-        if caller and caller.f_code is _ENCODER_CODE and not _torch.function_modes():
-            _python.rebind_locals(caller, self, whole_of(self))
-        return False
+    is_nested = False
 
     def size(self, dim: Any = None) -> Any:  # type: ignore[override]
         shape = self.shape

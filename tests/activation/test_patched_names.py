@@ -101,7 +101,7 @@ def test_torch_changes_only_as_the_table_says(devices):
         with dp_patch.enabled(mode="exact"):
             nn.DataParallel(model, devices)(x)
         assert changed_since(before) <= allowed | {"_engine_run_backward"}
-        key = nn.TransformerEncoder, "forward"
+        key = nn.RNNBase, "flatten_parameters"
         assert inside[-1][key] is not before[key] is bindings()[key]
     assert changed_since(before) == set()
 
