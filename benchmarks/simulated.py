@@ -15,8 +15,8 @@ from torch import Tensor, nn
 import dp_patch
 from benchmarks.models import Bert, resnet
 from benchmarks.results import Results, Row, show_progress
+from benchmarks.unchecked import unchecked_devices
 from dp_patch.testing import simulated_devices
-from dp_patch.testing._unchecked import unchecked_devices
 
 DEVICES, WIDTH = 4, 256
 

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import dp_patch
-from dp_patch.testing._unchecked import unchecked_devices
+from benchmarks.unchecked import unchecked_devices
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
 

@@ -166,7 +166,7 @@ class Judge:
             scope.dispatch = self._dispatch
             return self._model.source(*args, **kwargs)
         finally:
-            scope.dispatch = dispatch.run
+            scope.dispatch = dispatch.run_operator
             self._sizes.is_program_running = False
             if scope.has_run_unseen_code or scope.obstacles:
                 self._doubt("it runs code that cannot be followed, such as an autograd.Function or compiled code")
@@ -178,7 +178,7 @@ class Judge:
                 result = self._origin_of(args[0])
                 result.was_measured = True
                 self.reads_arguments |= result in self.trace.arguments
-            run = dispatch.run if function in trace.NO_STEPS else self._run_step
+            run = dispatch.run_operator if function in trace.NO_STEPS else self._run_step
             return run(function, types, args, kwargs, scope)
         finally:
             self._sizes.is_program_running = True
@@ -197,7 +197,7 @@ class Judge:
         generator = _torch.generator_of(self._device_0)
         state_before = _torch.state_bytes(generator)
         try:
-            returned = dispatch.run(function, types, args, kwargs, scope)
+            returned = dispatch.run_operator(function, types, args, kwargs, scope)
         except Exception:
             self._doubt("an operator has raised an error")
             raise

@@ -71,7 +71,7 @@ class Copies:
         if known is None or known.stamp != stamp or len(known.made) > _MOST_VIEWS:
             watcher = weakref.ref(owner, functools.partial(self._known.pop, id(owner)))
             known = self._known[id(owner)] = _Known(stamp, {}, watcher)
-        destination = partition.devices[: partition.reach] if axis is None else (axis, partition)
+        destination = partition.devices[: partition.device_count] if axis is None else (axis, partition)
         view = None if owner is tensor else _view_of(tensor)
         way = destination, view, with_graph, torch.is_inference_mode_enabled()
         if way not in known.made:

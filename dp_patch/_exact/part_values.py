@@ -154,7 +154,7 @@ class PartValues:
         if 0 in sizes or tuple(part.device for part in rows) != partition.places:
             return torch.cat([part.to("cpu" if rows[0].is_cpu else partition.device_0) for part in rows], self._axis)
         if sizes != partition.sizes:
-            partition = partition.dealer.partition(partition.ranks, sizes)
+            partition = partition.partitioner.partition(partition.ranks, sizes)
         result = from_parts(rows, self._axis, partition)
         for whole in self._wholes.values():
             if (parts := parts_of(uncovered(whole))) and rows[0].is_set_to(parts.tensors[0]):

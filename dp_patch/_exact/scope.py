@@ -21,7 +21,7 @@ from dp_patch._patching import Span, Trigger
 from dp_patch._record import Record
 from dp_patch._sharded import dispatch, movement
 from dp_patch._sharded.filling import NewTensors
-from dp_patch._sharded.partition import Partition, dealer_for
+from dp_patch._sharded.partition import Partition, partitioner_for
 from dp_patch._sharded.scope import OUTSIDE, Made, Scope
 from dp_patch._sharded.splitting import Splitter, splitter_for
 from dp_patch._sharded.tensor import devices_in_use
@@ -51,9 +51,9 @@ class CallScope(Scope):
 
     def __init__(self, model: Model, record: Record, arguments: tuple[Any, Any], placement: Placement) -> None:
         devices = placement.devices
-        self.splitter = splitter_for(dealer_for(devices, placement.shares()), placement.dim, *arguments)
+        self.splitter = splitter_for(partitioner_for(devices, placement.shares()), placement.dim, *arguments)
         self.moves_host_tensors = may_hold_host_tensors(arguments)
-        self.dispatch: Callable[..., Any] = dispatch.run
+        self.dispatch: Callable[..., Any] = dispatch.run_operator
 
         # What it knows of plain tensors: the weights, what comes from those, all others, and buffers to be filled.
         self._writes = Writes()
@@ -114,11 +114,11 @@ class CallScope(Scope):
     def copies(self, tensor: Tensor, partition: Partition, is_cast: bool = False) -> Sequence[Tensor]:
         weights = self.weights
         if id(tensor) in weights.by_id and partition.devices == weights.devices:
-            return weights.copies(tensor, partition.reach, is_cast)
+            return weights.copies(tensor, partition.device_count, is_cast)
         return self._copies.get(tensor, None, partition, lambda: self._repeat_or_send(tensor, partition))
 
     def _repeat_or_send(self, tensor: Tensor, partition: Partition) -> Sequence[Tensor]:
-        devices = partition.devices[: partition.reach]
+        devices = partition.devices[: partition.device_count]
         repeated = self._derived.repeat(tensor, devices, lambda operand: self.copies(operand, partition))
         return repeated or copy_to(tensor, devices)
 

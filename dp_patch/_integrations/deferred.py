@@ -33,7 +33,7 @@ def frozen(value: Any) -> Any:
 
 
 @dataclass(eq=False)
-class Call:
+class DeferredCall:
     """One call on one replica.
 
     Attributes:
@@ -70,9 +70,9 @@ class Replay:
         self.batch = batch
         self.consulted: set[int] = set()
         self.afterwards: list[Callable[[], None]] = []
-        self._whole: dict[int, tuple[Call, Tensor, Tensor]] = {}
+        self._whole: dict[int, tuple[DeferredCall, Tensor, Tensor]] = {}
 
-    def offer(self, call: Call, result: Any) -> None:
+    def offer(self, call: DeferredCall, result: Any) -> None:
         """Note the whole batch's ``result`` for a call that returned its shard's."""
         results = tensors_among(result)
         if len(results) == len(call.tensors):
@@ -90,21 +90,21 @@ class Replay:
         return whole
 
 
-Action = tuple[list[Call], Callable[[], object]]  # with the calls that it stands for
-Planner = Callable[[list[list[Call]], Replay], Iterable[Action]]  # gets each replica's calls
+Action = tuple[list[DeferredCall], Callable[[], object]]  # with the calls that it stands for
+Planner = Callable[[list[list[DeferredCall]], Replay], Iterable[Action]]  # gets each replica's calls
 
 
-def defer(replica: RunningReplica, call: Call) -> None:
+def defer(replica: RunningReplica, call: DeferredCall) -> None:
     call.rank, call.position = replica.rank, len(deferred_by(replica))
     replica.defer(_replay, call)
 
 
-def deferred_by(replica: RunningReplica) -> list[Call]:
+def deferred_by(replica: RunningReplica) -> list[DeferredCall]:
     return replica.deferred.get(_replay, [])
 
 
-def _replay(calls: list[list[Call]], batch: Batch) -> None:
-    groups: dict[tuple[Planner, int, str], list[list[Call]]] = {}
+def _replay(calls: list[list[DeferredCall]], batch: Batch) -> None:
+    groups: dict[tuple[Planner, int, str], list[list[DeferredCall]]] = {}
     for own in calls:
         for call in own:
             groups.setdefault((call.planner, id(call.target), call.topic), [[] for _ in calls])[call.rank].append(call)

@@ -22,7 +22,7 @@ from dp_patch._sharded.operands import Operand, can_keep, describe, find, key_of
 from dp_patch._sharded.operation import Operation, Rule
 from dp_patch._sharded.partition import Partition
 from dp_patch._sharded.parts import IN_GRAPH, Parts, note_edits
-from dp_patch._sharded.plans import Call, NoRule, OnParts, Plan, Sharing
+from dp_patch._sharded.plans import NoRule, OnParts, OperatorCall, Plan, Sharing
 from dp_patch._sharded.scope import OUTSIDE, Scope
 from dp_patch._sharded.table import HANDLERS, RULES, with_whole_samples
 from dp_patch._sharded.tensor import Cover, Sharded, has_stand_in, is_stand_in, parts_of, whole_of
@@ -81,7 +81,7 @@ _decisions: dict[tuple[Any, ...], _Decision] = {}
 gathers_operands = contextvars.ContextVar("gathers_operands", default=False)
 
 
-def run(function: Any, types: Any, args: Sequence[Any], kwargs: dict[str, Any], scope: Scope = OUTSIDE) -> Any:
+def run_operator(function: Any, types: Any, args: Sequence[Any], kwargs: dict[str, Any], scope: Scope = OUTSIDE) -> Any:
     """Run one operator. Each of a forward's comes here, so the usual ways through take as few frames as they can."""
     rule = RULES.get(function)
     is_ordinary = _ORDINARY.issuperset(types)
@@ -89,7 +89,7 @@ def run(function: Any, types: Any, args: Sequence[Any], kwargs: dict[str, Any], 
         return function(*args, **kwargs)
 
     # First the calls that no rule can serve.
-    call = Call(function, args, kwargs, scope)
+    call = OperatorCall(function, args, kwargs, scope)
     if _torch.APPLY_IS_NATIVE and _torch.is_in_unseen_function():
         native.guard_gradients(call.operands(), native.UNSEEN_FUNCTION)
         return run_unknown(call)
@@ -125,7 +125,7 @@ def run(function: Any, types: Any, args: Sequence[Any], kwargs: dict[str, Any], 
             _gather_if_on_more_or_fewer(parts, splitter.devices, call)
         if parts.whole is not None:
             plain_args, plain_kwargs = replace(call.arguments, Sharded, _plain_if_whole)
-            return _as_given(run(function, types, plain_args, plain_kwargs, scope), tensors)
+            return _as_given(run_operator(function, types, plain_args, plain_kwargs, scope), tensors)
 
     # The rule is asked only about a description that is new.
     newest = _newest_of(spread, tensors) if len(spread) > 1 else None
@@ -149,7 +149,7 @@ def run(function: Any, types: Any, args: Sequence[Any], kwargs: dict[str, Any], 
         scope.log.add_obstacle("transform", *_TRANSFORM)
         return run_unknown(call)
     elif decision.filling and scope.spread_if_new(tensors[0], *decision.filling):
-        return run(function, (Cover,), args, kwargs, scope)  # which is the first operand's class now
+        return run_operator(function, (Cover,), args, kwargs, scope)  # which is the first operand's class now
     else:
         result = _carry_out(decision, call, spread)
     if decision.is_repeatable:
@@ -161,7 +161,7 @@ def run(function: Any, types: Any, args: Sequence[Any], kwargs: dict[str, Any], 
     return result
 
 
-def _gather_if_on_more_or_fewer(parts: Parts, devices: Sequence[torch.device], call: Call) -> None:
+def _gather_if_on_more_or_fewer(parts: Parts, devices: Sequence[torch.device], call: OperatorCall) -> None:
     """Let an operand be split anew if it comes from a call for which another number of these devices has paid.
 
     It would else keep the work on its own devices, and have the weights copied there at each call.
@@ -179,7 +179,7 @@ def _newest_of(spread: Sequence[Parts], tensors: Sequence[Any]) -> int | None:
     return None
 
 
-def _decide(call: Call, rule: Rule, newest: int | None) -> _Decision:
+def _decide(call: OperatorCall, rule: Rule, newest: int | None) -> _Decision:
     """Ask the rule, which sees only what is in the key."""
     arguments, operands = describe(call.arguments, call.scope.from_weights)
     operation = Operation(call.function, rule, arguments, operands, call.scope.splitter, newest)
@@ -244,7 +244,7 @@ def _slots_in(described: Any) -> list[int]:
     return [operand.slot for operand in find(described, Operand)]
 
 
-def _prepare_and_run(preparations: Sequence[Plan], plan: Plan, call: Call) -> Any:
+def _prepare_and_run(preparations: Sequence[Plan], plan: Plan, call: OperatorCall) -> Any:
     for prepare in preparations:
         call.tensors.append(prepare(call))
     return plan(call)
@@ -258,7 +258,7 @@ def _fault_of_rule(error: Exception) -> _Fault:
     return f"{type(error).__name__}: {first_line:.300}", traceback.format_exc()
 
 
-def _carry_out(decision: _Decision, call: Call, spread: Sequence[Parts]) -> Any:
+def _carry_out(decision: _Decision, call: OperatorCall, spread: Sequence[Parts]) -> Any:
     """Run the plan, or else gather. Then bring the books up to date."""
     # Other plans take each use of these for one that a gradient comes back through. The result shows whether it is.
     outside_graph = None if decision.knows_graph else [parts for parts in spread if parts.state < IN_GRAPH]
@@ -304,7 +304,7 @@ def _carry_out(decision: _Decision, call: Call, spread: Sequence[Parts]) -> Any:
     return result
 
 
-def _run_gathered(call: Call, kept: Sequence[int]) -> Any:
+def _run_gathered(call: OperatorCall, kept: Sequence[int]) -> Any:
     """Run on device 0. The operands that are ``kept``, being edited or viewed, become whole. The others are copied."""
     for slot in kept:
         call.make_whole(call.tensors[slot])
@@ -343,7 +343,7 @@ def _needs_gradient(result: Any) -> bool:
     return getattr(result, "requires_grad", False)
 
 
-def run_unknown(call: Call) -> Any:
+def run_unknown(call: OperatorCall) -> Any:
     """Run an operator of which we know nothing. It may edit or keep what it gets, so that becomes whole for good."""
     native.check_edit_of_shape(call.function, call.args)
     args, kwargs = call.arguments

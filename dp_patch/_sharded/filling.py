@@ -80,7 +80,7 @@ class NewTensors:
             replacements = [(base, _spread_copy(base, axes.index(rows), partition))]
             if view:
                 args = replacements[0][1], *view.args[1:]
-                replacements.append((tensor, _sharded.dispatch.run(view.function, (), args, view.kwargs)))
+                replacements.append((tensor, _sharded.dispatch.run_operator(view.function, (), args, view.kwargs)))
         if not all(parts_of(new) for _, new in replacements):
             return False
         self.forget([tensor])

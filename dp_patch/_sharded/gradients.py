@@ -20,7 +20,7 @@ from dp_patch._sharded.dispatch import make_whole, run_unknown
 from dp_patch._sharded.operands import map_operands
 from dp_patch._sharded.partition import Partition
 from dp_patch._sharded.parts import IN_GRAPH, USED, Parts
-from dp_patch._sharded.plans import Call
+from dp_patch._sharded.plans import OperatorCall
 from dp_patch._sharded.scope import Scope
 from dp_patch._sharded.table import HANDLERS
 from dp_patch._sharded.tensor import Sharded, example_of, from_parts, has_stand_in, is_stand_in, parts_of, whole_of
@@ -156,7 +156,7 @@ def _set_data(scope: Scope, tensor: Tensor, values: Tensor) -> None:
 
     A graph that has saved the tensor sees the new values, so one that has saved its parts must too.
     """
-    run_unknown(Call(_property("data").__set__, (tensor, values), {}, scope))
+    run_unknown(OperatorCall(_property("data").__set__, (tensor, values), {}, scope))
     parts = tensor._parts if type(tensor) is Sharded else None
     if parts and parts.state >= USED and parts.tensors and values.shape == parts.shape:
         rows = movement.cut(whole_of(tensor).detach(), parts.axis, parts.partition)

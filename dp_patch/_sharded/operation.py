@@ -12,13 +12,13 @@ from dp_patch._sharded.partition import Partition
 from dp_patch._sharded.plans import (
     SUMMED,
     Assemble,
-    Call,
     Computed,
     Copies,
     Draw,
     Finish,
     NoRule,
     OnParts,
+    OperatorCall,
     OwnParts,
     PerPart,
     Plan,
@@ -216,7 +216,7 @@ class Operation:
         if (splitter := self.splitter) is not None and partition.devices == splitter.devices:
             is_batch = splitter.batch_in(partition.total) or not splitter.lengths
             return splitter.partition_for(partition.total) if is_batch else partition.levelled()
-        return partition.dealer.deal(partition.total)
+        return partition.partitioner.divide(partition.total)
 
     def distribute(self, operand: Operand, axes: Axes, sharing: Sharing, *, broadcasts: bool = False) -> PerPart:
         if sharing.axis in axes:
@@ -259,7 +259,7 @@ class Operation:
         """:meth:`on_parts`, for an operator that returns the parts of its result, or edits those of its target."""
         target = self.target
 
-        def edited(results: list[Any], call: Call) -> Any:
+        def edited(results: list[Any], call: OperatorCall) -> Any:
             return None if results[0] is None else call[target]
 
         assemble = Assemble(*sharing)

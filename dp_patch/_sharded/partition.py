@@ -17,24 +17,24 @@ MOST_PARTS_PER_DEVICE = 4
 _TOLERATED_LOAD = 1.15
 
 
-class Dealer:
-    """The devices of a call, and the share of the rows that each is to get. Get one from :func:`dealer_for`."""
+class Partitioner:
+    """The devices of a call, and the share of the rows that each is to get. Get one from :func:`partitioner_for`."""
 
     def __init__(self, devices: Devices, shares: tuple[float, ...]) -> None:
         self.devices = devices
         weights = list(map(Fraction, shares or (1,) * len(devices)))
         self.shares = [weight / sum(weights) for weight in weights]
 
-    def deal(self, total: int, group: int = 1) -> "Partition":
-        """Rows dealt out as near to the shares as they can be, in groups that stay together."""
-        return _dealt(self, total, group)
+    def divide(self, total: int, group: int = 1) -> "Partition":
+        """Rows divided as near to the shares as they can be, in groups that stay together."""
+        return _divided(self, total, group)
 
     def partition(self, ranks: tuple[int, ...], sizes: tuple[int, ...], group: int = 1) -> "Partition":
         return _interned(self, ranks, sizes, group)
 
 
 class Partition:
-    """Consecutive runs of rows, each on one device. Get one from a :class:`Dealer`, so that equal ones are one.
+    """Consecutive runs of rows, each on one device. Get one from a :class:`Partitioner`, so that equal ones are one.
 
     Attributes:
         devices: all that the call may use. The first is device 0, where the tensor is said to be.
@@ -42,19 +42,19 @@ class Partition:
         group: how many rows make up one sample, where that is known. They are kept on one device.
         places: for each part, its device.
         longest: the index of a part with the most rows.
-        reach: how many of the first devices it takes to cover all parts.
-        is_balanced: no device has much more than it might get if the rows were dealt out anew.
+        device_count: how many of the first devices it takes to cover all parts.
+        is_balanced: no device has much more than it might get if the rows were divided anew.
         is_even: none has much more than its share, which a few samples on many devices cannot give.
     """
 
-    def __init__(self, dealer: Dealer, ranks: tuple[int, ...], sizes: tuple[int, ...], group: int) -> None:
-        self.dealer = dealer
-        self.devices = dealer.devices
+    def __init__(self, partitioner: Partitioner, ranks: tuple[int, ...], sizes: tuple[int, ...], group: int) -> None:
+        self.partitioner = partitioner
+        self.devices = partitioner.devices
         self.device_0 = self.devices[0]
         self.ranks = ranks
         self.sizes = sizes
         self.group = group
-        self.reach = max(ranks) + 1
+        self.device_count = max(ranks) + 1
         self.longest = sizes.index(max(sizes))
         self.places = tuple(self.devices[rank] for rank in ranks)
         self._is_in_order = ranks == tuple(range(len(ranks)))
@@ -62,7 +62,7 @@ class Partition:
         self._loads = [0] * len(self.devices)  # the rows of each device
         for rank, size in zip(ranks, sizes, strict=True):
             self._loads[rank] += size
-        due = list(zip(self._loads, (self.total * share for share in dealer.shares), strict=True))
+        due = list(zip(self._loads, (self.total * share for share in partitioner.shares), strict=True))
         self.is_balanced = all(load <= _TOLERATED_LOAD * math.ceil(rows / group) * group for load, rows in due)
         self.is_even = all(load <= _TOLERATED_LOAD * rows for load, rows in due)
 
@@ -71,17 +71,17 @@ class Partition:
         return self.group == self.total
 
     def levelled(self) -> "Partition":
-        """The rows dealt out anew. Spare ones go where there were most, or many small sets would load device 0."""
-        counts = [math.floor(self.total * share) for share in self.dealer.shares]
+        """The rows divided anew. Spare ones go where there were most, or many small sets would load device 0."""
+        counts = [math.floor(self.total * share) for share in self.partitioner.shares]
         by_surplus = sorted(range(len(counts)), key=lambda rank: counts[rank] - self._loads[rank])
         for rank in by_surplus[: self.total - sum(counts)]:
             counts[rank] += 1
         ranks = tuple(rank for rank, count in enumerate(counts) if count)
-        return self.dealer.partition(ranks, tuple(filter(None, counts)))
+        return self.partitioner.partition(ranks, tuple(filter(None, counts)))
 
     def by_part(self, by_rank: Sequence[Item]) -> Sequence[Item]:
         """For each part, the item of its device."""
-        return by_rank[: self.reach] if self._is_in_order else [by_rank[rank] for rank in self.ranks]
+        return by_rank[: self.device_count] if self._is_in_order else [by_rank[rank] for rank in self.ranks]
 
     def resized(self, total: int) -> "Partition | None":
         """The same cuts through an axis of another length, if they all fall between its rows."""
@@ -91,7 +91,7 @@ class Partition:
             return None
         sizes = tuple(size * total // self.total for size in self.sizes)
         group, spare = divmod(self.group * total, self.total)
-        return self.dealer.partition(self.ranks, sizes, 1 if spare else group)
+        return self.partitioner.partition(self.ranks, sizes, 1 if spare else group)
 
     def overlaps(self, start: int, length: int) -> Iterator[tuple[int, int, int]]:
         """Each part that has some of these rows: its index, where they start in it, and how many it has."""
@@ -103,23 +103,23 @@ class Partition:
 
 
 _interned = functools.lru_cache(maxsize=4096)(Partition)
-_dealers = functools.cache(Dealer)
+_partitioners = functools.cache(Partitioner)
 
 
-def dealer_for(devices: Devices, shares: tuple[float, ...] = ()) -> Dealer:
+def partitioner_for(devices: Devices, shares: tuple[float, ...] = ()) -> Partitioner:
     """Without shares, all devices get the same."""
-    return _dealers(devices, shares)
+    return _partitioners(devices, shares)
 
 
 @functools.lru_cache(maxsize=4096)
-def _dealt(dealer: Dealer, total: int, group: int) -> Partition:
+def _divided(partitioner: Partitioner, total: int, group: int) -> Partition:
     """No device in use goes empty. Device 0 must not, since the random draws of all come from its generator."""
     groups = total // group
-    shares = dealer.shares[:groups]
+    shares = partitioner.shares[:groups]
     due = [groups * share / sum(shares) for share in shares]
     counts = [max(1, math.floor(amount)) for amount in due]
     while (spare := groups - sum(counts)) != 0:
         step = 1 if spare > 0 else -1
         ranks = [rank for rank, count in enumerate(counts) if count + step > 0]
         counts[max(ranks, key=lambda rank: (due[rank] - counts[rank]) * step)] += step
-    return dealer.partition(tuple(range(len(counts))), tuple(count * group for count in counts), group)
+    return partitioner.partition(tuple(range(len(counts))), tuple(count * group for count in counts), group)

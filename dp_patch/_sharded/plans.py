@@ -35,7 +35,7 @@ class Sharing(NamedTuple):
     partition: Partition
 
 
-class Call:
+class OperatorCall:
     """One call of an operator. A plan gets its tensors by ``call[operand]``.
 
     Attributes:
@@ -68,7 +68,7 @@ class Call:
 
     def dispatch(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """Run another operator in the same scope, for plans that build on others."""
-        return _sharded.dispatch.run(function, (), args, kwargs, self.scope)
+        return _sharded.dispatch.run_operator(function, (), args, kwargs, self.scope)
 
     @transfer
     def rows(self, tensor: Tensor, axis: int, partition: Partition) -> Sequence[Tensor]:
@@ -109,8 +109,8 @@ class Call:
 
 
 # It holds no tensor, and runs for every call whose arguments have the same description.
-Plan = Callable[[Call], Any]
-Finish = Callable[[list[Any], Call], Any]  # makes the result from those of the parts
+Plan = Callable[[OperatorCall], Any]
+Finish = Callable[[list[Any], OperatorCall], Any]  # makes the result from those of the parts
 # Computes the parts' pending results for an operator that draws random numbers, as `randomness.draw` does.
 Draw = Callable[[Partition, Iterator[Any]], list[Any]]
 Marked = TypeVar("Marked", Plan, Finish)
@@ -128,7 +128,7 @@ def row_axes_of(plan: Plan | Finish) -> RowAxes:
     return getattr(plan, "row_axes", None)
 
 
-def first_operand(call: Call) -> Any:
+def first_operand(call: OperatorCall) -> Any:
     """The plan of an operator that has nothing to do."""
     return call.tensors[0]
 
@@ -136,7 +136,7 @@ def first_operand(call: Call) -> Any:
 class PerPart:
     """An argument that has a value of its own for each part."""
 
-    def values(self, call: Call) -> Sequence[Any]:
+    def values(self, call: OperatorCall) -> Sequence[Any]:
         raise NotImplementedError
 
     @property
@@ -151,7 +151,7 @@ class Listed(PerPart):
 
     items: Sequence[Any]
 
-    def values(self, call: Call) -> Sequence[Any]:
+    def values(self, call: OperatorCall) -> Sequence[Any]:
         return self.items
 
     @property
@@ -163,10 +163,10 @@ class Listed(PerPart):
 class Computed(PerPart):
     """Values that each call has to work out, or to send."""
 
-    compute: Callable[[Call], Sequence[Any]]
+    compute: Callable[[OperatorCall], Sequence[Any]]
     is_local: bool = False
 
-    def values(self, call: Call) -> Sequence[Any]:
+    def values(self, call: OperatorCall) -> Sequence[Any]:
         return self.compute(call)
 
 
@@ -177,7 +177,7 @@ class OwnParts(PerPart):
     slot: int
     is_local = True
 
-    def values(self, call: Call) -> Sequence[Any]:
+    def values(self, call: OperatorCall) -> Sequence[Any]:
         return call.tensors[self.slot]._parts.use()  # type: ignore[no-any-return]
 
 
@@ -191,7 +191,7 @@ class Copies(PerPart):
     is_local = True
 
     @transfer
-    def values(self, call: Call) -> Sequence[Any]:
+    def values(self, call: OperatorCall) -> Sequence[Any]:
         return self.partition.by_part(call.scope.copies(call.tensors[self.slot], self.partition, self.is_cast))
 
 
@@ -205,7 +205,7 @@ def _column(argument: Any, count: int) -> PerPart:
         return Listed((argument,) * count)
     columns = [_column(item, count) for item in argument]
 
-    def zipped(call: Call) -> list[Any]:
+    def zipped(call: OperatorCall) -> list[Any]:
         """For a list or tuple whose items differ from part to part."""
         return list(map(type(argument), zip(*[column.values(call) for column in columns], strict=True)))
 
@@ -240,7 +240,7 @@ class OnParts:
         # A column has each part's value of one argument. This runs for every operator, so they are sorted out here.
         self._columns: list[Sequence[Any]] = [()] * len(columns)
         self._own: list[tuple[int, int]] = []  # the places of spread operands, with their slots
-        self._fetched: list[tuple[int, Callable[[Call], Sequence[Any]]]] = []
+        self._fetched: list[tuple[int, Callable[[OperatorCall], Sequence[Any]]]] = []
         for place, column in enumerate(columns):
             if type(column) is Listed:
                 self._columns[place] = column.items
@@ -255,7 +255,7 @@ class OnParts:
         self._draw = draw
         self._target = target
 
-    def __call__(self, call: Call) -> Any:
+    def __call__(self, call: OperatorCall) -> Any:
         columns = self._columns.copy()
         tensors = call.tensors
         for place, slot in self._own:
@@ -295,7 +295,7 @@ def _without_keywords(function: Any, args: Sequence[Any], kwargs: Mapping[str, A
     return with_keywords, (*args, *varying.values())
 
 
-def _begin_edit(call: Call, edited: Parts, columns: Sequence[Sequence[Any]]) -> None:
+def _begin_edit(call: OperatorCall, edited: Parts, columns: Sequence[Sequence[Any]]) -> None:
     # The rows that it leaves out would keep their old history, where on one device the whole base gets a new one.
     is_recorded = edited.is_some_rows and torch.is_grad_enabled()
     if is_recorded and any(getattr(column[0], "requires_grad", False) for column in columns):
@@ -321,7 +321,7 @@ class Assemble:
     def row_axes(self) -> RowAxes:
         return None if self._axis == SUMMED else (self._axis,)
 
-    def __call__(self, results: Sequence[Any], call: Call) -> Any:
+    def __call__(self, results: Sequence[Any], call: OperatorCall) -> Any:
         first = results[0]
         axis = self._axis
         partition = self._partition

@@ -9,7 +9,7 @@ from torch import Tensor
 from dp_patch._sharded import geometry
 from dp_patch._sharded.operands import Operand, is_dense, replace
 from dp_patch._sharded.operation import Operation
-from dp_patch._sharded.partition import Dealer
+from dp_patch._sharded.partition import Partitioner
 from dp_patch._sharded.plans import RowAxes, first_operand, row_axes_of
 from dp_patch._sharded.table import RULES
 
@@ -19,7 +19,7 @@ class Rows:
 
     def __init__(self, count: int, device_0: torch.device) -> None:
         sizes = (1, count - 1)
-        self._partition = Dealer((device_0, device_0), sizes).partition((0, 1), sizes)
+        self._partition = Partitioner((device_0, device_0), sizes).partition((0, 1), sizes)
 
     def axes_after(
         self, function: Any, args: Sequence[Any], kwargs: dict[str, Any], axes: Mapping[int, int]

@@ -68,7 +68,7 @@ class Scope:
         Args:
             is_cast: it is for an operator that autocast runs in its lower precision.
         """
-        return copy_to(tensor, partition.devices[: partition.reach])
+        return copy_to(tensor, partition.devices[: partition.device_count])
 
     def cut(self, tensor: Tensor, axis: int, partition: Partition) -> Sequence[Tensor]:
         return movement.cut(tensor, axis, partition)

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from dp_patch._common.arguments import glance_at
 from dp_patch._sharded.operands import Operand
-from dp_patch._sharded.partition import Dealer, Partition
+from dp_patch._sharded.partition import Partition, Partitioner
 
 Candidate = tuple[Operand, int]  # an operand, and an axis along which the operator could be shared out
 
@@ -23,9 +23,11 @@ class Splitter:
         second_lengths: the batch size instead, if the arguments are time first. Only those that would matter.
     """
 
-    def __init__(self, dealer: Dealer, dim: int, lengths: Sequence[int], second_lengths: Sequence[int]) -> None:
-        self.dealer = dealer
-        self.devices = dealer.devices
+    def __init__(
+        self, partitioner: Partitioner, dim: int, lengths: Sequence[int], second_lengths: Sequence[int]
+    ) -> None:
+        self.partitioner = partitioner
+        self.devices = partitioner.devices
         self.dim = dim
         self.has_lengths = bool(lengths)
         self.lengths = [length for length in lengths if length > 1]
@@ -62,13 +64,13 @@ class Splitter:
         return next((batch for batch in self.lengths if length and length % batch == 0), 0)
 
     def partition_for(self, length: int) -> Partition:
-        """Deal ``length`` rows out.
+        """Divide ``length`` rows.
 
         A sample's rows stay together, so that a later reshape can take them apart again.
         """
         is_batch = length in self.lengths or length in self.second_lengths
         groups = [] if is_batch else [length // batch for batch in self.lengths if length % batch == 0]
-        partitions = [self.dealer.deal(length, group) for group in groups or [1]]
+        partitions = [self.partitioner.divide(length, group) for group in groups or [1]]
         return next((partition for partition in partitions if partition.is_even), partitions[0])
 
     def _merit(self, operand: Operand, axis: int) -> tuple[bool, ...]:
@@ -87,13 +89,13 @@ class Splitter:
 _interned = functools.lru_cache(maxsize=1024)(Splitter)
 
 
-def splitter_for(dealer: Dealer, dim: int, args: Sequence[Any], kwargs: dict[str, Any]) -> Splitter:
+def splitter_for(partitioner: Partitioner, dim: int, args: Sequence[Any], kwargs: dict[str, Any]) -> Splitter:
     """The splitter for a call with these arguments."""
     given = [(value, _having_axis(glance_at(value).tensors, dim)) for value in (*args, *kwargs.values())]
     lengths = tuple(dict.fromkeys(length for value, tensors in given for length in _lengths_of(value, tensors, dim)))
-    is_uneven = dim == 0 and any(length > 1 and not dealer.deal(length).is_even for length in lengths)
+    is_uneven = dim == 0 and any(length > 1 and not partitioner.divide(length).is_even for length in lengths)
     seconds = [tensor.shape[1] for _, tensors in given for tensor in _having_axis(tensors, 1)] if is_uneven else ()
-    return _interned(dealer, dim, lengths, tuple(dict.fromkeys(length for length in seconds if length > 1)))
+    return _interned(partitioner, dim, lengths, tuple(dict.fromkeys(length for length in seconds if length > 1)))
 
 
 def _having_axis(tensors: Sequence[Tensor], axis: int) -> list[Tensor]:

@@ -14,7 +14,7 @@ from torch.overrides import TorchFunctionMode
 from dp_patch import _sharded, _torch
 from dp_patch._common.values import subclass_made_for
 from dp_patch._sharded.operands import map_operands, with_originals
-from dp_patch._sharded.plans import Call
+from dp_patch._sharded.plans import OperatorCall
 from dp_patch._sharded.scope import Scope
 from dp_patch._sharded.table import HANDLERS, RULES
 from dp_patch._sharded.tensor import (
@@ -36,7 +36,7 @@ class _NeedsRealTensors(Exception):
     """A subclass has handed a stand-in to native code."""
 
 
-def run_for_subclasses(call: Call, types: Any) -> Any:
+def run_for_subclasses(call: OperatorCall, types: Any) -> Any:
     """Run an operator whose operands include a :class:`Cover`, or a tensor with its own ``__torch_function__``."""
     scope = call.scope
     classes = [kind for kind in dict.fromkeys(map(_shown_by, types)) if _sees_operators(kind)]
@@ -58,7 +58,7 @@ def run_for_subclasses(call: Call, types: Any) -> Any:
     return _sharded.dispatch.run_unknown(call)
 
 
-def _ask(classes: list[Any], call: Call) -> Any:
+def _ask(classes: list[Any], call: OperatorCall) -> Any:
     """Offer the operator to each class in turn, as torch does."""
     with _InsideSubclass(call.scope) as mode:
         for kind in classes:
@@ -71,7 +71,7 @@ def _ask(classes: list[Any], call: Call) -> Any:
     return result
 
 
-def _note_opaque(classes: list[Any], call: Call) -> None:
+def _note_opaque(classes: list[Any], call: OperatorCall) -> None:
     """These have run an operator out of our sight. A class that has a spread instance does not do so with all."""
     if call.scope.splitter:  # which only an exact call remembers
         spread = [_shown_by(type(tensor)) for tensor in call.operands() if is_stand_in(tensor)]
@@ -87,13 +87,13 @@ class _InsideSubclass(TorchFunctionMode):
         self.may_have_written = False
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        call = Call(func, args, kwargs or {}, self._scope)
+        call = OperatorCall(func, args, kwargs or {}, self._scope)
         rule = RULES.get(func)
         computes = rule is not None and not rule.is_query
         self.has_run |= rule is None or computes
         self.may_have_written |= rule is None or bool(rule.writes)
         if _torch.subclasses_are_asked():
-            return _sharded.dispatch.run(func, types, args, call.kwargs, self._scope)
+            return _sharded.dispatch.run_operator(func, types, args, call.kwargs, self._scope)
         # From here on the subclass has turned `__torch_function__` off, to have the operator itself run.
         if rule is None and func not in HANDLERS:
             return _run_stripped(call, uncovered, is_known=False)
@@ -102,7 +102,7 @@ class _InsideSubclass(TorchFunctionMode):
         return _run_stripped(call, uncovered) if has_stand_in(call.operands()) else func(*args, **call.kwargs)
 
 
-def _run_stripped(call: Call, strip: Callable[[Tensor], Tensor], *, is_known: bool = True) -> Any:
+def _run_stripped(call: OperatorCall, strip: Callable[[Tensor], Tensor], *, is_known: bool = True) -> Any:
     """Run an operator on stripped operands. If it returns one of those, the caller gets what it gave."""
     given = call.operands()
     stripped = {id(tensor): strip(tensor) for tensor in given}
@@ -111,7 +111,7 @@ def _run_stripped(call: Call, strip: Callable[[Tensor], Tensor], *, is_known: bo
         with _torch.asking_subclasses():  # plans call operators on spread tensors
             result = call.dispatch(call.function, *args, **kwargs)
     else:
-        result = _sharded.dispatch.run_unknown(Call(call.function, args, kwargs, call.scope))
+        result = _sharded.dispatch.run_unknown(OperatorCall(call.function, args, kwargs, call.scope))
     return with_originals(result, {id(stripped[id(tensor)]): tensor for tensor in given})
 
 

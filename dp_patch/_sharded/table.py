@@ -11,7 +11,7 @@ from torch import Tensor
 
 from dp_patch._sharded.operands import Operand, replace
 from dp_patch._sharded.operation import Axes, Key, Operation, Rule
-from dp_patch._sharded.plans import Call, NoRule, Plan
+from dp_patch._sharded.plans import NoRule, OperatorCall, Plan
 
 Apply = Callable[[Operation], Plan]
 
@@ -137,7 +137,7 @@ def with_numbers(operation: Operation, numbers: Sequence[Operand] = ()) -> Plan:
     if not numbers:
         raise NoRule
 
-    def plan(call: Call) -> Any:
+    def plan(call: OperatorCall) -> Any:
         args, kwargs = replace(
             arguments, Operand, lambda operand: int(call[operand]) if operand in numbers else call[operand]
         )
@@ -156,7 +156,7 @@ def with_whole_samples(operation: Operation) -> Plan | None:
         return None
     arguments = operation.args, operation.kwargs
 
-    def plan(call: Call) -> Any:
+    def plan(call: OperatorCall) -> Any:
         for sample in call[samples]:
             call.make_whole(sample)
         args, kwargs = call[arguments]

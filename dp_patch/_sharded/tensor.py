@@ -59,7 +59,7 @@ class StandIn(Tensor, metaclass=PassesForShownClass):
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return _sharded.dispatch.run(func, types, args, kwargs or {})
+        return _sharded.dispatch.run_operator(func, types, args, kwargs or {})
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]

@@ -161,7 +161,7 @@ def test_chains_equal_the_plain_run(start, exact):
 
 @pytest.mark.filterwarnings("ignore::dp_patch.DataParallelWarning")
 def test_views_that_are_left_behind_are_found(exact, monkeypatch):
-    monkeypatch.setattr(parts.Parts, "add_view", lambda self, view, step, detached=False: view)
+    monkeypatch.setattr(parts.Parts, "add_view", lambda self, view, step, **traits: view)
     with pytest.raises(AssertionError, match="seed"):
         check(range(4 * CHAINS), exact)
 

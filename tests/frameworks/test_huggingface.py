@@ -354,7 +354,7 @@ def read_memory(h):
     """As an extension does, which asks neither the tensor's class nor a mode."""
     if is_spread(h):
         with torch._C.DisableTorchFunction():
-            torch._C._to_dlpack(h)
+            torch._C.TensorBase.data_ptr(h)
     return h
 
 

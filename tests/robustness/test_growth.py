@@ -6,7 +6,7 @@ from helpers import python_calls
 from torch import nn
 
 import dp_patch
-from dp_patch.testing._unchecked import unchecked_devices
+from benchmarks.unchecked import unchecked_devices
 
 
 @pytest.fixture(autouse=True)

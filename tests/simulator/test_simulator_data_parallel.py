@@ -8,8 +8,8 @@ import torch
 from torch import nn
 from torch.nn.parallel import comm
 
+from benchmarks.unchecked import unchecked_devices
 from dp_patch.testing import simulated_devices
-from dp_patch.testing._unchecked import unchecked_devices
 
 
 class Recorder(nn.Linear):

@@ -10,8 +10,8 @@ import torch
 from torch import nn
 
 import dp_patch
+from benchmarks.unchecked import unchecked_devices
 from dp_patch.testing import simulated_devices
-from dp_patch.testing._unchecked import unchecked_devices
 
 
 def mode_count():

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from dp_patch._common.values import weighted_mean
 from dp_patch._integrations import deferred
-from dp_patch._integrations.deferred import Action, Arguments, Call, Replay, frozen, moved
+from dp_patch._integrations.deferred import Action, Arguments, DeferredCall, Replay, frozen, moved
 from dp_patch._replicas.running import current_replica
 
 _signature = functools.cache(inspect.signature)
@@ -31,7 +31,7 @@ def log(wrapped: Callable[..., Any], module: Any, /, *args: Any, **kwargs: Any) 
         return wrapped(module, **options | {"value": value.float().mean()} if is_spread else options)
     if isinstance(value, nn.Module):
         options["value"] = running.source_of(value)
-    call = Call(_plan, running.source_of(module), options["name"], wrapped, frozen(Arguments((), options)))
+    call = DeferredCall(_plan, running.source_of(module), options["name"], wrapped, frozen(Arguments((), options)))
     call.remember(value)
     deferred.defer(running, call)
     return None
@@ -52,7 +52,7 @@ def _in_step_end(module: Any) -> bool:
     return hook.endswith("_step_end") and getattr(module.trainer.strategy, "strategy_name", None) == "dp"
 
 
-def _plan(calls: list[list[Call]], shared: Replay) -> Iterator[Action]:
+def _plan(calls: list[list[DeferredCall]], shared: Replay) -> Iterator[Action]:
     if tuple(map(len, calls)) == shared.batch.weights and len(set(map(len, calls))) > 1:  # a loop over the rows
         columns = [[call] for own in calls for call in own]
     else:
@@ -61,7 +61,7 @@ def _plan(calls: list[list[Call]], shared: Replay) -> Iterator[Action]:
         yield column, functools.partial(_log_once, column, shared)
 
 
-def _log_once(calls: list[Call], shared: Replay) -> None:
+def _log_once(calls: list[DeferredCall], shared: Replay) -> None:
     first = calls[0]
     module, options = first.target, dict(first.arguments.kwargs)
     weights = [shared.batch.weights[call.rank] for call in calls]

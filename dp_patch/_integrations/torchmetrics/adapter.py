@@ -55,7 +55,7 @@ def _replicate(wrapped: Callable[..., Any], source: Any) -> Any:
 
 def _call(source: Any, replica: Callable[[], Any], method: str, /, *args: Any, **kwargs: Any) -> Any:
     running = current_replica()
-    call = deferred.Call(metrics_replay.plan, source, "", method, frozen(Arguments(args, kwargs)))
+    call = deferred.DeferredCall(metrics_replay.plan, source, "", method, frozen(Arguments(args, kwargs)))
     if running is None:  # on a thread of the user's own, or recomputed for a checkpoint
         with _python.lock_for("metric", id(source)):
             result = metrics_replay.call_source(source, method, call.arguments)

@@ -14,7 +14,7 @@ from dp_patch import _torch
 from dp_patch._common.values import rebuild, weighted_mean
 from dp_patch._common.walk import zip_items
 from dp_patch._common.warnings import Site, warn_once
-from dp_patch._integrations.deferred import Action, Arguments, Call, Replay, moved
+from dp_patch._integrations.deferred import Action, Arguments, DeferredCall, Replay, moved
 from dp_patch._replicas.state.axes import sizes_along
 from dp_patch._replicas.state.batch import Sizes
 
@@ -23,7 +23,7 @@ class _Unjoinable(Exception):
     pass
 
 
-def plan(calls: list[list[Call]], replay: Replay) -> Iterator[Action]:
+def plan(calls: list[list[DeferredCall]], replay: Replay) -> Iterator[Action]:
     """``reset`` and ``compute`` happen once, after every replica's updates before them."""
     marks = [[call for call in own if call.method in ("reset", "compute")] for own in calls]
     if len({tuple(call.method for call in own) for own in marks}) > 1:
@@ -41,7 +41,7 @@ def plan(calls: list[list[Call]], replay: Replay) -> Iterator[Action]:
     yield from _plan_updates(list(map(list, pending)), replay)
 
 
-def _plan_updates(calls: list[list[Call]], replay: Replay) -> Iterator[Action]:
+def _plan_updates(calls: list[list[DeferredCall]], replay: Replay) -> Iterator[Action]:
     counts = tuple(map(len, calls))
     row_by_row = counts == replay.batch.weights and max(counts) > 1
     if row_by_row or len({tuple(call.method for call in own) for own in calls if own}) > 1:
@@ -51,13 +51,13 @@ def _plan_updates(calls: list[list[Call]], replay: Replay) -> Iterator[Action]:
             yield list(column), functools.partial(_update, list(column), replay)
 
 
-def _in_turn(calls: list[list[Call]]) -> Action:
+def _in_turn(calls: list[list[DeferredCall]]) -> Action:
     """Shard after shard, which is one device's order for a loop over the rows."""
     flat = list(chain(*calls))
     return flat, lambda: [call_source(call.target, call.method, call.arguments) for call in flat]
 
 
-def _update(calls: list[Call], replay: Replay) -> None:
+def _update(calls: list[DeferredCall], replay: Replay) -> None:
     metric, sizes = calls[0].target, tuple(replay.batch.weights[call.rank] for call in calls)
     try:
         arguments = _join([call.arguments for call in calls], metric, sizes, replay.batch.dim)
@@ -67,13 +67,13 @@ def _update(calls: list[Call], replay: Replay) -> None:
         _call_once(calls, arguments, replay)
 
 
-def _call_once(calls: list[Call], arguments: Arguments, replay: Replay) -> None:
+def _call_once(calls: list[DeferredCall], arguments: Arguments, replay: Replay) -> None:
     result = call_source(calls[0].target, calls[0].method, arguments)
     for call in calls:
         replay.offer(call, result)
 
 
-def _update_by_shard(calls: list[Call], sizes: Sizes) -> None:
+def _update_by_shard(calls: list[DeferredCall], sizes: Sizes) -> None:
     """As the processes of DDP would. The state is exact, and the value for the step is the shards' mean."""
     metrics, values = _metrics_in(calls[0].target), []
     for call in calls:
@@ -159,7 +159,7 @@ def _aggregate(shards: list[Arguments], metric: Any, sizes: Sizes) -> Arguments:
     return Arguments((weighted_mean(values, weights), sum(weights)), {})
 
 
-def _warn_unless_logged(call: Call, replay: Replay) -> None:
+def _warn_unless_logged(call: DeferredCall, replay: Replay) -> None:
     if id(call) not in replay.consulted:
         warn_once(
             Site(type(call.target), "", "compute"),

@@ -17,7 +17,7 @@ from dp_patch._common.values import MISSING, identical, moved_to, weighted_mean
 from dp_patch._replicas.state.axes import sizes_along
 from dp_patch._replicas.state.batch import Batch
 from dp_patch._replicas.state.edits import ContentWatch, EditDetector
-from dp_patch._sharded.partition import dealer_for
+from dp_patch._sharded.partition import partitioner_for
 from dp_patch._sharded.tensor import Sharded, from_parts, parts_of, whole_of
 from dp_patch._transport.fingerprint import bits_of
 
@@ -55,7 +55,7 @@ class StoredTensor:
         parts = self.parts
         axis = self.axis
         if axis is not None and len(parts) > 1 and (sizes := sizes_along(parts, axis)) and _can_spread(parts, devices):
-            spread = from_parts(parts, axis, dealer_for(tuple(devices)).partition(tuple(range(len(parts))), sizes))
+            spread = from_parts(parts, axis, partitioner_for(tuple(devices)).partition(tuple(range(len(parts))), sizes))
             spread._parts.note_stored()
             return spread
         return self._joined(devices[0])

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from dp_patch._sharded.operation import EVERYWHERE, Key, Operation
-from dp_patch._sharded.plans import Call, NoRule, Plan
+from dp_patch._sharded.plans import NoRule, OperatorCall, Plan
 from dp_patch._sharded.rules.helpers import call_once, spread_like
 from dp_patch._sharded.table import all_but, define, dims_of, ndim_of, rule
 
@@ -54,7 +54,7 @@ def _sort(operation: Operation) -> Plan:
     if len(layout.shape) > 1 or layout.dtype.is_floating_point:
         return along(operation, -1)
 
-    def plan(call: Call) -> Any:
+    def plan(call: OperatorCall) -> Any:
         """Sorted ids, such as the tokens' experts, go on to pick rows of weights. So they are spread again."""
         result = call_once(operation, lambda ids: call.gathered(call[ids]))
         return type(result)((spread_like(result.values, layout), result.indices))

@@ -3,7 +3,7 @@
 from typing import Any
 
 from dp_patch._sharded.operation import EVERYWHERE, Axes, Key, Operation
-from dp_patch._sharded.plans import Assemble, Call, NoRule, Plan, Sharing, row_by_row
+from dp_patch._sharded.plans import Assemble, NoRule, OperatorCall, Plan, Sharing, row_by_row
 from dp_patch._sharded.table import ndim_of, rule
 
 
@@ -46,7 +46,7 @@ def _multi_head(operation: Operation) -> Plan:
     elif mask is not None:
         operation.set("attn_mask", operation.copies(mask, partition))
 
-    def finish(results: list[Any], call: Call) -> Any:
+    def finish(results: list[Any], call: OperatorCall) -> Any:
         outputs, weights = zip(*results, strict=True)
         return Assemble(*sharing)(outputs, call), Assemble(0, partition)(weights, call)
 

@@ -10,9 +10,9 @@ from dp_patch._sharded.operands import Operand
 from dp_patch._sharded.operation import Operation
 from dp_patch._sharded.plans import (
     Assemble,
-    Call,
     NoRule,
     OnParts,
+    OperatorCall,
     OwnParts,
     Plan,
     first_operand,
@@ -55,7 +55,7 @@ def _converted(operation: Operation, device: Any, dtype: Any, memory_format: Any
     if device is None or device == tensor.device:
         return stay
 
-    def stay_or_leave(call: Call) -> Any:
+    def stay_or_leave(call: OperatorCall) -> Any:
         if (destination := _resolved(device)) == tensor.device:
             return stay(call)
         return call[tensor]._parts.gather(destination).to(dtype=dtype, memory_format=memory_format)
@@ -126,7 +126,7 @@ def _like(operation: Operation) -> Plan:
         raise NoRule
     plan = pointwise(operation)
 
-    def if_on_device_0(call: Call) -> Any:
+    def if_on_device_0(call: OperatorCall) -> Any:
         if _resolved(device) != device_0:
             raise NoRule
         return plan(call)

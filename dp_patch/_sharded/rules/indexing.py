@@ -17,10 +17,10 @@ from dp_patch._sharded.operation import Axes, Operation
 from dp_patch._sharded.partition import MOST_PARTS_PER_DEVICE, Partition
 from dp_patch._sharded.plans import (
     Assemble,
-    Call,
     Listed,
     NoRule,
     OnParts,
+    OperatorCall,
     OwnParts,
     PerPart,
     Plan,
@@ -193,12 +193,12 @@ class _Lookup:
         return layout.partition
 
 
-def _of_any_lengths(axis: int, partition: Partition, results: Sequence[Tensor], call: Call) -> Tensor:
+def _of_any_lengths(axis: int, partition: Partition, results: Sequence[Tensor], call: OperatorCall) -> Tensor:
     """Join parts whose lengths depend on the data. An empty one must not drop out of the graph, so then all gather."""
     sizes = tuple(result.shape[axis] for result in results)
     if 0 in sizes or sum(sizes) < 2:
         return torch.cat([result.to(partition.device_0) for result in results], axis)
-    return from_parts(results, axis, partition.dealer.partition(partition.ranks, sizes))
+    return from_parts(results, axis, partition.partitioner.partition(partition.ranks, sizes))
 
 
 def _dealt_out(operation: Operation, partition: Partition, count: int) -> Partition:
@@ -206,7 +206,7 @@ def _dealt_out(operation: Operation, partition: Partition, count: int) -> Partit
     splitter = operation.splitter
     if splitter is not None and splitter.devices == partition.devices:
         return splitter.partition_for(count)
-    return partition.dealer.deal(count)
+    return partition.partitioner.divide(count)
 
 
 def _rows_by_number(
@@ -214,7 +214,7 @@ def _rows_by_number(
 ) -> Plan:
     """An index along the split axis. Each row is looked up where it lies, by ``pick(part, index)``.
 
-    Long runs of rows stay on their devices. Rows that are mixed more finely are dealt out anew.
+    Long runs of rows stay on their devices. Rows that are mixed more finely are divided anew.
     """
     assert tensor.layout
     old = tensor.layout.partition
@@ -224,8 +224,8 @@ def _rows_by_number(
     picks, spare = divmod(count, old.total)
     is_reordering = 0 < picks <= _MOST_PICKS and not spare  # such as a shuffle, or tokens sorted by their experts
 
-    def in_runs(call: Call, route: Route, runs: list[int], counts: list[int]) -> Any:
-        sharing = Sharing(lookup.first, old.dealer.partition(tuple(old.ranks[run] for run in runs), tuple(counts)))
+    def in_runs(call: OperatorCall, route: Route, runs: list[int], counts: list[int]) -> Any:
+        sharing = Sharing(lookup.first, old.partitioner.partition(tuple(old.ranks[run] for run in runs), tuple(counts)))
         rows = zip(call.rows(route.numbers, 0, sharing.partition), runs, strict=True)
         index = list(lookup.distributed(operation, sharing))
         index[axis] = Listed([part - old.starts[run] for part, run in rows])  # counted from each part's first row
@@ -233,7 +233,7 @@ def _rows_by_number(
         args = Listed([parts[run] for run in runs]), tuple(index)
         return OnParts(pick, sharing.partition, args, {}, Assemble(*sharing))(call)
 
-    def plan(call: Call) -> Any:
+    def plan(call: OperatorCall) -> Any:
         route = Route(call, numbers, old, wraps=wraps)
         runs, counts = route.runs(MOST_PARTS_PER_DEVICE * len(old.devices))
         # A reordered batch is put back into the batch's shape later, which ragged parts would not survive.
@@ -289,7 +289,7 @@ def _get_item(operation: Operation) -> Plan:
     except NoRule:
         raise NoRule(copies=True) from None
 
-    def copying(call: Call) -> Any:
+    def copying(call: OperatorCall) -> Any:
         try:
             return look_up(call)
         except NoRule:
@@ -355,7 +355,7 @@ def _put_by_number(operation: Operation, tensor: Operand, lookup: _Lookup, value
     """An index along the split axis. Each row of the value goes to the part that it is written to."""
     numbers = lookup.numbers_along(own.axis)
 
-    def plan(call: Call) -> Any:
+    def plan(call: OperatorCall) -> Any:
         route = Route(call, numbers, own.partition, wraps=True)
         rows = route.served(value, lookup.first + value.ndim - lookup.ndim) if type(value) is Operand else value
         on_parts = operation.with_arguments()
@@ -399,7 +399,7 @@ def _write_rows(operation: Operation) -> Plan:
         raise NoRule
     operation.set(0, operation.rows(tensor, dim, partition))
 
-    def plan(call: Call) -> Any:
+    def plan(call: OperatorCall) -> Any:
         route = Route(call, index, partition, wraps=False)
         on_parts = operation.with_arguments(index=route.served(index, 0), source=route.served(source, dim))
         return on_parts.assembled(Sharing(dim, partition))(call)
@@ -439,7 +439,7 @@ def _masked_scatter(operation: Operation) -> Plan:
         raise NoRule
     operation.set(0, OwnParts(operation.get(0).slot))
 
-    def plan(call: Call) -> Any:
+    def plan(call: OperatorCall) -> Any:
         masks = call.rows(call.dispatch(Tensor.expand, call[mask], layout.shape), 0, partition)
         counts = list(map(int, _torch.in_turn(partition.places, map(Tensor.sum, masks))))
         source = call.gathered(call[operation.get("source")]).reshape(-1)

@@ -10,7 +10,7 @@ from dp_patch._sharded import geometry, movement
 from dp_patch._sharded.operands import Operand
 from dp_patch._sharded.operation import Operation
 from dp_patch._sharded.partition import MOST_PARTS_PER_DEVICE, Partition
-from dp_patch._sharded.plans import Assemble, Call, Listed, NoRule, OwnParts, Plan, Sharing
+from dp_patch._sharded.plans import Assemble, Listed, NoRule, OperatorCall, OwnParts, Plan, Sharing
 from dp_patch._sharded.rules.helpers import align_lists
 from dp_patch._sharded.table import all_but, broadcast, dims_of, rule, with_numbers
 from dp_patch._sharded.tensor import from_parts, plain_tensors_of
@@ -23,18 +23,18 @@ def _one_after_another(operands: Sequence[Operand], axis: int, lead: Partition) 
         layout = operand.layout
         if layout and layout.axis == axis and layout.partition.devices == lead.devices:
             return layout.partition
-        return lead.dealer.deal(operand.shape[axis])
+        return lead.partitioner.divide(operand.shape[axis])
 
     filled = [(operand, partition_for(operand)) for operand in operands if operand.shape[axis]]
     ranks = tuple(rank for _, partition in filled for rank in partition.ranks)
     sizes = tuple(size for _, partition in filled for size in partition.sizes)
-    joined = lead.dealer.partition(ranks, sizes)
+    joined = lead.partitioner.partition(ranks, sizes)
     has_too_many = len(ranks) > MOST_PARTS_PER_DEVICE * len(lead.devices)
-    final = lead.dealer.deal(joined.total) if has_too_many else joined
+    final = lead.partitioner.divide(joined.total) if has_too_many else joined
     # Joining each part to none of the others' rows gives it their common dtype, and their need of a gradient.
     empty_shape = geometry.with_length(operands[0].shape, axis, 0)
 
-    def plan(call: Call) -> Any:
+    def plan(call: OperatorCall) -> Any:
         examples = [plain_tensors_of(tensor)[0] for tensor in call[operands]]
         nothing = torch.cat(
             [example.narrow(axis, 0, 0).reshape(empty_shape).to(lead.device_0) for example in examples], axis

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 
 from dp_patch._sharded.operation import EVERYWHERE, Axes, Key, Operation
-from dp_patch._sharded.plans import Call, Listed, NoRule, Plan
+from dp_patch._sharded.plans import Listed, NoRule, OperatorCall, Plan
 from dp_patch._sharded.rules.helpers import in_pieces
 from dp_patch._sharded.rules.pointwise import pointwise
 from dp_patch._sharded.rules.reductions import widened
@@ -25,7 +25,7 @@ def _reduced(operation: Operation, unreduced: Apply, count: Plan | None = None) 
     operation.set("reduction", "none")
     losses_of = unreduced(operation)
 
-    def plan(call: Call) -> Any:
+    def plan(call: OperatorCall) -> Any:
         losses = losses_of(call)
         if reduction == "sum":
             return losses.sum().to(losses.dtype)
@@ -79,7 +79,7 @@ def _over_classes(operation: Operation) -> Plan:
     axes: dict[Key, Axes] = {0: score_axes, "target": score_axes if has_probabilities else all_but(target.ndim)}
     axes |= dict.fromkeys(("weight", "linear_weight", "linear_bias"), EVERYWHERE)
 
-    def counted(call: Call) -> Any:
+    def counted(call: OperatorCall) -> Any:
         classes = call[target].long()  # in a narrower type, the ignored number would wrap around to a class
         counts = classes != (-100 if ignored is None else ignored)
         return counts.sum() if weight is None else (widened(call[weight])[classes * counts] * counts).sum()
@@ -111,7 +111,7 @@ def _triplets(operation: Operation) -> Plan:
     if margin <= 0 or len({operand.ndim for operand in operation.operands}) > 1:
         raise NoRule
 
-    def losses(call: Call) -> Any:
+    def losses(call: OperatorCall) -> Any:
         """The user's function may look across the batch, so it gets the spread tensors themselves."""
         anchor, positive, negative = call.tensors
         near = distance(anchor, positive)
@@ -131,7 +131,7 @@ def _ctc(operation: Operation) -> Plan:
     sharing = operation.align({0: (None, 0, None)})
     partition = sharing.partition
 
-    def losses(call: Call) -> Any:
+    def losses(call: OperatorCall) -> Any:
         targets, input_lengths, target_lengths = (
             torch.as_tensor(call.gathered(call[operation.get(name)]))
             for name in ("targets", "input_lengths", "target_lengths")

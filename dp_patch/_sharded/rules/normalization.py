@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from dp_patch._sharded import movement
 from dp_patch._sharded.operands import Operand, find
 from dp_patch._sharded.operation import EVERYWHERE, Key, Operation
-from dp_patch._sharded.plans import Assemble, Call, Listed, NoRule, Plan
+from dp_patch._sharded.plans import Assemble, Listed, NoRule, OperatorCall, Plan
 from dp_patch._sharded.rules import batch_norm
 from dp_patch._sharded.rules.reductions import mean_of_parts
 from dp_patch._sharded.table import all_but, leading, rule
@@ -58,7 +58,7 @@ def _instance_norm(operation: Operation) -> Plan:
     sharing = operation.align(axes)
     partition = sharing.partition
 
-    def plan(call: Call) -> Any:
+    def plan(call: OperatorCall) -> Any:
         """Each part updates a copy of the statistics, and the model gets their mean."""
         means, variances = ([tensor.to(device, copy=True) for device in partition.places] for tensor in call[running])
         on_copies = operation.with_arguments(running_mean=Listed(means), running_var=Listed(variances))
@@ -91,7 +91,7 @@ def _batch_norm(operation: Operation) -> Plan:
     settings = batch_norm.Settings(layout, momentum, eps)
     assemble = Assemble(layout.axis, layout.partition)
 
-    def plan(call: Call) -> Any:
+    def plan(call: OperatorCall) -> Any:
         tensors = call.tensors
         weights = [operand and call.gathered(tensors[operand.slot]) for operand in affine]
         statistics = [tensors[operand.slot] for operand in running]

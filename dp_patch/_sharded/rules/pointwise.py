@@ -8,7 +8,7 @@ from dp_patch._sharded import geometry
 from dp_patch._sharded.operands import Operand
 from dp_patch._sharded.operation import Operation
 from dp_patch._sharded.parts import Parts
-from dp_patch._sharded.plans import Assemble, Call, Plan, row_by_row
+from dp_patch._sharded.plans import Assemble, OperatorCall, Plan, row_by_row
 from dp_patch._sharded.table import broadcast, define
 from dp_patch._sharded.tensor import wrap
 
@@ -52,7 +52,7 @@ def pointwise(operation: Operation) -> Plan:
         return operation.assembled(sharing)
     assemble = Assemble(*sharing)
 
-    def finish(results: list[Any], call: Call) -> Any:
+    def finish(results: list[Any], call: OperatorCall) -> Any:
         """Parts of one row do not show where their axis lies in memory. torch follows the first operand."""
         if isinstance(results[0], Tensor):
             layout = geometry.layout_of_parts(results, *sharing)

@@ -18,7 +18,7 @@ from torch import Generator, Tensor
 from dp_patch._sharded import geometry, movement, randomness
 from dp_patch._sharded.operands import find
 from dp_patch._sharded.operation import Operation
-from dp_patch._sharded.plans import Assemble, Call, Computed, NoRule, Plan, Sharing, first_operand
+from dp_patch._sharded.plans import Assemble, Computed, NoRule, OperatorCall, Plan, Sharing, first_operand
 from dp_patch._sharded.rules.along_dim import along
 from dp_patch._sharded.rules.helpers import call_once, spread_like
 from dp_patch._sharded.rules.pointwise import pointwise
@@ -49,14 +49,14 @@ def _on_rows(operation: Operation, axes: Callable[[int], Any]) -> Plan:
     rows = operation.rows(tensor, *sharing)
     assemble = Assemble(*sharing)
 
-    def packed(call: Call) -> Sequence[Tensor]:
+    def packed(call: OperatorCall) -> Sequence[Tensor]:
         """Kernels hand out their numbers in the order of memory, and in another way where that is not aligned."""
         given = rows.values(call)
         if is_in_place or not all(map(Tensor.is_contiguous, given)) or any(map(Tensor.storage_offset, given)):
             return [row.clone(memory_format=torch.contiguous_format) for row in given]
         return given
 
-    def in_layout(results: list[Any], call: Call) -> Any:
+    def in_layout(results: list[Any], call: OperatorCall) -> Any:
         """Give the result the operand's order in memory, as one device does."""
         if is_in_place:
             return _overwrite(call, assemble(results, call))
@@ -74,7 +74,7 @@ def _on_rows(operation: Operation, axes: Callable[[int], Any]) -> Plan:
     return operation.on_parts(sharing.partition, in_layout)
 
 
-def _overwrite(call: Call, values: Tensor) -> Any:
+def _overwrite(call: OperatorCall, values: Tensor) -> Any:
     call.has_started = True
     return call.dispatch(Tensor.copy_, call.tensors[0], values)
 
@@ -108,7 +108,7 @@ def _by_mask(operation: Operation, rate: float, draws: Sharing) -> Plan:
         ones = torch.ones(geometry.with_length(layout.shape, axis, size), dtype=layout.dtype, device=device)
         return dropout(ones, rate, True).bool()
 
-    def plan(call: Call) -> Any:
+    def plan(call: OperatorCall) -> Any:
         call.has_started = True
         masks = randomness.draw(partition, map(kept, partition.sizes, partition.places))
         rows = movement.along_other_axis(masks, axis, layout.axis, layout.partition)
@@ -126,7 +126,7 @@ def _channel_dropout(operation: Operation) -> Plan:
     return first_operand
 
 
-def _noise(operation: Operation, call: Call) -> Any:
+def _noise(operation: Operation, call: OperatorCall) -> Any:
     """Run the operator on device 0, on a blank of the first operand's shape and strides."""
     tensor = operation.get(0)
     blank = torch.empty_strided(tensor.shape, tensor.layout.strides, dtype=tensor.dtype, device=tensor.device)
@@ -141,7 +141,7 @@ def _noise(operation: Operation, call: Call) -> Any:
 def _like(operation: Operation) -> Plan:
     layout = operation.spread()
 
-    def plan(call: Call) -> Any:
+    def plan(call: OperatorCall) -> Any:
         noise = _noise(operation, call)
         if noise.requires_grad or noise.device != layout.partition.device_0:
             return noise

@@ -9,7 +9,7 @@ from torch import Tensor
 from dp_patch._sharded import randomness
 from dp_patch._sharded.operands import Operand, find, replace
 from dp_patch._sharded.operation import EVERYWHERE, Axes, Key, Operation
-from dp_patch._sharded.plans import Assemble, Call, Listed, NoRule, OnParts, PerPart, Plan, row_by_row
+from dp_patch._sharded.plans import Assemble, Listed, NoRule, OnParts, OperatorCall, PerPart, Plan, row_by_row
 from dp_patch._sharded.rules.helpers import align_lists, in_pieces
 from dp_patch._sharded.table import rule
 
@@ -39,7 +39,7 @@ def _layers(operation: Operation) -> Plan:
     step_axes = (None, 1, None) if axis else (1, None, None)
     partition = align_lists(operation, {0: step_axes, 1: (None, 1, None), 2: EVERYWHERE}).partition
 
-    def finish(results: list[Any], call: Call) -> Any:
+    def finish(results: list[Any], call: OperatorCall) -> Any:
         outputs, *states = zip(*results, strict=True)
         return Assemble(axis, partition)(outputs, call), *(Assemble(1, partition)(parts, call) for parts in states)
 
@@ -54,14 +54,14 @@ def _layers(operation: Operation) -> Plan:
 
 
 def _packed(operation: Operation, first_state: Operand) -> Plan:
-    """Packed rows mix samples and steps, and the samples are sorted by length. So they are dealt out in turn."""
+    """Packed rows mix samples and steps, and the samples are sorted by length. So they are divided in turn."""
     packed, batch_sizes, state, weights, *options = operation.args
     gathered_state = dataclasses.replace(first_state, layout=None)
     partition = operation.partition = operation.choose([(gathered_state, (None, 1, None))]).partition
     ways = len(partition.places)
     copies = [operation.copies(weight, partition) for weight in weights]
 
-    def plan(call: Call) -> Any:
+    def plan(call: OperatorCall) -> Any:
         data = call.gathered(call[packed])
         counts = call[batch_sizes]
         if not counts.is_cpu or counts[0] != partition.total or counts.sum() != len(data):
@@ -71,18 +71,18 @@ def _packed(operation: Operation, first_state: Operand) -> Plan:
         rows, samples = ((own % ways).argsort(stable=True) for own in (sample_of_row, sample_of_row[: partition.total]))
         counts_by_part = [(counts - way + ways - 1) // ways for way in range(ways)]
 
-        def dealt(operand: Operand) -> PerPart:
+        def divided(operand: Operand) -> PerPart:
             whole = call.gathered(call[operand])
             return Listed([whole[:, way::ways].contiguous().to(device) for way, device in enumerate(partition.places)])
 
-        def finish(results: list[Any], call: Call) -> Any:
+        def finish(results: list[Any], call: OperatorCall) -> Any:
             outputs, *states = ([part.to(partition.device_0) for part in parts] for parts in zip(*results, strict=True))
             return torch.cat(outputs)[rows.argsort()], *(torch.cat(parts, 1)[:, samples.argsort()] for parts in states)
 
         args = [
             Listed(in_pieces(data[rows], [int(own.sum()) for own in counts_by_part], partition)),
             Listed([own[own > 0] for own in counts_by_part]),
-            replace(state, Operand, dealt),
+            replace(state, Operand, divided),
             copies,
             *options,
         ]

@@ -13,7 +13,7 @@ from dp_patch._sharded import movement
 from dp_patch._sharded.operands import Operand
 from dp_patch._sharded.operation import Operation
 from dp_patch._sharded.partition import Partition
-from dp_patch._sharded.plans import Call, NoRule, OwnParts, Plan
+from dp_patch._sharded.plans import NoRule, OperatorCall, OwnParts, Plan
 from dp_patch._sharded.rules.helpers import call_once
 from dp_patch._sharded.rules.pointwise import pointwise
 from dp_patch._sharded.table import define, dims_of, rule
@@ -42,7 +42,7 @@ def _combined(operation: Operation, combine: Callable[[Tensor], Tensor]) -> Plan
     """Reduce each part. ``combine`` gets those results on device 0, stacked along a new first axis."""
     partition = operation.spread().partition
 
-    def finish(results: list[Any], call: Call) -> Tensor:
+    def finish(results: list[Any], call: OperatorCall) -> Tensor:
         return combine(movement.stacked(results, partition.device_0)).to(results[0].dtype)
 
     operation.set(0, OwnParts(operation.get(0).slot))
@@ -55,7 +55,7 @@ def _added_up(operation: Operation, combine: Callable[[Tensor], Tensor]) -> Plan
         return _combined(operation, combine)
     wide = _combined(operation.with_arguments(dtype=torch.float32), combine)
 
-    def plan(call: Call) -> Any:
+    def plan(call: OperatorCall) -> Any:
         dtype = call.function(call.tensors[0]._parts.tensors[0].new_empty(0)).dtype  # which autocast may choose
         return wide(call).to(dtype)
 
@@ -68,7 +68,7 @@ def _again(reduce: Callable[[Tensor, int], Tensor]) -> Across:
     def across(operation: Operation, dims: tuple[int, ...]) -> Plan:
         combined = _combined(operation, lambda partials: reduce(partials, 0))
 
-        def plan(call: Call) -> Any:
+        def plan(call: OperatorCall) -> Any:
             if torch.is_grad_enabled() and call.tensors[0]._parts.requires_grad:
                 raise NoRule  # equal extremes share the gradient evenly, whichever parts they are in
             return combined(call)
@@ -144,7 +144,7 @@ def _spread_of_values(operation: Operation, dims: tuple[int, ...]) -> Plan:
         raise NoRule
     squeezed = () if operation.get("keepdim") else dims
 
-    def plan(call: Call) -> Any:
+    def plan(call: OperatorCall) -> Any:
         biased, mean = moments(call.tensors[0]._parts.use(), layout.partition, dims)
         variance = biased.squeeze(squeezed) * (count / (count - correction))
         result = _Root.apply(variance, layout.dtype) if name.startswith("std") else variance.to(layout.dtype)
@@ -161,7 +161,7 @@ def _norm(operation: Operation, dims: tuple[int, ...]) -> Plan:
     if order == 1:
         return _sum(operation, dims)
 
-    def plan(call: Call) -> Any:
+    def plan(call: OperatorCall) -> Any:
         """Not as a norm of norms: that of a part of zeros has no second derivative, though the whole's may."""
         parts = call.tensors[0]._parts.use()
         dtype = call_once(operation, lambda _: parts[0].detach()).dtype  # and torch's errors

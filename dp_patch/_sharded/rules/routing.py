@@ -13,7 +13,7 @@ from torch import Tensor
 from dp_patch._sharded import movement
 from dp_patch._sharded.operands import Operand
 from dp_patch._sharded.partition import Partition
-from dp_patch._sharded.plans import Call, Listed, NoRule
+from dp_patch._sharded.plans import Listed, NoRule, OperatorCall
 from dp_patch._sharded.rules.helpers import in_pieces
 from dp_patch._sharded.tensor import parts_of
 
@@ -33,7 +33,7 @@ class Route:
         wraps: negative numbers count from the end.
     """
 
-    def __init__(self, call: Call, numbers: Operand, partition: Partition, *, wraps: bool) -> None:
+    def __init__(self, call: OperatorCall, numbers: Operand, partition: Partition, *, wraps: bool) -> None:
         self._call = call
         self._operand = numbers
         self._partition = partition

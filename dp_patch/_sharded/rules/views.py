@@ -16,7 +16,7 @@ from dp_patch._sharded.geometry import Layout
 from dp_patch._sharded.operation import Operation
 from dp_patch._sharded.partition import Partition
 from dp_patch._sharded.parts import Parts, Step
-from dp_patch._sharded.plans import Assemble, Call, NoRule, Plan, RowAxes, first_operand, row_by_row
+from dp_patch._sharded.plans import Assemble, NoRule, OperatorCall, Plan, RowAxes, first_operand, row_by_row
 from dp_patch._sharded.table import rule, with_numbers
 from dp_patch._sharded.tensor import wrap
 
@@ -42,15 +42,13 @@ class View:
     def row_axes(self) -> RowAxes:
         return None if self.is_some_rows else (self.layout.axis,)
 
-    def __call__(self, call: Call) -> Tensor:
+    def __call__(self, call: OperatorCall) -> Tensor:
         base = call.tensors[self.slot]._parts
         return self.of(base, self.viewer(base.tensors))
 
     def of(self, base: Parts, tensors: Sequence[Tensor]) -> Tensor:
         parts = Parts(tensors, self.layout)
-        if self.is_some_rows:
-            parts.is_some_rows = True
-        return wrap(base.add_view(parts, self.step, detached=self.is_detached))
+        return wrap(base.add_view(parts, self.step, detached=self.is_detached, some_rows=self.is_some_rows))
 
 
 def _layout_like(whole: Tensor, axis: int, partition: Partition) -> Layout:
@@ -101,7 +99,7 @@ def rearranged(layout: Layout, step: Step, slot: int = 0) -> Plan:
     if axes is None or len(views) == 1:
         return row_by_row(lambda call: kind([view(call) for view in views]), axes)
 
-    def plan(call: Call) -> Any:
+    def plan(call: OperatorCall) -> Any:
         """Each part is split or unbound only once, and not once for each view."""
         base = call.tensors[slot]._parts
         columns = zip(*map(step, base.tensors), strict=True)
@@ -129,7 +127,7 @@ def _one_view(base: Layout, step: Step, real: Tensor, probe: Tensor, slot: int) 
         pieces = list(old.overlaps(int(probe.storage_offset()) % period, length))
         ranks = tuple(old.ranks[index] for index, _, _ in pieces)
         sizes = tuple(count for _, _, count in pieces)
-        layout = _layout_like(real, axis, old if length == old.total else old.dealer.partition(ranks, sizes))
+        layout = _layout_like(real, axis, old if length == old.total else old.partitioner.partition(ranks, sizes))
         return View(
             layout,
             step,
@@ -161,7 +159,9 @@ def one_sample(base: Layout, row: int) -> View:
         raise NoRule
     ((index, first, _),) = old.overlaps(row % old.total, 1)
     length = max(real.shape)
-    layout = _layout_like(real, real.shape.index(length), old.dealer.partition((old.ranks[index],), (length,), length))
+    layout = _layout_like(
+        real, real.shape.index(length), old.partitioner.partition((old.ranks[index],), (length,), length)
+    )
     return View(layout, step, lambda parts: [parts[index].select(axis, first)], is_some_rows=True)
 
 
@@ -207,7 +207,7 @@ def _reshape(operation: Operation, step: Step) -> Plan:
         return View(_layout_like(after, *found), step, lambda parts: list(map(Tensor.view, parts, shapes)))
     assemble = Assemble(*found)
 
-    def copy(call: Call) -> Any:
+    def copy(call: OperatorCall) -> Any:
         copies = (part.clone(memory_format=torch.contiguous_format) for part in call.tensors[0]._parts.use())
         return assemble(list(map(Tensor.view, copies, shapes)), call)
 
@@ -237,7 +237,7 @@ def _broadcast_tensors(operation: Operation) -> Plan:
     operands = operation.operands
     shape = torch.broadcast_shapes(*(operand.shape for operand in operands))
 
-    def plan(call: Call) -> Any:
+    def plan(call: OperatorCall) -> Any:
         return tuple(own if own.shape == shape else call.dispatch(Tensor.expand, own, shape) for own in call.tensors)
 
     # Axes are counted from the back here, as broadcasting does.
@@ -256,7 +256,7 @@ def _complex_view(operation: Operation, step: Step) -> Plan:
     if after is not before:
         view = View(_layout_like(after, layout.axis, layout.partition), step, _on_each(step))
 
-    def plan(call: Call) -> Any:
+    def plan(call: OperatorCall) -> Any:
         part = call.tensors[0]._parts.tensors[0]
         if part.is_conj() or part.is_neg():  # which a layout does not tell
             raise NoRule

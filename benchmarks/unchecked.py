@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ._functions import parse_to
-from ._simulation import check_count, start
+from dp_patch.testing._functions import parse_to
+from dp_patch.testing._simulation import check_count, start
 
 _FACTORIES = ("arange", "as_tensor", "eye", "linspace", "randperm", "tensor")
 _FACTORIES_WITH_LIKE = ("empty", "full", "ones", "rand", "randint", "randn", "zeros")
