@@ -60,8 +60,6 @@ class Replica:
         self.hook_tables = self._tables_of(*_torch.HOOKS)
         self._watched = self._tables_of(*TABLES)
         self._unwatched = self._tables_of(_torch.NON_PERSISTENT, _torch.FORMER_PARAMETERS)
-        rows = zip(*self.tables.values(), strict=True)
-        self._own_entries = [{**dict(zip(self.tables, row, strict=True)), _torch.IS_REPLICA: True} for row in rows]
         self.dicts: list[Table] = [ReplicaDict() for _ in layout.kinds]
         self.baseline: list[Table] = [{} for _ in layout.kinds]
         self.modules = list(map(self._blank_module, range(len(layout.kinds))))
@@ -226,7 +224,9 @@ class Replica:
         own_dict.clear()
         own_dict.update(attributes)
         own_dict.update(dict.fromkeys(attributes.get(_torch.PARAMETERS, ())))
-        own_dict.update(self._own_entries[position])
+        for kind, tables in self.tables.items():
+            own_dict[kind] = tables[position]
+        own_dict[_torch.IS_REPLICA] = True
         self.baseline[position] = own_dict.copy()
         self._mirrored[position] = attributes
 

@@ -99,10 +99,11 @@ class TableLayout:
         self.first_keys: list[Key] = []
         for position, table in enumerate(tables):
             for name, member in table.items():
+                key = position, name
                 if member is not None and id(member) not in self.place_of:
                     self.place_of[id(member)] = len(self.first_keys)
-                    self.first_keys.append((position, name))
-                self.places[position, name] = self.place_of.get(id(member), -1)
+                    self.first_keys.append(key)
+                self.places[key] = self.place_of.get(id(member), -1)
 
     def fits(self, tables: Sequence[Table]) -> bool:
         """Whether the same objects are still registered under the same names."""
