@@ -1,7 +1,6 @@
-"""Everything that dp_patch asks of CPython beyond the language, and the check that it holds."""
+"""Everything that dp_patch asks of CPython beyond the language."""
 
 import ctypes
-import functools
 import gc
 import os
 import sys
@@ -18,16 +17,13 @@ _locks: weakref.WeakSet[Any] = weakref.WeakSet()
 # A replica is emptied only when its count is what it was before the call. Nothing else shows who holds it.
 count_references = sys.getrefcount
 bytes_at = ctypes.string_at  # `tolist` would take a hundred times as long over a generator's state
+collect_garbage = gc.collect
 
 
-@functools.cache
 def check() -> None:
-    """Raise unless this interpreter works as we rely on."""
-    if missing := failed([_counts_references, _keeps_a_dict_subclass, _shows_callers]):
-        raise RuntimeError(
-            f"dp_patch relies on {', '.join(missing)}, which Python {sys.version.split()[0]} lacks. "
-            "Nothing was patched. Upgrade dp_patch, or use a Python version that its README lists."
-        )
+    """Raise unless this interpreter counts references, and lets an object's ``__dict__`` be of a subclass of dict."""
+    if sys.implementation.name != "cpython":
+        raise RuntimeError(f"dp_patch relies on CPython, and this is {sys.implementation.name}. Nothing was patched.")
 
 
 def failed(experiments: Iterable[Callable[[], bool]]) -> list[str]:
@@ -40,26 +36,6 @@ def failed(experiments: Iterable[Callable[[], bool]]) -> list[str]:
             return False
 
     return [experiment.__doc__ or experiment.__name__ for experiment in experiments if not succeeds(experiment)]
-
-
-def _counts_references() -> bool:
-    """reference counts that show a view of a dict"""
-    tables: list[dict[str, int]] = [{}]
-    before, view = sum(map(count_references, tables)), tables[0].values()
-    return sum(map(count_references, tables)) == before + 1 and not view
-
-
-def _keeps_a_dict_subclass() -> bool:
-    """an object whose __dict__ is of a subclass of dict"""
-    holder, own = type("Holder", (), {})(), type("Own", (dict,), {})()
-    holder.__dict__ = own
-    holder.name = 1
-    return vars(holder) is own and own == {"name": 1}
-
-
-def _shows_callers(marker: object = ...) -> bool:
-    """access to the frames of callers"""
-    return first_argument(next(callers())) is marker
 
 
 def callers() -> Iterator[FrameType]:
@@ -125,16 +101,10 @@ def watched_like_a_new_thread(function: Callable[[], object]) -> object:
 
 def watch_with(tracer: Any, profiler: Any) -> None:
     """Set this thread's tracer and profiler."""
-    if sys.gettrace() is not tracer:
-        sys.settrace(tracer)
-    if sys.getprofile() is not profiler:
-        sys.setprofile(profiler)
+    sys.settrace(tracer)
+    sys.setprofile(profiler)
 
 
 def forget_subclass_checks(abstract: Any) -> None:
     """An abstract class remembers which classes had its methods when it was first asked."""
     abstract._abc_caches_clear()
-
-
-def collect_garbage() -> None:
-    gc.collect()

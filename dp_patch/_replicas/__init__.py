@@ -1,1 +1,1 @@
-"""One call on replicas. ``call`` reads from top to bottom, and each of its verbs has a module or folder here."""
+"""One call on replicas. ``call`` reads from top to bottom, and imports each of its verbs from here."""

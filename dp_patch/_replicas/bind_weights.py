@@ -56,22 +56,16 @@ def _parameters(replica_set: ReplicaSet, transport: Transport, others: list[list
 
 
 def _buffers(replica_set: ReplicaSet, transport: Transport) -> list[list[Tensor]]:
-    """Buffers that have a rule or a batch axis are left as the source's, and sent with the attributes."""
-    state = replica_set.snapshot
-    if not state.buffers:
+    """Those that have a rule or a batch axis are replaced later, by ``copy_attributes``."""
+    sources = replica_set.snapshot.buffers
+    if not sources:
         return [[] for _ in replica_set.replicas]
-    ruled = {state.buffer_layout.places.get(key, -1) for key in state.tracker.ruled_buffers} - {-1}
-    places = [place for place in range(len(state.buffers)) if place not in ruled]
-    sources = [state.buffers[place] for place in places]
     rows = [list(map(Tensor.detach, sources)), *transport.send_buffers(sources, replica_set.devices)]
-    for column in compress(count(), map(state.resizable_buffers.__contains__, places)):
+    for place in replica_set.snapshot.resizable_buffers:
         for row in rows[1:]:  # `resize_` would overwrite its neighbours in the bucket
-            row[column] = with_own_storage(row[column])
+            row[place] = with_own_storage(row[place])
     if transport.differentiable:
         _connect(sources, rows, _link_plainly)
-    for place in sorted(ruled):
-        for row in rows:
-            row.insert(place, state.buffers[place])
     return rows
 
 

@@ -8,6 +8,7 @@ import functools
 import threading
 import weakref
 from collections.abc import Callable, Sequence
+from itertools import zip_longest
 from typing import Any, NamedTuple
 
 import torch
@@ -21,7 +22,7 @@ from dp_patch._common.values import MISSING
 from dp_patch._common.walk import tensors_in
 from dp_patch._common.warnings import Site, warn_once, warn_stays_on_replicas
 from dp_patch._replicas.bind_weights import bind_weights
-from dp_patch._replicas.copy_attributes import copy_again, copy_attributes
+from dp_patch._replicas.copy_attributes.send import copy_again, copy_attributes
 from dp_patch._replicas.pool import Pool, pool_of, release_if_disabled
 from dp_patch._replicas.replica_dicts import is_replica
 from dp_patch._replicas.replica_set import ReplicaSet, SentValue, mirror_source
@@ -29,7 +30,7 @@ from dp_patch._replicas.run import run_calls, start
 from dp_patch._replicas.run.seeds import give_own_seeds
 from dp_patch._replicas.running import RunningReplica
 from dp_patch._replicas.scatter import describe_argument, describe_item, split, warn_if_nothing_was_split
-from dp_patch._replicas.state.batch import Batch
+from dp_patch._replicas.state.batch import Batch, PerReplica
 from dp_patch._replicas.write_back import drop_writes, record_baseline, record_tensors, write_back
 
 
@@ -83,15 +84,16 @@ def with_request(request: Request, function: Callable[..., Any], /, *args: Any, 
         _hand_over.request = outer
 
 
-def scatter(wrapped: Callable[..., Any], /, inputs: Any, target_gpus: Sequence[Any], dim: int = 0) -> Any:
+def scatter(wrapped: Callable[..., Any], /, inputs: Any, target_gpus: PerReplica, dim: int = 0) -> Any:
     return _noted(split(wrapped, inputs, target_gpus, dim, describe_item), dim)
 
 
 def scatter_kwargs(
-    wrapped: Callable[..., Any], /, inputs: Any, kwargs: Any, target_gpus: Sequence[Any], dim: int = 0
+    wrapped: Callable[..., Any], /, inputs: Any, kwargs: Any, target_gpus: PerReplica, dim: int = 0
 ) -> tuple[tuple[Any, ...], ...]:
-    def stock(value: Any, targets: Sequence[Any], dim: int) -> list[Any]:
-        return list(zip(*_padded(*wrapped(*value, targets, dim)), strict=True))
+    def stock(value: Any, targets: PerReplica, dim: int) -> list[Any]:
+        # Stock can give fewer shards of keywords than of positional arguments.
+        return [(args, keywords or {}) for args, keywords in zip_longest(*wrapped(*value, targets, dim))]
 
     shards = _noted(split(stock, (inputs, kwargs), target_gpus, dim, functools.partial(describe_argument, None)), dim)
     return tuple(zip(*shards, strict=True)) or ((), ())
@@ -99,7 +101,7 @@ def scatter_kwargs(
 
 @_torch.hidden_from_compiler
 def replicate(
-    wrapped: Callable[..., Any], /, network: nn.Module, devices: Sequence[Any], detach: bool = False
+    wrapped: Callable[..., Any], /, network: nn.Module, devices: PerReplica, detach: bool = False
 ) -> list[nn.Module]:
     if not devices or not isinstance(network, nn.Module) or is_replica(network):
         return wrapped(network, devices, detach)  # type: ignore[no-any-return]
@@ -132,9 +134,9 @@ def parallel_apply(
     wrapped: Callable[..., Any],
     /,
     modules: Sequence[nn.Module],
-    inputs: Sequence[Any],
+    inputs: PerReplica,
     kwargs_tup: Sequence[dict[str, Any]] | None = None,
-    devices: Sequence[Any] | None = None,
+    devices: PerReplica | None = None,
 ) -> list[Any]:
     count = len(modules)
     if not count or any(given is not None and len(given) != count for given in (inputs, kwargs_tup, devices)):
@@ -222,7 +224,7 @@ def _start(replica_set: ReplicaSet, batch: Batch) -> list[RunningReplica]:
     return start(replica_set, batch)
 
 
-def _sets_of(modules: Sequence[Any]) -> dict[ReplicaSet, list[int]]:
+def _sets_of(modules: PerReplica) -> dict[ReplicaSet, list[int]]:
     """The sets to which these modules, or the owners of these methods, belong, each with their positions.
 
     Only the first replicas of a set, each once, can stand for a batch.
@@ -242,7 +244,7 @@ def _sets_of(modules: Sequence[Any]) -> dict[ReplicaSet, list[int]]:
     return found
 
 
-def _devices_for(given: Sequence[Any], running: Sequence[RunningReplica | None]) -> list[torch.device]:
+def _devices_for(given: PerReplica, running: Sequence[RunningReplica | None]) -> list[torch.device]:
     """Where none is given, a replica runs on its own device. Stock takes the current one for all."""
     pairs = zip(given, running, strict=True)
     own = [replica.device for device, replica in pairs if replica and device in (None, replica.device.index)]
@@ -254,11 +256,6 @@ def _check_origin(source: nn.Module, replicas: Sequence[nn.Module] | None) -> No
     if replicas and options.current is not None and replicas[0] is not source and not _sets_of(replicas):
         problem = "runs on replicas that were not made by torch.nn.parallel.replicate, so what it writes is dropped"
         warn_once(Site(type(source), "", "forward"), problem, "Let that function make them.")
-
-
-def _padded(args: Sequence[Any], kwargs: Sequence[Any]) -> tuple[list[Any], list[Any]]:
-    """Stock can give fewer shards of keywords than of positional arguments."""
-    return list(args), [*kwargs, *({} for _ in args[len(kwargs) :])]
 
 
 def _noted(shards: list[Any], dim: int) -> list[Any]:

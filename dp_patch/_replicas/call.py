@@ -8,7 +8,7 @@ from torch import nn
 from dp_patch._common.placement import Placement
 from dp_patch._common.warnings import EXACT_REMEDY, advising
 from dp_patch._replicas.bind_weights import bind_weights
-from dp_patch._replicas.copy_attributes import copy_attributes
+from dp_patch._replicas.copy_attributes.send import copy_attributes
 from dp_patch._replicas.gather import gather
 from dp_patch._replicas.pool import pool_of
 from dp_patch._replicas.replica_set import mirror_source
@@ -26,7 +26,10 @@ def call(
     placement: Placement,
     run: Callable[..., Any] = run,
 ) -> Any:
-    """``function(replica, *args, **kwargs)`` for each shard. Without a function, the replica is called."""
+    """``function(replica, *args, **kwargs)`` for each shard. Without a function, the replica is called.
+
+    A watched call passes a ``run`` of its own, which holds the forwards to the judged call.
+    """
     shards, batch = scatter(source, args, kwargs, placement)
     with pool_of(source).borrow(source, batch, placement) as replica_set:  # on an error, drops their writes
         mirror_source(replica_set)

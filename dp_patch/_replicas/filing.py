@@ -52,7 +52,7 @@ def translate_hook(hook: Any, tracer: Tracer, translator: Translator, layout: Mo
 def _has_variables(value: Any) -> bool:
     if type(value) is FunctionType:
         return not _torch.is_compiled(value)
-    return type(value) is CellType or type(value) is MethodType or type(value) is functools.partial
+    return type(value) in (CellType, MethodType, functools.partial)
 
 
 def _variables_of(value: Any) -> Sequence[Any]:
@@ -104,20 +104,26 @@ class _View(wrapt.ObjectProxy):  # type: ignore[type-arg]
         return self._self_view(getattr(self.__wrapped__, name))
 
 
+def _with_source_key(name: str) -> Callable[..., Any]:
+    """A view's method for one of the dict's that takes a key first."""
+
+    def method(view: _View, key: Any, *values: Any, **named: Any) -> Any:
+        own = getattr(view.__wrapped__, name)
+        return view._self_view(own(view._self_to_source(key), *map(_without_view, values), **named))
+
+    return method
+
+
 class _DictView(_View):
     """Each method is one call of the dict's own, so that it stays atomic among the replicas' threads."""
 
-    def __getitem__(self, key: Any) -> Any:
-        return self._self_view(self.__wrapped__[self._self_to_source(key)])
-
-    def __setitem__(self, key: Any, value: Any) -> None:
-        self.__wrapped__[self._self_to_source(key)] = _without_view(value)
-
-    def __delitem__(self, key: Any) -> None:
-        del self.__wrapped__[self._self_to_source(key)]
-
-    def __contains__(self, key: Any) -> bool:
-        return self._self_to_source(key) in self.__wrapped__
+    __getitem__ = _with_source_key("__getitem__")
+    __setitem__ = _with_source_key("__setitem__")
+    __delitem__ = _with_source_key("__delitem__")
+    __contains__ = _with_source_key("__contains__")
+    get = _with_source_key("get")
+    setdefault = _with_source_key("setdefault")
+    pop = _with_source_key("pop")
 
     def __iter__(self) -> Iterator[Any]:
         return iter(self.keys())
@@ -127,15 +133,6 @@ class _DictView(_View):
 
     def items(self) -> ItemsView[Any, Any]:
         return {self._self_to_replica(key): value for key, value in list(self.__wrapped__.items())}.items()
-
-    def get(self, key: Any, default: Any = None) -> Any:
-        return self._self_view(self.__wrapped__.get(self._self_to_source(key), default))
-
-    def setdefault(self, key: Any, default: Any = None) -> Any:
-        return self._self_view(self.__wrapped__.setdefault(self._self_to_source(key), default))
-
-    def pop(self, key: Any, *default: Any) -> Any:
-        return self.__wrapped__.pop(self._self_to_source(key), *default)
 
     def update(self, *others: Any, **named: Any) -> None:
         self.__wrapped__.update(*map(self._self_for_source, others), **named)

@@ -4,7 +4,7 @@ import contextlib
 import copy
 import dataclasses
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -17,10 +17,11 @@ from dp_patch._common.walk import zip_items
 from dp_patch._common.warnings import add_note, exact_remedy
 from dp_patch._patching import without_our_wrapper
 from dp_patch._replicas.scatter import needs_only_copying
+from dp_patch._replicas.state.batch import PerReplica
 from dp_patch._replicas.state.compare import equal_constants
 
 
-def gather(outputs: Sequence[Any], placement: Placement) -> Any:
+def gather(outputs: PerReplica, placement: Placement) -> Any:
     target = placement.devices[0].index if placement.output_device is None else placement.output_device
     if type(target) is int and target >= 0 and needs_only_copying(outputs):
         with contextlib.suppress(RuntimeError, IndexError):  # `join` explains it
@@ -36,7 +37,7 @@ def join(wrapped: Callable[..., Any], /, outputs: Any, target_device: Any, dim: 
     return _join(outputs, "the output", functools.partial(_join_leaves, wrapped, target_device, dim))
 
 
-def _join(parts: Sequence[Any], place: str, join_leaves: Callable[[Sequence[Any], str], Any]) -> Any:
+def _join(parts: PerReplica, place: str, join_leaves: Callable[[PerReplica, str], Any]) -> Any:
     """``place`` names these values in an error."""
     first = parts[0]
     if is_tensor(first) or first is None or type(first) is PackedSequence:
@@ -65,7 +66,7 @@ def _join(parts: Sequence[Any], place: str, join_leaves: Callable[[Sequence[Any]
         return rebuild(first, list(items.values()))
 
 
-def _join_leaves(stock: Callable[..., Any], target_device: Any, dim: int, parts: Sequence[Any], place: str) -> Any:
+def _join_leaves(stock: Callable[..., Any], target_device: Any, dim: int, parts: PerReplica, place: str) -> Any:
     first = parts[0]
     try:
         if all(is_tensor(part) and part.is_cpu for part in parts):

@@ -73,9 +73,8 @@ class ReplicaParameter(nn.Parameter):
 
 def replica_class(kind: type) -> type:
     """The class for copies of a parameter of this class. It keeps a subclass's methods where that is safe."""
-    if kind is nn.Parameter or not issubclass(kind, nn.Parameter) or _torch.overrides_torch_function(kind):
-        return ReplicaParameter
-    if "__slots__" in vars(kind):
+    is_subclass = kind is not nn.Parameter and issubclass(kind, nn.Parameter)
+    if not is_subclass or _torch.overrides_torch_function(kind) or "__slots__" in vars(kind):
         return ReplicaParameter
     made = subclass_made_for(kind, "source_class")
     return made or type(kind.__name__, (ReplicaParameter, kind), {"source_class": kind})

@@ -2,7 +2,11 @@
 
 Note [The life of a replica]
 State lives on the source. A replica is a set of module objects that is filled for one call, and emptied after it.
-So a replica that sat out a call has nothing to catch up on, and a failed call leaves nothing to roll back.
+So a replica that sat out a call has nothing to catch up on, and a failed call leaves nothing to roll back. Even the
+values that each device "keeps" lie on the source between calls, in a ``StoredValue`` behind the merged one.
+
+A module's *position* is its number in ``modules()``, a weight's *place* its number among the distinct parameters or
+buffers, and a replica's *rank* its number in ``device_ids``. A *key* is a position and a name.
 
 1. *Idle.* It lies in ``Pool._idle``. Its tables are empty, and it holds no tensor, so it can serve any device. Its
    dicts still show the source's plain attributes, so that an unchanged module costs nothing in the next call.
@@ -199,7 +203,7 @@ def _refuse_as_stock(source: nn.Module, devices: list[torch.device]) -> NoReturn
 
 
 def _is_replicable(state: SourceState, device_0: torch.device) -> bool:
-    tensors = state.parameters + state.buffers
+    tensors = state.tensors
     if state.tracker.layout.mixes_script_and_python or any(map(_torch.is_uninitialized, set(map(type, tensors)))):
         return False
     return set(map(attrgetter("device"), tensors)) <= {device_0}

@@ -42,31 +42,33 @@ _MARKED = 512  # parts at each end of a long container
 # closes over the results of all steps so far. By id, and keeping nothing alive: the number of parts, and their marks.
 Searches = dict[int, tuple[int, list[int]]]
 
+Contents = Sequence[Any]  # what an object holds directly: its *parts*
+
 
 class _Kind(NamedTuple):
     """How to look into one type of object, and copy it. Mutable ones are made empty first, to allow cycles."""
 
-    parts: Callable[[Any], Sequence[Any]]
-    make: Callable[[Any, Sequence[Any]], Any] | None = None
+    parts: Callable[[Any], Contents]
+    make: Callable[[Any, Contents], Any] | None = None
     make_empty: Callable[[Any], Any] | None = None
-    fill: Callable[[Any, Any, Sequence[Any]], object] | None = None
+    fill: Callable[[Any, Any, Contents], object] | None = None
 
 
-def _cell_parts(cell: CellType) -> Sequence[Any]:
+def _cell_parts(cell: CellType) -> Contents:
     try:
         return [cell.cell_contents]
     except ValueError:
         return []
 
 
-def _proxy_parts(proxy: Any) -> Sequence[Any]:
+def _proxy_parts(proxy: Any) -> Contents:
     try:
         return [proxy.__init__.__self__]
     except Exception:
         return []
 
 
-def _make_function(original: FunctionType, parts: Sequence[Any]) -> Callable[..., Any]:
+def _make_function(original: FunctionType, parts: Contents) -> Callable[..., Any]:
     closure, defaults, keyword_defaults, attributes = parts
     function = FunctionType(original.__code__, original.__globals__, original.__name__, defaults, closure)
     function.__kwdefaults__ = keyword_defaults
@@ -90,7 +92,7 @@ def _taking_turns(function: Callable[..., Any]) -> Callable[..., Any]:
     return call
 
 
-def _make_partial(original: Any, parts: Sequence[Any]) -> Any:
+def _make_partial(original: Any, parts: Contents) -> Any:
     partial = functools.partial.__new__(type(original), parts[0])
     partial.__setstate__(tuple(parts))
     return partial
@@ -102,15 +104,15 @@ def _empty_container(original: Any) -> Any:
     return container
 
 
-def _fill_dict(copy: Any, original: Any, parts: Sequence[Any]) -> None:
-    fill(copy, zip(parts[::2], parts[1::2], strict=True))
+def _fill_dict(copy: Any, original: Any, parts: Contents) -> None:
+    fill(copy, zip(parts[::2], parts[1::2], strict=True))  # keys and values alternate
 
 
 def _empty_object(original: Any) -> Any:
     return SimpleNamespace() if type(original) is SimpleNamespace else object.__new__(type(original))
 
 
-def _fill_object(copy: Any, original: Any, parts: Sequence[Any]) -> None:
+def _fill_object(copy: Any, original: Any, parts: Contents) -> None:
     for name, item in zip(fields_of(original), parts, strict=True):
         object.__setattr__(copy, name, item)
 
@@ -141,13 +143,13 @@ _KINDS: dict[type, _Kind] = {
     set: _COLLECTION,
     dict: _Kind(lambda table: list(chain.from_iterable(table.items())), None, _empty_container, _fill_dict),
 }
-_KINDS_BY_ID = {id(base): kind for base, kind in _KINDS.items()}  # a class can be unhashable
 
 
 def _kind_of(value: object, objects: Collection[int] = ()) -> _Kind | None:
-    for base in map(id, type(value).__mro__):
-        if base in _KINDS_BY_ID:
-            return _KINDS_BY_ID[base]
+    """``objects`` are the ids of the ordinary objects that may be copied."""
+    for base, kind in _KINDS.items():
+        if issubclass(type(value), base):
+            return kind
     if id(value) in objects:
         return _OBJECT
     # A decorator written as a class is a function in all but type.
@@ -155,12 +157,12 @@ def _kind_of(value: object, objects: Collection[int] = ()) -> _Kind | None:
     return _OBJECT if is_decorator and _can_copy(value) else None
 
 
-def parts_of(value: object) -> Sequence[Any]:
+def parts_of(value: object) -> Contents:
     """What a container, a function or any other object holds directly."""
     return (_kind_of(value) or _OBJECT).parts(value)
 
 
-def reachable(value: Any, parts: Callable[[Any], Sequence[Any]], most: int) -> Iterator[Any]:
+def reachable(value: Any, parts: Callable[[Any], Contents], most: int) -> Iterator[Any]:
     """The value, its ``parts``, theirs and so on, each once and the nearest first. Numbers and strings are left out."""
     found = [value]
     seen = {id(value)}
@@ -297,7 +299,7 @@ class Tracer:
         self._searched.update(searches)
 
 
-def _marks_of(parts: Sequence[Any]) -> list[int]:
+def _marks_of(parts: Contents) -> list[int]:
     """The ids at both ends, by which the parts of a long container are recognised."""
     return list(map(id, chain(parts[:_MARKED], parts[-_MARKED:])))
 

@@ -45,7 +45,7 @@ class Replica:
     Attributes:
         dicts: their ``__dict__``.
         tables: their own tables, by kind.
-        hook_tables: those for hooks, kind after kind.
+        parameter_tables, buffer_tables, hook_tables: some of those again. The hooks' come kind after kind.
         baseline: copies of ``dicts``, against which writes are found.
         parameters, buffers: its copies, by their places in the source's layouts.
         counterparts: what stands for each member and private container of the source here, by its id.
@@ -57,6 +57,8 @@ class Replica:
     def __init__(self, layout: ModuleLayout) -> None:
         self._layout = layout
         self.tables: dict[str, list[Any]] = {kind: [make() for _ in layout.kinds] for kind, make in _OWN_TABLES.items()}
+        self.parameter_tables = self.tables[_torch.PARAMETERS]
+        self.buffer_tables = self.tables[_torch.BUFFERS]
         self.hook_tables = self._tables_of(*_torch.HOOKS)
         self._watched = self._tables_of(*TABLES)
         self._unwatched = self._tables_of(_torch.NON_PERSISTENT, _torch.FORMER_PARAMETERS)
@@ -82,6 +84,11 @@ class Replica:
         self._holders: list[int] = []  # the counts of references then
         self._edited: set[int] = set()  # the places of the watched tables that have changed since
 
+    @property
+    def tensors(self) -> list[Tensor]:
+        """In the order of ``SourceState.tensors``."""
+        return [*self.parameters, *self.buffers]
+
     @functools.cached_property
     def places_of_hooks(self) -> dict[int, int]:
         """Of its ``hook_tables``, by id."""
@@ -101,14 +108,14 @@ class Replica:
         for position in self._layout.rebuilt:
             self._rebuild(position, sources[position])
         children = list(map(self.modules.__getitem__, self._layout.child_positions))
-        self._register(_torch.CHILDREN, self._layout.children, children)
+        self._layout.children.register(children, self.tables[_torch.CHILDREN])
 
     def bind(self, state: SourceState, parameters: Sequence[Tensor], buffers: list[Tensor]) -> None:
         """As in stock, the parameters are also attributes, and are listed in ``_former_parameters``."""
         self.parameters = parameters
         self.buffers = buffers
-        self._register(_torch.BUFFERS, state.buffer_layout, buffers)
-        own = self.tables[_torch.PARAMETERS]
+        state.buffer_layout.register(buffers, self.buffer_tables)
+        own = self.parameter_tables
         former = self.tables[_torch.FORMER_PARAMETERS]
         for (position, name), parameter in state.parameter_layout.entries(parameters):
             own[position].setdefault(name, parameter)  # which passes by `Parameters.__setitem__`
@@ -178,7 +185,7 @@ class Replica:
         for position in self._dirty:
             own_dict = self.dicts[position]
             self.baseline[position] = {}
-            for name in own_dict.keys() - _OWN_TABLES.keys() - self.tables[_torch.PARAMETERS][position].keys():
+            for name in own_dict.keys() - _OWN_TABLES.keys() - self.parameter_tables[position].keys():
                 with contextlib.suppress(TooLarge):
                     own_dict[name] = map_tensors(own_dict[name], _without_history)
 
@@ -194,7 +201,7 @@ class Replica:
             self.dicts[position].clear()
             self.baseline[position] = {}
             self._mirrored[position] = None
-        for table in filter(None, self.tables[_torch.PARAMETERS]):
+        for table in filter(None, self.parameter_tables):
             dict.clear(table)  # their own method would take the names out of the dicts
         for table in filter(None, chain(self._filled, self._unwatched, map(self._watched.__getitem__, self._edited))):
             table.clear()
@@ -210,13 +217,8 @@ class Replica:
     def _blank_module(self, position: int) -> Any:
         module: Any = object.__new__(self._layout.kinds[position])
         object.__setattr__(module, "__dict__", self.dicts[position])
-        self.tables[_torch.PARAMETERS][position].own_dict = weakref.ref(self.dicts[position])
+        self.parameter_tables[position].own_dict = weakref.ref(self.dicts[position])
         return module
-
-    def _register(self, kind: str, layout: TableLayout, members: Sequence[Any]) -> None:
-        tables = self.tables[kind]
-        for (position, name), member in layout.entries(members):
-            tables[position][name] = member
 
     def _mirror_module(self, position: int, attributes: Table) -> None:
         """Our own entries come last. So a name that replaces another shows in the sequence of values alone."""
@@ -272,7 +274,7 @@ class Replica:
         """Bring what a TorchScript module has written in C++ into our tables."""
         replica = self.modules[position]
         own_dict = self.dicts[position]
-        self.tables[_torch.BUFFERS][position].update(table_of(replica, _torch.BUFFERS))
+        self.buffer_tables[position].update(table_of(replica, _torch.BUFFERS))
         for name, value in _torch.script_attributes(replica).items():
             if not equal_constants([value, own_dict.get(name)]):
                 own_dict[name] = value

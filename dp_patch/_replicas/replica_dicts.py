@@ -1,6 +1,6 @@
 """The two dicts of a replica that are no plain ones, so that it looks to libraries as stock's does."""
 
-from collections.abc import Callable
+from collections.abc import Callable, MutableMapping
 from typing import Any
 
 from torch import nn
@@ -42,9 +42,7 @@ class Parameters(dict[str, Any]):
             dict.pop(self.own_dict() or {}, name, None)
         return super().pop(name, *default)
 
-    def update(self, *args: Any, **kwargs: Any) -> None:  # type: ignore[override]
-        for name, value in dict(*args, **kwargs).items():
-            self[name] = value
+    update = MutableMapping.update  # which, unlike dict's, goes through `__setitem__`
 
     def clear(self) -> None:
         for name in list(self):

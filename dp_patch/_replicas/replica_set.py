@@ -8,9 +8,10 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
+from torch.utils.hooks import RemovableHandle
 
 from dp_patch._common.values import is_tensor
-from dp_patch._common.warnings import Postponed, Site
+from dp_patch._common.warnings import Postponed
 from dp_patch._record import Record
 from dp_patch._replicas.replica import Replica
 from dp_patch._replicas.state.batch import Batch
@@ -18,7 +19,7 @@ from dp_patch._replicas.state.edits import EditDetector
 from dp_patch._replicas.state.rules import Rule
 from dp_patch._replicas.state.stored import StoredTensor, StoredValue
 from dp_patch._replicas.tables import Key, TableWatch
-from dp_patch._replicas.tracker import Needs, SourceState
+from dp_patch._replicas.tracker import SourceState
 from dp_patch._transport.channel import Transport
 
 
@@ -40,7 +41,6 @@ class SentValue:
     rule: Rule
     source: Any
     values: list[Any]
-    needs: Needs | None = None
     refers: bool = False
     becomes_own: bool = False
     depends_on_batch: bool = False
@@ -65,10 +65,13 @@ class ReplicaSet:
     """One call: the source as it was, the replicas, and what they were given.
 
     Attributes:
+        first: device 0's replica.
         batch: of the forward that runs or comes next. It has no replicas until a hand-written loop has shown it.
         last_batch: the pool's.
         sources: the source's modules, inside :meth:`locked` only, so that held replicas do not keep them alive.
         steps: the writes to the source that are planned, and not yet made.
+        adopted: the ids of the new modules and parameters among those.
+        rehooked: the source's handles for the gradient hooks among those, by the ids of device 0's.
     """
 
     def __init__(
@@ -87,13 +90,15 @@ class ReplicaSet:
         self.tracker = snapshot.tracker
         self.module_layout = snapshot.tracker.layout
         self.rule = snapshot.tracker.rule
+        self.site = snapshot.tracker.site
         self.replicas = replicas
+        self.first = replicas[0]
         self.devices = devices
         self.transport = transport
         self.batch = batch
         self.last_batch = last_batch
-        self.sources: list[Any] = []
-        self.steps: list[Callable[[], object]] = []
+        self.sources: list[Any]
+        self._forget_plan()
 
         # Where it is in its life.
         self.is_ready = False  # the baseline is recorded
@@ -130,8 +135,13 @@ class ReplicaSet:
                 self.sources = self.module_layout.modules()
                 yield
             finally:
-                self.sources = []
-                self.steps = []
+                self._forget_plan()
+
+    def _forget_plan(self) -> None:
+        self.sources = []
+        self.steps: list[Callable[[], object]] = []
+        self.adopted: set[int] = set()
+        self.rehooked: dict[int, RemovableHandle] = {}
 
     @property
     def active(self) -> list[Replica]:
@@ -159,23 +169,19 @@ class ReplicaSet:
         if not is_tensor(value):
             return value
         if replica.source_tensors is None:
-            copies = map(id, [*replica.parameters, *replica.buffers])
-            replica.source_tensors = dict(zip(copies, self.snapshot.parameters + self.snapshot.buffers, strict=True))
+            replica.source_tensors = dict(zip(map(id, replica.tensors), self.snapshot.tensors, strict=True))
         return replica.source_tensors.get(id(value), value)
 
     def plan(self, write: Callable[..., object], *args: Any) -> None:
         """Have ``write(*args)`` called once all writes are planned, so that an error leaves the source as it was."""
         self.steps.append(functools.partial(write, *args))
 
-    def site(self, key: Key = (0, "forward")) -> Site:
-        return self.tracker.site(key)
-
     def is_noted(self, key: Key) -> bool:
         return (self.module_layout.paths[key[0]], key[1]) in self.log.rows
 
-    def note(self, key: Key, rule: str, reason: str) -> None:
-        """What ``explain`` says about this name."""
-        self.log.rows[self.module_layout.paths[key[0]], key[1]] = rule, reason
+    def note(self, key: Key, reason: str, label: str = "") -> None:
+        """What ``explain`` says about this name. By default, the ``label`` is that of its rule."""
+        self.log.rows[self.module_layout.paths[key[0]], key[1]] = label or self.rule(key).label, reason
 
 
 def mirror_source(replica_set: ReplicaSet) -> None:

@@ -17,7 +17,7 @@ from dp_patch._common.walk import TooLarge, map_leaves, tensors_in, zip_leaves
 from dp_patch._common.warnings import add_note, exact_remedy, warn_once
 from dp_patch._patching import without_our_wrapper
 from dp_patch._replicas.replica_set import ReplicaSet
-from dp_patch._replicas.state.batch import Batch, Shard
+from dp_patch._replicas.state.batch import Batch, PerReplica, Shard
 from dp_patch._replicas.state.compare import equal_constants
 from dp_patch._transport.faults import check_copies
 
@@ -45,7 +45,7 @@ def scatter(source: nn.Module, args: Any, kwargs: Any, placement: Placement) -> 
     return shards, Batch.of(shards, dim)
 
 
-def warn_if_nothing_was_split(replica_set: ReplicaSet, shards: Sequence[Any], outputs: Sequence[Any]) -> None:
+def warn_if_nothing_was_split(replica_set: ReplicaSet, shards: PerReplica, outputs: PerReplica) -> None:
     """A subclass may have split something other than tensors, or have told the replicas apart by attributes."""
     if replica_set.batch.splits or len(shards) < 2 or any(replica_set.presets) or outputs[0] is None:
         return
@@ -80,7 +80,7 @@ class _Scalar:
 
 
 def split(
-    stock: Callable[..., Any], value: Any, targets: Sequence[Any], dim: int, describe: Callable[[Path], str]
+    stock: Callable[..., Any], value: Any, targets: PerReplica, dim: int, describe: Callable[[Path], str]
 ) -> list[Any]:
     """``stock(value, targets, dim)``, with what torch would refuse or cut wrongly put right first."""
     tensors = {path: tensor for path, tensor in tensors_in(value).items() if not tensor.is_nested}

@@ -14,9 +14,9 @@ Table = dict[Any, Any]
 Key = tuple[int, str]  # a module's position in the layout, and a name
 
 
-def flat_items(dicts: Iterable[Table]) -> list[Any]:
-    """Each key, followed by its value."""
-    return list(chain.from_iterable(chain.from_iterable(map(dict.items, dicts))))
+def flat_items(table: Table) -> list[Any]:
+    """Each key, followed by its value. A subclass's own methods are passed by: they may make new objects each time."""
+    return list(chain.from_iterable(dict.items(table)))
 
 
 def all_values(tables: Iterable[Table]) -> list[Any]:
@@ -69,8 +69,7 @@ class TableWatch:
         return [
             (place, before)
             for place, table in enumerate(self._tables)
-            if (before := earlier.get(id(table))) is not None
-            and not identical(flat_items([table]), flat_items([before]))
+            if (before := earlier.get(id(table))) is not None and not identical(flat_items(table), flat_items(before))
         ]
 
 
@@ -115,6 +114,11 @@ class TableLayout:
     def entries(self, members: Sequence[Any]) -> Iterator[tuple[Key, Any]]:
         """Each entry, with its stand-in among those for the distinct members."""
         return zip(self.places, map([*members, None].__getitem__, self.places.values()), strict=True)
+
+    def register(self, members: Sequence[Any], tables: Sequence[Table]) -> None:
+        """Enter such stand-ins in another model's tables."""
+        for (position, name), member in self.entries(members):
+            tables[position][name] = member
 
 
 def _outline_of(tables: Sequence[Table]) -> tuple[list[int], list[str], list[int]]:

@@ -41,6 +41,8 @@ TABLES = (*REGISTRIES, *_torch.HOOKS)
 # Every replica has its own of these. They are never sent or copied back as attributes.
 BOOKKEEPING = {*TABLES, _torch.NON_PERSISTENT, _torch.FORMER_PARAMETERS, _torch.IS_REPLICA, *_torch.FLAT_WEIGHTS}
 
+HOOK = "forward hook"  # stands for the name in a hook's key
+
 # Takes a value's place in the tracker's copy of a dict. It is then not kept alive, and looks newly assigned.
 _FORGOTTEN = object()
 
@@ -57,6 +59,7 @@ class SourceState:
 
     Attributes:
         attributes: a copy of each module's dict. One that has not changed is the same object as in the last call.
+        tensors: the parameters, and then the buffers.
         hooks: copies of the filled hook tables, by their places in ``hook_tables``.
         helpers: the ids of the attributes that are ordinary objects, and follow the replica.
         private_containers: the ids of those of which a rule gives each replica a copy. References to them follow.
@@ -69,6 +72,7 @@ class SourceState:
         self.buffer_layout = tracker.buffer_layout
         self.parameters = self.parameter_layout.members(parameters)
         self.buffers = self.buffer_layout.members(buffers)
+        self.tensors = self.parameters + self.buffers
         self.resizable_buffers = tracker.resizable_buffers
         self.hooks = filled_copies(tracker.hook_tables)
         self.non_persistent = filled_copies(tracker.tables[_torch.NON_PERSISTENT])
@@ -89,10 +93,14 @@ class SourceState:
     def is_followed(self, value: object) -> bool:
         return self.is_member(value) or id(value) in self.private_containers
 
+    def value_of(self, key: Key) -> Any:
+        """An attribute as it was when the call began, or ``MISSING``."""
+        return self.attributes[key[0]].get(key[1], MISSING)
+
     def origin_of(self, key: Key) -> Any:
         """The source's own object for an attribute of which each replica has a copy."""
         origin = self.stored[key].origin if key in self.stored else MISSING
-        return self.attributes[key[0]].get(key[1], MISSING) if origin is MISSING else origin
+        return self.value_of(key) if origin is MISSING else origin
 
 
 class SourceTracker:
@@ -108,7 +116,7 @@ class SourceTracker:
         shared: the objects that all replicas share.
         unchecked: the containers among them that have not been through a call yet.
         dead_ends: by id, the containers that lead nowhere, inside values that lead to the model. No call enters them.
-        searched, own_searched: for the long containers in the source's values, and in those of the replicas.
+        searched: for the long containers in the source's values.
         compared_edits: the parameters whose edits were compared between devices, each with whether all had edited it.
     """
 
@@ -126,7 +134,6 @@ class SourceTracker:
         self.unchecked: set[Key] = set()
         self.dead_ends: dict[int, Any] = {}
         self.searched: Searches = {}
-        self.own_searched: Searches = {}
         self.compared_edits: set[tuple[Key, bool]] = set()
         self._names: list[tuple[str, ...]] = []  # in each dict of `attributes`
         self._needs: dict[Key, Needs] = {}
@@ -157,14 +164,13 @@ class SourceTracker:
     def referring_hooks(self, state: SourceState) -> list[tuple[int, int, Any]]:
         """The forward hooks that lead to the model, each with the place of its table and its key in that."""
         tracer = Tracer(state.is_followed, state.helpers, searched=self.searched)
-        earlier = self._hooks
         verdicts = {}  # anew, since we must not keep what removed hooks hold
         found = []
         for place, hooks in state.hooks.items():
             kind, position = divmod(place, len(self.attributes))
             if _torch.HOOKS[kind] in _torch.FORWARD_HOOKS:
                 for number, hook in hooks.items():
-                    verdict = earlier.get(id(hook)) or (hook, self._refers(tracer, hook, (position, "forward hook")))
+                    verdict = self._hooks.get(id(hook)) or (hook, self.leads_to_model(tracer, hook, (position, HOOK)))
                     verdicts[id(hook)] = verdict
                     if verdict[1]:
                         found.append((place, number, hook))
@@ -172,10 +178,18 @@ class SourceTracker:
         self._revive(tracer)
         return found
 
+    def leads_to_model(self, tracer: Tracer, value: Any, key: Key, may_be_helper: bool = False) -> bool:
+        """``tracer.trace``, with a warning if the value is too large for it."""
+        try:
+            return tracer.trace(value, may_be_helper=may_be_helper)
+        except TooLarge:
+            warn_too_large(self.site(key), "references in it are not translated")
+            return False
+
     def rule(self, key: Key) -> Rule:
         return self.rules[key[0]].get(key[1], AUTO)
 
-    def site(self, key: Key) -> Site:
+    def site(self, key: Key = (0, "forward")) -> Site:
         return Site(self.layout.kinds[key[0]], self.layout.paths[key[0]], key[1])
 
     def shared_ids(self) -> set[int]:
@@ -213,6 +227,7 @@ class SourceTracker:
         return changes
 
     def _registry(self, modules: list[nn.Module], kind: str) -> list[Table]:
+        """Each module's table of this kind. Those of TorchScript are copies, and so are read anew."""
         tables = list(self.tables[kind])
         for position in self.layout.scripted:
             tables[position] = table_of(modules[position], kind)
@@ -265,10 +280,10 @@ class SourceTracker:
         """Classify the attributes that have changed. First find what is followed, since others may lead to that."""
         pending = dict.fromkeys(key for key in changes if key[1] not in BOOKKEEPING and key not in state.stored)
         for table in (self._helpers, self._needs, self.shared):  # what is stored now is none of these
-            for key in state.stored.keys() & table.keys():
+            for key in state.stored.keys() & table:
                 del table[key]
         for key in pending:
-            value = self.attributes[key[0]].get(key[1])
+            value = state.value_of(key)
             self._helpers.pop(key, None)
             if is_helper(value, state.is_member) and not self.rule(key).shared:
                 self._helpers[key] = id(value)
@@ -294,10 +309,13 @@ class SourceTracker:
     def _classify(
         self, state: SourceState, tracer: Tracer, naming: dict[int, bool], module: nn.Module, key: Key
     ) -> None:
-        """``naming`` has, by id, whether the values so far name a device. Many layers may share one."""
+        """Enter an attribute in ``_needs``, in ``shared``, or in neither.
+
+        ``naming`` has, by id, whether the values so far name a device. Many layers may share one.
+        """
         self._needs.pop(key, None)
         earlier = self.shared.pop(key, None)
-        value = self.attributes[key[0]].get(key[1], MISSING)
+        value = state.value_of(key)
         rule = self.rule(key)
         if value is MISSING or (is_atomic(value) and not rule.reduce):
             return
@@ -307,20 +325,14 @@ class SourceTracker:
             has_rows = rule.dim is not None or (is_container(value) and module_data.batch_axes_of(module, key[1]))
             if rule.private and id(value) in state.private_containers:  # it does not count as leading to itself
                 tracer = Tracer(state.is_member, state.helpers)
-            needs = Needs(bool(rule.private or has_rows or naming[id(value)]), self._refers(tracer, value, key))
+            has_data = bool(rule.private or has_rows or naming[id(value)])
+            needs = Needs(has_data, self.leads_to_model(tracer, value, key))
             if any(needs):
                 self._needs[key] = needs
                 return
         self.shared[key] = value
         if is_mutable(value) and not rule.declared and value is not earlier:
             self.unchecked.add(key)
-
-    def _refers(self, tracer: Tracer, value: Any, key: Key) -> bool:
-        try:
-            return tracer.trace(value)
-        except TooLarge:
-            warn_too_large(self.site(key), "all replicas share it as it is")
-            return False
 
     def _revive(self, tracer: Tracer) -> None:
         """A container that led nowhere before may have been found to lead to the model."""

@@ -174,6 +174,17 @@ def test_a_tensor_that_requires_a_gradient_and_is_made_in_the_forward_warns(patc
         nn.DataParallel(net, patched)(rows())
 
 
+def test_a_tensor_that_requires_a_gradient_and_is_made_in_the_forward_gets_all_of_it_by_default(devices):
+    def script(wrap):
+        net = lazily(lambda self, x: ones_like_output(x).requires_grad_(), lambda state, x: state)
+        model = wrap(net)
+        for _ in range(3):
+            model(rows()).sum().backward()
+        return net.state.grad
+
+    assert_like_one_device(script, devices, mode="auto")
+
+
 @each(
     "make", {"object": lambda self, x: SimpleNamespace(t=ones_like_output(x)), "tuple": lambda self, x: (self.bank, x)}
 )

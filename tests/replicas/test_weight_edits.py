@@ -115,6 +115,12 @@ def test_clipping_is_silent_and_compared_only_once(devices, edit, comparisons):
     assert comparisons == [len(devices)]
 
 
+def test_edits_that_differ_by_rounding_are_silent(patched, comparisons):
+    net = editing(lambda weight, x: x.max() > 0.15 and weight.data.copy_(weight.data.nextafter(weight.data + 1)))
+    nn.DataParallel(net, patched)(numbered_rows())
+    assert comparisons == [len(patched)]
+
+
 @main_styles
 def test_weights_that_are_only_read_or_edited_between_calls_are_never_compared(patched, style, comparisons):
     net = editing(lambda weight, x: weight.data.abs().max())

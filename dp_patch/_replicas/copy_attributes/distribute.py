@@ -16,7 +16,7 @@ from dp_patch._replicas.state.axes import Axes, existing_axis, split_error
 from dp_patch._replicas.state.batch import Batch, Sizes
 from dp_patch._replicas.state.rules import Rule
 from dp_patch._replicas.state.stored import Ownership
-from dp_patch._sharded.tensor import parts_of, whole_of
+from dp_patch._sharded.tensor import whole_of
 
 NOTHING_KNOWN = Ownership(set(), set())
 
@@ -55,14 +55,12 @@ class Distributor:
 
     Attributes:
         is_member: recognises the model's own tensors, which are translated later instead.
-        all: the devices of all replicas.
     """
 
     origin: torch.device
     device: torch.device
     rank: int
     is_member: Callable[[object], bool]
-    all: tuple[torch.device, ...] = ()
     _copied_objects: dict[int, Any] = field(default_factory=dict)  # by the id of the original, which may hold itself
 
     def move(self, value: Any) -> Any:
@@ -92,11 +90,7 @@ class Distributor:
                 return moved_to(ready[id(item)], self.device)
             if path in cuts:
                 axis, sizes = cuts[path]
-                spread = parts_of(item)
-                if spread and (spread.axis, spread.partition.sizes, spread.partition.places) == (axis, sizes, self.all):
-                    return spread.use()[self.rank]
-                item = whole_of(item)
-                return self._tensor_copy(item.narrow(axis, sum(sizes[: self.rank]), sizes[self.rank]))
+                return self._tensor_copy(whole_of(item).narrow(axis, sum(sizes[: self.rank]), sizes[self.rank]))
             if is_tensor(item) and (private or self.rank) and not self.is_member(item):
                 return self._tensor_copy(whole_of(item))
             is_own = bool(self.rank) and id(item) in ownership.objects

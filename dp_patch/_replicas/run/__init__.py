@@ -5,13 +5,11 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import torch
-
 from dp_patch._replicas.replica_set import ReplicaSet
 from dp_patch._replicas.run.jobs import Forwards, note_usual_causes
 from dp_patch._replicas.run.seeds import seeded
 from dp_patch._replicas.running import RunningReplica
-from dp_patch._replicas.state.batch import Batch, Shard
+from dp_patch._replicas.state.batch import Batch, Devices, Shard
 
 
 def run(
@@ -40,7 +38,7 @@ def start(replica_set: ReplicaSet, batch: Batch) -> list[RunningReplica]:
 def run_calls(
     calls: Sequence[Callable[..., Any]],
     shards: Sequence[Shard],
-    devices: Sequence[torch.device],
+    devices: Devices,
     running: Sequence[RunningReplica | None],
     sets: Sequence[ReplicaSet],
     first_runs_here: bool | None = None,

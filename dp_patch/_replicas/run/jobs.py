@@ -14,7 +14,7 @@ from dp_patch import _python, _torch
 from dp_patch._common.warnings import add_note, exact_remedy
 from dp_patch._replicas.run import workers
 from dp_patch._replicas.running import RunningReplica, current
-from dp_patch._replicas.state.batch import Shard
+from dp_patch._replicas.state.batch import Devices, Shard
 
 # For `verify`: it is given (rank, number of replicas, function, *args, **kwargs) on each replica's thread.
 observer: ContextVar[Callable[..., Any] | None] = ContextVar("observer", default=None)
@@ -37,7 +37,7 @@ class Forwards:
         outputs, errors: what each has returned or raised, by its number.
     """
 
-    def __init__(self, devices: Sequence[torch.device]) -> None:
+    def __init__(self, devices: Devices) -> None:
         self.outputs: list[Any] = [None] * len(devices)
         self.errors: dict[int, BaseException] = {}
         self._devices = devices
@@ -55,32 +55,25 @@ class Forwards:
         replicas: Sequence[RunningReplica | None],
         first_runs_here: bool,
     ) -> None:
-        here: list[workers.Job] = []
-        elsewhere: list[workers.Job] = []
+        jobs: list[workers.Job] = []
         for number, (call, (args, kwargs), replica) in enumerate(zip(observed(calls), shards, replicas, strict=True)):
             forward = functools.partial(call, *args, **kwargs)
-            if first_runs_here and number == 0:
-                here.append(functools.partial(self._run_here, replica, forward))
-            else:
-                forward = functools.partial(_python.watched_like_a_new_thread, forward)
-                elsewhere.append(functools.partial(self._run_one, number, replica, forward))
-        workers.run_all(elsewhere, self._devices[len(here) :], here)
+            jobs.append(functools.partial(self._run_one, number, replica, forward, first_runs_here and number == 0))
+        here = [jobs.pop(0)] if first_runs_here else []
+        workers.run_all(jobs, self._devices[len(here) :], here)
 
-    def _run_here(self, replica: RunningReplica | None, forward: workers.Job) -> None:
-        """The calling thread gets its current device back afterwards."""
-        with getattr(torch, self._devices[0].type).device(self._devices[0].index):
-            self._run_one(0, replica, forward)
-
-    def _run_one(self, number: int, replica: RunningReplica | None, forward: workers.Job) -> None:
+    def _run_one(self, number: int, replica: RunningReplica | None, forward: workers.Job, is_here: bool) -> None:
+        device = self._devices[number]
         outer = current.replica
         try:
             current.replica = replica
             with contextlib.ExitStack() as stack:
+                if is_here:  # the calling thread gets its current device back afterwards
+                    stack.enter_context(getattr(torch, device.type).device(device.index))
                 self._take_on_settings(number, stack)
-                self.outputs[number] = forward()
+                self.outputs[number] = forward() if is_here else _python.watched_like_a_new_thread(forward)
         except Exception as error:
-            where = f"in replica {number} on device {self._devices[number].index}"
-            self.errors[number] = _as_stock_reports(error, where)
+            self.errors[number] = _as_stock_reports(error, f"in replica {number} on device {device.index}")
         except BaseException as error:  # stock loses these, and raises a KeyError instead
             traceback.clear_frames(error.__traceback__)
             self.errors[number] = error

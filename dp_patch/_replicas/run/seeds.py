@@ -6,7 +6,7 @@ A generator's state lives on the host: nothing here waits for a device.
 
 import contextlib
 import hashlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
 import torch
 
@@ -14,13 +14,14 @@ from dp_patch import _torch
 from dp_patch._common import options
 from dp_patch._common.warnings import exact_remedy, warn_once
 from dp_patch._replicas.replica_set import ReplicaSet
+from dp_patch._replicas.state.batch import Devices
 from dp_patch._transport.streams import is_capturing
 
 # Reading the states takes a short call's time. So after this many calls, only every such call is looked at.
 _EVERY = 16
 
 
-def give_own_seeds(devices: Sequence[torch.device]) -> None:
+def give_own_seeds(devices: Devices) -> None:
     """Reseed each device that has the seed of an earlier one, unless the mode asks for stock's draws.
 
     Seeds are compared and not states: a device that is ahead only draws now what the others will draw later.
@@ -38,7 +39,7 @@ def give_own_seeds(devices: Sequence[torch.device]) -> None:
 
 
 @contextlib.contextmanager
-def seeded(replica_set: ReplicaSet, devices: Sequence[torch.device]) -> Iterator[None]:
+def seeded(replica_set: ReplicaSet, devices: Devices) -> Iterator[None]:
     """For a block in which replicas of this set run on these devices."""
     give_own_seeds([*replica_set.devices, *devices])  # they may be only the later ones of their set
     calls = replica_set.log.calls

@@ -1,7 +1,10 @@
 """Threads that outlive the call, because cuDNN keeps its plans per thread.
 
 A ``ThreadPoolExecutor`` will not do. At exit it waits for its threads, so a stuck forward would keep the process
-alive. It also refuses work once the main thread has ended, while other threads may still be training.
+alive. It also refuses work once the main thread has ended, while other threads may still be training. And its
+threads take a job whenever they are free, whereas one that a forward has left in a mode must never get another.
+
+The values of a ``threading.local`` stay on a thread from call to call. Python has no way to clear them.
 """
 
 import atexit

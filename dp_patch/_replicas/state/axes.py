@@ -71,26 +71,21 @@ class Axes:
             return None
         axis = candidates[0]
         if alike and same_bits(parts):
-            problem = (
-                f"has shape {shape}, whose axis {axis} is as long as a shard, but is the same on every device. "
-                'Rule "auto" takes it to have no batch axis'
-            )
             if warn_at:
-                advice = split_advice(warn_at, "has a row for each sample", axis)
-                warn_guess(warn_at, problem, f'If it is one table for all, declare it "auto". {advice}')
+                problem = f"has shape {shape}, whose axis {axis} is as long as a shard, but is the same on every device"
+                warn_of_axis(warn_at, f'{problem}. Rule "auto" takes it to have no batch axis', axis)
             return None
         if warn_at and len(candidates) > 1 and axis != batch.dim % len(shape):
-            problem = (
-                f'has shape {shape}, in which axes {candidates} are as long as a shard. Rule "auto" joins axis {axis}'
-            )
-            advice = split_advice(warn_at, "has no other axis that follows the batch", axis)
-            warn_guess(warn_at, problem, advice)
+            problem = f"has shape {shape}, in which axes {candidates} are as long as a shard"
+            warn_of_axis(warn_at, f'{problem}. Rule "auto" joins axis {axis}', axis)
         return axis
 
 
-def split_advice(site: Site, condition: str, axis: int) -> str:
-    """The line that declares this batch axis. A placeholder of another length could not be split along it."""
-    return site.advice(f"{condition}, and starts as None or with a whole batch", f"dp_patch.Split(dim={axis})")
+def warn_of_axis(site: Site, problem: str, axis: int) -> None:
+    """With the line that declares this batch axis. A placeholder of another length could not be split along it."""
+    condition = f"follows the batch along axis {axis} alone, and starts as None or with a whole batch"
+    advice = site.advice(condition, f"dp_patch.Split(dim={axis})")
+    warn_guess(site, problem, f'If the guess is right, declare it "auto" to silence this. {advice}')
 
 
 def matching_axes(parts: Sequence[Tensor], batch: Batch) -> list[int]:

@@ -5,8 +5,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import torch
+
 from dp_patch._common.walk import tensors_in
 
+PerReplica = Sequence[Any]  # one value for each replica, in device order
+Devices = Sequence[torch.device]
 Sizes = tuple[int, ...]
 Shard = tuple[Sequence[Any], dict[str, Any]]  # one replica's positional and keyword arguments
 
@@ -26,7 +30,7 @@ class Batch:
     splits: tuple[Sizes, ...]
 
     @classmethod
-    def of(cls, arguments: Sequence[Any], dim: int) -> "Batch":
+    def of(cls, arguments: PerReplica, dim: int) -> "Batch":
         """Read the sizes off each replica's arguments."""
         shards = [tensors_in(own) for own in arguments]
         splits: dict[Sizes, None] = {}

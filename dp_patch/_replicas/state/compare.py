@@ -1,7 +1,6 @@
 """Whether the replicas' values are the same."""
 
 from collections import deque
-from collections.abc import Sequence
 from enum import Enum
 from numbers import Number
 from typing import Any
@@ -10,12 +9,13 @@ from torch.utils.hooks import RemovableHandle
 
 from dp_patch._common.values import MISSING, fields_of, identical, is_array, is_atomic, is_container, is_tensor
 from dp_patch._common.walk import TooLarge, zip_leaves
+from dp_patch._replicas.state.batch import PerReplica
 from dp_patch._transport.fingerprint import same_bits
 
 OBJECT_DEPTH = 3  # into objects that are not merged
 
 
-def equal_constants(parts: Sequence[Any]) -> bool:
+def equal_constants(parts: PerReplica) -> bool:
     """Whether these are one and the same object, or equal and immutable."""
     if type(parts[0]) is not tuple:
         return _is_one_constant(parts)
@@ -25,7 +25,7 @@ def equal_constants(parts: Sequence[Any]) -> bool:
         return False
 
 
-def _is_one_constant(parts: Sequence[Any]) -> bool:
+def _is_one_constant(parts: PerReplica) -> bool:
     first = parts[0]
     if len(parts) > 1 and first is parts[1] and identical(parts[1:], parts[:-1]):
         return True
@@ -33,7 +33,7 @@ def _is_one_constant(parts: Sequence[Any]) -> bool:
     return is_constant and all(type(part) is type(first) and _equal(part, first) for part in parts)
 
 
-def differ(parts: Sequence[Any], depth: int = 0) -> bool:
+def differ(parts: PerReplica, depth: int = 0) -> bool:
     """Whether the numbers or tensors in these values differ, so that showing the first one loses something."""
     try:
         return any(_leaves_differ(leaves, depth) for leaves in zip_leaves(parts))
@@ -41,7 +41,7 @@ def differ(parts: Sequence[Any], depth: int = 0) -> bool:
         return True
 
 
-def _leaves_differ(parts: Sequence[Any], depth: int) -> bool:
+def _leaves_differ(parts: PerReplica, depth: int) -> bool:
     first = parts[0]
     # The handles of a hook differ in their numbers, but all lead to the source's.
     if identical(parts[1:], parts[:-1]) or type(first) is RemovableHandle:

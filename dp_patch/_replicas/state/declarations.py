@@ -31,9 +31,8 @@ def declare(module_or_class: nn.Module | type[nn.Module], /, **rules: str | Spli
     """
     target = module_or_class.module if isinstance(module_or_class, _torch.DataParallel) else module_or_class
     if not issubclass(target if isinstance(target, type) else type(target), nn.Module):
-        sent = f"the class {target.__name__}" if isinstance(target, type) else f"a {type(target).__name__}"
         names = ", ".join(f"`{name}`" for name in rules) or "rules"
-        raise TypeError(f"Cannot declare {names} on {sent}. Pass the torch.nn.Module that owns it, or its class.")
+        raise TypeError(f"Cannot declare {names} on {target!r:.60}. Pass the nn.Module that owns it, or its class.")
     parsed = {name: parse(name, rule) for name, rule in rules.items()}
     with LOCK:
         if isinstance(target, type):
@@ -94,6 +93,6 @@ def rules_for(module: nn.Module, from_ancestors: Mapping[str, Rule]) -> tuple[Ma
     for kind, provider in _providers:
         if isinstance(module, kind):
             defaults.update(provider(module))
-    for kind in reversed(type(module).__mro__) if _by_class else ():
+    for kind in reversed(type(module).__mro__) if _by_class else ():  # a class can be unhashable
         defaults.update(_by_class.get(kind, ()))
-    return {**defaults, **passed_on} if defaults else passed_on, passed_on
+    return {**defaults, **passed_on}, passed_on

@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from dp_patch._common.values import MISSING, refill
-from dp_patch._common.walk import TooLarge, map_tensors, zip_leaves
+from dp_patch._common.walk import TooLarge, map_tensors
 from dp_patch._common.warnings import Site, warn
 from dp_patch._replicas.state import module_data
 from dp_patch._sharded.tensor import Sharded, is_stand_in, whole_of
@@ -43,15 +43,6 @@ def _make_plain(module: nn.Module, name: str, detach: bool) -> None:
         value = map_tensors(attributes[name], lambda tensor: _plain(tensor, site, detach))
         if not refill(attributes[name], value):
             attributes[name] = value
-
-
-def is_materialized_form(value: Any, shown: Any) -> bool:
-    """Whether :func:`materialize` has put ``value`` in the place of ``shown``."""
-    try:
-        changed = [(new, old) for new, old in zip_leaves([value, shown]) if new is not old]
-    except TooLarge:
-        return False
-    return bool(changed) and all(type(old) is Sharded and new is old._parts.whole for new, old in changed)
 
 
 def _plain(tensor: Any, site: Site, detach: bool) -> Tensor:

@@ -105,14 +105,12 @@ def find_data(module: nn.Module) -> ModuleData | None:
 
 
 def holder_of(module: nn.Module) -> _DataHolder:
-    holder = vars(module).get(_torch.NON_PERSISTENT, ())
-    if type(holder) is _DataHolder and holder.owner is not None and holder.owner() is module:
-        return holder
+    """The module's own, which is made if it has none."""
     with LOCK:  # a module may be part of several models
         holder = vars(module).get(_torch.NON_PERSISTENT, ())
         if type(holder) is not _DataHolder:
             holder = _DataHolder(holder)
-        elif holder.owner is not None and holder.owner() is not module:  # `copy.copy` shares it
+        elif holder.owner and holder.owner() is not module:  # `copy.copy` shares it
             shared = holder
             holder = _DataHolder(shared)
             holder.data = copy.deepcopy(shared.data)

@@ -22,9 +22,10 @@ from dp_patch._common.values import (
 )
 from dp_patch._common.walk import TooLarge, map_tensors
 from dp_patch._common.warnings import Site, exact_remedy
+from dp_patch._replicas.state.batch import PerReplica
 
 # (the value before the call, the replicas' values, their weights) -> the value after it
-Reduction = Callable[[Any, Sequence[Any], Sequence[int]], Any]
+Reduction = Callable[[Any, PerReplica, Sequence[int]], Any]
 
 
 @dataclass(frozen=True)
@@ -52,18 +53,18 @@ class Rule:
     dim: int | None = None
 
 
-def _first(old: Any, parts: Sequence[Any], weights: Sequence[int]) -> Any:
+def _first(old: Any, parts: PerReplica, weights: Sequence[int]) -> Any:
     return parts[0]
 
 
-def _sum(old: Any, parts: Sequence[Any], weights: Sequence[int]) -> Any:
+def _sum(old: Any, parts: PerReplica, weights: Sequence[int]) -> Any:
     total = parts[0]
     for part in parts[1:]:
         total = total + (part if _is_unset(old) else part - old)
     return total
 
 
-def _mean(old: Any, parts: Sequence[Any], weights: Sequence[int]) -> Any:
+def _mean(old: Any, parts: PerReplica, weights: Sequence[int]) -> Any:
     mean = weighted_mean(parts, weights)
     first = parts[0]
     if is_tensor(first) and mean.is_floating_point() and not first.is_floating_point():
@@ -117,23 +118,20 @@ def parse(name: str, rule: object) -> Rule:
     raise ValueError(f"{rule!r} is not a rule, so `{name}` was not declared. Use {valid} or dp_patch.Split(dim).")
 
 
-def reduce(
-    rule: Rule, site: Site, old: Any, parts: Sequence[Any], weights: Sequence[int], device_0: torch.device
-) -> Any:
+def reduce(rule: Rule, site: Site, old: Any, parts: PerReplica, weights: Sequence[int], device_0: torch.device) -> Any:
     """Combine the replicas' values on device ``device_0``, item by item through tuples, lists and dicts."""
-    if rule.reduce is _first:
+    if rule.reduce is _first:  # which takes any value
         return parts[0]
-    declaration = f'{site} is declared "{rule.label}"'
+    assert rule.reduce
     try:
-        return _combine(rule, declaration, device_0, old, parts, weights)
-    except (TooLarge, RecursionError):
-        raise _misfit(declaration, "is cyclic or too large to be reduced") from None
+        return _combine(rule.reduce, device_0, old, parts, weights)
+    except (TooLarge, RecursionError, TypeError, ValueError) as error:
+        problem = f'{site} is declared "{rule.label}", but its values cannot be reduced: {error!r}'
+        raise ValueError(f"{problem}. Choose another rule. {exact_remedy()}") from None
 
 
-def _combine(
-    rule: Rule, declaration: str, device_0: torch.device, old: Any, parts: Sequence[Any], weights: Sequence[int]
-) -> Any:
-    combine = functools.partial(_combine, rule, declaration, device_0)
+def _combine(reduction: Reduction, device_0: torch.device, old: Any, parts: PerReplica, weights: Sequence[int]) -> Any:
+    combine = functools.partial(_combine, reduction, device_0)
     to_device_0 = functools.partial(moved_to, device=device_0)
     is_set = [not _is_unset(part) for part in parts]
     if not any(is_set):
@@ -142,11 +140,11 @@ def _combine(
     weights = list(compress(weights, is_set))
     first = parts[0]
     if not is_container(first):
-        _check_numbers(declaration, parts)
-        assert rule.reduce is not None
-        return rule.reduce(old, map_tensors(parts, to_device_0), weights)
+        if len(shapes := set(map(_shape_of, parts)) - {()}) > 1:
+            raise ValueError(f"the replicas left shapes {sorted(shapes)}")
+        return reduction(old, map_tensors(parts, to_device_0), weights)
     if any(type(part) is not type(first) for part in parts):
-        raise _misfit(declaration, "the replicas left values of different types")
+        raise TypeError("the replicas left values of different types")
     before = old if type(old) is type(first) else None
     if isinstance(first, dict):
         result = shallow_copy(first)
@@ -154,30 +152,19 @@ def _combine(
             column = [part.get(key, MISSING) for part in parts]
             result[key] = combine(None if before is None else before.get(key), column, weights)
         return result
-    lengths = {len(part) for part in parts}
-    if rule.reduce is _sum and before is not None and min(lengths) >= len(before) < max(lengths):  # it has grown
+    lengths = set(map(len, parts))
+    if reduction is _sum and before is not None and min(lengths) >= len(before) < max(lengths):  # it has grown
         appended = [item for part in parts[1:] for item in part[len(before) :]]
         return type(first)([*first, *map_tensors(appended, to_device_0)])
-    if len(lengths) > 1:
-        raise _misfit(declaration, f"the replicas left sequences of lengths {sorted(lengths)}")
     olds = before if before is not None and len(before) in lengths else [MISSING] * len(first)
-    columns = zip(olds, *parts, strict=True)
+    columns = zip(olds, *parts, strict=True)  # which refuses sequences of different lengths
     return rebuild(first, [combine(item, column, weights) for item, *column in columns])
 
 
-def _check_numbers(declaration: str, parts: Sequence[Any]) -> None:
-    shapes = set()
-    for part in parts:
-        if is_tensor(part) or is_array(part):
-            shapes.add(tuple(part.shape))
-        elif not issubclass(type(part), numbers.Number):
-            raise _misfit(declaration, f"it holds a {type(part).__name__}, not numbers or tensors", TypeError)
-    if len(shapes - {()}) > 1:
-        raise _misfit(declaration, f"the replicas left shapes {sorted(shapes)}")
-
-
-def _misfit(declaration: str, problem: str, kind: type[Exception] = ValueError) -> Exception:
-    return kind(f"{declaration}, but {problem}. Choose another rule. {exact_remedy()}")
+def _shape_of(value: Any) -> tuple[int, ...]:
+    if is_tensor(value) or is_array(value) or issubclass(type(value), numbers.Number):
+        return tuple(getattr(value, "shape", ()))
+    raise TypeError(f"a {type(value).__name__} is no number or tensor")
 
 
 def _is_unset(value: object) -> bool:

@@ -13,10 +13,10 @@ import torch
 from torch import Tensor
 
 from dp_patch import _torch
-from dp_patch._common.values import MISSING, identical, moved_to, weighted_mean
+from dp_patch._common.values import MISSING, moved_to, weighted_mean
 from dp_patch._replicas.state.axes import sizes_along
-from dp_patch._replicas.state.batch import Batch
-from dp_patch._replicas.state.edits import ContentWatch, EditDetector
+from dp_patch._replicas.state.batch import Batch, Devices
+from dp_patch._replicas.state.edits import EditDetector
 from dp_patch._sharded.partition import partitioner_for
 from dp_patch._sharded.tensor import Sharded, from_parts, parts_of, whole_of
 from dp_patch._transport.fingerprint import bits_of
@@ -50,7 +50,7 @@ class StoredTensor:
     def show(self, tensor: Tensor, on_death: Callable[[Any], None] | None = None) -> None:
         self.shown = weakref.ref(tensor, on_death) if type(tensor) is Sharded else lambda: tensor
 
-    def merged(self, devices: Sequence[torch.device]) -> Tensor:
+    def merged(self, devices: Devices) -> Tensor:
         """The tensor that one device would hold."""
         parts = self.parts
         axis = self.axis
@@ -82,11 +82,16 @@ class StoredTensor:
             return True
         return known.bits is None or not torch.equal(known.bits, bits_of(whole))
 
-    def receive_edits(self) -> None:
-        """After a call: give a copy that the source shows the values of the parts, which may have been edited."""
+    def receive_edits(self, thorough: bool) -> None:
+        """After a call: give a copy that the source shows the values of the parts, which may have been edited.
+
+        Being ``thorough`` also brings writes through ``.data``, which leave no mark.
+        """
+        marks = _marks_of(self.parts) if self._marks else []
+        if marks == self._marks and not thorough:
+            return
+        self._marks = marks
         shown = self.shown()
-        if self._marks:
-            self._marks = _marks_of(self.parts)
         if shown is not None and not self._is_alias(shown) and _can_overwrite(whole := whole_of(shown)):
             with torch.no_grad():
                 whole.data.copy_(self._joined(whole.device))
@@ -112,7 +117,7 @@ def _marks_of(parts: Sequence[Tensor]) -> list[tuple[Any, ...]]:
     return [(_torch.version(part), part.grad_fn, part.requires_grad, part.shape) for part in parts]
 
 
-def _can_spread(parts: Sequence[Tensor], devices: Sequence[torch.device]) -> bool:
+def _can_spread(parts: Sequence[Tensor], devices: Devices) -> bool:
     first = parts[0]
     if len(parts) > len(devices) or first.layout is not torch.strided or first.is_quantized:
         return False
@@ -126,25 +131,6 @@ def _can_spread(parts: Sequence[Tensor], devices: Sequence[torch.device]) -> boo
 def _can_overwrite(tensor: Tensor) -> bool:
     is_plain = tensor.layout is torch.strided and not (tensor.is_nested or tensor.is_quantized or tensor.is_inference())
     return is_plain and 0 not in tensor.stride()
-
-
-class MergedContainer(NamedTuple):
-    """One of device 0's containers, as it was merged.
-
-    Only a long one has ``rows``, which are each replica's items, and ``inner``, which is all that those items hold.
-    """
-
-    container: Any
-    rows: Sequence[Sequence[Any]]
-    inner: ContentWatch | None
-    tensors: dict[int, StoredTensor]
-
-    def is_start_of(self, rows: Sequence[Sequence[Any]], shown: int) -> bool:
-        """Whether these have the same first items, none of those was edited, and the source shows as many."""
-        if self.inner is None or len(self.rows) != len(rows) or len(self.rows[0]) != shown:
-            return False
-        pairs = zip(self.rows, rows, strict=True)
-        return all(identical(old, new[:shown]) for old, new in pairs) and not self.inner.changed()
 
 
 class Ownership(NamedTuple):
@@ -165,8 +151,8 @@ class StoredValue:
     Attributes:
         parts: each replica's value, in which references to the model point at the source. Empty once they are outdated.
         tensors: the tensors in them, by the id of device 0's.
-        recent: those that the last merge has met. It skips the earlier items of a long list.
-        containers: the containers in them, by the id of device 0's.
+        recent: the same, in the order in which the last merge has met them.
+        containers: device 0's containers in them, by id.
         refers: some part refers to the model, and must be translated for its replica.
         origin: the source's own object, of which each replica got a copy, where the source no longer shows it.
         unset_as: ``None`` or ``MISSING``, if that is what the source had before the replicas wrote, and starting again
@@ -174,7 +160,7 @@ class StoredValue:
         merges: how often this name has been merged.
     """
 
-    def __init__(self, parts: list[Any], devices: Sequence[torch.device], refers: bool) -> None:
+    def __init__(self, parts: list[Any], devices: Devices, refers: bool, merges: int = 1) -> None:
         self.parts = parts
         self.devices = devices
         self.refers = refers
@@ -182,7 +168,7 @@ class StoredValue:
         self.ownership = Ownership(set(), set())
         self.origin: Any = MISSING
         self.unset_as: Any = NEVER_UNSET
-        self.merges = 1
+        self.merges = merges
         self.on_death = functools.partial(_outdate, weakref.ref(self))
         self._shown_id = 0
         self._shown: weakref.ref[Any] | None = None  # since its id may pass to another object
@@ -191,7 +177,7 @@ class StoredValue:
     def forget_merge(self) -> None:
         self.tensors: dict[int, StoredTensor] = {}
         self.recent: list[StoredTensor] = []
-        self.containers: dict[int, MergedContainer] = {}
+        self.containers: dict[int, Any] = {}
 
     def describe(self) -> str:
         """For ``explain``."""

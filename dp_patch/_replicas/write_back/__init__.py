@@ -13,9 +13,8 @@ from dp_patch._replicas.bind_weights import refreeze
 from dp_patch._replicas.replica import Changes
 from dp_patch._replicas.replica_set import ReplicaSet
 from dp_patch._replicas.running import RunningReplica, run_deferred
-from dp_patch._replicas.write_back import buffers, handles, lost_writes
+from dp_patch._replicas.write_back import buffers, handles, lost_writes, structure
 from dp_patch._replicas.write_back.attributes import AttributeWrites
-from dp_patch._replicas.write_back.structure import StructureWrites
 
 
 def record_baseline(replica_set: ReplicaSet) -> None:
@@ -28,8 +27,7 @@ def record_baseline(replica_set: ReplicaSet) -> None:
 
 def record_tensors(replica_set: ReplicaSet) -> None:
     """The part of the baseline that a hand-written loop renews before each forward."""
-    first = replica_set.replicas[0]
-    replica_set.tensor_attributes.start(list(map(vars, chain(first.parameters, first.buffers))))
+    replica_set.tensor_attributes.start(list(map(vars, replica_set.first.tensors)))
     for replica in replica_set.replicas:
         replica.source_tensors = None
     buffers.record(replica_set)
@@ -40,12 +38,11 @@ def write_back(replica_set: ReplicaSet, running: Sequence[RunningReplica], outpu
     changes = [own.changes for own in running]
     with replica_set.locked():
         refreeze(replica_set)
-        structure = StructureWrites(replica_set, changes)
-        structure.plan()
-        _write(replica_set, changes, structure)
+        structure.plan(replica_set, changes[0])
+        _write(replica_set, changes)
         if any(own.handles for own in running):
             handles.watch_tensor_hooks(running, functools.partial(_after_this_backward, weakref.ref(replica_set)))
-            handles.redirect_to_source(running, structure.rehooked)
+            handles.redirect_to_source(running, replica_set.rehooked)
         lost_writes.check_shared_dicts(replica_set)
         replica_set.runs += 1
         replica_set.last_batch.append(replica_set.batch)
@@ -71,11 +68,11 @@ def drop_writes(replica_set: ReplicaSet, error: BaseException) -> None:
         replica.undo(replica.changes())
 
 
-def _write(replica_set: ReplicaSet, changes: Sequence[Changes], structure: StructureWrites) -> None:
+def _write(replica_set: ReplicaSet, changes: Sequence[Changes]) -> None:
     """Plan the other writes, and make them all. Attributes come last, since bookkeeping moves with its buffers."""
     buffer_writes = buffers.BufferWrites(replica_set, changes)
     buffer_writes.plan()
-    AttributeWrites(replica_set, structure, buffer_writes).plan(changes)
+    AttributeWrites(replica_set, changes, buffer_writes).plan()
     _take_all(replica_set.steps)
     for replica, own in zip(replica_set.active, changes, strict=True):
         replica.accept(own)
@@ -106,8 +103,7 @@ def _write_back_after_backward(replica_set: ReplicaSet) -> None:
     late = copy.copy(replica_set)
     late.attributes = {}
     late.buffers = {}
-    late.steps = []
+    late.steps = []  # the copy would add to the same list
     with late.locked():
         if not replica_set.is_cleared:
-            changes = [replica.changes() for replica in late.active]
-            _write(late, changes, StructureWrites(late, changes))
+            _write(late, [replica.changes() for replica in late.active])

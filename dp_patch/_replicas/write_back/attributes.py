@@ -18,36 +18,35 @@ from dp_patch._replicas.state import module_data, rules
 from dp_patch._replicas.state.compare import equal_constants
 from dp_patch._replicas.state.hidden import is_bound_to_a_device, is_device_name
 from dp_patch._replicas.state.inference import clone_inference_tensors
-from dp_patch._replicas.state.materialize import is_materialized_form
 from dp_patch._replicas.state.merge import MergeContext, Merger, announce_guesses
 from dp_patch._replicas.state.stored import StoredValue
 from dp_patch._replicas.tables import Key
-from dp_patch._replicas.tracker import BOOKKEEPING, REGISTRIES, Needs
-from dp_patch._replicas.translation import is_dropped_for_vmap, to_source
+from dp_patch._replicas.tracker import BOOKKEEPING, REGISTRIES
 from dp_patch._replicas.write_back import lost_writes
 from dp_patch._replicas.write_back.buffers import BufferWrites
-from dp_patch._replicas.write_back.structure import StructureWrites
+from dp_patch._replicas.write_back.translation import is_dropped_for_vmap, to_source
 from dp_patch._sharded.tensor import whole_of
 
 
 class AttributeWrites:
     """Plans what the source will show for each attribute that a replica wrote, or that has a rule.
 
-    It comes after ``structure`` and ``buffers`` have made their plans, since a module's bookkeeping moves with those.
+    It comes after the plans for structure and buffers, since a module's bookkeeping moves with those.
     """
 
-    def __init__(self, replica_set: ReplicaSet, structure: StructureWrites, buffers: BufferWrites) -> None:
+    def __init__(self, replica_set: ReplicaSet, changes: Sequence[Changes], buffers: BufferWrites) -> None:
         self._set = replica_set
-        self._structure = structure
+        self._changes = changes
+        self._restructured = {position for own in changes for _, position, _ in own.tables}
         self._buffers = buffers
         self._replicas = replica_set.active
         shared = replica_set.tracker.shared_ids() if len(self._replicas) == 1 else ()
         self._context = MergeContext(replica_set.batch, replica_set.devices, {}, shared)
         self._inference = torch.is_inference_mode_enabled()
 
-    def plan(self, changes: Sequence[Changes]) -> None:
+    def plan(self) -> None:
         writers: dict[Key, set[int]] = {key: set() for key in self._set.attributes}
-        for rank, own in enumerate(changes):
+        for rank, own in enumerate(self._changes):
             for position, names in own.attributes.items():
                 for name in names:
                     writers.setdefault((position, name), set()).add(rank)
@@ -65,7 +64,7 @@ class AttributeWrites:
         rule = sent.rule if sent else replica_set.rule(key)
         if rule.shared:
             if writers:
-                replica_set.note(key, rule.label, "writes are dropped")
+                replica_set.note(key, "writes are dropped", "stock")
             return
         if sent and not (writers or rule.reduce or sent.becomes_own or sent.stored):
             lost_writes.check_copies(replica_set, key, sent)
@@ -83,32 +82,36 @@ class AttributeWrites:
         if refers and is_dropped_for_vmap(replica_set, key, values):
             return
 
-        before = replica_set.snapshot.attributes[position].get(name, MISSING)
+        before = replica_set.snapshot.value_of(key)
         current = attributes_of(replica_set.sources[position]).get(name, MISSING)
-        is_as_sent = self._is_same(position, current, before)
+        is_as_sent = self._is_same(key, current, before)
         if rule.reduce:
             old = sent.source if sent else before
             self._plan_reduced(key, rule, old, parts, old if is_as_sent else current, in_place=0 not in writers)
         elif is_as_sent:
             self._plan_auto(key, rule, before, StoredValue(parts, replica_set.devices, refers), bool(writers))
         else:
-            replica_set.note(key, rule.label, "changed on the source during the call, which wins")
+            replica_set.note(key, "changed on the source during the call, which wins")
 
-    def _is_same(self, position: int, current: Any, before: Any) -> bool:
-        if current is before or is_materialized_form(current, before):  # by another thread's `release`
+    def _is_same(self, key: Key, current: Any, before: Any) -> bool:
+        """Whether the source still has the value with which the call began."""
+        if current is before:
             return True
-        # TorchScript boxes its numbers anew each time.
-        return position in self._set.module_layout.scripted and equal_constants([current, before])
+        if key[0] in self._set.module_layout.scripted:  # TorchScript boxes its numbers anew each time
+            return equal_constants([current, before])
+        # Another thread's `release` may have made it plain meanwhile.
+        stored = self._set.snapshot.stored.get(key)
+        return stored.is_behind(current) if stored else current is whole_of(before)
 
     def _plan_registered(self, key: Key, value: Any) -> None:
         """The name is that of a child, a parameter or a buffer on device 0."""
         position, name = key
-        if value is MISSING or value is self._replicas[0].tables[_torch.PARAMETERS][position].get(name, MISSING):
+        if value is MISSING or value is self._replicas[0].parameter_tables[position].get(name, MISSING):
             self._set.plan(self._store, key, MISSING)
         elif value is None:
             self._set.plan(setattr, self._set.sources[position], name, None)
         else:
-            self._set.note(key, "stock", "a tensor assigned over a parameter lasts for that call only")
+            self._set.note(key, "a tensor assigned over a parameter lasts for that call only", "stock")
 
     def _plan_reduced(
         self, key: Key, rule: rules.Rule, old: Any, parts: list[Any], current: Any, in_place: bool
@@ -123,9 +126,9 @@ class AttributeWrites:
             weights = (0, *weights)
             in_place = False
         value = rules.reduce(rule, replica_set.site(key), old, parts, weights, replica_set.devices[0])
-        replica_set.note(key, rule.label, "declared")
+        replica_set.note(key, "declared")
         # Replicas that run again are handed the result.
-        replica_set.attributes.setdefault(key, SentValue(rule, old, [], Needs(data=True, refers=False)))
+        replica_set.attributes.setdefault(key, SentValue(rule, old, []))
         replica_set.plan(self._store_reduced, key, old if in_place else MISSING, clone_inference_tensors(value))
 
     def _store_reduced(self, key: Key, old: Any, value: Any) -> None:
@@ -151,22 +154,19 @@ class AttributeWrites:
         first = stored.parts[0]
         # What a lone replica has made of its device's name is not for the others.
         is_constant = equal_constants(stored.parts) and not (len(stored.parts) == 1 and is_device_name(first))
-        if is_constant or (is_fresh and self._holds_adopted(first)):
-            replica_set.note(key, rule.label, "deleted" if first is MISSING else "one value for all devices")
+        if is_constant or (is_fresh and self._holds_adopted(key, first)):
+            replica_set.note(key, "deleted" if first is MISSING else "one value for all devices")
             replica_set.plan(self._store, key, first)
         elif is_fresh and any(map(self._is_view_of_a_weight, tensors_in(first).values())):
-            replica_set.note(key, rule.label, "one value for all devices")
+            replica_set.note(key, "one value for all devices")
             replica_set.plan(self._store_views, key, MISSING if rebound else before, first)
         else:
             self._plan_merged(key, rule, before, stored, rebound)
 
-    def _holds_adopted(self, value: Any) -> bool:
+    def _holds_adopted(self, key: Key, value: Any) -> bool:
         """It is tied to new members of the model, which are device 0's."""
-        adopted = self._structure.adopted
-        try:
-            return bool(adopted) and Tracer(lambda node: id(node) in adopted).trace(value)
-        except TooLarge:
-            return False
+        adopted = self._set.adopted
+        return bool(adopted) and self._set.tracker.leads_to_model(Tracer(lambda node: id(node) in adopted), value, key)
 
     def _is_view_of_a_weight(self, tensor: Tensor) -> bool:
         if (tensor.grad_fn is not None and not _torch.is_view(tensor)) or self._set.snapshot.is_member(tensor):
@@ -185,7 +185,7 @@ class AttributeWrites:
     @functools.cached_property
     def _weights(self) -> dict[int | None, Tensor]:
         """By their memory."""
-        weights = self._set.snapshot.parameters + self._set.snapshot.buffers
+        weights = self._set.snapshot.tensors
         return {key: weight for key, weight in zip(_torch.storage_keys(weights), weights, strict=True) if key}
 
     def _store_views(self, key: Key, old: Any, value: Any) -> None:
@@ -232,16 +232,14 @@ class AttributeWrites:
             stored.forget_merge()
 
         if rebound and not rule.declared and self._must_follow_first(key, stored):
-            replica_set.note(key, "first", "its module's buffers or members changed in the same call")
+            replica_set.note(key, "its module's buffers or members changed in the same call", "first")
             is_length = type(stored.parts[0]) is int  # one that goes with device 0's table is as it should be
             merger.firsts = [] if is_length else merger.firsts + merger.means
             merger.means = []
-            merges = stored.merges
-            stored = StoredValue(stored.parts[:1], stored.devices, stored.refers)
-            stored.merges = merges
+            stored = StoredValue(stored.parts[:1], stored.devices, stored.refers, stored.merges)
             shown = Merger(stored, {}, None, self._context._replace(shown={}), lambda *_: None).merge(stored.parts)
         else:
-            replica_set.note(key, rule.label, stored.describe())
+            replica_set.note(key, stored.describe())
         if not rule.declared:
             announce_guesses(site, merger, stored, rebound)
         if rule.private and not rebound and (origin := replica_set.snapshot.origin_of(key)) is not shown:
@@ -254,7 +252,7 @@ class AttributeWrites:
             return False
         # Hooks come and go without bearing on the tensors that their module stores.
         thorough = not stored.tensors
-        changed = (thorough and key[0] in self._structure.restructured) or self._buffers.were_edited(key[0], thorough)
+        changed = (thorough and key[0] in self._restructured) or self._buffers.were_edited(key[0], thorough)
         return changed and not is_bound_to_a_device(stored.parts[0])
 
     def _store(self, key: Key, value: Any, stored: StoredValue | None = None) -> None:

@@ -10,15 +10,14 @@ from torch import Tensor
 
 from dp_patch import _torch
 from dp_patch._common.values import MISSING, is_tensor
-from dp_patch._common.warnings import warn_guess
 from dp_patch._replicas.layout import table_of
 from dp_patch._replicas.replica import Changes
 from dp_patch._replicas.replica_set import ReplicaSet, SentValue
 from dp_patch._replicas.state import module_data, rules
-from dp_patch._replicas.state.axes import split_advice
+from dp_patch._replicas.state.axes import warn_of_axis
 from dp_patch._replicas.state.inference import clone_inference_tensors
 from dp_patch._replicas.tables import Key, differing_names, filled_copies
-from dp_patch._replicas.translation import is_dropped_for_vmap, unwrapped
+from dp_patch._replicas.write_back.translation import is_dropped_for_vmap, unwrapped
 from dp_patch._transport.fingerprint import same_bits
 
 
@@ -26,12 +25,12 @@ def record(replica_set: ReplicaSet) -> None:
     """Note what is needed to see later which buffers were edited."""
     replica_set.buffer_versions = [_torch.versions(replica.buffers) for replica in replica_set.replicas]
     replica_set.buffer_extents = _extents(replica_set)
-    replica_set.non_persistent = filled_copies(replica_set.replicas[0].tables[_torch.NON_PERSISTENT])
+    replica_set.non_persistent = filled_copies(replica_set.first.tables[_torch.NON_PERSISTENT])
 
 
 def _extents(replica_set: ReplicaSet) -> list[Any]:
     """Changes if a buffer of device 0 is resized, or pointed at other memory."""
-    buffers = replica_set.replicas[0].buffers
+    buffers = replica_set.first.buffers
     try:
         extents: list[Any] = list(map(Tensor.data_ptr, buffers))
     except RuntimeError:  # one is sparse
@@ -64,7 +63,7 @@ class BufferWrites:
         if position in self._owners_of_changed:
             return True
         replica_set = self._set
-        for name in replica_set.replicas[0].tables[_torch.BUFFERS][position]:
+        for name in replica_set.first.buffer_tables[position]:
             place = replica_set.snapshot.buffer_layout.places.get((position, name), -1)
             if place >= 0:
                 copies = [replica.buffers[place] for replica in replica_set.active]
@@ -82,7 +81,7 @@ class BufferWrites:
             if source is None or replica_set.rule(key).shared:
                 continue
             if table_of(source, _torch.BUFFERS).get(key[1], MISSING) is not old:
-                replica_set.note(key, "auto", "changed on the source during the call, which wins")
+                replica_set.note(key, "changed on the source during the call, which wins")
             elif (new := self._new_value(key, old)) is not old:
                 replica_set.plan(self._store, key, old, new)
         self._plan_persistence()
@@ -91,13 +90,13 @@ class BufferWrites:
         replica_set = self._set
         rule = replica_set.rule(key)
         device_0 = replica_set.devices[0]
-        values = [replica.tables[_torch.BUFFERS][key[0]].get(key[1], MISSING) for replica in replica_set.active]
+        values = [replica.buffer_tables[key[0]].get(key[1], MISSING) for replica in replica_set.active]
         if is_dropped_for_vmap(replica_set, key, values):
             return old
         parts = list(map(unwrapped, values))
         first = parts[0]
         if rule.reduce:
-            replica_set.note(key, rule.label, "declared")
+            replica_set.note(key, "declared")
             replica_set.buffers.setdefault(key, SentValue(rule, old, []))  # in case they run again
             new = rules.reduce(rule, replica_set.site(key), old, parts, replica_set.batch.weights, device_0)
             if is_tensor(new) and is_tensor(first) and new.is_floating_point() and not first.is_floating_point():
@@ -107,12 +106,12 @@ class BufferWrites:
             return old
         axis = self._batch_axis(key, rule, old, parts)
         if axis is not None:
-            replica_set.note(key, rule.label, f"a buffer, concatenated along batch axis {axis}")
+            replica_set.note(key, f"a buffer, concatenated along batch axis {axis}")
             return torch.cat([part.to(device_0) for part in parts], axis)
-        replica_set.note(key, "first", "a buffer that was assigned; the source takes device 0's")
+        replica_set.note(key, "a buffer that was assigned; the source takes device 0's", "first")
         if key in self._reshaped:
             return first
-        member = replica_set.source_of(replica_set.replicas[0], first)
+        member = replica_set.source_of(replica_set.first, first)
         if member is not first and member is not old:  # it was given another of the model's tensors
             replica_set.aliased.update((id(member), id(old)))
         return member
@@ -131,8 +130,7 @@ class BufferWrites:
             module_data.announce_change()
         if axis is not None and not rule.declared:
             problem = f'is a buffer whose axis {axis} is as long as a shard. Rule "auto" concatenates it'
-            advice = split_advice(site, "has a row for each sample", axis)
-            warn_guess(site, f"{problem}, which shapes the state_dict", advice)
+            warn_of_axis(site, f"{problem}, which shapes the state_dict", axis)
         return axis
 
     def _store(self, key: Key, old: Any, new: Any) -> None:
@@ -160,7 +158,7 @@ class BufferWrites:
 
     def _plan_persistence(self) -> None:
         replica_set = self._set
-        now = replica_set.replicas[0].tables[_torch.NON_PERSISTENT]
+        now = replica_set.first.tables[_torch.NON_PERSISTENT]
         for position in filled_copies(now) | replica_set.non_persistent:
             before = replica_set.non_persistent.get(position, set())
             if replica_set.sources[position] is not None and now[position] != before:

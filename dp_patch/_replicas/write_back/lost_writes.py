@@ -7,6 +7,7 @@ from itertools import compress, count, islice
 from operator import ne
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from dp_patch import _torch
@@ -20,6 +21,7 @@ from dp_patch._transport.fingerprint import same_bits
 _LARGE_MOVE = 16 * 2**20
 _NEWEST_ENTRIES = 1000  # of a shared dict, which may be huge. Each level further in gets a sixteenth.
 _DEPTH = 3
+_ROUNDING_STEPS = 4
 
 
 def record(replica_set: ReplicaSet) -> None:
@@ -39,16 +41,16 @@ def check_copies(replica_set: ReplicaSet, key: Key, sent: SentValue) -> None:
     """For an attribute or a hook that no replica has assigned, and of which they got only copies."""
     site = replica_set.site(key)
     if any(detector.changed() for detector in sent.copies):
-        replica_set.note(key, "follow", "refers to the model and is copied; writes to the copy were lost")
+        replica_set.note(key, "refers to the model and is copied; writes to the copy were lost", "follow")
         problem = "refers to the model, so each replica gets a translated copy of it, and a write to that copy was lost"
-        if key[1].isidentifier():
-            warn_guess(site, problem, site.advice("runs no layer in the forward", '"stock"'))
-        else:  # a hook has no name to declare
-            warn_guess(site, problem, 'Keep what it writes in an attribute declared "local" or "stock".')
-    if sent.moved and replica_set.batch.replicas > 1 and not sent.rule.declared:
+        advice = 'Keep what it writes in an attribute declared "local" or "stock".'
+        if key[1].isidentifier():  # a hook has no name to declare
+            advice = site.advice("runs no layer in the forward", '"stock"')
+        warn_guess(site, problem, advice)
+    if sent.moved and replica_set.batch.replicas > 1:
         stock = site.advice("is only read, and your code moves what it needs", '"stock"')
         if sent.moved.changed():
-            replica_set.note(key, "move", "moved on every call; only device 0's in-place writes are kept")
+            replica_set.note(key, "moved on every call; only device 0's in-place writes are kept", "move")
             problem = (
                 'is moved to each device and was written in place there. Rule "auto" keeps only device 0\'s writes'
             )
@@ -73,12 +75,24 @@ def check_parameters(replica_set: ReplicaSet, running: Sequence[RunningReplica])
         edit = key, editors[place] == len(running)
         if edit in replica_set.tracker.compared_edits or replica_set.rule(key).declared:
             continue
-        if not same_bits([own.replica.parameters[place].detach() for own in running]):
-            replica_set.note(key, "first", "a parameter that was edited differently on each device; device 0's is kept")
+        if not _agree([own.replica.parameters[place].detach() for own in running]):
+            replica_set.note(key, "a parameter that was edited differently on each device; device 0's is kept", "first")
             problem = f"edits {replica_set.site(key)} in place, with different results on different devices"
             warn_once(replica_set.site(), f"{problem}. Only device 0's edit is kept", exact_remedy(), topic="edit")
         # Only now: a filter that makes an error of the warning must refuse the edit every time.
         replica_set.tracker.compared_edits.add(edit)
+
+
+def _agree(copies: Sequence[Tensor]) -> bool:
+    """Whether they are equal but for rounding, which in a sum depends on the kind of device and on alignment."""
+    if same_bits(copies):
+        return True
+    first = copies[0]
+    try:
+        relative = _ROUNDING_STEPS * torch.finfo(first.dtype).eps
+        return all(torch.allclose(copy.cpu(), first.cpu(), relative) for copy in copies[1:])
+    except (TypeError, RuntimeError):  # integers, sparse tensors, or another shape or dtype
+        return False
 
 
 def _edited_places(running: RunningReplica, versions_before: list[int]) -> set[int]:
@@ -104,14 +118,14 @@ def check_shared_dicts(replica_set: ReplicaSet) -> None:
             continue
         tracker.look_again(*key)  # the call may have put a layer into it
         if not replica_set.is_noted(key):
-            replica_set.note(key, "shared", "one mutable object for all replicas, as in stock")
+            replica_set.note(key, "one mutable object for all replicas, as in stock", "shared")
         before = earlier.pop(id(tracker.shared[key]), None)  # many layers may share one, which is looked at once
         if before is None:
             continue
         for path, tensor in _overwritable(tracker.shared[key], ()):
             is_shard = tensor.ndim == 0 or sizes.intersection(tensor.shape)
             if is_shard and tensor is not before.get(path) and not _names_its_replica(path, tensor, replica_set):
-                replica_set.note(key, "shared", f"replicas overwrite each other's entry {path[0]!r}")
+                replica_set.note(key, f"replicas overwrite each other's entry {path[0]!r}", "shared")
                 site = replica_set.site(key)
                 problem = f"is one dict for all replicas, which overwrite each other's entry {path[0]!r}"
                 warn_guess(site, f"{problem}: it keeps one shard", site.advice("holds results by name", '"local"'))
