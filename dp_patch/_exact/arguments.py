@@ -23,7 +23,7 @@ from dp_patch._common.values import (
     items_of,
     keys_of,
 )
-from dp_patch._sharded.operands import find, map_operands
+from dp_patch._sharded.operands import Keywords, find, map_operands
 from dp_patch._sharded.parts import IN_GRAPH
 from dp_patch._sharded.tensor import (
     has_stand_in,
@@ -89,7 +89,7 @@ def _pass_edits_on(original: Any, copy: Any, before: tuple[Any, ...], originals:
             object.__setattr__(original, name, originals.get(id(value), value))
 
 
-def edited_by(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Tensor]:
+def edited_by(function: Any, args: Sequence[Any], kwargs: Keywords) -> list[Tensor]:
     """The operands that an operator edits, as far as torch's way of naming things tells."""
     edits_first = kwargs.get("inplace") or _IN_PLACE.fullmatch(getattr(function, "__name__", "").partition(".")[0])
     return find((args[:1] if edits_first else (), kwargs.get("out")), Tensor)
@@ -100,17 +100,17 @@ def may_hold_host_tensors(arguments: Any) -> bool:
     return not seen.is_complete or any(tensor.is_cpu for tensor in seen.tensors)
 
 
-def host_operands_moved(
-    error: RuntimeError, function: Any, args: Sequence[Any], kwargs: dict[str, Any]
-) -> tuple[Sequence[Any], dict[str, Any]] | None:
-    """The arguments for a second try, if the operator failed because some are on the CPU and some are not."""
+def host_operands_moved(error: RuntimeError, function: Any, args: Sequence[Any], kwargs: Keywords) -> Any:
+    """The arguments for a second try, if the operator failed because some are on the CPU and some are not.
+
+    Otherwise it raises the error, which must be the one that is being handled.
+    """
     operands = find((args, kwargs), Tensor)
-    device = next((tensor.device for tensor in operands if not tensor.is_cpu), None)
-    if device is None or not _DEVICE_MISMATCH.search(str(error)) or not any(tensor.is_cpu for tensor in operands):
-        return None
-    if any(tensor.is_cpu for tensor in edited_by(function, args, kwargs)):  # the edit would go to a copy
-        return None
-    return map_operands(lambda tensor: tensor.to(device) if tensor.is_cpu else tensor, (args, kwargs))  # type: ignore[no-any-return]
+    devices = [tensor.device for tensor in operands if not tensor.is_cpu]
+    is_mixed = 0 < len(devices) < len(operands) and _DEVICE_MISMATCH.search(str(error))
+    if not is_mixed or any(tensor.is_cpu for tensor in edited_by(function, args, kwargs)):  # an edit would go to a copy
+        raise
+    return map_operands(lambda tensor: tensor.to(devices[0]) if tensor.is_cpu else tensor, (args, kwargs))
 
 
 class MovingHostTensors(TorchFunctionMode):
@@ -121,9 +121,8 @@ class MovingHostTensors(TorchFunctionMode):
         try:
             return func(*args, **kwargs)
         except RuntimeError as error:
-            if not (moved := host_operands_moved(error, func, args, kwargs)):
-                raise
-        return func(*moved[0], **moved[1])
+            args, kwargs = host_operands_moved(error, func, args, kwargs)
+        return func(*args, **kwargs)
 
 
 def plain_outputs(output: Any) -> Any:

@@ -1,17 +1,16 @@
 """The ways into torch's backward engine."""
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from dp_patch._exact.scope import current_mode
-from dp_patch._sharded.operands import find
+from dp_patch._sharded.operands import Function, find
 from dp_patch._sharded.tensor import is_stand_in
 
 
-def on_one_thread_if_partial(wrapped: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+def on_one_thread_if_partial(wrapped: Function, /, *args: Any, **kwargs: Any) -> Any:
     """A backward towards chosen inputs, such as ``autograd.grad``, runs on one thread.
 
     In such a backward, the node of an in-place edit of a view adds to a table that the other devices' threads are
@@ -23,7 +22,7 @@ def on_one_thread_if_partial(wrapped: Callable[..., Any], /, *args: Any, **kwarg
         return wrapped(*args, **kwargs)
 
 
-def start(wrapped: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+def start(wrapped: Function, /, *args: Any, **kwargs: Any) -> Any:
     """Hand ``torch.autograd.backward`` to ``__torch_function__``, in the releases that do not, such as 2.6.
 
     They would start from a spread tensor's empty stand-in.

@@ -1,7 +1,11 @@
-"""One exact call, from top to bottom."""
+"""One exact call, which :func:`call` at the end of this file shows from top to bottom.
+
+While the forward runs, ``scope.ExactMode`` hands each operator to ``_sharded.dispatch.run_operator``. Backward needs no
+code here: the graph leads to plain parts, and ``weights`` has linked their copies of the weights to the model's.
+"""
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -17,6 +21,7 @@ from dp_patch._exact.model import Model
 from dp_patch._exact.scope import CallScope, first_exact_call
 from dp_patch._exact.weights import close_window
 from dp_patch._record import record_of
+from dp_patch._sharded.operands import Function
 from dp_patch._sharded.tensor import NO_MEMORY, whole_of
 
 _OFFER_OF_REPLICAS = (
@@ -29,7 +34,7 @@ _OFFER_OF_REPLICAS = (
 def open_call(model: Model, arguments: tuple[Any, Any], placement: Placement) -> Iterator[CallScope]:
     """Make the call's scope. Nothing is split or sent yet: operators ask the scope for that when they need it."""
     record = record_of(model.source)
-    first_exact_call.fire()
+    first_exact_call.fire()  # which puts in the patches that only exact calls need
     if not record.log.exact_calls:
         functions.rebind_early_names(model.modules.values())
     checkpoints.join_open_checkpoints(placement.devices)
@@ -46,7 +51,7 @@ def open_call(model: Model, arguments: tuple[Any, Any], placement: Placement) ->
         model.make_buffers_whole()
 
 
-def run_once(function: Callable[..., Any], args: Any, kwargs: Any, scope: CallScope, model: Model) -> Any:
+def run_once(function: Function, args: Any, kwargs: Any, scope: CallScope, model: Model) -> Any:
     """Call the user's function with the scope active, and warn of what has kept its work from being shared out."""
     obstacle = _obstacle_in(model)
     # As under a reentrant checkpoint, whose outputs get their graph in C++, and so have to be plain.
@@ -89,7 +94,7 @@ def _obstacle_in(model: Model) -> tuple[str, str] | None:
 
 
 def run_alone(
-    model: Model, function: Callable[..., Any], args: Any, kwargs: Any, placement: Placement, chosen: DeviceCount
+    model: Model, function: Function, args: Any, kwargs: Any, placement: Placement, chosen: DeviceCount
 ) -> Any:
     """On device 0. Nothing watches its operators, unless a CPU tensor may have to be moved for one."""
     record = record_of(model.source)
@@ -108,7 +113,7 @@ def run_alone(
 
 def call(
     model: Model,
-    function: Callable[..., Any],
+    function: Function,
     args: Any,
     kwargs: Any,
     placement: Placement,

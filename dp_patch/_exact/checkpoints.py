@@ -47,11 +47,12 @@ def join_open_checkpoints(devices: Sequence[torch.device]) -> None:
 class _Unpack:
     """Stands for the hook with which a backward asks a checkpoint for a saved tensor."""
 
+    _takes_turns = False
+
     def __init__(self, unpack: Callable[[Any], Any], frame: Any) -> None:
         self._unpack = unpack
         self._frame = frame
         self._began_at = parts.now()
-        self._takes_turns = False
         self._made_in_backward = _torch.current_backward()
 
     def serve_several_devices(self, surroundings: Callable[[], Any]) -> None:

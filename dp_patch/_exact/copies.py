@@ -1,9 +1,9 @@
 """The copies of masks and other plain tensors that a call has made. Every layer asks for them again."""
 
 import functools
-import itertools
 import weakref
-from collections.abc import Callable, Hashable, Sequence
+from collections import Counter
+from collections.abc import Callable, Hashable
 from typing import NamedTuple
 
 import torch
@@ -11,35 +11,19 @@ from torch import Tensor
 
 from dp_patch import _torch
 from dp_patch._sharded.movement import repeat_edit
-from dp_patch._sharded.partition import Partition
+from dp_patch._sharded.partition import Partition, Tensors
 from dp_patch._transport.copies import without_repeats
 
 _MOST_VIEWS = 8  # of one tensor. A loop over its slices would otherwise keep a copy of each.
 
-Stamp = tuple[int, bool, int | None]  # a tensor's version, whether it needs a gradient, and the time of the last write
-
-
-class Writes:
-    """The writes that a call has seen. A version counter misses those through ``.data`` and those of unknown code."""
-
-    def __init__(self) -> None:
-        self._clock = itertools.count()
-        self._times: dict[int | None, int] = {}  # by storage
-
-    def note(self, storage: int | None) -> None:
-        self._times[storage] = next(self._clock)
-
-    def stamp_of(self, tensor: Tensor) -> Stamp:
-        """It stays the same for as long as the tensor does."""
-        time = self._times.get(_torch.storage_key(tensor)) if self._times else None
-        return _torch.version(tensor), tensor.requires_grad, time
+Stamp = tuple[int, bool, int]  # a tensor's version, whether it needs a gradient, and the writes to its memory
 
 
 class _Known(NamedTuple):
     """The copies of one tensor and of its views, by the way in which they were asked for."""
 
     stamp: Stamp
-    made: dict[Hashable, Sequence[Tensor]]
+    made: dict[Hashable, Tensors]
     watcher: object  # the weak reference whose callback drops this
 
 
@@ -54,19 +38,23 @@ class _Saved(NamedTuple):
 class Copies:
     """A cache of plain tensors' copies on the devices. They go when their tensor dies, or may have been edited."""
 
-    def __init__(self, writes: Writes) -> None:
-        self._writes = writes
+    def __init__(self) -> None:
+        # By storage. A version counter misses the writes through `.data`, and those of unknown code.
+        self._writes: Counter[int | None] = Counter()
         self._known: dict[int, _Known] = {}  # by the id of the tensor
         self._saved: dict[int | None, dict[object, _Saved]] = {}  # by storage. They outlive a passing view.
 
-    def get(
-        self, tensor: Tensor, axis: int | None, partition: Partition, make: Callable[[], Sequence[Tensor]]
-    ) -> Sequence[Tensor]:
+    def stamp_of(self, tensor: Tensor) -> Stamp:
+        """It stays the same for as long as the tensor does."""
+        writes = self._writes.get(_torch.storage_key(tensor), 0) if self._writes else 0
+        return _torch.version(tensor), tensor.requires_grad, writes
+
+    def get(self, tensor: Tensor, axis: int | None, partition: Partition, make: Callable[[], Tensors]) -> Tensors:
         """Each part's rows along ``axis``, or without one all of the tensor for each device, as ``make`` gives them."""
         with_graph = tensor.requires_grad and torch.is_grad_enabled()
         # Each layer makes its own view of a mask or a table of positions. They are kept under what they view.
         owner = tensor if with_graph else _torch.base_of(tensor)
-        stamp = self._writes.stamp_of(tensor)
+        stamp = self.stamp_of(tensor)
         known = self._known.get(id(owner))
         if known is None or known.stamp != stamp or len(known.made) > _MOST_VIEWS:
             watcher = weakref.ref(owner, functools.partial(self._known.pop, id(owner)))
@@ -83,9 +71,7 @@ class Copies:
             known.made[way] = made
         return known.made[way]
 
-    def _prepare_for_edits(
-        self, values: Tensor, copies: Sequence[Tensor], axis: int | None, partition: Partition
-    ) -> Sequence[Tensor]:
+    def _prepare_for_edits(self, values: Tensor, copies: Tensors, axis: int | None, partition: Partition) -> Tensors:
         """For copies that a graph may save, and of which device 0's is on the tensor's own memory."""
         sources = [values] * len(copies) if axis is None else values.split_with_sizes(partition.sizes, axis)
         if axis is not None and values.ndim > 2:
@@ -93,13 +79,13 @@ class Copies:
         saved = self._saved.setdefault(_torch.storage_key(values), {})
         token = object()
         watcher = weakref.ref(copies[0], functools.partial(saved.pop, token))
-        saved[token] = _Saved(
-            _torch.version(values), list(zip(sources, map(weakref.ref, copies), strict=True)), watcher
-        )
+        pairs = list(zip(sources, map(weakref.ref, copies), strict=True))
+        saved[token] = _Saved(_torch.version(values), pairs, watcher)
         return copies
 
     def note_write(self, storage: int | None, tensor: Tensor) -> None:
         """See Note [Hidden edits] in ``movement``. The copies of other tensors on that memory are outdated by stamp."""
+        self._writes[storage] += 1
         for saved in list(self._saved.get(storage, {}).values()):
             for source, reference in saved.pairs:
                 if _torch.version(source) == saved.version and (copy := reference()) is not None:

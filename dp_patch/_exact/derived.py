@@ -5,6 +5,7 @@ the weights. So nothing is sent in mid-forward, and their gradients come back wi
 the tensor is sent like every other.
 """
 
+import contextlib
 import functools
 import weakref
 from collections.abc import Callable, Iterable, Sequence
@@ -15,12 +16,12 @@ import torch
 from torch import Tensor
 
 from dp_patch import _torch
-from dp_patch._exact.copies import Stamp, Writes
+from dp_patch._exact.copies import Stamp
 from dp_patch._sharded.operands import replace
-from dp_patch._sharded.partition import Devices
+from dp_patch._sharded.partition import Devices, Tensors
 from dp_patch._transport.streams import CurrentStreams
 
-CopiesOf = Callable[[Tensor], Sequence[Tensor]]  # gives a plain tensor on each of some devices
+CopiesOf = Callable[[Tensor], Tensors]  # gives a plain tensor on each of some devices
 
 _LONGEST_CHAIN = 24  # of steps. Beyond it, sending the result is cheaper than repeating them all.
 
@@ -75,36 +76,34 @@ class Derived:
         from_weights: the ids of the weights, and of the live tensors that come from those alone.
     """
 
-    def __init__(self, weights: Iterable[int], writes: Writes, device_0: torch.device) -> None:
+    def __init__(self, weights: Iterable[int], stamp_of: Callable[[Tensor], Stamp], device_0: torch.device) -> None:
         self.from_weights = set(weights)
-        self._stamp_of = writes.stamp_of
+        self._stamp_of = stamp_of
         self._device_0 = device_0
         self._results: dict[int, _Result] = {}  # by the id of their tensor
 
-    def note_step(self, function: Any, arguments: Any, operands: Sequence[Tensor], returned: Any) -> None:
+    def note_step(self, function: Any, arguments: Any, operands: Tensors, returned: Any) -> None:
         """For an operator that each device could run for itself."""
         is_from_weights = not self.from_weights.isdisjoint(map(id, operands))
+        step = None
         for place, tensor in enumerate(_as_tuple(returned)):
-            if type(tensor) is not Tensor or id(tensor) in map(id, operands) or tensor.device != self._device_0:
+            key = id(tensor)
+            if type(tensor) is not Tensor or key in map(id, operands) or tensor.device != self._device_0:
                 return
             # Of another tensor, only a view that has all of it is worth repeating, and only to save on gradients.
             if not (is_from_weights or (tensor.requires_grad and tensor.numel() >= operands[0].numel())):
                 return
-            if place == 0:
-                step = self._step_for(function, arguments, operands)
-            if step.depth > _LONGEST_CHAIN or _torch.is_transforming():
-                return
-            key = id(tensor)
+            if step is None:
+                sources = [(self._intact_result(operand) or operand, self._stamp_of(operand)) for operand in operands]
+                depth = 1 + max((source.step.depth for source, _ in sources if type(source) is _Result), default=0)
+                if depth > _LONGEST_CHAIN or _torch.is_transforming():
+                    return
+                arguments = replace(arguments, Tensor, lambda _: _Operand())
+                step = _Step(function, arguments, sources, self._settings(), torch.is_grad_enabled(), depth, {})
             watch = _Watch(weakref.ref(tensor, functools.partial(_forget, self._results, self.from_weights, key)))
             self._results[key] = _Result(step, place, watch, self._stamp_of(tensor), (tensor.shape, tensor.dtype))
             if is_from_weights:
                 self.from_weights.add(key)
-
-    def _step_for(self, function: Any, arguments: Any, operands: Sequence[Tensor]) -> _Step:
-        sources = [(self._intact_result(operand) or operand, self._stamp_of(operand)) for operand in operands]
-        depth = 1 + max((source.step.depth for source, _ in sources if type(source) is _Result), default=0)
-        arguments = replace(arguments, Tensor, lambda _: _Operand())
-        return _Step(function, arguments, sources, self._settings(), torch.is_grad_enabled(), depth, {})
 
     def note_watched(self, tensor: Tensor) -> None:
         if result := self._results.get(id(tensor)):
@@ -123,7 +122,7 @@ class Derived:
             result.watch.may_have_hooks = True
             result.step.repeated.clear()
 
-    def repeat(self, tensor: Tensor, devices: Devices, copies_of: CopiesOf) -> Sequence[Tensor] | None:
+    def repeat(self, tensor: Tensor, devices: Devices, copies_of: CopiesOf) -> Tensors | None:
         """The tensor on each of these devices, without sending it. None if its steps cannot be repeated."""
         result = self._intact_result(tensor)
         if result is None:
@@ -142,7 +141,7 @@ class Derived:
             return _Repeated.apply(result.watch, tensor, tensor, *repeated)  # type: ignore[no-any-return]
         return [copy.detach() for copy in (tensor, *repeated)]
 
-    def _repeat(self, result: _Result, devices: Devices, copies_of: CopiesOf) -> Sequence[Tensor] | None:
+    def _repeat(self, result: _Result, devices: Devices, copies_of: CopiesOf) -> Tensors | None:
         step = result.step
         if result.watch.may_have_hooks:
             return None
@@ -170,7 +169,7 @@ class Derived:
             return None if tensor.ndim else [tensor] * len(devices)
         return copies_of(tensor)
 
-    def _run(self, step: _Step, columns: Sequence[Sequence[Tensor]], devices: Devices) -> list[Any]:
+    def _run(self, step: _Step, columns: Sequence[Tensors], devices: Devices) -> list[Any]:
         """Run a step on each device. A column has one operand for all of them."""
         all_operands = {id(operand) for column in columns for operand in column}
 
@@ -184,12 +183,10 @@ class Derived:
             args, kwargs = replace(arguments, torch.device, lambda own: device if own == self._device_0 else own)
             return step.function(*args, **kwargs)
 
-        pending = map(run_on, devices, *columns)
-        if not step.with_grad:
-            return _torch.in_turn(devices, pending)
         # Hooks of our own hide what they save from a checkpoint, whose recomputation may find them repeated already.
-        with torch.autograd.graph.saved_tensors_hooks(pack, lambda tensor: tensor):
-            return _torch.in_turn(devices, pending)
+        hooks = torch.autograd.graph.saved_tensors_hooks(pack, lambda tensor: tensor)
+        with hooks if step.with_grad else contextlib.nullcontext():
+            return _torch.in_turn(devices, map(run_on, devices, *columns))
 
     def _intact_result(self, tensor: Tensor) -> _Result | None:
         result = self._results.get(id(tensor))

@@ -1,7 +1,7 @@
 """On how many of its devices an exact call runs: as many as pay. The first of each kind uses all, and is measured."""
 
 from operator import attrgetter
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
@@ -20,18 +20,6 @@ _MOST_KINDS = 64
 _MOST_GROWTH = 2  # a larger call is measured anew, since attention grows faster than its arguments
 
 _requires_grad = attrgetter("requires_grad")
-
-
-class _Kind(NamedTuple):
-    """Calls whose work differs only by their size."""
-
-    method: str
-    training: bool
-    with_grad: bool
-    autocast: bool
-    parameters: int
-    trained: int
-    devices: tuple[torch.device, ...]
 
 
 class DeviceCount:
@@ -57,52 +45,47 @@ class DeviceCount:
         self._model = model
         self._devices = devices
         self._size = _size_of(args, kwargs)
-        with_grad = torch.is_grad_enabled()
-        self._trained = list(filter(_requires_grad, model.parameters.values())) if with_grad else []
-        self._kind = _Kind(
-            method,
-            model.source.training,
-            with_grad,
-            torch.is_autocast_enabled(devices[0].type),
-            len(model.parameters),
-            len(self._trained),
-            devices,
-        )
+        self._method = method
+        self._with_grad = torch.is_grad_enabled()
+        self._trained = list(filter(_requires_grad, model.parameters.values())) if self._with_grad else []
+        self._name = f"{method}, {'training' if model.source.training else 'evaluation'}"
+        if not self._with_grad:
+            self._name += ", no_grad"
+        # The work of calls of one kind differs only by their size.
+        autocast = torch.is_autocast_enabled(devices[0].type)
+        self._kind = self._name, autocast, len(model.parameters), len(self._trained), devices
         self._estimate: Estimate | None = record.estimates.get(self._kind)
         if self._estimate is not None and self._size > _MOST_GROWTH * self._estimate.size:
             self._estimate = None
-        self._has_hooks = _torch.has_saved_tensor_hooks()
-        self.this_pass = Pass(record, devices[0], has_hooks=self._has_hooks)
+        self.this_pass = Pass(record, devices[0])
         earlier = self.this_pass.earlier_count
         self.count = len(devices) if uses_all else min(earlier or self._paying(), len(devices))
 
     def _paying(self) -> int:
         listed = len(self._devices)
-        if self._estimate is None or options.value_of("shares") or warnings.is_rehearsal():
-            return listed
-        if self._has_hooks:  # see Note [Repeated passes keep their devices]
+        estimate = self._estimate
+        # For the hooks, see Note [Repeated passes keep their devices].
+        if estimate is None or options.value_of("shares") or warnings.is_rehearsal() or self.this_pass.has_hooks:
             return listed
         window = self._record.channel.accumulation.window_at(self._trained) if self._trained else 1
-        count = self._estimate.best_count(listed, self._size, window)
-        if self._record.log.device_counts.get(self._kind, (listed,))[0] != count:
-            self._tell(count, self._estimate, window)
-        return count
+        count = estimate.best_count(listed, self._size, window)
+        reported = self._record.log.device_counts
+        if reported.get(self._kind, (listed,))[0] == count:
+            return count
 
-    def _tell(self, count: int, estimate: Estimate, window: int) -> None:
-        listed = len(self._devices)
+        # The choice is new, so say what would make more devices pay.
         factors = (2**power for power in range(1, 21))
         factor = next((f for f in factors if estimate.best_count(listed, f * self._size, window) > count), None)
         remedy = f"more pay from about {factor} times this batch" if factor else "no batch would make more pay"
-        kind = self._kind
-        name = f"{kind.method}, {'training' if kind.training else 'evaluation'}{'' if kind.with_grad else ', no_grad'}"
-        self._record.log.device_counts[kind] = count, name, listed, remedy
+        reported[self._kind] = count, self._name, listed, remedy
         if count < listed:
             warnings.warn_once(
-                warnings.Site(type(self._model.source), "", kind.method),
+                warnings.Site(type(self._model.source), "", self._method),
                 f"runs on {count} of its {listed} devices, since by an estimate of its work more would be slower",
                 f'The result is the same; {remedy}. shares="even" uses them all, and says nothing.',
                 topic="fewer devices",
             )
+        return count
 
     def expected_work(self) -> float:
         """In multiply-adds, for ``explain``. A call on one device counts nothing itself."""
@@ -116,7 +99,7 @@ class DeviceCount:
         device_0 = self._devices[0]
         if self._estimate is not None or not (counts.single or counts.half or counts.read):
             return
-        if self._kind.with_grad and scope.may_move_in_backward:  # after a call on one device, nothing would move it
+        if self._with_grad and scope.may_move_in_backward:  # after a call on one device, nothing would move it
             return
         device = Device.of(device_0)
         if _torch.may_use_tf32(self._model.modules.values(), device_0):
@@ -136,7 +119,7 @@ class DeviceCount:
         estimates[self._kind] = Estimate(
             counts,
             self._size,
-            has_backward=self._kind.with_grad,
+            has_backward=self._with_grad,
             sent=(bytes_in(needed) - bytes_in(kept)) // narrowing,
             trained=trained // narrowing,
             occupied=occupied,

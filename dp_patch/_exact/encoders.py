@@ -6,6 +6,7 @@ So does a spread input after the call.
 
 import copy
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -57,10 +58,12 @@ def _drops_padding(wrapped: Callable[..., Tensor], encoder: nn.TransformerEncode
     return probe.got_no_padding
 
 
+@dataclass
 class _Probe:
-    def __init__(self, layer: nn.Module) -> None:
-        self._layer = layer
-        self.got_no_padding = False
+    """Passes for a layer, and only looks at what it gets."""
+
+    _layer: nn.Module
+    got_no_padding: bool = False
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._layer, name)

@@ -11,7 +11,7 @@ from dp_patch import _torch
 from dp_patch._common.arguments import map_arguments, tensors_among
 from dp_patch._exact.scope import current_mode, current_scope, paused
 from dp_patch._sharded.dispatch import make_whole
-from dp_patch._sharded.operands import find
+from dp_patch._sharded.operands import Function, find
 from dp_patch._sharded.scope import OUTSIDE
 from dp_patch._sharded.tensor import (
     StandIn,
@@ -27,7 +27,7 @@ from dp_patch._sharded.tensor import (
 _compiling_in = contextvars.ContextVar("dp_patch_compiling_in", default=OUTSIDE)
 
 
-def run_whole(operator: object, function: Callable[..., Any], args: Any, kwargs: Any, *, code: object = None) -> Any:
+def run_whole(operator: object, function: Function, args: Any, kwargs: Any, *, code: object = None) -> Any:
     """Run code that cannot take spread tensors, and whose edits we do not see.
 
     Args:
@@ -45,7 +45,7 @@ def run_whole(operator: object, function: Callable[..., Any], args: Any, kwargs:
             scope.note_write(tensors, by_unknown_code=True)
 
 
-def enter_native(wrapped: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+def enter_native(wrapped: Function, /, *args: Any, **kwargs: Any) -> Any:
     """Give whole tensors to a function that reads or keeps its arguments without asking their class."""
     if current_mode() or (live and has_stand_in(find((args, kwargs), Tensor))):
         return run_whole(wrapped, wrapped, args, kwargs)
@@ -66,31 +66,27 @@ def swap_tensors(wrapped: Callable[..., None], /, *args: Any, **kwargs: Any) -> 
     wrapped(*args, **kwargs)
 
 
-def enter_script(wrapped: Callable[..., Any], script: Any, /, *args: Any, **kwargs: Any) -> Any:
+def enter_script(wrapped: Function, script: Any, /, *args: Any, **kwargs: Any) -> Any:
     if not live and current_mode() is None:
         return wrapped(script, *args, **kwargs)
     if type(script).__name__ == "ScriptFunction" and any(map(parts_of, args)):
         # DeBERTa has scripted functions in each layer that only ask for sizes. They need no gather.
-        measured = _only_measured_by(script)
-        args = tuple(_blank_like(arg) if place in measured and parts_of(arg) else arg for place, arg in enumerate(args))
+        measured = _torch.only_measured_by(script)
+        args = tuple(
+            arg.new_zeros(()).expand(arg.shape) if place in measured and parts_of(arg) else arg
+            for place, arg in enumerate(args)
+        )
     return run_whole(f"TorchScript {script.name}", wrapped, (script, *args), kwargs, code=script)
 
 
-_only_measured_by = functools.lru_cache(maxsize=64)(_torch.only_measured_by)
-
-
-def _blank_like(tensor: Tensor) -> Tensor:
-    return tensor.new_zeros(()).expand(tensor.shape)
-
-
-def enter_transform(wrapped: Callable[..., Any], tensor: Any, /, *args: Any, **kwargs: Any) -> Any:
+def enter_transform(wrapped: Function, tensor: Any, /, *args: Any, **kwargs: Any) -> Any:
     if live:
         with paused():
             tensor = whole_of(tensor)
     return wrapped(tensor, *args, **kwargs)
 
 
-def build_compiler_input(wrapped: Callable[..., Any], builder: Any, value: Any) -> Any:
+def build_compiler_input(wrapped: Function, builder: Any, value: Any) -> Any:
     """Let compiled code take the whole tensor for a spread one, on every run and however it comes by it."""
     if is_stand_in(value):
         return _torch.build_input_from(builder, value, _attribute_for_compiler())
@@ -119,7 +115,7 @@ def compile_operator(wrapped: Callable[[], Iterator[None]], /) -> Iterator[None]
         _compiling_in.reset(token)
 
 
-def switch_compiler(wrapped: Callable[..., Any], callback: Any, /, *args: Any) -> Any:
+def switch_compiler(wrapped: Function, callback: Any, /, *args: Any) -> Any:
     """In an exact call a compiled function runs as plain Python, which can be shared out.
 
     Where the call is paused, as on the parts of a rowwise function, all tensors are plain and it stays compiled.

@@ -84,8 +84,7 @@ class Counts:
     most_read: int = 0
 
 
-@dataclass(frozen=True)
-class Estimate:
+class Estimate(NamedTuple):
     """What a measured call tells of later ones of its kind.
 
     Attributes:
@@ -105,7 +104,10 @@ class Estimate:
     def best_count(self, most: int, size: int, window: int) -> int:
         """The number of devices for a call of this size, in a window of so many backwards for one optimizer step."""
         scale = size / self.size
-        fitting = [count for count in range(1, most) if self._fits(count, scale)]
+        # A backward needs about what the operators have read. Without one, a few tensors are alive at a time.
+        rows = self.counts.read if self.has_backward else 4 * self.counts.most_read
+        room = _AMPLE * self.device.memory - self.occupied
+        fitting = [count for count in range(1, most) if rows * scale / count <= room]
         times = {count: self.seconds(count, scale, window) for count in (*fitting, most)}
         best = min(times, key=times.__getitem__)
         return 1 if 1 in times and times[best] > _WORTHWHILE * times[1] else best
@@ -128,11 +130,6 @@ class Estimate:
         if not self.has_backward:
             return forward
         return forward + _side_by_side(host + _SHARING_IN_BACKWARD * sharing, 2 * kernels, way_back)
-
-    def _fits(self, count: int, scale: float) -> bool:
-        """A backward needs about what the operators have read. Without one, a few tensors are alive at a time."""
-        rows = self.counts.read if self.has_backward else 4 * self.counts.most_read
-        return self.occupied + rows * scale / count <= _AMPLE * self.device.memory
 
 
 def _side_by_side(*times: float) -> float:

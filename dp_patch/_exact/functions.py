@@ -21,7 +21,7 @@ from dp_patch._exact.scope import current_scope, paused, resumption
 from dp_patch._sharded.geometry import Layout
 from dp_patch._sharded.gradients import rows_like
 from dp_patch._sharded.movement import with_zeros_for_missing
-from dp_patch._sharded.operands import find
+from dp_patch._sharded.operands import Function, Keywords, find
 from dp_patch._sharded.parts import Parts
 from dp_patch._sharded.scope import OUTSIDE, Scope
 from dp_patch._sharded.tensor import (
@@ -63,18 +63,18 @@ def rebind_early_names(modules: Iterable[nn.Module]) -> None:
                         setattr(owner, name, vars(torch.autograd.Function)["apply"].__get__(None, function))
 
 
-def _apply(native: Callable[..., Any], function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+def _apply(native: Function, function: Any, args: Sequence[Any], kwargs: Keywords) -> Any:
+    """Stand for ``function.apply``. ``native`` is torch's own, which must only ever get plain tensors."""
     if issubclass(function, _torch.OwnFunction):
         return native(*args, **kwargs)
-    if not (live or _torch.function_modes()):  # the quick way, for programs that have nothing to do with us
-        return _refusing_spread(function, native(*args, **kwargs))
     args = on_rows.on_this_device(args)
     scope = current_scope()
     if scope is OUTSIDE and not (live and has_stand_in(find((args, kwargs), Tensor))):
         return _refusing_spread(function, native(*args, **kwargs))
-    if rowwise.is_declared(function):
+    if function in rowwise.declared_classes:
         return on_rows.call_on_rows(native, function.__name__, args, kwargs)
-    if function.__module__ == "torch.utils.checkpoint" and function.__name__ != "CheckpointFunction":
+    is_checkpoint = function.__module__ == "torch.utils.checkpoint"
+    if is_checkpoint and function.__name__ != "CheckpointFunction":
         with paused():
             return native(*checkpoints.packed(args), **kwargs)  # it only keeps a checkpoint's inputs
     if _torch.has_setup_context(function):  # which gets all inputs, the defaults too
@@ -82,17 +82,14 @@ def _apply(native: Callable[..., Any], function: Any, args: Sequence[Any], kwarg
         bound.apply_defaults()
         args = bound.args
         kwargs = bound.kwargs
-    if kwargs or _torch.is_transforming() or _needs_whole_tensors(function):
+    # torch's own call native code, or expect to be the node that their outputs name.
+    is_from_torch = function.__module__.startswith("torch.") and not is_checkpoint
+    if kwargs or _torch.is_transforming() or is_from_torch:
         return entries.run_whole(function.__name__, native, args, kwargs, code=function)
     result = _Application(function, scope, list(map(without_cover, args))).run()
     for output in find(result, Tensor):  # its history is now the function's, whichever steps the forward took
         scope.note_watched(output)
     return result
-
-
-def _needs_whole_tensors(function: type) -> bool:
-    """torch's own call native code, or expect to be the node that their outputs name."""
-    return function.__module__.startswith("torch.") and function.__module__ != "torch.utils.checkpoint"
 
 
 def _as_recomputed(value: Any) -> Any:
@@ -101,6 +98,7 @@ def _as_recomputed(value: Any) -> Any:
 
 
 def _refusing_spread(function: type, result: Any) -> Any:
+    """A function may come by a spread tensor in another way than its arguments. torch then ties the stand-in to it."""
     for output in find(result, Tensor) if live else ():
         if is_stand_in(output) and _torch.native_attribute(output, "grad_fn") is not None:
             raise RuntimeError(
@@ -176,12 +174,9 @@ class _Context:
 class _Application:
     """One use of a function. The graph node keeps it, so after the forward it holds no tensor."""
 
-    # These are set by the forward.
+    # The forward leaves these for `run`, which lets go of them.
     _outputs: Sequence[Any]
     _edited: dict[int, Any]  # the inputs that it returns edited, by their place among the outputs
-    _is_single: bool
-    _output_layouts: _Layouts
-    _saved_layouts: _Layouts
 
     def __init__(self, function: Any, scope: Scope, args: Sequence[Any]) -> None:
         self._function = function
@@ -189,10 +184,8 @@ class _Application:
         self._input_layouts = _layouts_of(args)
         self._context = _Context(args)
         spread = [tensor._parts for tensor in find(args, StandIn)]
-        spread = [
-            parts for parts in spread if parts.tensors and not parts.tensors[0].is_cpu
-        ]  # or it has left the devices
-        self._resumed = resumption(scope, [device for parts in spread for device in parts.partition.devices])
+        on_devices = [parts for parts in spread if parts.tensors and not parts.tensors[0].is_cpu]  # they may have gone
+        self._resumed = resumption(scope, [device for parts in on_devices for device in parts.partition.devices])
 
     def run(self) -> Any:
         for parts in filter(None, map(parts_of, self._args)):
@@ -275,6 +268,8 @@ class _Application:
 
 
 class _OverParts(_torch.OwnFunction):
+    """The graph node of an :class:`_Application`."""
+
     @staticmethod
     def forward(ctx: Any, application: _Application, *flat: Any) -> tuple[Any, ...]:
         ctx.application = application

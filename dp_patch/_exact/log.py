@@ -3,7 +3,7 @@
 import functools
 import weakref
 from collections import Counter
-from collections.abc import Callable, Container, Hashable, Sequence
+from collections.abc import Callable, Container, Hashable
 from typing import Any
 
 from torch import Tensor, nn
@@ -13,10 +13,11 @@ from dp_patch._common.arguments import tensors_among
 from dp_patch._common.call_log import CallLog
 from dp_patch._common.lock import LOCK
 from dp_patch._exact.estimate import Counts
-from dp_patch._sharded.partition import Partition
+from dp_patch._sharded.partition import Partition, Tensors
 from dp_patch._sharded.scope import Log
 from dp_patch._sharded.splitting import Splitter
 from dp_patch._sharded.work import Tally
+from dp_patch._transport.copies import bytes_in
 
 # Gathering is heavy once it moves this many times the bytes of stock's call. Below a floor, launching costs more.
 _HEAVY = 2
@@ -39,7 +40,7 @@ class WorkLog(Log):
     """
 
     def __init__(self, source: nn.Module, call_log: CallLog, splitter: Splitter, from_weights: Container[int]) -> None:
-        self._source = weakref.ref(source)
+        self._source = weakref.ref(source)  # a graph may keep the call
         self._call_log = call_log
         self._splitter = splitter
         self._from_weights = from_weights
@@ -55,8 +56,7 @@ class WorkLog(Log):
         counts = self.counts
         counts.operators += 1
         counts.read += read
-        if read > counts.most_read:
-            counts.most_read = read
+        counts.most_read = max(counts.most_read, read)
         if not amount:
             return
         if is_half:
@@ -66,7 +66,7 @@ class WorkLog(Log):
         if partition:
             self._shared[partition] += amount
 
-    def add_unshared(self, amount: int, operator: object, operands: Sequence[Tensor]) -> None:
+    def add_unshared(self, amount: int, operator: object, operands: Tensors) -> None:
         if not amount or (operands and all(tensor.is_cpu for tensor in operands)):
             return
         place = self._add_to(self._call_log.unshared, operator, amount)
@@ -125,55 +125,40 @@ class WorkLog(Log):
         """
         if self.obstacles:  # which explain a lopsided call already
             return
-        if problem := self._too_much_alone() or self._too_much_gathered(weights, given):
-            self.add_obstacle(
-                "lopsided",
-                problem,
-                "dp_patch.explain(model) lists every place. If that code treats rows independently, declare its "
-                "function or module with dp_patch.rowwise().",
-            )
-
-    def _too_much_alone(self) -> str | None:
+        splitter = self._splitter
+        count = usable = len(splitter.devices)
+        if splitter.has_lengths:  # there is work for as many devices as there are rows
+            usable = min(count, max(splitter.lengths, default=1))
+        work = self._shared.total() + self._unshared
         alone = self._on_rows.total()
-        if alone <= _FLOOR_WORK:
-            return None
-        usable = len(self._splitter.devices)
-        if self._splitter.has_lengths:  # there is work for as many devices as there are rows
-            usable = min(usable, max(self._splitter.lengths, default=1))
-        total = self._shared.total() + self._unshared
-        if alone * (1 - 1 / usable) <= _EXCESS * total:
-            return None
-        place, most = self._on_rows.most_common(1)[0]
-        return (
-            f"left {alone / total:.0%} of an exact call's work to one device, while the others waited. The most, "
-            f"{most / total:.0%}, was {self._words_for(place)}"
-        )
-
-    def _too_much_gathered(self, weights: Callable[[], list[Tensor]], given: Any) -> str | None:
-        total = self._gathered.total()
-        if total <= _FLOOR_BYTES:
-            return None
-        moved_by_stock = weights() * (len(self._splitter.devices) - 1) + tensors_among(given)
-        if total <= _HEAVY * sum(tensor.numel() * tensor.dtype.itemsize for tensor in moved_by_stock):
-            return None
-        place, most = self._gathered.most_common(1)[0]
-        return (
-            f"gathered {total:,} bytes on one device in an exact call, far more than its weights and batch. "
-            f"The most, {most:,} bytes, was {self._words_for(place)}"
+        gathered = self._gathered.total()
+        if alone > _FLOOR_WORK and alone * (1 - 1 / usable) > _EXCESS * work:
+            problem = f"left {alone / work:.0%} of an exact call's work to one device, while the others waited"
+            places = self._on_rows
+        elif gathered > _FLOOR_BYTES and gathered > _HEAVY * bytes_in(weights() * (count - 1) + tensors_among(given)):
+            problem = f"gathered {gathered:,} bytes on one device in an exact call, far more than its weights and batch"
+            places = self._gathered
+        else:
+            return
+        place, most = places.most_common(1)[0]
+        self.add_obstacle(
+            "lopsided",
+            f"{problem}. The most, {most / places.total():.0%} of that, was {self._words_for(place)}",
+            "dp_patch.explain(model) lists every place. If that code treats rows independently, declare its "
+            "function or module with dp_patch.rowwise().",
         )
 
     def write(self) -> None:
         """Move the work that has been counted so far to the model's log, as each device's share."""
-        shares = dict.fromkeys(enumerate(self._splitter.devices), 0.0)
-        shares[0, self._splitter.devices[0]] = self._unshared
+        shares = [(rank, device, 0.0 if rank else self._unshared) for rank, device in enumerate(self._splitter.devices)]
         for partition, amount in self._shared.items():
             for rank, device, size in zip(partition.ranks, partition.places, partition.sizes, strict=True):
-                shares[rank, device] = shares.get((rank, device), 0.0) + amount * size / partition.total
+                shares.append((rank, device, amount * size / partition.total))
         self._shared.clear()
         self._unshared = 0
         totals = self._call_log.work
         with LOCK:
-            for (rank, device), share in shares.items():
+            for rank, device, share in shares:
                 totals[rank, str(device)] = totals.get((rank, str(device)), 0.0) + share
 
     def _words_for(self, place: Place) -> str:

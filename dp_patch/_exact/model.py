@@ -43,16 +43,14 @@ class Model:
         return [*self.parameters.values(), *self.buffers.values()]
 
     def weights_by_id(self) -> WeightsById:
-        return WeightsById(self.parameters, self.parameters | self.buffers, self._recurrent_weights())
-
-    def _recurrent_weights(self) -> dict[int, tuple[int, ...]]:
         layers = [
             tuple(map(id, _torch.flat_weights_of(module)))
             for module in self.modules.values()
             if isinstance(module, nn.RNNBase)
         ]
         whole = [layer for layer in layers if self.parameters.keys() >= set(layer)]  # and none is computed in the call
-        return {key: layer for layer in whole for key in layer}
+        recurrent = {key: layer for layer in whole for key in layer}
+        return WeightsById(self.parameters, self.parameters | self.buffers, recurrent)
 
     def make_buffers_whole(self) -> None:
         """Gather each spread buffer, since ``state_dict``, ``to()`` and replicas hand buffers to native code."""

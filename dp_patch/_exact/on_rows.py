@@ -1,6 +1,6 @@
 """Running what has been declared rowwise on each device's part."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -13,18 +13,17 @@ from dp_patch._exact import entries, part_modules
 from dp_patch._exact.part_values import PartValues
 from dp_patch._exact.scope import CallScope, current_scope, paused
 from dp_patch._sharded import randomness
-from dp_patch._sharded.operands import find, map_operands
-from dp_patch._sharded.partition import Partition
+from dp_patch._sharded.operands import Function, find, map_operands
+from dp_patch._sharded.partition import Partition, Tensors
 from dp_patch._sharded.scope import Scope
 from dp_patch._sharded.table import RULES
 from dp_patch._sharded.tensor import parts_of, uncovered
+from dp_patch._transport.copies import bytes_in
 
 _GET_DATA = Tensor.data.__get__  # type: ignore[attr-defined]
 
 
-def call_on_rows(
-    function: Callable[..., Any], name: str, args: Any, kwargs: Any, module: nn.Module | None = None
-) -> Any:
+def call_on_rows(function: Function, name: str, args: Any, kwargs: Any, module: nn.Module | None = None) -> Any:
     """Call a declared function on each device's rows, or on whole tensors if there are no rows to share out.
 
     Args:
@@ -47,15 +46,14 @@ def call_on_rows(
     def run_part(index: int, numbers: randomness.Numbers) -> Any:
         device = partition.places[index]
         local = copies[index].local(function) if copies else function
-        given = map_arguments(lambda tensor: values.for_parts(tensor)[index], (args, kwargs))
+        given = map_arguments(lambda tensor: values.for_parts(tensor, is_argument=True)[index], (args, kwargs))
         with getattr(torch, device.type).device(device.index), _OnDevice(values, index, numbers):
             if index:
                 return local(*given[0], **given[1])
             result, amount = scope.log.tally(code, local, *given)
         # The first part's work stands for that of all.
-        read = sum(tensor.numel() * tensor.dtype.itemsize for tensor in tensors)
         is_half = tensors[0].dtype.itemsize <= 2
-        scope.log.add_operator(read, amount * partition.total // partition.sizes[0], is_half, partition)
+        scope.log.add_operator(bytes_in(tensors), amount * partition.total // partition.sizes[0], is_half, partition)
         return result
 
     with paused():
@@ -74,7 +72,7 @@ def call_on_rows(
         return result
 
 
-def _sharing_of(tensors: Sequence[Tensor], scope: Scope) -> tuple[int, Partition] | None:
+def _sharing_of(tensors: Tensors, scope: Scope) -> tuple[int, Partition] | None:
     """The axis of the rows, and their partition. Where a tensor happens to be split must not decide what a row is."""
     if _torch.is_transforming():
         return None

@@ -5,6 +5,7 @@ make alike counts once, and any other is refused.
 """
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
@@ -13,7 +14,7 @@ from torch import Tensor, nn
 from dp_patch import _torch
 from dp_patch._common.values import is_tensor, rebuild
 from dp_patch._common.walk import zip_items
-from dp_patch._sharded.partition import Partition
+from dp_patch._sharded.partition import Partition, Tensors
 from dp_patch._sharded.scope import Scope
 from dp_patch._sharded.subclasses import with_class_of, without_class
 from dp_patch._sharded.tensor import from_parts, parts_of, uncovered, whole_of
@@ -23,47 +24,52 @@ class _Copied(NamedTuple):
     """A plain tensor, and each part's copy of it or of its rows, with the versions and the memory that those had."""
 
     tensor: Tensor
-    copies: Sequence[Tensor]
+    copies: Tensors
     versions: list[int]
     storages: list[int | None]
     has_rows: bool
     is_argument: bool
 
 
+@dataclass
 class PartValues:
     """The values of one call of what is declared rowwise under this name."""
 
-    def __init__(self, name: str, scope: Scope, axis: int, partition: Partition) -> None:
-        self._name = name
-        self.scope = scope
-        self._axis = axis
-        self.partition = partition
-        self._given: dict[int, Sequence[Tensor]] = {}  # what the parts have got, by the id of the program's tensor
+    _name: str
+    scope: Scope
+    _axis: int
+    partition: Partition
+
+    def __post_init__(self) -> None:
+        # What the parts have got, by the id of the program's tensor and whether it may be split.
+        self._given: dict[tuple[int, bool], Tensors] = {}
         self._wholes: dict[tuple[int, ...], Any] = {}  # what the parts' values stand for, by their ids
         self._copied: list[_Copied] = []
         self.data_aliases: list[Tensor] = []  # the results of `.data`, which count their edits by themselves
 
-    def for_parts(self, tensor: Tensor, *, is_argument: bool = False) -> Sequence[Tensor]:
+    def for_parts(self, tensor: Tensor, *, is_argument: bool = False) -> Tensors:
         """What each part gets. Only an argument is split: a module's tensor may be as long as the batch by chance."""
-        if id(tensor) not in self._given:
-            is_weight = self.scope.is_weight(tensor)
+        is_weight = self.scope.is_weight(tensor)
+        may_have_rows = is_argument and not is_weight
+        key = id(tensor), may_have_rows  # a module's table stays whole, though it may be an argument too
+        if key not in self._given:
             plain = uncovered(tensor) if is_weight else without_class(tensor)
-            pieces = self._pieces_of(plain, is_argument, may_have_rows=is_argument and not is_weight)
-            self._given[id(tensor)] = [with_class_of(tensor, piece) for piece in pieces]
-            self.note_whole(self._given[id(tensor)], tensor)
-        return self._given[id(tensor)]
+            pieces = self._pieces_of(plain, is_argument, may_have_rows)
+            self._given[key] = [with_class_of(tensor, piece) for piece in pieces]
+            self.note_whole(self._given[key], tensor)
+        return self._given[key]
 
     def note_whole(self, values: Sequence[Any], whole: Any) -> None:
         self._wholes[tuple(map(id, values))] = whole
 
-    def _pieces_of(self, tensor: Tensor, is_argument: bool, may_have_rows: bool) -> Sequence[Tensor]:
+    def _pieces_of(self, tensor: Tensor, is_argument: bool, may_have_rows: bool) -> Tensors:
         axis = self._axis
         partition = self.partition
         parts = parts_of(tensor)
         if parts and parts.axis == axis and parts.partition is partition:
             return parts.use()
         tensor = whole_of(tensor)
-        copies: Sequence[Tensor]
+        copies: Tensors
         has_rows = may_have_rows and tensor.shape[axis : axis + 1] == (partition.total,)
         if has_rows:
             rows = zip(tensor.split_with_sizes(partition.sizes, axis), partition.places, strict=True)
@@ -149,7 +155,7 @@ class PartValues:
             raise self._refusal(f"set `{attribute}`, with another result for each part")
         raise self._refusal(f"the devices' parts gave {found}", "Return a value for each row and reduce it outside")
 
-    def _joined_rows(self, rows: Sequence[Tensor], sizes: tuple[int, ...]) -> Tensor:
+    def _joined_rows(self, rows: Tensors, sizes: tuple[int, ...]) -> Tensor:
         partition = self.partition
         if 0 in sizes or tuple(part.device for part in rows) != partition.places:
             return torch.cat([part.to("cpu" if rows[0].is_cpu else partition.device_0) for part in rows], self._axis)
@@ -168,11 +174,11 @@ class PartValues:
         )
 
 
-def _marks_of(tensors: Sequence[Tensor]) -> tuple[list[int], list[int | None]]:
+def _marks_of(tensors: Tensors) -> tuple[list[int], list[int | None]]:
     return _torch.versions(tensors), _torch.storage_keys(tensors)
 
 
-def _are_equal(tensors: Sequence[Tensor]) -> bool:
+def _are_equal(tensors: Tensors) -> bool:
     return all(torch.equal(tensors[0], other.to(tensors[0].device)) for other in tensors[1:])
 
 

@@ -22,22 +22,23 @@ class Pass:
 
     Attributes:
         earlier_count: the number of devices of the call that it repeats, if any.
+        has_hooks: it runs under saved-tensor hooks.
     """
 
-    def __init__(self, record: Record, device_0: torch.device, *, has_hooks: bool = False) -> None:
+    def __init__(self, record: Record, device_0: torch.device) -> None:
         self._counts = record.counts_of_passes
         # A generator cannot be read while a CUDA graph is captured.
         self._generator = None if is_capturing(device_0) else _torch.generator_of(device_0)
         self._start = self._state()
-        self._has_hooks = has_hooks
+        self.has_hooks = _torch.has_saved_tensor_hooks()
         self.earlier_count = self._counts.get(self._start)
-        if has_hooks and _torch.current_backward() >= 0:
+        if self.has_hooks and _torch.current_backward() >= 0:
             self.earlier_count = self._counts.get((self._start, _HOOKS), self.earlier_count)
 
     def finish(self, count: int) -> None:
         if self._state() != self._start:
             self._counts[self._start] = count
-        if self._has_hooks:
+        if self.has_hooks:
             self._counts[self._start, _HOOKS] = count
         while len(self._counts) > _MOST_PASSES:
             self._counts.popitem(last=False)

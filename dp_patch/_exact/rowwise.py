@@ -7,7 +7,6 @@ import operator
 import sys
 import types
 import weakref
-from collections.abc import Callable
 from typing import Any, TypeVar
 
 import torch
@@ -18,17 +17,18 @@ from dp_patch._common.marks import is_marked_rowwise, mark_rowwise
 from dp_patch._exact.on_rows import call_on_rows
 from dp_patch._exact.scope import current_scope
 from dp_patch._patching import Patches
+from dp_patch._sharded.operands import Function
 from dp_patch._sharded.scope import OUTSIDE
 from dp_patch._sharded.tensor import live
 
-Function = TypeVar("Function", bound=Callable[..., Any])
+Declared = TypeVar("Declared", bound=Function)
 
-_declared: "weakref.WeakSet[type]" = weakref.WeakSet()
+declared_classes: "weakref.WeakSet[type]" = weakref.WeakSet()
 _watched: "weakref.WeakSet[type]" = weakref.WeakSet()  # the classes of module that are declared, or have such instances
 _in_force: list[Patches] = []  # while an exact call runs
 
 
-def rowwise(function: Function) -> Function:
+def rowwise(function: Declared) -> Declared:
     """Declare that a function or module treats the rows of its tensors independently. It also serves as a decorator.
 
     An exact call then runs it on each device's part, instead of gathering the batch for it. Elsewhere nothing changes.
@@ -49,7 +49,7 @@ def rowwise(function: Function) -> Function:
         >>> dp_patch.rowwise(net.mixer)
     """
     if isinstance(function, type) and issubclass(function, torch.autograd.Function):
-        _declared.add(function)
+        declared_classes.add(function)
         return function
     if issubclass(function if isinstance(function, type) else type(function), nn.Module):
         _declare_module(function.module if isinstance(function, _torch.DataParallel) else function)
@@ -59,10 +59,6 @@ def rowwise(function: Function) -> Function:
             f"dp_patch.rowwise() takes a function, a module or an autograd.Function, not a {type(function).__name__}."
         )
     return functools.update_wrapper(_Rowwise(_call, function), function, updated=())  # type: ignore[return-value]
-
-
-def is_declared(function: type) -> bool:
-    return function in _declared
 
 
 class _Rowwise(functools.partial[Any]):
@@ -89,7 +85,7 @@ class _Rowwise(functools.partial[Any]):
         return self.args[0]
 
 
-def _call(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+def _call(function: Function, /, *args: Any, **kwargs: Any) -> Any:
     if _torch.is_compiling() or (not live and current_scope() is OUTSIDE):
         return function(*args, **kwargs)
     name = getattr(function, "__name__", type(function).__name__)
@@ -112,7 +108,7 @@ def _declare_module(target: Any) -> None:
             "that it was made from."
         )
     if target is kind:
-        _declared.add(kind)
+        declared_classes.add(kind)
     else:
         mark_rowwise(target)
     if kind not in _watched:
@@ -137,7 +133,7 @@ def _watch(kind: type, patches: Patches) -> None:
     @functools.wraps(stock_forward)
     def forward(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         method = stock_forward.__get__(module, type(module)) if hasattr(stock_forward, "__get__") else stock_forward
-        if not _torch.is_compiling() and (kind in _declared or is_marked_rowwise(module)):
+        if not _torch.is_compiling() and (kind in declared_classes or is_marked_rowwise(module)):
             return _run_module(module, method, *args, **kwargs)
         return method(*args, **kwargs)
 
@@ -147,7 +143,7 @@ def _watch(kind: type, patches: Patches) -> None:
         if not _torch.is_compiling() and current_scope() is not OUTSIDE:
             is_marked = is_marked_rowwise(module)
             compiled = _torch.compiled_call_of(module)
-            if compiled and (is_marked or (kind in _declared and type(module).forward is forward)):
+            if compiled and (is_marked or (kind in declared_classes and type(module).forward is forward)):
                 return _run_module(module, compiled, *args, **kwargs)
             if is_marked and "forward" in vars(module):
                 return _call_with_own_forward(module, stock_call, args, kwargs)
@@ -157,7 +153,7 @@ def _watch(kind: type, patches: Patches) -> None:
     patches.set(kind, "__call__", call)
 
 
-def _call_with_own_forward(module: nn.Module, call: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+def _call_with_own_forward(module: nn.Module, call: Function, args: Any, kwargs: Any) -> Any:
     """Call an instance that has a ``forward`` of its own, as a compiled one has. Its hooks get the whole batch."""
     attributes = vars(module)
     own = attributes["forward"]
@@ -171,7 +167,7 @@ def _call_with_own_forward(module: nn.Module, call: Callable[..., Any], args: An
             attributes["forward"] = own
 
 
-def _run_module(module: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+def _run_module(module: nn.Module, forward: Function, /, *args: Any, **kwargs: Any) -> Any:
     if current_scope() is OUTSIDE:
         return forward(*args, **kwargs)
     return call_on_rows(forward, type(module).__name__, args, kwargs, module)

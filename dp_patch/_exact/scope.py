@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterator
 from typing import Any
 
 import torch
@@ -12,7 +12,7 @@ from torch.overrides import TorchFunctionMode
 from dp_patch import _torch
 from dp_patch._common.placement import Placement
 from dp_patch._exact.arguments import host_operands_moved, may_hold_host_tensors
-from dp_patch._exact.copies import Copies, Writes
+from dp_patch._exact.copies import Copies
 from dp_patch._exact.derived import Derived
 from dp_patch._exact.log import WorkLog
 from dp_patch._exact.model import Model
@@ -21,7 +21,7 @@ from dp_patch._patching import Span, Trigger
 from dp_patch._record import Record
 from dp_patch._sharded import dispatch, movement
 from dp_patch._sharded.filling import NewTensors
-from dp_patch._sharded.partition import Partition, partitioner_for
+from dp_patch._sharded.partition import Partition, Tensors, partitioner_for
 from dp_patch._sharded.scope import OUTSIDE, Made, Scope
 from dp_patch._sharded.splitting import Splitter, splitter_for
 from dp_patch._sharded.tensor import devices_in_use
@@ -56,11 +56,10 @@ class CallScope(Scope):
         self.dispatch: Callable[..., Any] = dispatch.run_operator
 
         # What it knows of plain tensors: the weights, what comes from those, all others, and buffers to be filled.
-        self._writes = Writes()
         self.weights = Weights(model, devices, record.channel, placement.no_sync)
-        self._derived = Derived(self.weights.by_id, self._writes, devices[0])
-        self._copies = Copies(self._writes)
-        self._new = NewTensors(devices[0])
+        self._copies = Copies()
+        self._derived = Derived(self.weights.by_id, self._copies.stamp_of, devices[0])
+        self.new_tensors = NewTensors(devices[0])
         self.from_weights = self._derived.from_weights
 
         self.log = WorkLog(model.source, record.log, self.splitter, self.from_weights)
@@ -92,7 +91,7 @@ class CallScope(Scope):
             if not self._entries:
                 self._copies.clear()
                 self._made.clear()
-                self._new.clear()
+                self.new_tensors.clear()
                 self._derived.outdate_all()
 
     @contextlib.contextmanager
@@ -104,6 +103,7 @@ class CallScope(Scope):
             yield
 
     def _finish_backward(self) -> None:
+        """Free the copies of the weights that a recomputation has used, though the graph may live on."""
         if not self._entries:
             self.weights.clear()
             self.log.write()
@@ -111,43 +111,34 @@ class CallScope(Scope):
     def is_weight(self, tensor: Tensor) -> bool:
         return id(tensor) in self.weights.by_id or super().is_weight(tensor)
 
-    def copies(self, tensor: Tensor, partition: Partition, is_cast: bool = False) -> Sequence[Tensor]:
+    def copies(self, tensor: Tensor, partition: Partition, is_cast: bool = False) -> Tensors:
         weights = self.weights
         if id(tensor) in weights.by_id and partition.devices == weights.devices:
             return weights.copies(tensor, partition.device_count, is_cast)
-        return self._copies.get(tensor, None, partition, lambda: self._repeat_or_send(tensor, partition))
 
-    def _repeat_or_send(self, tensor: Tensor, partition: Partition) -> Sequence[Tensor]:
-        devices = partition.devices[: partition.device_count]
-        repeated = self._derived.repeat(tensor, devices, lambda operand: self.copies(operand, partition))
-        return repeated or copy_to(tensor, devices)
+        def repeat_or_send() -> Tensors:
+            devices = partition.devices[: partition.device_count]
+            repeated = self._derived.repeat(tensor, devices, lambda operand: self.copies(operand, partition))
+            return repeated or copy_to(tensor, devices)
 
-    def cut(self, tensor: Tensor, axis: int, partition: Partition) -> Sequence[Tensor]:
+        return self._copies.get(tensor, None, partition, repeat_or_send)
+
+    def cut(self, tensor: Tensor, axis: int, partition: Partition) -> Tensors:
         return self._copies.get(tensor, axis, partition, lambda: movement.cut(tensor, axis, partition))
 
     def once(self, make: Callable[..., Made], *arguments: Hashable) -> Made:
         key = make, arguments
         return self._made.get(key) or self._made.setdefault(key, make(*arguments))  # type: ignore[no-any-return]
 
-    def note_repeatable(self, function: Any, arguments: Any, tensors: Sequence[Tensor], result: Any) -> None:
+    def note_repeatable(self, function: Any, arguments: Any, tensors: Tensors, result: Any) -> None:
         self._derived.note_step(function, arguments, tensors, result)
-        self._new.note_view(function, arguments[0], arguments[1], result)
+        self.new_tensors.note_view(function, arguments, result)
 
-    def note_new(self, result: Any, made_from: Sequence[Tensor] = ()) -> None:
-        self._new.note_new(result, made_from)
-
-    def spread_if_new(self, tensor: Tensor, axis: int, partition: Partition) -> bool:
-        if tensor not in self._new:
-            return False
-        self.note_write([tensor, self._new.base_of(tensor)])  # which drops our own views of them
-        return self._new.spread(tensor, axis, partition)
-
-    def note_write(self, tensors: Sequence[Tensor], *, by_unknown_code: bool = False) -> None:
+    def note_write(self, tensors: Tensors, *, by_unknown_code: bool = False) -> None:
         if by_unknown_code:
-            self._new.forget(tensors)
+            self.new_tensors.forget(tensors)
         # By its memory, which others may share, and by itself, since it may have been given other memory.
         for tensor, storage in zip(tensors, _torch.storage_keys(tensors), strict=True):
-            self._writes.note(storage)
             self.weights.note_write(storage, tensor)
             self._copies.note_write(storage, tensor)
             self._derived.note_write(tensor)
@@ -156,11 +147,13 @@ class CallScope(Scope):
         self._derived.note_watched(tensor)
 
     def note_backward(self) -> None:
+        """After a backward in mid-call, whose hooks may have edited what we have copied."""
         if _torch.current_backward() < 0:  # and not a checkpoint's, in the middle of the real one
             self.weights.note_backward()
             self._derived.outdate_all()
 
     def note_host_move(self) -> None:
+        # A checkpoint's first run has saved-tensor hooks, or if it is reentrant, no grad mode.
         self.may_move_in_backward |= _torch.has_saved_tensor_hooks() or not torch.is_grad_enabled()
 
     def note_exchange(self) -> None:
@@ -170,9 +163,10 @@ class CallScope(Scope):
 class ExactMode(TorchFunctionMode):
     """Sees every operator of the thread, so that it can split plain tensors and notice edits of those it has copied."""
 
+    is_paused = False
+
     def __init__(self, scope: CallScope) -> None:
         self.scope = scope
-        self.is_paused = False
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -181,11 +175,11 @@ class ExactMode(TorchFunctionMode):
         try:
             return self.scope.dispatch(func, types, args, kwargs, self.scope)
         except RuntimeError as error:
-            moved = self.scope.moves_host_tensors and host_operands_moved(error, func, args, kwargs)
-            if not moved:
+            if not self.scope.moves_host_tensors:
                 raise
+            args, kwargs = host_operands_moved(error, func, args, kwargs)
         self.scope.note_host_move()
-        return self.scope.dispatch(func, types, *moved, self.scope)
+        return self.scope.dispatch(func, types, args, kwargs, self.scope)
 
 
 def current_mode() -> ExactMode | None:
@@ -198,7 +192,7 @@ def current_scope() -> Scope:
     return OUTSIDE if mode is None or mode.is_paused else mode.scope
 
 
-def resumption(scope: Scope, devices: Collection[torch.device]) -> Callable[[], contextlib.AbstractContextManager[Any]]:
+def resumption(scope: Scope, devices: Collection[torch.device]) -> Callable[[], _torch.Context]:
     """What brings back this thread's present surroundings in a backward: its exact call, or its streams on these."""
     if isinstance(scope, CallScope):
         return functools.partial(scope.resumed, CurrentStreams(scope.splitter.devices))
@@ -214,7 +208,10 @@ def _as_in_forward(streams: CurrentStreams) -> Iterator[None]:
 
 @contextlib.contextmanager
 def paused(*, changes_no_value: bool = False) -> Iterator[None]:
-    """Leave this thread's plain tensors alone, for code that has to run as it is."""
+    """Leave this thread's plain tensors alone, for code that has to run as it is.
+
+    Unless it ``changes_no_value``, the call can then no longer be judged fit for replicas.
+    """
     modes = [mode for mode in _torch.function_modes() if type(mode) is ExactMode and not mode.is_paused]
     try:
         for mode in modes:

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from dp_patch import _torch
 from dp_patch._exact.model import WeightsById
-from dp_patch._sharded.partition import Devices
+from dp_patch._sharded.partition import Devices, Tensors
 from dp_patch._transport import packing
 from dp_patch._transport.channel import Transport
 from dp_patch._transport.copies import bytes_in, send_aligned
@@ -35,7 +35,7 @@ _form_of = attrgetter("dtype", "requires_grad", "is_leaf", "device", "layout", "
 class _Bucket:
     """Weights whose copies have one dtype, and whose gradients return together."""
 
-    sources: Sequence[Tensor]
+    sources: Tensors
     cast: torch.dtype | None = None  # the lower precision of the copies, if any
     stays: bool = False  # the devices keep the copies after the call
     shipment: Shipment | None = None  # until it has arrived
@@ -49,7 +49,7 @@ class Sent:
     version: int
     cast: torch.dtype | None  # the bucket's. Device 0 has a copy in that only for the sake of a gradient.
     bucket: _Bucket
-    copies: Sequence[Tensor] = ()  # by rank, once they have arrived
+    copies: Tensors = ()  # by rank, once they have arrived
     is_linked: bool = False
     is_awaited: bool = False  # a backward is yet to read the copies
 
@@ -133,10 +133,8 @@ class Sender:
         usable = {}
         for key, kept in found.items():
             source = self._weight_for(key)
-            if kept.layout == source.stride() and kept.copies[0].dtype in (
-                source.dtype,
-                self._casts.get(key, precision),
-            ):
+            dtypes = source.dtype, self._casts.get(key, precision)
+            if kept.layout == source.stride() and kept.copies[0].dtype in dtypes:
                 usable[key] = kept
         for layer in set(self._members.recurrent.values()):  # cuDNN wants its weights in one buffer
             copies = [usable[key].copies[0] for key in layer if key in usable]
@@ -151,7 +149,7 @@ class Sender:
         for (_, dtype, kept_as), keys in groups.items():
             cast = self._casts.get(keys[0]) if kept_as is dtype else kept_as
             bucket = _Bucket(list(map(self._weight_for, keys)), cast, stays=True)
-            columns: Iterable[Sequence[Tensor]] = [usable[key].copies for key in keys]
+            columns: Iterable[Tensors] = [usable[key].copies for key in keys]
             if cast and cast is not kept_as:  # they were sent before it was known that 16 bits will do
                 rows = [packing.cast_all(row, cast) for row in zip(*columns, strict=True)]
                 self._keep(bucket, rows)
@@ -274,7 +272,7 @@ class Sender:
             bucket.shipment = None
             self._under_way.popleft()
 
-    def _keep(self, bucket: _Bucket, rows: Sequence[Sequence[Tensor]]) -> None:
+    def _keep(self, bucket: _Bucket, rows: Sequence[Tensors]) -> None:
         kept = self.transport.kept
         if kept and self.transport.staying.issuperset(map(id, bucket.sources)):
             kept.keep(bucket.sources, map(Tensor.stride, bucket.sources), rows)

@@ -10,7 +10,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from dp_patch import _torch
 from dp_patch._common.values import MISSING, is_container, is_tensor
 from dp_patch._exact.passes import Pass
 from dp_patch._record import Record, find_record
@@ -37,7 +36,7 @@ def form_of(module: nn.Module, args: Any, kwargs: Any, device_0: torch.device, *
             return None
         else:
             forms.append(id(kind))
-    if not has_tensor or _torch.has_saved_tensor_hooks():
+    if not has_tensor:
         return None
     modes = module.training, torch.is_grad_enabled(), torch.is_autocast_enabled(device_0.type)
     return *forms, *kwargs, modes, device_0, others
@@ -56,11 +55,13 @@ def call(
 ) -> Any:
     """The output, or ``MISSING`` if the call has to go the long way."""
     record = find_record(module)
-    calls_left, work = record.shortcuts.get(form, (0, 0)) if record else (0, 0)
-    if record is None or not calls_left:
+    if record is None:
+        return MISSING
+    calls_left, work = record.shortcuts.get(form, (0, 0))
+    if not calls_left:
         return MISSING
     this_pass = Pass(record, device_0)
-    if this_pass.earlier_count not in (None, 1):
+    if this_pass.has_hooks or this_pass.earlier_count not in (None, 1):
         return MISSING
     record.shortcuts[form] = calls_left - 1, work
     record.log.add_work_alone(device_0, work)

@@ -37,7 +37,7 @@ from dp_patch._common.arguments import tensors_among
 from dp_patch._exact.model import Model
 from dp_patch._exact.sending import Sender, Sent
 from dp_patch._sharded.movement import repeat_edit
-from dp_patch._sharded.partition import Devices
+from dp_patch._sharded.partition import Devices, Tensors
 from dp_patch._sharded.tensor import plain_tensors_of
 from dp_patch._transport import packing
 from dp_patch._transport.channel import Channel, Transport
@@ -74,7 +74,7 @@ class Weights:
     def needed(self) -> list[Tensor]:
         return [self.by_id[key] for key in self._needed]
 
-    def copies(self, source: Tensor, count: int, is_cast: bool = False) -> Sequence[Tensor]:
+    def copies(self, source: Tensor, count: int, is_cast: bool = False) -> Tensors:
         """The weight on at least that many of the first devices.
 
         With ``is_cast``, for an operator that autocast runs in its lower precision, the copies may be in that.
@@ -132,7 +132,7 @@ class Weights:
         transport.note_gradients(keys)
 
         # A row has one device's copies. The node gives its history to those very objects, so they must be ours alone.
-        rows: list[Sequence[Tensor]] = list(zip(*(sent.copies for sent in group), strict=True))
+        rows: list[Tensors] = list(zip(*(sent.copies for sent in group), strict=True))
         if any(sent.is_awaited for sent in group):  # a graph may have saved them, while the weight was frozen
             rows = [list(map(Tensor.detach, row)) for row in rows]
         elif needed.bucket.stays:  # later calls get them. `.data` is faster, and no operator edits these.
@@ -170,6 +170,7 @@ class Weights:
             self.transport.kept.expose()
 
     def note_write(self, storage: int | None, tensor: Tensor) -> None:
+        """Step 7 of the note: for the tensor itself if it is a weight, and for all weights on that memory."""
         if self.transport is None:
             return
         for key in id(tensor), *self._sender.by_storage.pop(storage, ()):
@@ -216,6 +217,7 @@ class Weights:
             self._start_anew(earlier)
 
     def _start_anew(self, no_sync: bool) -> None:
+        """A transport holds all its gradients or none, so the next request has to open another."""
         if no_sync != self.no_sync:
             self.clear()
             self.no_sync = no_sync

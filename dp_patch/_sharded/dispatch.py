@@ -2,12 +2,16 @@
 
 There are three levels of knowledge, and each is exact. A plan runs on the parts. An operator whose rule does not
 apply reads gathered copies. An unknown one might edit or keep whatever it gets, so its operands become whole for good.
+
+The usual way is short. ``key_of`` describes the arguments, and the key finds a :class:`_Decision`, for which the rule
+was asked once. ``_carry_out`` calls its plan, mostly a ``plans.OnParts``, whose ``Assemble`` makes the spread result.
 """
 
 import contextlib
 import contextvars
 import functools
 import logging
+import operator
 import traceback
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -18,9 +22,19 @@ from torch import Tensor, nn
 
 from dp_patch import _torch
 from dp_patch._sharded import geometry, native, subclasses
-from dp_patch._sharded.operands import Operand, can_keep, describe, find, key_of, map_operands, replace, with_originals
+from dp_patch._sharded.operands import (
+    Keywords,
+    Operand,
+    can_keep,
+    describe,
+    find,
+    key_of,
+    map_operands,
+    replace,
+    with_originals,
+)
 from dp_patch._sharded.operation import Operation, Rule
-from dp_patch._sharded.partition import Partition
+from dp_patch._sharded.partition import Partition, Tensors
 from dp_patch._sharded.parts import IN_GRAPH, Parts, note_edits
 from dp_patch._sharded.plans import NoRule, OnParts, OperatorCall, Plan, Sharing
 from dp_patch._sharded.scope import OUTSIDE, Scope
@@ -37,9 +51,9 @@ _TRANSFORM = (
     "The result is right. What is computed outside the transform is still shared out.",
 )
 
-_Fault = tuple[
-    str, str
-]  # an error of a rule or of its plan: its first line and its traceback, which keep no frame alive
+
+# An error of a rule or of its plan: its first line and its traceback. As text, they keep no frame alive.
+_Fault = tuple[str, str]
 
 
 @dataclass(slots=True)
@@ -48,7 +62,6 @@ class _Decision:
 
     Attributes:
         plan: None if the operator gets whole tensors.
-        is_known: the rule knows all the keywords.
         is_plain: nothing is spread or would be, and nothing is edited.
         is_repeatable: each device could run it on its copies of the operands, instead of being sent the result.
         is_new: the result may be a buffer that the program is going to fill.
@@ -61,7 +74,6 @@ class _Decision:
     """
 
     plan: Plan | None = None
-    is_known: bool = True
     is_plain: bool = False
     is_repeatable: bool = False
     is_new: bool = False
@@ -75,13 +87,14 @@ class _Decision:
     fault: _Fault | None = None
 
 
+_UNKNOWN = _Decision()  # for a call with a keyword that its rule does not know
 _decisions: dict[tuple[Any, ...], _Decision] = {}
 
 # True in a call on device 0 alone. A spread argument or cache would else spread all that is computed from it.
 gathers_operands = contextvars.ContextVar("gathers_operands", default=False)
 
 
-def run_operator(function: Any, types: Any, args: Sequence[Any], kwargs: dict[str, Any], scope: Scope = OUTSIDE) -> Any:
+def run_operator(function: Any, types: Any, args: Sequence[Any], kwargs: Keywords, scope: Scope = OUTSIDE) -> Any:
     """Run one operator. Each of a forward's comes here, so the usual ways through take as few frames as they can."""
     rule = RULES.get(function)
     is_ordinary = _ORDINARY.issuperset(types)
@@ -101,7 +114,7 @@ def run_operator(function: Any, types: Any, args: Sequence[Any], kwargs: dict[st
         return subclasses.run_for_subclasses(call, types)
     if rule is None:
         handler = HANDLERS.get(function)
-        return handler(scope, *args, **kwargs) if handler else run_unknown(call)
+        return handler(call, *args, **kwargs) if handler else run_unknown(call)
     # Not under a checkpoint, whose recomputation comes after the call and has to save the same tensors.
     if scope is OUTSIDE and gathers_operands.get() and not (rule.is_query or _torch.has_saved_tensor_hooks()):
         return run_unknown(call)
@@ -116,24 +129,22 @@ def run_operator(function: Any, types: Any, args: Sequence[Any], kwargs: dict[st
         return run_unknown(call)
     splitter = scope.splitter
     for parts in spread:
-        if (
-            splitter
-            and parts.whole is None
-            and parts.layout.partition.devices != splitter.devices
-            and not rule.is_query
-        ):
-            _gather_if_on_more_or_fewer(parts, splitter.devices, call)
+        if splitter and parts.whole is None and parts.layout.partition.devices != splitter.devices:
+            # It may come from a call for which another number of these devices has paid. Then it is split anew, or it
+            # would keep the work on its own devices, and have the weights copied there at each call.
+            has_same_first = all(map(operator.eq, parts.partition.devices, splitter.devices))
+            if has_same_first and not rule.is_query:
+                scope.log.add_gather(function, parts.make_whole())
         if parts.whole is not None:
             plain_args, plain_kwargs = replace(call.arguments, Sharded, _plain_if_whole)
             return _as_given(run_operator(function, types, plain_args, plain_kwargs, scope), tensors)
 
     # The rule is asked only about a description that is new.
-    newest = _newest_of(spread, tensors) if len(spread) > 1 else None
-    key = rule, positional, named, splitter, newest
+    key = rule, positional, named, splitter
     decision = _decisions.get(key)
     if decision is None:
         with _torch.outside_selective_checkpoints():
-            decision = _decide(call, rule, newest)
+            decision = _decide(call, rule)
         if can_keep(key):
             if len(_decisions) >= MOST_DECISIONS:
                 _decisions.clear()
@@ -143,7 +154,7 @@ def run_operator(function: Any, types: Any, args: Sequence[Any], kwargs: dict[st
 
     if decision.is_plain:
         result = function(*args, **kwargs)
-    elif not decision.is_known:
+    elif decision is _UNKNOWN:
         return run_unknown(call)
     elif _torch.is_transforming():
         scope.log.add_obstacle("transform", *_TRANSFORM)
@@ -152,43 +163,28 @@ def run_operator(function: Any, types: Any, args: Sequence[Any], kwargs: dict[st
         return run_operator(function, (Cover,), args, kwargs, scope)  # which is the first operand's class now
     else:
         result = _carry_out(decision, call, spread)
+
+    # A plain result may be worth repeating on the other devices, or be a buffer that is going to be filled.
     if decision.is_repeatable:
         scope.note_repeatable(function, call.arguments, tensors, result)
     if decision.is_new:
-        scope.note_new(result)
+        scope.new_tensors.note(result)
     elif decision.is_plain and tensors and not rule.is_view:
-        scope.note_new(result, made_from=tensors)
+        scope.new_tensors.note(result, made_from=tensors)
     return result
 
 
-def _gather_if_on_more_or_fewer(parts: Parts, devices: Sequence[torch.device], call: OperatorCall) -> None:
-    """Let an operand be split anew if it comes from a call for which another number of these devices has paid.
-
-    It would else keep the work on its own devices, and have the weights copied there at each call.
-    """
-    if all(own == other for own, other in zip(parts.partition.devices, devices, strict=False)):
-        call.scope.log.add_gather(call.function, parts.make_whole())
-
-
-def _newest_of(spread: Sequence[Parts], tensors: Sequence[Any]) -> int | None:
-    """The slot of the spread operand that was made last, unless all are split alike."""
-    first = spread[0].layout
-    for parts in spread:
-        if parts.layout.partition is not first.partition or parts.layout.axis != first.axis:
-            return max((tensor._parts.made_at, slot) for slot, tensor in enumerate(tensors) if parts_of(tensor))[1]
-    return None
-
-
-def _decide(call: OperatorCall, rule: Rule, newest: int | None) -> _Decision:
+def _decide(call: OperatorCall, rule: Rule) -> _Decision:
     """Ask the rule, which sees only what is in the key."""
-    arguments, operands = describe(call.arguments, call.scope.from_weights)
-    operation = Operation(call.function, rule, arguments, operands, call.scope.splitter, newest)
+    (args, kwargs), operands = describe(call.arguments, call.scope.from_weights)
+    operation = Operation(call.function, rule, args, kwargs, operands, call.scope.splitter)
     if not operation.is_known:
-        return _Decision(is_known=False)
+        return _UNKNOWN
     written = _slots_in(operation.written())
     viewed = _slots_in(operation.get(0)) if rule.is_view else []
     decision = _Decision(written=written, kept=written + viewed)
 
+    # With nothing spread, only the rules that may start to split are asked.
     is_spread = any(operand.layout for operand in operands)
     if is_spread or rule.is_costly or rule.is_random or (rule.picks_weights and operands[0].is_from_weights):
         try:
@@ -233,9 +229,9 @@ def _sharing_to_fill(operation: Operation) -> Sharing | None:
     for axis in sorted(axes, key=lambda axis: axis != likely):
         spread = Operand.spread(0, geometry.layout_of(target.shape, strides, target.dtype, axis, lead.partition))
         operands = [spread, *others]
-        arguments = replace((operation.args, operation.kwargs), Operand, lambda old: operands[old.slot])  # noqa: B023
+        args, kwargs = replace((operation.args, operation.kwargs), Operand, lambda old: operands[old.slot])  # noqa: B023
         with contextlib.suppress(NoRule):
-            operation.rule.apply(Operation(operation.function, operation.rule, arguments, operands, None, None))
+            operation.rule.apply(Operation(operation.function, operation.rule, args, kwargs, operands))
             return Sharing(axis, lead.partition)
     return None
 
@@ -281,10 +277,9 @@ def _carry_out(decision: _Decision, call: OperatorCall, spread: Sequence[Parts])
         # If the arguments are at fault, this raises one device's error, with the shapes that the user knows.
         result = _run_gathered(call, kept) if spread else call.function(*call.args, **call.kwargs)
         if fault:
-            logging.getLogger("dp_patch").debug(
-                "The rule for %s failed where torch does not.\n%s", call.function, fault[1]
-            )
-            call.scope.log.add_fault(call.function, fault[0])
+            words, frames = fault
+            logging.getLogger("dp_patch").debug(f"The rule for {call.function} failed where torch does not.\n{frames}")
+            call.scope.log.add_fault(call.function, words)
 
     if decision.written:
         _note_writes([call.tensors[slot] for slot in decision.written], call.scope)
@@ -308,29 +303,20 @@ def _run_gathered(call: OperatorCall, kept: Sequence[int]) -> Any:
     """Run on device 0. The operands that are ``kept``, being edited or viewed, become whole. The others are copied."""
     for slot in kept:
         call.make_whole(call.tensors[slot])
-    copies: dict[int, Tensor] = {}
-
-    def readable(tensor: Tensor) -> Tensor:
-        if id(tensor) not in copies:
-            copies[id(tensor)] = call.gathered(_plain_if_whole(tensor))
-        return copies[id(tensor)]
-
-    args, kwargs = replace(call.arguments, Sharded, readable)
+    distinct = {id(tensor): tensor for tensor in find(call.arguments, Sharded)}
+    copies = {key: call.gathered(_plain_if_whole(tensor)) for key, tensor in distinct.items()}
+    args, kwargs = replace(call.arguments, Sharded, lambda tensor: copies[id(tensor)])
     return _as_given(call.function(*args, **kwargs), call.tensors)
 
 
-def _note_writes(written: Sequence[Tensor], scope: Scope) -> None:
-    plain = []
-    for tensor in written:
-        parts = parts_of(tensor)
-        if parts is None:
-            plain.append(whole_of(tensor))
-            continue
+def _note_writes(written: Tensors, scope: Scope) -> None:
+    """Tell whoever has copies of the edited operands. See Note [Hidden edits] in ``movement``."""
+    for parts in filter(None, map(parts_of, written)):
         if parts.aliases:
             parts.aliases.refuse_hidden_edit()
         if torch.is_grad_enabled() and parts.tensors[0].requires_grad:
             parts.leave_graph()  # its history starts anew, and earlier uses lead to the old one
-    if plain:
+    if plain := [whole_of(tensor) for tensor in written if not parts_of(tensor)]:
         scope.note_write(plain)
         note_edits(plain)
 
@@ -362,10 +348,10 @@ def run_unknown(call: OperatorCall) -> Any:
     return _as_given(result, given)
 
 
-def make_whole(tensor: Any, operator: object, scope: Scope) -> Any:
+def make_whole(tensor: Any, cause: object, scope: Scope) -> Any:
     """Gather the tensor for good, and log that for ``explain``. Any other value is returned as it is."""
     if is_stand_in(tensor):
-        scope.log.add_gather(operator, tensor._parts.make_whole())
+        scope.log.add_gather(cause, tensor._parts.make_whole())
     return whole_of(tensor)
 
 
@@ -373,6 +359,6 @@ def _plain_if_whole(tensor: Tensor) -> Tensor:
     return tensor if parts_of(tensor) else whole_of(tensor)
 
 
-def _as_given(result: Any, operands: Sequence[Tensor]) -> Any:
+def _as_given(result: Any, operands: Tensors) -> Any:
     """An operator that returns its operand, as the in-place ones do, must return the object that the caller holds."""
     return with_originals(result, {id(tensor._parts.whole): tensor for tensor in operands if is_stand_in(tensor)})

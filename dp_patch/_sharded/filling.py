@@ -13,8 +13,8 @@ import torch
 from torch import Tensor
 
 from dp_patch import _sharded, _torch
-from dp_patch._sharded.operands import replace
-from dp_patch._sharded.partition import Partition
+from dp_patch._sharded.operands import Keywords, replace
+from dp_patch._sharded.partition import Partition, Tensors
 from dp_patch._sharded.tensor import Cover, Sharded, blank_cover, from_parts, parts_of, put_over
 
 
@@ -23,32 +23,34 @@ class _View(NamedTuple):
 
     function: Any
     args: Sequence[Any]
-    kwargs: dict[str, Any]
+    kwargs: Keywords
 
 
 class NewTensors:
     """The plain tensors that one call has made blank, what it has computed from them, and views of those.
 
-    No other tensor may be replaced: somebody may have kept its address, as a CUDA graph does.
+    No other tensor may be replaced: somebody may have kept its address, as a CUDA graph does. Without a device
+    it knows of none.
     """
 
-    def __init__(self, device_0: torch.device) -> None:
+    def __init__(self, device_0: torch.device | None) -> None:
         self._device_0 = device_0
         self._known: dict[int, tuple[weakref.ref[Tensor], _View | None]] = {}
 
-    def note_new(self, tensor: Any, made_from: Sequence[Tensor] = (), view: _View | None = None) -> None:
+    def note(self, tensor: Any, made_from: Tensors = (), view: _View | None = None) -> None:
         """What is made from others counts if the first of those does, as in ``torch.ones(...) * -1``."""
         if made_from and (made_from[0] not in self or id(tensor) in map(id, made_from)):
             return
         if type(tensor) is Tensor and tensor not in self and tensor.device == self._device_0:
             self._known[id(tensor)] = weakref.ref(tensor, functools.partial(self._known.pop, id(tensor))), view
 
-    def note_view(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any], result: Any) -> None:
+    def note_view(self, function: Any, arguments: Any, result: Any) -> None:
+        args = arguments[0]
         if args and args[0] in self and self.base_of(args[0]) is args[0]:
-            args, kwargs = replace((args, kwargs), Tensor, lambda tensor: tensor)  # the program may edit its lists
-            self.note_new(result, view=_View(function, args, kwargs))
+            copied = replace(arguments, Tensor, lambda tensor: tensor)  # the program may edit its lists
+            self.note(result, view=_View(function, *copied))
 
-    def forget(self, tensors: Sequence[Tensor]) -> None:
+    def forget(self, tensors: Tensors) -> None:
         """For those that unknown code has had."""
         for tensor in tensors if self._known else ():
             _, view = self._known.pop(id(tensor), (None, None))

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from dp_patch import _torch
-from dp_patch._sharded.partition import Partition
+from dp_patch._sharded.partition import Partition, Tensors
 
 Strides = tuple[int, ...]
 
@@ -34,7 +34,7 @@ class Layout:
 layout_of = functools.lru_cache(maxsize=8192)(Layout)
 
 
-def layout_of_parts(parts: Sequence[Tensor], axis: int, partition: Partition) -> Layout:
+def layout_of_parts(parts: Tensors, axis: int, partition: Partition) -> Layout:
     """The layout of a new tensor that has these parts."""
     longest = parts[partition.longest]
     return _layout_like(longest.shape, longest.stride(), longest.dtype, axis, partition)
@@ -91,7 +91,7 @@ def with_length(shape: Sequence[int], axis: int, length: int) -> torch.Size:
     return torch.Size((*shape[:axis], length, *shape[axis + 1 :]))
 
 
-def laid_out_alike(parts: Sequence[Tensor], model: int) -> Sequence[Tensor]:
+def laid_out_alike(parts: Tensors, model: int) -> Tensors:
     """An operator's new parts, all with their axes in the memory order of part ``model``.
 
     A kernel may choose another order for a part of another size. Then what is contiguous as a whole would not be so

@@ -16,16 +16,15 @@ from torch import Tensor
 
 from dp_patch import _torch
 from dp_patch._sharded import movement, native
-from dp_patch._sharded.dispatch import make_whole, run_unknown
-from dp_patch._sharded.operands import map_operands
-from dp_patch._sharded.partition import Partition
+from dp_patch._sharded.dispatch import run_unknown
+from dp_patch._sharded.operands import Function, map_operands
+from dp_patch._sharded.partition import Partition, Tensors
 from dp_patch._sharded.parts import IN_GRAPH, USED, Parts
 from dp_patch._sharded.plans import OperatorCall
-from dp_patch._sharded.scope import Scope
 from dp_patch._sharded.table import HANDLERS
 from dp_patch._sharded.tensor import Sharded, example_of, from_parts, has_stand_in, is_stand_in, parts_of, whole_of
 
-_Handler = Callable[..., Any]
+_TENSOR: Any = Tensor  # whose properties the type checker takes for their values
 
 
 class _Ends:
@@ -37,7 +36,7 @@ class _Ends:
     """
 
     def __init__(self, tensor: Any) -> None:
-        self.parts: Sequence[Tensor] = ()
+        self.parts: Tensors = ()
         self.tensors: list[Tensor] = [tensor]
         if not is_stand_in(tensor):
             return
@@ -51,7 +50,8 @@ class _Ends:
         if was_used and whole.grad_fn is spread.history:
             self.parts = spread.tensors
             # The whole passes its gradient on to the parts. But a view was made anew from its base, and goes past them.
-            self.tensors = [*self.parts] if movement.is_join(spread.history) else [*self.parts, whole]
+            is_joined = _torch.function_of(spread.history) is movement.Join
+            self.tensors = [*self.parts] if is_joined else [*self.parts, whole]
 
 
 def _total(gradients: Sequence[Any], count: int, axis: int, partition: Partition) -> Tensor | None:
@@ -62,15 +62,15 @@ def _total(gradients: Sequence[Any], count: int, axis: int, partition: Partition
     return functools.reduce(torch.add, terms) if terms else None
 
 
-def _handles(function: Any) -> Callable[[_Handler], _Handler]:
+def _handles(function: Any) -> Callable[[Function], Function]:
     """Register a handler for this method of spread tensors. A plain tensor gets torch's own."""
 
-    def register(handler: _Handler) -> _Handler:
-        def handle(scope: Scope, tensor: Tensor, /, *args: Any, **kwargs: Any) -> Any:
+    def register(handler: Function) -> Function:
+        def handle(call: OperatorCall, tensor: Tensor, /, *args: Any, **kwargs: Any) -> Any:
             if type(tensor) is Sharded:
-                return handler(scope, tensor, *args, **kwargs)
-            scope.note_watched(tensor)
-            return function(tensor, *(make_whole(value, function, scope) for value in args), **kwargs)
+                return handler(call, tensor, *args, **kwargs)
+            call.scope.note_watched(tensor)
+            return function(tensor, *map(call.make_whole, args), **kwargs)
 
         HANDLERS[function] = handle
         return handler
@@ -78,21 +78,17 @@ def _handles(function: Any) -> Callable[[_Handler], _Handler]:
     return register
 
 
-def _property(name: str) -> Any:
-    return getattr(Tensor, name)
-
-
-@_handles(_property("is_leaf").__get__)
-def _is_leaf(scope: Scope, tensor: Sharded) -> bool:
+@_handles(_TENSOR.is_leaf.__get__)
+def _is_leaf(call: OperatorCall, tensor: Sharded) -> bool:
     return _Ends(tensor).tensors[0].is_leaf
 
 
-@_handles(_property("grad_fn").__get__)
-def _grad_fn(scope: Scope, tensor: Sharded) -> Any:
+@_handles(_TENSOR.grad_fn.__get__)
+def _grad_fn(call: OperatorCall, tensor: Sharded) -> Any:
     """The node of the whole tensor. No part's will do: whoever asks may hook into it, for the whole gradient."""
-    if _is_leaf(scope, tensor):
+    if _is_leaf(call, tensor):
         return None
-    whole = make_whole(tensor, "grad_fn", scope)
+    whole = call.make_whole(tensor)
     if not _Ends(tensor).parts:
         return whole.grad_fn
     parts = tensor._parts
@@ -118,10 +114,10 @@ def _refuse_node(*ignored: object) -> NoReturn:
     )
 
 
-@_handles(_property("output_nr").__get__)
-def _output_number(scope: Scope, tensor: Sharded) -> int:
+@_handles(_TENSOR.output_nr.__get__)
+def _output_number(call: OperatorCall, tensor: Sharded) -> int:
     """The whole tensor's ``output_nr``. With the node, it makes the edge that ``get_gradient_edge`` returns."""
-    whole = make_whole(tensor, "output_nr", scope)
+    whole = call.make_whole(tensor)
     return _refuse_node() if _Ends(tensor).parts else whole.output_nr  # type: ignore[no-any-return]
 
 
@@ -132,13 +128,13 @@ def node_to_wait_for(wrapped: Callable[[Any], Any], tensor: Any, /) -> Any:
 
 
 @_handles(Tensor.requires_grad_)
-def _requires_grad_(scope: Scope, tensor: Sharded, requires_grad: bool = True) -> Tensor:
-    _set_requires_grad(scope, tensor, requires_grad)
+def _requires_grad_(call: OperatorCall, tensor: Sharded, requires_grad: bool = True) -> Tensor:
+    _set_requires_grad(call, tensor, requires_grad)
     return tensor
 
 
-@_handles(_property("requires_grad").__set__)
-def _set_requires_grad(scope: Scope, tensor: Sharded, requires_grad: bool) -> None:
+@_handles(_TENSOR.requires_grad.__set__)
+def _set_requires_grad(call: OperatorCall, tensor: Sharded, requires_grad: bool) -> None:
     """Set the flag on the tensor and its ends. It must return None: torch never releases what a setter returns."""
     whole = tensor._parts.whole
     ends = _Ends(tensor)
@@ -151,12 +147,12 @@ def _set_requires_grad(scope: Scope, tensor: Sharded, requires_grad: bool) -> No
             Tensor.requires_grad_(tensor, requires_grad)
 
 
-def _set_data(scope: Scope, tensor: Tensor, values: Tensor) -> None:
+def _set_data(call: OperatorCall, tensor: Tensor, values: Tensor) -> None:
     """Assign to ``.data``, and to that of the parts.
 
     A graph that has saved the tensor sees the new values, so one that has saved its parts must too.
     """
-    run_unknown(OperatorCall(_property("data").__set__, (tensor, values), {}, scope))
+    run_unknown(call)
     parts = tensor._parts if type(tensor) is Sharded else None
     if parts and parts.state >= USED and parts.tensors and values.shape == parts.shape:
         rows = movement.cut(whole_of(tensor).detach(), parts.axis, parts.partition)
@@ -164,25 +160,25 @@ def _set_data(scope: Scope, tensor: Tensor, values: Tensor) -> None:
             _torch.set_data(part, new_rows)
 
 
-HANDLERS[_property("data").__set__] = _set_data
+HANDLERS[_TENSOR.data.__set__] = _set_data
 
 
 @_handles(Tensor.retain_grad)
-def _retain_grad(scope: Scope, tensor: Sharded) -> None:
+def _retain_grad(call: OperatorCall, tensor: Sharded) -> None:
     parts = tensor._parts
     if any(part.output_nr for part in parts.tensors):  # torch crashes when such a one is retained and then edited
-        make_whole(tensor, Tensor.retain_grad, scope)
+        call.make_whole(tensor)
     for end in *_Ends(tensor).tensors, example_of(tensor):
         end.retain_grad()
 
 
-@_handles(_property("retains_grad").__get__)
-def _retains_grad(scope: Scope, tensor: Sharded) -> bool:
+@_handles(_TENSOR.retains_grad.__get__)
+def _retains_grad(call: OperatorCall, tensor: Sharded) -> bool:
     return _Ends(tensor).tensors[0].retains_grad
 
 
-@_handles(_property("grad").__get__)
-def _get_grad(scope: Scope, tensor: Sharded) -> Tensor | None:
+@_handles(_TENSOR.grad.__get__)
+def _get_grad(call: OperatorCall, tensor: Sharded) -> Tensor | None:
     """Read ``.grad``. That takes the gradient over from the ends, so there is one tensor for the user to edit."""
     parts = tensor._parts
     ends = _Ends(tensor)
@@ -195,8 +191,8 @@ def _get_grad(scope: Scope, tensor: Sharded) -> Tensor | None:
     return parts.grad
 
 
-@_handles(_property("grad").__set__)
-def _set_grad(scope: Scope, tensor: Sharded, gradient: Tensor | None) -> None:
+@_handles(_TENSOR.grad.__set__)
+def _set_grad(call: OperatorCall, tensor: Sharded, gradient: Tensor | None) -> None:
     if gradient is not None and (gradient.shape, gradient.dtype) != (tensor.shape, tensor.dtype):
         whole_of(tensor).grad = whole_of(gradient)  # for torch's error
     _keep_grad(tensor, gradient)
@@ -209,8 +205,8 @@ def _keep_grad(tensor: Sharded, gradient: Tensor | None) -> None:
 
 
 @_handles(Tensor.register_hook)
-def _register_hook(scope: Scope, tensor: Sharded, hook: Callable[[Tensor], Any]) -> Any:
-    whole = make_whole(tensor, Tensor.register_hook, scope)
+def _register_hook(call: OperatorCall, tensor: Sharded, hook: Callable[[Tensor], Any]) -> Any:
+    whole = call.make_whole(tensor)
     ends = _Ends(tensor)
     if not ends.parts:
         return whole.register_hook(hook)
@@ -230,9 +226,9 @@ def _register_hook(scope: Scope, tensor: Sharded, hook: Callable[[Tensor], Any])
 
 
 @_handles(Tensor.register_post_accumulate_grad_hook)
-def _register_accumulation_hook(scope: Scope, tensor: Sharded, hook: Callable[[Tensor], None]) -> Any:
-    whole = make_whole(tensor, Tensor.register_post_accumulate_grad_hook, scope)
-    if _is_leaf(scope, tensor) and not whole.is_leaf:
+def _register_accumulation_hook(call: OperatorCall, tensor: Sharded, hook: Callable[[Tensor], None]) -> Any:
+    whole = call.make_whole(tensor)
+    if _is_leaf(call, tensor) and not whole.is_leaf:
         raise RuntimeError(
             "dp_patch: this tensor was used while its rows lay on several devices, and each of those adds up its own "
             "part of the gradient. Call register_post_accumulate_grad_hook() before the tensor's first use."
@@ -307,19 +303,19 @@ def _as_list(value: Any, length: int = 0) -> list[Any]:
     return list(value) if isinstance(value, list | tuple) else [value]
 
 
-def _starts(scope: Scope, outputs: Any, gradients: Any) -> tuple[list[Any], list[Any]]:
+def _starts(call: OperatorCall, outputs: Any, gradients: Any) -> tuple[list[Any], list[Any]]:
     """The plain tensors at which a backward starts, and the gradient of each."""
     outputs = _as_list(outputs)
     gradients = _as_list(gradients, len(outputs))
     if len(outputs) != len(gradients):
-        return list(map(whole_of, outputs)), list(map(whole_of, gradients))
+        return list(map(whole_of, outputs)), list(map(whole_of, gradients))  # for torch's error
     starts: list[Tensor] = []
     seeds: list[Tensor] = []
     for output, gradient in zip(outputs, gradients, strict=True):
         parts = parts_of(output)
         if parts is None or getattr(gradient, "shape", None) != parts.shape or gradient.device != output.device:
-            starts.append(make_whole(output, "backward", scope))
-            seeds.append(make_whole(gradient, "backward", scope))
+            starts.append(call.make_whole(output))
+            seeds.append(call.make_whole(gradient))
         else:
             with torch.enable_grad():
                 starts += parts.use()
@@ -327,7 +323,7 @@ def _starts(scope: Scope, outputs: Any, gradients: Any) -> tuple[list[Any], list
     return starts, seeds
 
 
-def rows_like(tensor: Tensor, axis: int, partition: Partition) -> Sequence[Tensor]:
+def rows_like(tensor: Tensor, axis: int, partition: Partition) -> Tensors:
     """A plain or spread tensor in the given parts."""
     parts = parts_of(tensor)
     if parts is None or parts.axis != axis:
@@ -335,27 +331,27 @@ def rows_like(tensor: Tensor, axis: int, partition: Partition) -> Sequence[Tenso
     return movement.repartitioned(parts.use(), axis, parts.partition, partition)
 
 
-def _backward(scope: Scope, tensors: Any, grad_tensors: Any = None, inputs: Any = None, **options: Any) -> None:
+def _backward(call: OperatorCall, tensors: Any, grad_tensors: Any = None, inputs: Any = None, **options: Any) -> None:
     if inputs is not None and not isinstance(inputs, dict):
         for tensor in _as_list(inputs):
             if type(tensor) is Sharded:
-                _retain_grad(scope, tensor)
+                _retain_grad(call, tensor)
         inputs = [end for tensor in _as_list(inputs) for end in _Ends(tensor).tensors]
     try:
-        torch.autograd.backward(*_starts(scope, tensors, grad_tensors), inputs=inputs, **options)
+        torch.autograd.backward(*_starts(call, tensors, grad_tensors), inputs=inputs, **options)
     finally:
-        scope.note_backward()
+        call.scope.note_backward()
 
 
-def _backward_method(scope: Scope, tensor: Tensor, gradient: Any = None, **options: Any) -> None:
-    _backward(scope, tensor, gradient, **options)
+def _backward_method(call: OperatorCall, tensor: Tensor, gradient: Any = None, **options: Any) -> None:
+    _backward(call, tensor, gradient, **options)
 
 
-def _grad(scope: Scope, outputs: Any, inputs: Any, grad_outputs: Any = None, **options: Any) -> Any:
+def _grad(call: OperatorCall, outputs: Any, inputs: Any, grad_outputs: Any = None, **options: Any) -> Any:
     is_batched = bool(options.get("is_grads_batched"))
     if is_batched:  # the gradients have an axis more, and run under vmap
-        outputs, grad_outputs = map_operands(lambda tensor: make_whole(tensor, "grad", scope), (outputs, grad_outputs))
-    starts, seeds = _starts(scope, outputs, grad_outputs)
+        outputs, grad_outputs = map_operands(call.make_whole, (outputs, grad_outputs))
+    starts, seeds = _starts(call, outputs, grad_outputs)
     if not has_stand_in(_as_list(inputs)):
         return torch.autograd.grad(starts, inputs, seeds, **options)
     inputs = _as_list(inputs)

@@ -17,12 +17,12 @@ from torch import Tensor
 
 from dp_patch import _torch
 from dp_patch._sharded import geometry
-from dp_patch._sharded.partition import Devices, Partition
+from dp_patch._sharded.partition import Devices, Partition, Tensors
 from dp_patch._transport.copies import moved
 from dp_patch._transport.streams import CurrentStreams
 
 
-def cut(tensor: Tensor, axis: int, partition: Partition) -> Sequence[Tensor]:
+def cut(tensor: Tensor, axis: int, partition: Partition) -> Tensors:
     """A plain tensor's rows on the partition's devices. They must not be edited, and do not keep it alive."""
     if tensor.requires_grad and torch.is_grad_enabled():
         return _Cut.apply(tensor, axis, partition)  # type: ignore[no-any-return]
@@ -41,7 +41,7 @@ class _Cut(_torch.OwnFunction):
         ctx.partition = partition
         ctx.streams = CurrentStreams(partition.devices)
         ctx.set_materialize_grads(False)
-        return tuple(part.detach() for part in _cut_values(tensor, axis, partition))
+        return tuple(map(Tensor.detach, _cut_values(tensor, axis, partition)))
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, None, None]:
@@ -64,15 +64,15 @@ def with_zeros_for_missing(parts: Sequence[Tensor | None], axis: int, partition:
     if like is None:
         return []
     return [
-        like.new_zeros((*like.shape[:axis], size, *like.shape[axis + 1 :]), device=device) if part is None else part
+        like.new_zeros(geometry.with_length(like.shape, axis, size), device=device) if part is None else part
         for part, size, device in zip(parts, partition.sizes, partition.places, strict=True)
     ]
 
 
-def joined_values(parts: Sequence[Tensor], axis: int, strides: Sequence[int], device: torch.device | None) -> Tensor:
+def joined_values(parts: Tensors, axis: int, strides: Sequence[int], device: torch.device | None) -> Tensor:
     """The parts in one new tensor without a graph, by default on the first one's device."""
     sizes = [part.shape[axis] for part in parts]
-    shape = (*parts[0].shape[:axis], sum(sizes), *parts[0].shape[axis + 1 :])
+    shape = geometry.with_length(parts[0].shape, axis, sum(sizes))
     with torch.no_grad():
         whole = parts[0].new_empty_strided(shape, strides, device=device)
         for rows, part in zip(whole.split_with_sizes(sizes, axis), parts, strict=True):
@@ -80,14 +80,16 @@ def joined_values(parts: Sequence[Tensor], axis: int, strides: Sequence[int], de
     return whole
 
 
-def with_history_of(values: Tensor, parts: Sequence[Tensor], axis: int, partition: Partition) -> Tensor:
+def with_history_of(values: Tensor, parts: Tensors, axis: int, partition: Partition) -> Tensor:
     """A tensor on the memory of ``values``, whose gradient goes to the parts that they were joined from."""
     if torch.is_grad_enabled() and any(part.requires_grad for part in parts):
-        return _Join.apply([values], axis, partition, *parts)  # type: ignore[no-any-return]
+        return Join.apply([values], axis, partition, *parts)  # type: ignore[no-any-return]
     return values
 
 
-class _Join(_torch.OwnFunction):
+class Join(_torch.OwnFunction):
+    """The node of :func:`with_history_of`."""
+
     @staticmethod
     def forward(ctx: Any, values: list[Tensor], axis: int, partition: Partition, *parts: Tensor) -> Tensor:
         ctx.axis = axis
@@ -103,12 +105,7 @@ class _Join(_torch.OwnFunction):
         return None, None, None, *map(Tensor.to, rows, ctx.partition.places)
 
 
-def is_join(node: Any) -> bool:
-    """Whether this graph node is one of :func:`with_history_of`."""
-    return _torch.function_of(node) is _Join
-
-
-def repartitioned(parts: Sequence[Tensor], axis: int, old: Partition, new: Partition) -> list[Tensor]:
+def repartitioned(parts: Tensors, axis: int, old: Partition, new: Partition) -> list[Tensor]:
     """The same rows in other parts. Only those that change device are sent."""
     result = []
     for start, size, device in zip(new.starts, new.sizes, new.places, strict=True):
@@ -120,7 +117,7 @@ def repartitioned(parts: Sequence[Tensor], axis: int, old: Partition, new: Parti
     return result
 
 
-def along_other_axis(parts: Sequence[Tensor], old_axis: int, axis: int, partition: Partition) -> list[Tensor]:
+def along_other_axis(parts: Tensors, old_axis: int, axis: int, partition: Partition) -> list[Tensor]:
     """The same tensor, split along another axis. Each device sends each other one the block that that needs."""
     blocks = zip(*(part.split_with_sizes(partition.sizes, axis) for part in parts), strict=True)
     return [
@@ -129,7 +126,7 @@ def along_other_axis(parts: Sequence[Tensor], old_axis: int, axis: int, partitio
     ]
 
 
-def exchanged(parts: Sequence[Tensor], axis: int, counts: Sequence[Sequence[int]], places: Devices) -> list[Tensor]:
+def exchanged(parts: Tensors, axis: int, counts: Sequence[Sequence[int]], places: Devices) -> list[Tensor]:
     """Part ``i`` sends its next ``counts[i][j]`` rows to ``places[j]``. Returns what has arrived at each place."""
     like = max(parts, key=Tensor.numel)
     pieces = [part.split_with_sizes(its_counts, axis) for part, its_counts in zip(parts, counts, strict=True)]
@@ -142,7 +139,7 @@ def exchanged(parts: Sequence[Tensor], axis: int, counts: Sequence[Sequence[int]
     return result
 
 
-def _cat_in_layout(pieces: Sequence[Tensor], axis: int, like: Tensor) -> Tensor:
+def _cat_in_layout(pieces: Tensors, axis: int, like: Tensor) -> Tensor:
     """Concatenate, with the axes in the memory order of ``like``."""
     if like.is_contiguous():
         return torch.cat(list(pieces), axis)
@@ -151,6 +148,6 @@ def _cat_in_layout(pieces: Sequence[Tensor], axis: int, like: Tensor) -> Tensor:
     return joined.permute([order.index(dim) for dim in range(like.ndim)])
 
 
-def stacked(partials: Sequence[Tensor], device: torch.device) -> Tensor:
+def stacked(partials: Tensors, device: torch.device) -> Tensor:
     """Each device's partial result, along a new first axis."""
     return torch.stack([partial.to(device) for partial in partials])

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from dp_patch import _torch
 from dp_patch._sharded import subclasses
-from dp_patch._sharded.operands import map_operands
+from dp_patch._sharded.operands import Function, Keywords, map_operands
 from dp_patch._sharded.parts import IN_GRAPH
 from dp_patch._sharded.tensor import (
     all_spread,
@@ -58,7 +58,7 @@ _guarded: "weakref.WeakValueDictionary[int, Tensor]" = weakref.WeakValueDictiona
 _running: set[Callable[[], Mapping[tuple[Any, int], int]]] = set()
 
 
-def run_below_autograd(operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+def run_below_autograd(operator: Any, args: Sequence[Any], kwargs: Keywords) -> Any:
     """For ``__torch_dispatch__``: run a kernel on the whole tensors."""
     refusal = _NATIVE_CODE.format(operator)
 
@@ -102,7 +102,7 @@ def guard_gradients(tensors: Sequence[Tensor], refusal: str) -> None:
                     _guarded[id(tensor)] = tensor
 
 
-def check_backward(wrapped: Callable[..., Any], /, outputs: Any, seeds: Any, *args: Any, **kwargs: Any) -> Any:
+def check_backward(wrapped: Function, /, outputs: Any, seeds: Any, *args: Any, **kwargs: Any) -> Any:
     """Keep the engine away from stand-ins, at which a gradient would end without a trace.
 
     Their hooks are not enough. Towards chosen inputs, the engine leaves out each node that seems not to lead there.
@@ -145,7 +145,7 @@ def show_to_recorders(tensors: Sequence[Tensor]) -> None:
             _torch.record_as_same(tensor, whole_for_tracer(tensor))
 
 
-def make_subclass(wrapped: Callable[..., Any], /, cls: type, data: Any, *args: Any, **kwargs: Any) -> Any:
+def make_subclass(wrapped: Function, /, cls: type, data: Any, *args: Any, **kwargs: Any) -> Any:
     """``Tensor._make_subclass``, which can give no other class to what ``__torch_dispatch__`` returns."""
     return wrapped(cls, whole_of(data), *args, **kwargs)
 

@@ -20,13 +20,11 @@ from dp_patch._sharded.tensor import Cover, Sharded
 _THEIR_OWN_KEY = frozenset(
     {int, str, type(None), type(...), torch.Size, torch.dtype, torch.device, torch.memory_format, torch.layout}
 )
+Function = Callable[..., Any]
+Keywords = dict[str, Any]
 Kinds = type | tuple[type, ...]
 _LONGEST_LIST = 128
 UNKEYED = object()  # stands in a key for an argument that has none, so the plan serves this call alone
-
-
-class NotDescribed(RuntimeError):
-    """No rule could be told enough about this operand."""
 
 
 @dataclass(eq=False, slots=True)
@@ -51,13 +49,6 @@ class Operand:
     @classmethod
     def spread(cls, slot: int, layout: Layout) -> "Operand":
         return cls(slot, layout.shape, layout.dtype, layout.partition.device_0, layout)
-
-    @classmethod
-    def plain(cls, slot: int, tensor: Tensor, is_from_weights: bool) -> "Operand":
-        is_parameter = issubclass(type(tensor), nn.Parameter)
-        return cls(
-            slot, tensor.shape, tensor.dtype, tensor.device, None, is_parameter, is_from_weights, is_dense(tensor)
-        )
 
     @property
     def ndim(self) -> int:
@@ -91,7 +82,7 @@ def key_of(
         elif isinstance(value, Tensor):
             is_parameter = kind is nn.Parameter or issubclass(kind, nn.Parameter)
             if not is_parameter and issubclass(kind, Cover):
-                raise NotDescribed
+                raise RuntimeError("no rule can be told enough about a cover")
             tensors.append(value)
             key.append((value.shape, value.dtype, value.device, value.layout, is_parameter, id(value) in from_weights))
         elif isinstance(value, (list, tuple)):  # `list | tuple` would be built anew each time
@@ -115,12 +106,14 @@ def describe(arguments: Any, from_weights: Container[int]) -> tuple[Any, list[Op
     operands: list[Operand] = []
 
     def operand_for(tensor: Any) -> Operand:
-        slot = len(operands)
         if type(tensor) is Sharded:
-            operands.append(Operand.spread(slot, tensor._parts.layout))
+            operand = Operand.spread(len(operands), tensor._parts.layout)
         else:
-            operands.append(Operand.plain(slot, tensor, id(tensor) in from_weights))
-        return operands[-1]
+            operand = Operand(len(operands), tensor.shape, tensor.dtype, tensor.device, is_dense=is_dense(tensor))
+            operand.is_parameter = issubclass(type(tensor), nn.Parameter)
+            operand.is_from_weights = id(tensor) in from_weights
+        operands.append(operand)
+        return operand
 
     return replace(arguments, Tensor, operand_for), operands
 

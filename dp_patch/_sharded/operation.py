@@ -1,19 +1,17 @@
 """One call of an operator as a rule sees it, and the means by which the rule makes its plan."""
 
 import copy
+import dataclasses
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 from dp_patch._sharded import randomness
 from dp_patch._sharded.geometry import Layout
-from dp_patch._sharded.operands import Operand
+from dp_patch._sharded.operands import Keywords, Operand
 from dp_patch._sharded.partition import Partition
 from dp_patch._sharded.plans import (
     SUMMED,
     Assemble,
-    Computed,
-    Copies,
     Draw,
     Finish,
     NoRule,
@@ -26,6 +24,7 @@ from dp_patch._sharded.plans import (
     row_by_row,
 )
 from dp_patch._sharded.splitting import Splitter
+from dp_patch._transport.faults import transfer
 
 # For each axis of an operand: the axis of the result that its rows go to, or None if the operator looks across it.
 Axes = Sequence[int | None]
@@ -34,7 +33,7 @@ Key = str | int  # a parameter's name, or an argument's position
 EVERYWHERE: Axes = ()  # every device needs all of this operand
 
 
-@dataclass(frozen=True, eq=False, slots=True)
+@dataclasses.dataclass(frozen=True, eq=False, slots=True)
 class Rule:
     """What is known about an operator.
 
@@ -65,7 +64,7 @@ class Rule:
     writes_if: str | None = None
 
 
-def _in_known_words(kwargs: dict[str, Any], rule: Rule) -> dict[str, Any]:
+def _in_known_words(kwargs: Keywords, rule: Rule) -> dict[str, Any]:
     """The keywords without ``out=None``, and with torch's names in place of NumPy's."""
     kwargs = {name: value for name, value in kwargs.items() if name != "out" or value is not None}
     for name, synonym in ("axis", "dim"), ("keepdims", "keepdim"):
@@ -74,13 +73,13 @@ def _in_known_words(kwargs: dict[str, Any], rule: Rule) -> dict[str, Any]:
     return kwargs
 
 
+@dataclasses.dataclass(eq=False)
 class Operation:
     """A rule reads the described arguments by name, and replaces them by what each part is to get.
 
     Attributes:
         operands: all the tensors among the arguments.
         splitter: picks the axis for a plain operand. None outside an exact call, where nothing new is split.
-        newest: of spread operands that are split in different ways, the one that was made last.
         target: the operand that is edited in place.
         draws: the operator draws random numbers. Its operands' shapes alone then decide how it is shared out.
         terms: how many multiply-adds go into each element of the result.
@@ -89,28 +88,22 @@ class Operation:
         preparations: plans that run first. Each adds an operand.
     """
 
-    def __init__(
-        self,
-        function: Any,
-        rule: Rule,
-        arguments: tuple[Sequence[Any], dict[str, Any]],
-        operands: Sequence[Operand],
-        splitter: Splitter | None,
-        newest: int | None,
-    ) -> None:
-        self.function = function
-        self.rule = rule
-        self.args = list(arguments[0])
-        self.kwargs = _in_known_words(arguments[1], rule)
-        self.operands = operands
-        self.splitter = splitter
-        self.newest = newest
-        self.draws = False
-        self.terms = 0
-        self.partition: Partition | None = None
-        self.filling: Sharing | None = None
+    function: Any
+    rule: Rule
+    args: list[Any]
+    kwargs: Keywords
+    operands: Sequence[Operand]
+    splitter: Splitter | None = None
+    draws: bool = False
+    terms: int = 0
+    partition: Partition | None = None
+    filling: Sharing | None = None
+
+    def __post_init__(self) -> None:
+        self.args = list(self.args)
+        self.kwargs = _in_known_words(self.kwargs, self.rule)
         self.preparations: list[Plan] = []
-        self.target: Operand | None = self.get(0) if rule.writes == (0,) and self.written() else None
+        self.target: Operand | None = self.get(0) if self.rule.writes == (0,) and self.written() else None
 
     @property
     def is_known(self) -> bool:
@@ -150,7 +143,7 @@ class Operation:
 
     def written(self) -> list[Any]:
         rule = self.rule
-        if rule.writes_if is not None and not self.get(rule.writes_if):
+        if rule.writes_if and not self.get(rule.writes_if):
             return []
         return [self.get(key) for key in rule.writes]
 
@@ -164,9 +157,7 @@ class Operation:
     def prepared(self, plan: Plan, like: Operand) -> Operand:
         """A new operand, which this plan makes before the rule's own runs."""
         self.preparations.append(plan)
-        operand = copy.copy(like)
-        operand.slot = len(self.operands) + len(self.preparations) - 1
-        return operand
+        return dataclasses.replace(like, slot=len(self.operands) + len(self.preparations) - 1)
 
     def share(self, axes: Mapping[Key, Axes], *, broadcasts: bool = False, optional: bool = False) -> Plan:
         """The plan that runs on the parts and joins their results. ``axes`` must list every tensor argument."""
@@ -188,8 +179,8 @@ class Operation:
         """
         spread = [pair for pair in operands if pair[1] and pair[0].layout and self.target in (None, pair[0])]
         if spread and not self.draws:
-            # Of two that are as large, the newer shows how the layers want the rows, and a residual moves only once.
-            lead, axes = max(spread, key=lambda pair: (pair[0].shape.numel(), pair[0].slot == self.newest))
+            # Of two that are as large, follow the later: in `x + layer(x)` it shows how the layers want the rows.
+            lead, axes = max(spread, key=lambda pair: (pair[0].shape.numel(), pair[0].slot))
             assert lead.layout
             if (axis := axes[lead.layout.axis]) is not None:
                 return Sharing(axis, self._balanced(lead.layout.partition))
@@ -203,7 +194,7 @@ class Operation:
         ]
         # What is computed from weights alone is a weight too, which each device will want whole.
         optional |= not self.draws and all(operand.is_from_weights for operand in self.operands)
-        choice = self.splitter.choose([candidate for candidate, _ in options], optional, self.draws)
+        choice = self.splitter.choose([candidate for candidate, _ in options], optional)
         if choice is None:
             raise NoRule
         index, partition = choice
@@ -213,7 +204,7 @@ class Operation:
         """The partition on which to run, given the leading operand's. Only a costly operator is worth moving rows."""
         if partition.is_balanced or not self.rule.is_costly:
             return partition
-        if (splitter := self.splitter) is not None and partition.devices == splitter.devices:
+        if (splitter := self.splitter) and partition.devices == splitter.devices:
             is_batch = splitter.batch_in(partition.total) or not splitter.lengths
             return splitter.partition_for(partition.total) if is_batch else partition.levelled()
         return partition.partitioner.divide(partition.total)
@@ -230,30 +221,30 @@ class Operation:
     def rows(self, operand: Operand, axis: int, partition: Partition) -> PerPart:
         """Each part's rows of an operand."""
         layout = operand.layout
-        if layout is not None and layout.axis == axis and layout.partition is partition:
+        if layout and layout.axis == axis and layout.partition is partition:
             return OwnParts(operand.slot)
-        return Computed(lambda call: call.rows(call[operand], axis, partition))
+        return PerPart(lambda call: call.rows(call[operand], axis, partition))
 
     def copies(self, operand: Operand, partition: Partition) -> PerPart:
         """All of an operand for each part."""
         if operand.is_cpu and not (operand.ndim and operand.shape.numel()):  # a number, or a placeholder
-            return Computed(lambda call: [call[operand]] * len(partition.ranks), is_local=True)
-        if operand.layout is None and operand.is_dense and operand.device == partition.device_0:
-            return Copies(operand.slot, partition, self.rule.autocasts)
-        return Computed(lambda call: call.copies(call[operand], partition, self.rule.autocasts))
+            return PerPart(lambda call: [call[operand]] * len(partition.ranks), is_local=True)
+        is_cast = self.rule.autocasts
+        if operand.layout or not operand.is_dense or operand.device != partition.device_0:
+            return PerPart(lambda call: call.copies(call[operand], partition, is_cast))
+
+        @transfer
+        def of_plain_tensor(call: OperatorCall) -> Sequence[Any]:
+            """The short way, which every weight takes."""
+            return partition.by_part(call.scope.copies(call.tensors[operand.slot], partition, is_cast))
+
+        return PerPart(of_plain_tensor, is_local=True, moves_no_rows=True)
 
     def on_parts(self, partition: Partition, finish: Finish, draw: Draw = randomness.draw) -> Plan:
         """The plan that runs the operator with its arguments as they stand now."""
         self.partition = partition
-        return OnParts(
-            self.function,
-            partition,
-            self.args,
-            self.kwargs,
-            finish,
-            draw=draw if self.draws else None,
-            target=self.target,
-        )
+        drawing = draw if self.draws else None
+        return OnParts(self.function, partition, self.args, self.kwargs, finish, draw=drawing, target=self.target)
 
     def assembled(self, sharing: Sharing) -> Plan:
         """:meth:`on_parts`, for an operator that returns the parts of its result, or edits those of its target."""

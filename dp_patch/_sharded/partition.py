@@ -10,6 +10,7 @@ from typing import TypeVar
 import torch
 
 Devices = tuple[torch.device, ...]
+Tensors = Sequence[torch.Tensor]
 Item = TypeVar("Item")
 
 # Joining tensors along their rows multiplies the parts. Beyond this, each costs more to launch than it saves.
@@ -25,9 +26,21 @@ class Partitioner:
         weights = list(map(Fraction, shares or (1,) * len(devices)))
         self.shares = [weight / sum(weights) for weight in weights]
 
+    @functools.lru_cache(maxsize=4096)  # noqa: B019  # partitioners are kept for good anyway
     def divide(self, total: int, group: int = 1) -> "Partition":
-        """Rows divided as near to the shares as they can be, in groups that stay together."""
-        return _divided(self, total, group)
+        """Rows divided as near to the shares as they can be, in groups that stay together.
+
+        No device in use goes empty. Device 0 must not, since the random draws of all come from its generator.
+        """
+        groups = total // group
+        shares = self.shares[:groups]
+        due = [groups * share / sum(shares) for share in shares]
+        counts = [max(1, math.floor(amount)) for amount in due]
+        while spare := groups - sum(counts):
+            step = 1 if spare > 0 else -1
+            ranks = [rank for rank, count in enumerate(counts) if count + step > 0]
+            counts[max(ranks, key=lambda rank: (due[rank] - counts[rank]) * step)] += step
+        return self.partition(tuple(range(len(counts))), tuple(count * group for count in counts), group)
 
     def partition(self, ranks: tuple[int, ...], sizes: tuple[int, ...], group: int = 1) -> "Partition":
         return _interned(self, ranks, sizes, group)
@@ -56,19 +69,15 @@ class Partition:
         self.group = group
         self.device_count = max(ranks) + 1
         self.longest = sizes.index(max(sizes))
-        self.places = tuple(self.devices[rank] for rank in ranks)
-        self._is_in_order = ranks == tuple(range(len(ranks)))
+        self.places = tuple(self.by_part(self.devices))
         *self.starts, self.total = accumulate(sizes, initial=0)
+        self.is_one_sample = group == self.total
         self._loads = [0] * len(self.devices)  # the rows of each device
         for rank, size in zip(ranks, sizes, strict=True):
             self._loads[rank] += size
         due = list(zip(self._loads, (self.total * share for share in partitioner.shares), strict=True))
         self.is_balanced = all(load <= _TOLERATED_LOAD * math.ceil(rows / group) * group for load, rows in due)
         self.is_even = all(load <= _TOLERATED_LOAD * rows for load, rows in due)
-
-    @property
-    def is_one_sample(self) -> bool:
-        return self.group == self.total
 
     def levelled(self) -> "Partition":
         """The rows divided anew. Spare ones go where there were most, or many small sets would load device 0."""
@@ -81,7 +90,7 @@ class Partition:
 
     def by_part(self, by_rank: Sequence[Item]) -> Sequence[Item]:
         """For each part, the item of its device."""
-        return by_rank[: self.device_count] if self._is_in_order else [by_rank[rank] for rank in self.ranks]
+        return list(map(by_rank.__getitem__, self.ranks))
 
     def resized(self, total: int) -> "Partition | None":
         """The same cuts through an axis of another length, if they all fall between its rows."""
@@ -109,17 +118,3 @@ _partitioners = functools.cache(Partitioner)
 def partitioner_for(devices: Devices, shares: tuple[float, ...] = ()) -> Partitioner:
     """Without shares, all devices get the same."""
     return _partitioners(devices, shares)
-
-
-@functools.lru_cache(maxsize=4096)
-def _divided(partitioner: Partitioner, total: int, group: int) -> Partition:
-    """No device in use goes empty. Device 0 must not, since the random draws of all come from its generator."""
-    groups = total // group
-    shares = partitioner.shares[:groups]
-    due = [groups * share / sum(shares) for share in shares]
-    counts = [max(1, math.floor(amount)) for amount in due]
-    while (spare := groups - sum(counts)) != 0:
-        step = 1 if spare > 0 else -1
-        ranks = [rank for rank, count in enumerate(counts) if count + step > 0]
-        counts[max(ranks, key=lambda rank: (due[rank] - counts[rank]) * step)] += step
-    return partitioner.partition(tuple(range(len(counts))), tuple(count * group for count in counts), group)

@@ -30,7 +30,7 @@ import itertools
 import math
 import threading
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -39,7 +39,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 
 from dp_patch import _python, _torch
 from dp_patch._sharded import geometry, movement
-from dp_patch._sharded.partition import Partition
+from dp_patch._sharded.partition import Partition, Tensors
 from dp_patch._transport.fingerprint import bits_of
 from dp_patch._transport.streams import current_stream, is_capturing, take_over
 
@@ -47,7 +47,7 @@ Step = Callable[[Tensor], Tensor]  # makes the same view of a plain tensor
 # A chain of views: its last step, and the chain before that. Chains share their beginnings, as a loop makes thousands.
 _Path = tuple[Step, "_Path | None"]
 
-# A number that is larger at each call. It orders the making and the gathering of spread tensors.
+# A number that is larger at each call. It orders gatherings and the runs of checkpoints.
 now = itertools.count().__next__
 
 
@@ -65,7 +65,7 @@ IN_GRAPH = State.IN_GRAPH
 
 
 class Parts:
-    """The rows of one tensor, on their devices. Only its own methods change its state, and what it is a view of.
+    """The rows of one tensor, on their devices. Only this file changes its state, and what it is a view of.
 
     Attributes:
         tensors: the parts. They are plain, and carry the autograd graph.
@@ -100,10 +100,9 @@ class Parts:
     bypassed_node: Any = None
     on_measure: Callable[[], None] | None = None
 
-    def __init__(self, tensors: Sequence[Tensor], layout: geometry.Layout) -> None:
+    def __init__(self, tensors: Tensors, layout: geometry.Layout) -> None:
         self.tensors = tensors
         self.layout = layout
-        self.made_at = now()
 
     @property
     def axis(self) -> int:
@@ -136,7 +135,7 @@ class Parts:
         self.is_stored = True
         self.state = IN_GRAPH
 
-    def use(self, state: State = IN_GRAPH) -> Sequence[Tensor]:
+    def use(self, state: State = IN_GRAPH) -> Tensors:
         """The parts, for an operator. In grad mode, this tensor and its bases reach at least that state."""
         if torch.is_grad_enabled():
             used: Parts | None = self
@@ -150,7 +149,7 @@ class Parts:
         """Take note that no graph leads to the parts as they are now."""
         self.state = min(self.state, USED)
 
-    def note_copies(self, copies: Sequence[Tensor]) -> Sequence[Tensor]:
+    def note_copies(self, copies: Tensors) -> Tensors:
         """Remember that an operator gets these in place of the parts, and may save them for backward. Returns them."""
         if torch.is_grad_enabled():
             self._own_aliases().note_copies(self.tensors, copies)
@@ -176,8 +175,7 @@ class Parts:
         aliases = view.aliases = self.aliases or self._own_aliases()
         view._path = step, self._path
         view._was_made_with_grad = torch.is_grad_enabled()
-        if some_rows or self.is_some_rows:
-            view.is_some_rows = True
+        view.is_some_rows = some_rows or self.is_some_rows
         if detached:
             aliases.keep_values()
         else:
@@ -237,10 +235,6 @@ class Parts:
         self._version = _torch.version(whole)
         self.bits = bits_of(whole) if self.is_stored else None
 
-    def undo_whole(self) -> None:
-        """If one of the aliases could not become whole, none may."""
-        self.whole = self.history = None
-
     def settle(self, *, keeps_parts: bool) -> None:
         """Once all the aliases are whole."""
         if keeps_parts:
@@ -269,15 +263,9 @@ class Aliases:
     """
 
     joined_at = -1
-    on_device_0: Sequence[Tensor] = ()
+    on_device_0: Tensors = ()
     _values: Parts | None = None  # the owner's parts, without their graph
     _streams: tuple[Any, ...] = ()  # the one that has gathered them, and those that have waited for it
-
-    # These are set once they are whole, if a graph may have saved the parts. The values then exist twice.
-    _memory: Tensor
-    _pairs: list[tuple[Tensor, Tensor]]  # each part, with its rows of that memory
-    _version_at_first: int
-    _last_equal: tuple[int, list[int]]  # the versions of the memory and of the parts when they were last made equal
 
     def __init__(self, owner: Parts) -> None:
         self._members = [weakref.ref(owner)]
@@ -313,8 +301,8 @@ class Aliases:
                 for member in members:
                     member.take_whole(memory)
             except BaseException:
-                for member in members:
-                    member.undo_whole()
+                for member in members:  # if one of them cannot become whole, none may
+                    member.whole = member.history = None
                 raise
             self.joined_at = now()
             was_used = any(member.state >= USED for member in members)
@@ -350,11 +338,12 @@ class Aliases:
             self._streams += (stream,)
 
     def _keep_both(self, memory: Tensor, values: Parts) -> None:
+        """A graph may have saved the parts, so the values exist twice from now on, and have to be kept equal."""
         rows = memory.split_with_sizes(values.partition.sizes, values.axis)
         self._memory = memory
-        self._pairs = list(zip(values.tensors, rows, strict=True))
+        self._pairs = list(zip(values.tensors, rows, strict=True))  # each part, with its rows of that memory
         self._version_at_first = _torch.version(memory)
-        self._last_equal = self._versions()
+        self._last_equal = self._versions()  # when the memory and the parts were last made equal
         _by_memory[_torch.storage_key(memory)] = self
 
     def _versions(self) -> tuple[int, list[int]]:
@@ -381,7 +370,7 @@ class Aliases:
                 target.copy_(source)
         self._last_equal = self._versions()
 
-    def note_copies(self, parts: Sequence[Tensor], copies: Sequence[Tensor]) -> None:
+    def note_copies(self, parts: Tensors, copies: Tensors) -> None:
         """For :meth:`refuse_hidden_edit`. It keeps no copy alive."""
         self._copies = [entry for entry in self._copies if not entry[0].expired()]
         own_memory = _torch.storage_keys(parts)
@@ -420,7 +409,7 @@ def _as_when_made(tensor: Tensor) -> Iterator[None]:
 _by_memory: "weakref.WeakValueDictionary[int | None, Aliases]" = weakref.WeakValueDictionary()
 
 
-def note_edits(tensors: Sequence[Tensor]) -> None:
+def note_edits(tensors: Tensors) -> None:
     """Pass in-place edits of these plain tensors on to the parts that they were gathered from, if any."""
     for storage in _torch.storage_keys(tensors) if _by_memory else ():
         if aliases := _by_memory.get(storage):

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeVar
 
 import torch
@@ -11,8 +11,8 @@ from torch import Tensor
 from dp_patch import _sharded, _torch
 from dp_patch._common.values import identical
 from dp_patch._sharded import geometry, movement
-from dp_patch._sharded.operands import Operand, find, is_dense, replace
-from dp_patch._sharded.partition import Partition
+from dp_patch._sharded.operands import Function, Keywords, Operand, find, is_dense, replace
+from dp_patch._sharded.partition import Partition, Tensors
 from dp_patch._sharded.parts import IN_GRAPH, USED, Parts
 from dp_patch._sharded.scope import Scope
 from dp_patch._sharded.tensor import parts_of, wrap
@@ -35,6 +35,7 @@ class Sharing(NamedTuple):
     partition: Partition
 
 
+@dataclass(eq=False, slots=True)
 class OperatorCall:
     """One call of an operator. A plan gets its tensors by ``call[operand]``.
 
@@ -43,15 +44,12 @@ class OperatorCall:
         has_started: something may have been edited, so it is too late to start again with whole tensors.
     """
 
-    __slots__ = ("args", "function", "has_started", "kwargs", "scope", "tensors")
-
-    def __init__(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any], scope: Scope) -> None:
-        self.function = function
-        self.args = args
-        self.kwargs = kwargs
-        self.scope = scope
-        self.tensors: list[Any] = []
-        self.has_started = False
+    function: Any
+    args: Sequence[Any]
+    kwargs: Keywords
+    scope: Scope
+    tensors: list[Any] = field(default_factory=list)
+    has_started: bool = False
 
     @property
     def arguments(self) -> tuple[Sequence[Any], dict[str, Any]]:
@@ -66,12 +64,12 @@ class OperatorCall:
             return self.tensors[described.slot]
         return replace(described, Operand, self.__getitem__)
 
-    def dispatch(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    def dispatch(self, function: Function, /, *args: Any, **kwargs: Any) -> Any:
         """Run another operator in the same scope, for plans that build on others."""
         return _sharded.dispatch.run_operator(function, (), args, kwargs, self.scope)
 
     @transfer
-    def rows(self, tensor: Tensor, axis: int, partition: Partition) -> Sequence[Tensor]:
+    def rows(self, tensor: Tensor, axis: int, partition: Partition) -> Tensors:
         """Each part's rows of a tensor."""
         parts = parts_of(tensor)
         if parts is None or parts.axis != axis or parts.partition.device_0 != partition.device_0:
@@ -81,7 +79,7 @@ class OperatorCall:
         return parts.note_copies(movement.repartitioned(parts.use(), axis, parts.partition, partition))
 
     @transfer
-    def copies(self, tensor: Tensor, partition: Partition, is_cast: bool) -> Sequence[Tensor]:
+    def copies(self, tensor: Tensor, partition: Partition, is_cast: bool) -> Tensors:
         """All of a tensor for each part."""
         return partition.by_part(self.scope.copies(self._plain(tensor, partition), partition, is_cast))
 
@@ -133,66 +131,38 @@ def first_operand(call: OperatorCall) -> Any:
     return call.tensors[0]
 
 
+@dataclass(eq=False)
 class PerPart:
-    """An argument that has a value of its own for each part."""
+    """An argument that has a value of its own for each part.
 
-    def values(self, call: OperatorCall) -> Sequence[Any]:
-        raise NotImplementedError
+    Attributes:
+        values: works them out for one call, or sends them.
+        is_local: they tell a part nothing of the other parts, or of its place among them.
+        moves_no_rows: they are made without reading a spread operand.
+    """
 
-    @property
-    def is_local(self) -> bool:
-        """Whether it tells a part nothing of the other parts, or of its place among them."""
-        return False
+    values: Callable[[OperatorCall], Sequence[Any]]
+    is_local: bool = False
+    moves_no_rows: bool = False
 
 
-@dataclass(slots=True)
+Computed = PerPart  # its name in rules, beside `Listed`
+
+
 class Listed(PerPart):
     """Values that are known already."""
 
-    items: Sequence[Any]
-
-    def values(self, call: OperatorCall) -> Sequence[Any]:
-        return self.items
-
-    @property
-    def is_local(self) -> bool:
-        return all(item is self.items[0] for item in self.items)
+    def __init__(self, items: Sequence[Any]) -> None:
+        super().__init__(lambda call: items, all(item is items[0] for item in items), moves_no_rows=True)
+        self.items = items
 
 
-@dataclass(slots=True)
-class Computed(PerPart):
-    """Values that each call has to work out, or to send."""
-
-    compute: Callable[[OperatorCall], Sequence[Any]]
-    is_local: bool = False
-
-    def values(self, call: OperatorCall) -> Sequence[Any]:
-        return self.compute(call)
-
-
-@dataclass(slots=True)
 class OwnParts(PerPart):
     """The parts of a spread operand, where they lie."""
 
-    slot: int
-    is_local = True
-
-    def values(self, call: OperatorCall) -> Sequence[Any]:
-        return call.tensors[self.slot]._parts.use()  # type: ignore[no-any-return]
-
-
-@dataclass(slots=True)
-class Copies(PerPart):
-    """All of a plain operand that lies on device 0. ``is_cast`` if autocast would give the operator 16 bits of it."""
-
-    slot: int
-    partition: Partition
-    is_cast: bool
-    is_local = True
-
-    @transfer
-    def values(self, call: OperatorCall) -> Sequence[Any]:
-        return self.partition.by_part(call.scope.copies(call.tensors[self.slot], self.partition, self.is_cast))
+    def __init__(self, slot: int) -> None:
+        super().__init__(lambda call: call.tensors[slot]._parts.use(), is_local=True, moves_no_rows=True)
+        self.slot = slot
 
 
 def _column(argument: Any, count: int) -> PerPart:
@@ -209,7 +179,7 @@ def _column(argument: Any, count: int) -> PerPart:
         """For a list or tuple whose items differ from part to part."""
         return list(map(type(argument), zip(*[column.values(call) for column in columns], strict=True)))
 
-    return Computed(zipped, all(column.is_local for column in columns))
+    return PerPart(zipped, all(column.is_local for column in columns))
 
 
 class OnParts:
@@ -226,7 +196,7 @@ class OnParts:
 
     def __init__(
         self,
-        function: Callable[..., Any],
+        function: Function,
         partition: Partition,
         args: Sequence[Any],
         kwargs: Mapping[str, Any],
@@ -248,7 +218,7 @@ class OnParts:
                 self._own.append((place, column.slot))
             else:
                 self._fetched.append((place, column.values))
-        self.moves_no_rows = {Listed, OwnParts, Copies}.issuperset(map(type, columns))
+        self.moves_no_rows = all(column.moves_no_rows for column in columns)
         self.row_axes = row_axes_of(finish) if all(column.is_local for column in columns) else None
         self._partition = partition
         self._finish = finish
@@ -264,7 +234,7 @@ class OnParts:
             columns[place] = values(call)
         if self._target is not None:
             _begin_edit(call, call[self._target]._parts, columns)
-        pending = map(self._function, *columns)
+        pending = map(self._function, *columns)  # it is lazy, so that each part can run with its device current
         if self._draw is None:
             results = _torch.in_turn(self._partition.places, pending)
         else:
@@ -283,8 +253,8 @@ class OnParts:
 def _without_keywords(function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[Any, Sequence[Any]]:
     """The same call with positional arguments alone, as ``map`` needs it."""
     varying = {name: value for name, value in kwargs.items() if find(value, (PerPart, Operand))}
-    if len(varying) < len(kwargs):
-        function = functools.partial(function, **{name: kwargs[name] for name in kwargs.keys() - varying})
+    if fixed := {name: kwargs[name] for name in kwargs.keys() - varying}:
+        function = functools.partial(function, **fixed)
     if not varying:
         return function, args
     count = len(args)
@@ -296,6 +266,7 @@ def _without_keywords(function: Any, args: Sequence[Any], kwargs: Mapping[str, A
 
 
 def _begin_edit(call: OperatorCall, edited: Parts, columns: Sequence[Sequence[Any]]) -> None:
+    """Refuse an in-place edit that autograd would see otherwise on parts than on one device."""
     # The rows that it leaves out would keep their old history, where on one device the whole base gets a new one.
     is_recorded = edited.is_some_rows and torch.is_grad_enabled()
     if is_recorded and any(getattr(column[0], "requires_grad", False) for column in columns):
@@ -309,22 +280,22 @@ def _begin_edit(call: OperatorCall, edited: Parts, columns: Sequence[Sequence[An
     call.has_started = True
 
 
+@dataclass(eq=False)
 class Assemble:
     """The usual :data:`Finish`: a spread tensor of the parts' results, or a tuple of such."""
 
-    def __init__(self, axis: int, partition: Partition) -> None:
-        self._axis = axis
-        self._partition = partition
-        self._last: tuple[Any, Any] = None, None  # how the parts looked when they last needed no copy, and their layout
+    axis: int
+    partition: Partition
+    _last: tuple[Any, Any] = None, None  # how the parts looked when they last needed no copy, and their layout
 
     @property
     def row_axes(self) -> RowAxes:
-        return None if self._axis == SUMMED else (self._axis,)
+        return None if self.axis == SUMMED else (self.axis,)
 
     def __call__(self, results: Sequence[Any], call: OperatorCall) -> Any:
         first = results[0]
-        axis = self._axis
-        partition = self._partition
+        axis = self.axis
+        partition = self.partition
         if isinstance(first, tuple):
             return type(first)([self(column, call) for column in zip(*results, strict=True)])
         if first is None:

@@ -47,12 +47,13 @@ _defaults: dict[torch.device, _DefaultGenerator] = {}
 class Numbers:
     """What one part draws from inside ``with``. Without a seed, those are the device's own numbers."""
 
+    has_drawn_unseen = False
+    _last_seen: bytes | None = None  # their state after the last draw that we know of
+
     def __init__(self, device: torch.device, seed: int | None = None) -> None:
         self._default = _defaults.get(device) or _defaults.setdefault(device, _DefaultGenerator())
         self._generator = _torch.generator_of(device)
         self._seed = seed
-        self._last_seen: bytes | None = None
-        self.has_drawn_unseen = False
         # While the default generator has our numbers, this one keeps the device's own.
         self._spare = None if seed is None else torch.Generator(self._generator.device).manual_seed(seed)
 

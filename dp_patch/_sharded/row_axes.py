@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from dp_patch._sharded import geometry
-from dp_patch._sharded.operands import Operand, is_dense, replace
+from dp_patch._sharded.operands import Keywords, Operand, is_dense, replace
 from dp_patch._sharded.operation import Operation
 from dp_patch._sharded.partition import Partitioner
 from dp_patch._sharded.plans import RowAxes, first_operand, row_axes_of
@@ -21,19 +21,25 @@ class Rows:
         sizes = (1, count - 1)
         self._partition = Partitioner((device_0, device_0), sizes).partition((0, 1), sizes)
 
-    def axes_after(
-        self, function: Any, args: Sequence[Any], kwargs: dict[str, Any], axes: Mapping[int, int]
-    ) -> RowAxes:
+    def axes_after(self, function: Any, args: Sequence[Any], kwargs: Keywords, axes: Mapping[int, int]) -> RowAxes:
         """Where the results have the rows, given the axis of each operand that has them, by its slot."""
         operands: list[Operand] = []
 
         def describe(tensor: Tensor) -> Operand:
-            operands.append(self._operand(tensor, len(operands), axes.get(len(operands))))
-            return operands[-1]
+            slot = len(operands)
+            operand = Operand(slot, tensor.shape, tensor.dtype, tensor.device, is_dense=is_dense(tensor))
+            if slot in axes:
+                partition = self._partition.resized(tensor.shape[axes[slot]])
+                assert partition is not None
+                layout = geometry.layout_of(tensor.shape, tensor.stride(), tensor.dtype, axes[slot], partition)
+                operand = Operand.spread(slot, layout)
+            operands.append(operand)
+            return operand
 
         try:
             rule = RULES[function]
-            operation = Operation(function, rule, replace((args, kwargs), Tensor, describe), operands, None, None)
+            described_args, described_kwargs = replace((args, kwargs), Tensor, describe)
+            operation = Operation(function, rule, described_args, described_kwargs, operands)
             if not operation.is_known:
                 return None
             plan = rule.apply(operation)
@@ -42,10 +48,3 @@ class Rows:
         if any(getattr(step, "is_some_rows", False) for step in operation.preparations):
             return None
         return (axes[0],) if plan is first_operand else row_axes_of(plan)
-
-    def _operand(self, tensor: Tensor, slot: int, axis: int | None) -> Operand:
-        if axis is None:
-            return Operand(slot, tensor.shape, tensor.dtype, tensor.device, is_dense=is_dense(tensor))
-        partition = self._partition.resized(tensor.shape[axis])
-        assert partition is not None
-        return Operand.spread(slot, geometry.layout_of(tensor.shape, tensor.stride(), tensor.dtype, axis, partition))

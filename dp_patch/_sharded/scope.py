@@ -1,12 +1,13 @@
 """What operators on spread tensors need from their surroundings. An exact call has subclasses of these."""
 
-from collections.abc import Callable, Container, Hashable, Sequence
+from collections.abc import Callable, Container, Hashable
 from typing import Any, TypeVar
 
 from torch import Tensor, nn
 
 from dp_patch._sharded import movement
-from dp_patch._sharded.partition import Partition
+from dp_patch._sharded.filling import NewTensors
+from dp_patch._sharded.partition import Partition, Tensors
 from dp_patch._sharded.splitting import Splitter
 from dp_patch._transport.link import copy_to
 
@@ -23,7 +24,7 @@ class Log:
             partition: by which that work was shared out, if it was.
         """
 
-    def add_unshared(self, amount: int, operator: object, operands: Sequence[Tensor]) -> None:
+    def add_unshared(self, amount: int, operator: object, operands: Tensors) -> None:
         """Count multiply-adds that device 0 has done alone."""
 
     def add_gather(self, operator: object, nbytes: int) -> None:
@@ -51,6 +52,7 @@ class Scope:
         from_weights: the ids of the model's weights, and of the tensors that were computed from those alone.
         moves_host_tensors: a CPU tensor that meets one on a GPU is moved, instead of being an error.
         opaque: the tensor subclasses that run their operators out of our sight, and so get whole tensors.
+        new_tensors: the buffers that the call has made, and may be going to fill.
     """
 
     splitter: Splitter | None = None
@@ -58,11 +60,12 @@ class Scope:
     moves_host_tensors = False
     opaque: frozenset[type] = frozenset()
     log = Log()
+    new_tensors = NewTensors(None)
 
     def is_weight(self, tensor: Tensor) -> bool:
         return isinstance(tensor, nn.Parameter)
 
-    def copies(self, tensor: Tensor, partition: Partition, is_cast: bool = False) -> Sequence[Tensor]:
+    def copies(self, tensor: Tensor, partition: Partition, is_cast: bool = False) -> Tensors:
         """A plain tensor on each device up to the partition's last, by rank.
 
         Args:
@@ -70,24 +73,24 @@ class Scope:
         """
         return copy_to(tensor, partition.devices[: partition.device_count])
 
-    def cut(self, tensor: Tensor, axis: int, partition: Partition) -> Sequence[Tensor]:
+    def cut(self, tensor: Tensor, axis: int, partition: Partition) -> Tensors:
         return movement.cut(tensor, axis, partition)
 
     def once(self, make: Callable[..., Made], *arguments: Hashable) -> Made:
         """``make(*arguments)``, which the other operators of an exact call may then get too."""
         return make(*arguments)
 
-    def note_repeatable(self, function: Any, arguments: Any, tensors: Sequence[Tensor], result: Any) -> None:
+    def note_repeatable(self, function: Any, arguments: Any, tensors: Tensors, result: Any) -> None:
         """Take note that each device could compute this result from its copies of these plain operands."""
-
-    def note_new(self, result: Any, made_from: Sequence[Tensor] = ()) -> None:
-        """Take note that this result has memory of its own, and so may be a buffer that is yet to be filled."""
 
     def spread_if_new(self, tensor: Tensor, axis: int, partition: Partition) -> bool:
         """Turn a plain tensor into a spread one, if the call has made it. False if it stays plain."""
-        return False
+        if tensor not in self.new_tensors:
+            return False
+        self.note_write([tensor, self.new_tensors.base_of(tensor)])  # which drops our own views of them
+        return self.new_tensors.spread(tensor, axis, partition)
 
-    def note_write(self, tensors: Sequence[Tensor], *, by_unknown_code: bool = False) -> None:
+    def note_write(self, tensors: Tensors, *, by_unknown_code: bool = False) -> None:
         """Take note that the values of these plain tensors may have changed. Unknown code may also have kept them."""
 
     def note_watched(self, tensor: Tensor) -> None:

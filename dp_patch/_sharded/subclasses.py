@@ -81,10 +81,11 @@ def _note_opaque(classes: list[Any], call: OperatorCall) -> None:
 class _InsideSubclass(TorchFunctionMode):
     """Gets the operators that a subclass's ``__torch_function__`` calls."""
 
+    has_run = False
+    may_have_written = False
+
     def __init__(self, scope: Scope) -> None:
         self._scope = scope
-        self.has_run = False
-        self.may_have_written = False
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         call = OperatorCall(func, args, kwargs or {}, self._scope)

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dp_patch._sharded.operands import Operand, replace
+from dp_patch._sharded.operands import Function, Operand, replace
 from dp_patch._sharded.operation import Axes, Key, Operation, Rule
 from dp_patch._sharded.plans import NoRule, OperatorCall, Plan
 
@@ -17,7 +17,8 @@ Apply = Callable[[Operation], Plan]
 
 RULES: dict[object, Rule] = {}
 # Functions that take their arguments as given, since they are about the spread tensor itself and not its values.
-HANDLERS: dict[object, Callable[..., Any]] = {}
+# They get the `OperatorCall` first.
+HANDLERS: dict[object, Function] = {}
 # The names that were given a rule, but that this torch lacks. Older releases lack some; a test finds the misspelt.
 UNKNOWN_NAMES: list[str] = []
 

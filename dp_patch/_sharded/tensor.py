@@ -14,7 +14,7 @@ from torch import Tensor
 
 from dp_patch import _sharded, _torch  # its neighbours import this module, so they are looked up late
 from dp_patch._sharded import geometry
-from dp_patch._sharded.partition import Partition
+from dp_patch._sharded.partition import Partition, Tensors
 from dp_patch._sharded.parts import Parts
 
 NO_MEMORY = (
@@ -97,12 +97,7 @@ class StandIn(Tensor, metaclass=PassesForShownClass):
     is_nested = False
 
     def size(self, dim: Any = None) -> Any:  # type: ignore[override]
-        shape = self.shape
-        if dim is None:
-            return shape
-        if type(dim) is int and -len(shape) <= dim < len(shape):
-            return shape[dim]
-        return torch.empty(shape, device="meta").size(dim)  # for torch's own error
+        return self.shape if dim is None else self.shape[dim]
 
     def dim(self) -> int:
         return self.ndim
@@ -251,14 +246,14 @@ def is_stand_in(value: object) -> TypeGuard[StandIn]:
 
 
 def has_stand_in(values: Iterable[object]) -> bool:
-    return any(issubclass(kind, StandIn) for kind in set(map(type, values)))
+    return any(map(is_stand_in, values))
 
 
 def all_spread() -> list[StandIn]:
     return [tensor for reference in list(live.values()) if (tensor := reference()) is not None]
 
 
-def from_parts(tensors: Sequence[Tensor], axis: int, partition: Partition) -> Sharded:
+def from_parts(tensors: Tensors, axis: int, partition: Partition) -> Sharded:
     devices_in_use.update(partition.places)
     return wrap(Parts(tensors, geometry.layout_of_parts(tensors, axis, partition)))
 

@@ -15,7 +15,7 @@ from torch.utils import checkpoint
 
 from dp_patch import _python
 from dp_patch._torch.modes import keeping_history, natively, outside_dispatch_modes
-from dp_patch._torch.tensors import count_owners, keeping_version, set_data
+from dp_patch._torch.tensors import count_owners, set_data
 
 _C: Any = torch._C
 
@@ -43,7 +43,7 @@ class _Tie(OwnFunction):
 
 def tie(tensor: Tensor, source: Tensor) -> None:
     """Send the gradient of ``tensor`` to ``source`` from now on. Graphs that have saved its value stay good."""
-    with keeping_version(tensor):
+    with torch.autograd.grad_mode._unsafe_preserve_version_counter(tensor):
         _Tie.apply(tensor, source)
 
 
@@ -223,22 +223,16 @@ def backward_asks_subclasses() -> bool:
     return "handle_torch_function" in inspect.unwrap(torch.autograd.backward).__code__.co_names
 
 
-def current_backward() -> int:
-    return int(torch._C._current_graph_task_id())
-
-
-def keeps_graph() -> bool:
-    """Whether the running backward was given ``retain_graph``."""
-    return bool(_C._autograd._get_current_graph_task_keep_graph())
-
-
-def next_node_number() -> int:
-    """The number that this thread's next graph node will get."""
-    return int(_C._autograd._get_sequence_nr())
+# The number of the backward that this thread is in, or -1.
+current_backward: Callable[[], int] = _C._current_graph_task_id
+# Whether the running backward was given `retain_graph`.
+keeps_graph: Callable[[], bool] = _C._autograd._get_current_graph_task_keep_graph
+# The number that this thread's next graph node will get.
+next_node_number: Callable[[], int] = _C._autograd._get_sequence_nr
 
 
 def running_node_number() -> int:
-    """That of the node whose backward this thread is in, or -1."""
+    """The number of the node whose backward this thread is in, or -1."""
     node = _C._current_autograd_node()
     return -1 if node is None else int(node._sequence_nr())
 
@@ -260,7 +254,7 @@ def run_when_ready(node: Any) -> None:
 def will_accumulate(node: Any) -> bool:
     """Whether the running backward writes ``.grad`` through this node. ``autograd.grad`` does not."""
     try:
-        return bool(torch._C._will_engine_execute_node(node))  # type: ignore[attr-defined]
+        return bool(_C._will_engine_execute_node(node))
     except RuntimeError:
         return False
 

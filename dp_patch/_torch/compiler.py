@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.fx import _symbolic_trace
 from torch.utils import _python_dispatch
 
-from dp_patch._torch.modes import function_modes, keep_function_modes, push_function_mode
+from dp_patch._torch.modes import Context, dispatch_modes, function_modes, push_function_mode
 
 _C: Any = torch._C
 
@@ -128,7 +128,7 @@ def count_as_compiled() -> None:
         set_count(1)
 
 
-def uncompiled() -> contextlib.AbstractContextManager[Any]:
+def uncompiled() -> Context:
     """A compiled function that meets a dispatch mode is never compiled again, and neither are others."""
     return torch.compiler.set_stance("force_eager")  # type: ignore[no-any-return]
 
@@ -158,6 +158,7 @@ SCRIPT_BUILDERS = (
 _QUERIES = frozenset({"aten::size", "aten::dim", "aten::len", "aten::numel", "prim::device", "prim::dtype"})
 
 
+@functools.lru_cache(maxsize=64)
 def only_measured_by(script: Any) -> set[int]:
     """The places of the parameters of which a TorchScript function only asks the shape, the dtype or the device."""
     graph = script.inlined_graph  # a copy, which its values do not keep alive
@@ -166,7 +167,7 @@ def only_measured_by(script: Any) -> set[int]:
 
 
 def is_tracing() -> bool:
-    return torch._C._get_tracing_state() is not None
+    return _C._get_tracing_state() is not None
 
 
 # Makes the fake tensor that stands for a real one, from what native code says about that.
@@ -180,7 +181,7 @@ def is_recording() -> bool:
     return bool(
         _C._get_tracing_state()
         or _C._dispatch_tls_is_dispatch_key_included(_PRE_DISPATCH)
-        or (_C._len_torch_dispatch_stack() and any(_records(mode.__class__) for mode in _dispatch_modes()))
+        or (_C._len_torch_dispatch_stack() and any(map(_records, dispatch_modes())))
     )
 
 
@@ -189,49 +190,41 @@ def can_watch(function: object) -> bool:
     return not (isinstance(function, torch._ops.HigherOrderOperator) or is_recording())
 
 
-_dispatch_modes: Callable[[], list[Any]] = _python_dispatch._get_current_dispatch_mode_stack
-
-
-@functools.lru_cache(maxsize=64)
-def _records(mode_class: type) -> bool:
-    return any(base.__module__.startswith(_RECORDING_PACKAGES) for base in mode_class.__mro__)
-
-
-def outside_recorders() -> contextlib.AbstractContextManager[Any]:
-    """For operators that have to run for real, and belong in no graph. Other modes go on seeing them."""
-    return _leave_recorders() if is_recording() else contextlib.nullcontext()
+def _records(mode: object) -> bool:
+    return any(base.__module__.startswith(_RECORDING_PACKAGES) for base in mode.__class__.__mro__)
 
 
 @contextlib.contextmanager
-def _leave_recorders() -> Iterator[None]:
-    trace = _C._get_tracing_state()
-    above = function_modes()
+def outside_recorders() -> Iterator[None]:
+    """For operators that have to run for real, and belong in no graph. Other modes go on seeing them."""
     with contextlib.ExitStack() as stack:
-        stack.callback(_C._set_tracing_state, trace)
-        _C._set_tracing_state(None)
-        stack.callback(_set_function_modes, above)
-        _set_function_modes([mode for mode in above if not _records(mode.__class__)])
-        stack.enter_context(_leave_dispatch_modes(_records))
+        if is_recording():
+            stack.callback(_C._set_tracing_state, _C._get_tracing_state())
+            _C._set_tracing_state(None)
+            modes = function_modes()
+            stack.callback(_set_function_modes, modes)
+            _set_function_modes([mode for mode in modes if not _records(mode)])
+            stack.enter_context(_leave_dispatch_modes(_records))
         yield
 
 
-def outside_selective_checkpoints() -> contextlib.AbstractContextManager[Any]:
+def outside_selective_checkpoints() -> Context:
     """For operators whose results we keep, so that a forward may run them and its recomputation not, or the reverse.
 
     A selective checkpoint pairs the operators of the two by counting them.
     """
-    if _C._len_torch_dispatch_stack() and any(_counts_operators(mode.__class__) for mode in _dispatch_modes()):
+    if _C._len_torch_dispatch_stack() and any(map(_counts_operators, dispatch_modes())):
         return _leave_dispatch_modes(_counts_operators)
     return contextlib.nullcontext()
 
 
-def _counts_operators(mode_class: type) -> bool:
-    return any(base.__module__ == "torch.utils.checkpoint" for base in mode_class.__mro__)
+def _counts_operators(mode: object) -> bool:
+    return any(base.__module__ == "torch.utils.checkpoint" for base in mode.__class__.__mro__)
 
 
 @contextlib.contextmanager
-def _leave_dispatch_modes(is_left: Callable[[type], bool]) -> Iterator[None]:
-    kept = [mode for mode in _dispatch_modes() if not is_left(mode.__class__)]
+def _leave_dispatch_modes(is_left: Callable[[object], bool]) -> Iterator[None]:
+    kept = [mode for mode in dispatch_modes() if not is_left(mode)]
     with _python_dispatch._disable_current_modes(), contextlib.ExitStack() as stack:
         for mode in kept:
             _C._push_on_torch_dispatch_stack(mode)
@@ -240,7 +233,8 @@ def _leave_dispatch_modes(is_left: Callable[[type], bool]) -> Iterator[None]:
 
 
 def _set_function_modes(modes: list[Any]) -> None:
-    keep_function_modes(())
+    for _ in function_modes():
+        _C._pop_torch_function_stack()
     for mode in modes:
         push_function_mode(mode)
 

@@ -10,15 +10,16 @@ from torch import Tensor, nn
 from torch.utils import _device, _python_dispatch
 
 _C: Any = torch._C
+Context = contextlib.AbstractContextManager[Any]
 _Mode = TypeVar("_Mode")
-natively: Callable[[], contextlib.AbstractContextManager[Any]] = _C.DisableTorchFunction
-asking_subclasses: Callable[[], contextlib.AbstractContextManager[Any]] = _C._EnableTorchFunction
+natively: Callable[[], Context] = _C.DisableTorchFunction
+asking_subclasses: Callable[[], Context] = _C._EnableTorchFunction
 # For kernels on tensors of our own. It spares them autograd's bookkeeping, which grad mode alone does not.
-below_autograd: Callable[[], contextlib.AbstractContextManager[Any]] = _C._AutoDispatchBelowADInplaceOrView
+below_autograd: Callable[[], Context] = _C._AutoDispatchBelowADInplaceOrView
 above_autograd = torch.overrides.enable_reentrant_dispatch
 SET_GRAD_MODE = _C._set_grad_enabled  # which a function mode sees, as if it were an operator
 DispatchMode: Any = _python_dispatch.TorchDispatchMode
-outside_dispatch_modes: Callable[[], contextlib.AbstractContextManager[Any]] = _python_dispatch._disable_current_modes
+outside_dispatch_modes: Callable[[], Context] = _python_dispatch._disable_current_modes
 
 
 class WatchingMode(DispatchMode):  # type: ignore[misc]
@@ -38,15 +39,16 @@ class WatchingMode(DispatchMode):  # type: ignore[misc]
         raise NotImplementedError
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
         if any(map(has_own_dispatch, types)):
             return NotImplemented
         with natively():
             if not isinstance(func, torch._ops.OpOverload):
-                return func(*args, **(kwargs or {}))
+                return func(*args, **kwargs)
             if torch.is_inference_mode_enabled() and _is_composite(func):  # which autograd would have taken apart
                 with self:
-                    return func._op_dk(_COMPOSITE, *args, **(kwargs or {}))
-            result = func(*args, **(kwargs or {}))
+                    return func._op_dk(_COMPOSITE, *args, **kwargs)
+            result = func(*args, **kwargs)
             self.note(func.overloadpacket.__name__, args, result)
         return result
 
@@ -69,16 +71,12 @@ def has_own_dispatch(kind: Any) -> bool:
     return kind.__torch_dispatch__ is not Tensor.__torch_dispatch__
 
 
-@contextlib.contextmanager
-def keeping_history() -> Iterator[None]:
-    """For a view that has to lead back to its base in the graph, in whatever mode it is made."""
-    with torch.inference_mode(False), torch.enable_grad():
-        yield
-
-
 def function_modes() -> list[Any]:
     """This thread's ``TorchFunctionMode`` objects, from the bottom. One that is handling a call is not among them."""
     return list(map(_C._get_function_stack_at, range(_C._len_torch_function_stack())))
+
+
+dispatch_modes: Callable[[], list[Any]] = _python_dispatch._get_current_dispatch_mode_stack
 
 
 def function_mode_of(kind: type[_Mode]) -> _Mode | None:
@@ -112,16 +110,9 @@ def remove_function_mode(mode: object) -> None:
             push_function_mode(other)
 
 
-def keep_function_modes(kept: Sequence[object]) -> None:
-    """Remove all others from this thread, such as the one that ``set_default_device`` leaves."""
-    for mode in function_modes():
-        if mode not in kept:
-            remove_function_mode(mode)
-
-
 def modes_of_the_program() -> list[Any]:
     """This thread's function and dispatch modes, without ours and the one behind ``set_default_device``."""
-    modes = *function_modes(), *_python_dispatch._get_current_dispatch_mode_stack()
+    modes = function_modes() + dispatch_modes()
     return [mode for mode in modes if not type(mode).__module__.startswith(("dp_patch.", _device.__name__))]
 
 
@@ -183,7 +174,7 @@ TRANSFORM_ENTRIES = (
 )
 
 
-def outside_inference_mode(grad: bool) -> contextlib.AbstractContextManager[Any]:
+def outside_inference_mode(grad: bool) -> Context:
     """For tensors that may outlive the call, and so must be fit for training."""
     if torch.is_inference_mode_enabled():
         return _leave_inference_mode(grad)
@@ -194,6 +185,10 @@ def outside_inference_mode(grad: bool) -> contextlib.AbstractContextManager[Any]
 def _leave_inference_mode(grad: bool) -> Iterator[None]:
     with torch.inference_mode(False), torch.set_grad_enabled(grad):
         yield
+
+
+# For a view that has to lead back to its base in the graph, in whatever mode it is made.
+keeping_history = functools.partial(_leave_inference_mode, grad=True)
 
 
 @functools.cache

@@ -1,22 +1,20 @@
 """A tensor's version counter, memory and owners, and tensors that have no memory."""
 
-import contextlib
+import collections
 import functools
 import operator
 import weakref
 from collections.abc import Callable, Sequence
-from itertools import compress
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from dp_patch import _python
-from dp_patch._torch.modes import natively
+from dp_patch._torch.modes import below_autograd, keeping_history, natively
 
 _C: Any = torch._C
 TensorMeta = torch._C._TensorMeta
-_version_of = operator.attrgetter("_version")
 GROUPED_PRODUCT = "torch._grouped_mm"  # which `F.grouped_mm` calls without asking `__torch_function__`
 
 
@@ -29,14 +27,7 @@ def version(tensor: Tensor) -> int:
 
 
 def versions(tensors: Sequence[Tensor]) -> list[int]:
-    try:
-        return list(map(_version_of, tensors))
-    except RuntimeError:
-        return list(map(version, tensors))
-
-
-def keeping_version(tensor: Tensor) -> contextlib.AbstractContextManager[Any]:
-    return torch.autograd.grad_mode._unsafe_preserve_version_counter(tensor)
+    return list(map(version, tensors))
 
 
 def is_view(tensor: Tensor) -> bool:
@@ -143,7 +134,7 @@ def renew_accumulator(leaf: Tensor) -> None:
 
 def parse_to(*args: Any, **kwargs: Any) -> tuple[torch.device | None, torch.dtype | None, Any]:
     """The device, dtype and memory format that the arguments of ``Tensor.to`` ask for."""
-    device, dtype, _, memory_format = torch._C._nn._parse_to(*args, **kwargs)
+    device, dtype, _, memory_format = _C._nn._parse_to(*args, **kwargs)
     return device, dtype, memory_format
 
 
@@ -170,19 +161,17 @@ def copies_of(tensors: list[Tensor], dtypes: list[torch.dtype]) -> list[Tensor]:
 
 def copy_each(targets: Sequence[Tensor], tensors: Sequence[Tensor]) -> None:
     """``copy_`` for each pair, in few kernels. Each kernel gets one pair of dtypes, and only those that all have."""
-    pairs = list(zip(map(_dtype_of, targets), map(_dtype_of, tensors), strict=True))
-    for dtypes in dict.fromkeys(pairs):
-        chosen = list(map(dtypes.__eq__, pairs))
-        into = list(compress(targets, chosen))
-        sources = list(compress(tensors, chosen))
-        if len(into) > 1 and _COMMON_DTYPES.issuperset(dtypes):
-            torch._foreach_copy_(into, sources)
+    groups = collections.defaultdict(list)
+    for target, source in zip(targets, tensors, strict=True):
+        groups[target.dtype, source.dtype].append((target, source))
+    for dtypes, pairs in groups.items():
+        if len(pairs) > 1 and _COMMON_DTYPES.issuperset(dtypes):
+            torch._foreach_copy_(*zip(*pairs, strict=True))  # type: ignore[arg-type]
         else:
-            for target, source in zip(into, sources, strict=True):
+            for target, source in pairs:
                 target.copy_(source)
 
 
-_dtype_of = operator.attrgetter("dtype")
 _COMMON_DTYPES = frozenset({torch.float32, torch.float16, torch.bfloat16, torch.float64})
 
 
@@ -197,7 +186,7 @@ def aliases_in(
     """Tensors on the buffer's memory that are no views to autograd, so each has a version counter of its own."""
     if _C._len_torch_dispatch_stack():  # a mode's own call would make views all the same
         return [view.data for view in map(buffer.as_strided, shapes, strides, offsets)]
-    with _C._AutoDispatchBelowADInplaceOrView():
+    with below_autograd():
         return list(map(buffer.as_strided, shapes, strides, offsets))
 
 
@@ -210,16 +199,14 @@ SHAPE_BLIND = frozenset(
 
 def plain_alias_of(tensor: Tensor) -> Tensor:
     """A plain tensor on the memory of a subclass's instance, with its gradient, and with no reference to it."""
-    with natively(), _C._DisableTorchDispatch(), torch.inference_mode(False), torch.enable_grad():
+    with natively(), _C._DisableTorchDispatch(), keeping_history():
         if is_view(tensor):
-            return _C._TensorBase.as_subclass(tensor, Tensor)  # type: ignore[no-any-return]
+            return Tensor.as_subclass(tensor, Tensor)
         return Tensor.detach(tensor).requires_grad_(tensor.requires_grad)
 
 
-def subclasses_are_asked() -> bool:
-    """Whether operators reach ``__torch_function__``. Another subclass may have turned that off."""
-    return bool(_C._is_torch_function_enabled())
-
+# Whether operators reach `__torch_function__`. Another subclass may have turned that off.
+subclasses_are_asked: Callable[[], bool] = _C._is_torch_function_enabled
 
 # The stronger way to make native code raise when it asks for a tensor's memory. Only builds with CUDA have it.
 _refuse_pointers = getattr(_C, "_set_storage_data_ptr_access_error_msg", None)

@@ -394,3 +394,8 @@ def test_compiled_code_that_closes_over_a_weight_is_right(devices):
         return part
 
     assert_like_one_device(steps(make), devices, mode="exact")
+
+
+def test_its_table_stays_whole_though_it_is_the_argument_too(exact):
+    memory = dp_patch.rowwise(model_with(lambda self, queries: queries @ self.keys.T, keys=rows()))
+    assert_equal(nn.DataParallel(memory, exact)(memory.keys), memory.keys @ memory.keys.T)
