@@ -125,7 +125,7 @@ STAYS_SPREAD = {
     "each row twice": lambda h: h.repeat_interleave(2, 0).view(ROWS, 2, WIDTH).sum(1),
     "the batch twice": lambda h: h.repeat(2, 1)[3:-3],
     "a Gram matrix": lambda h: h.T @ h / ROWS,
-    "statistics": lambda h: (h - h.mean(0)) / h.std(0) + h.norm() + h.detach().max(),
+    "statistics": lambda h: (h - h.mean(0)) / h.std(0) + h.norm(dim=1).mean() + h.detach().max(),
     "complex numbers": lambda h: torch.view_as_real(torch.view_as_complex(h[:, :8].reshape(ROWS, 4, 2) * 1) ** 2),
     "a masked loss": lambda h: F.cross_entropy(h, torch.where(_numbers() < 7, -100, 1), torch.rand(WIDTH).cuda()),
     "values scattered by a mask": lambda h: h.masked_scatter(h > 0, torch.arange(ROWS * WIDTH * 1.0).cuda()),

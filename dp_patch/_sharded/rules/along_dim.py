@@ -25,27 +25,33 @@ def _along(default: Any = None, **options: Any) -> Callable[[Operation], Plan]:
     return functools.partial(along, default=default, **options)
 
 
-define("softmax log_softmax softmin special.softmax special.log_softmax", "input dim dtype", _along())
-define("cumsum cumprod", "input dim * dtype", _along(), in_place=True)
-define("cummax cummin logcumsumexp", "input dim", _along())
+define("softmax log_softmax softmin special.softmax special.log_softmax", "input dim dtype", along)
+define("cumsum cumprod cummax cummin logcumsumexp", "input dim * dtype", along, in_place=True)
 define("argsort", "input dim descending * stable", _along(-1))
 define("topk", "input k dim largest sorted", _along(-1))
 define("roll", "input shifts dims", _along(name="dims"))
 define("normalize", "", _along(1))
+define("prelu", "input weight", _along(1, whole="weight"))
 define("glu", "input dim", _along(-1))
 define("diff", "input n dim prepend append", _along(-1, matching="prepend append"))
 define("gather", "input dim index * sparse_grad", _along(matching="index"))
 define("take_along_dim", "input indices dim", _along(matching="indices"))
-define("scatter scatter_add", "input dim index src * value reduce", _along(matching="index src"), in_place=True)
-define("scatter_reduce", "input dim index src reduce * include_self", _along(matching="index src"), in_place=True)
+define(
+    "scatter scatter_add scatter_reduce",
+    "input dim index src reduce * value include_self",
+    _along(matching="index src"),
+    in_place=True,
+)
 define("index_fill", "input dim index value", _along(whole="index value"), in_place=True)
 define("linalg.cross", "input other * dim", _along(-1, matching="other"))
 define("cross", "input other dim", _along(matching="other"))
+# Linear attention solves a small system for each chunk of each sample.
+define("linalg.solve linalg.solve_triangular", "A B * left upper unitriangular", _along((-2, -1), matching="B"))
 define("rot90", "input k dims", _along((0, 1), name="dims"))
 define("fft.fft fft.ifft fft.rfft fft.irfft", "input n dim norm", _along(-1))
 define("fft.fft2 fft.ifft2 fft.rfft2 fft.irfft2", "input s dim norm", _along((-2, -1)))
-define("fft.fftn fft.ifftn fft.rfftn fft.irfftn", "input s dim norm", _along())
-define("fft.fftshift fft.ifftshift", "input dim", _along())
+define("fft.fftn fft.ifftn fft.rfftn fft.irfftn", "input s dim norm", along)
+define("fft.fftshift fft.ifftshift", "input dim", along)
 
 
 @rule("sort", "input dim descending * stable")

@@ -63,7 +63,7 @@ def _converted(operation: Operation, device: Any, dtype: Any, memory_format: Any
     return row_by_row(stay_or_leave, (tensor.layout.axis,))
 
 
-@rule("Tensor.to", f"input * {_OPTIONS} non_blocking copy tensor")
+@rule("Tensor.to Tensor.type_as", f"input * {_OPTIONS} non_blocking copy tensor")
 def _to(operation: Operation) -> Plan:
     args = operation.args[1:]
     kwargs = dict(operation.kwargs)
@@ -74,12 +74,6 @@ def _to(operation: Operation) -> Plan:
     if other:
         args = [other.device, other.dtype, *args]
     return _converted(operation, *_torch.parse_to(*args, **kwargs), copy=copy)
-
-
-@rule("Tensor.type_as", "input other")
-def _type_as(operation: Operation) -> Plan:
-    other = operation.get("other")
-    return _converted(operation, other.device, other.dtype, None)
 
 
 @rule("Tensor.cuda", "input device non_blocking * memory_format")

@@ -12,6 +12,10 @@ from dp_patch._sharded.partition import Partition
 from dp_patch._sharded.plans import Sharing
 from dp_patch._sharded.tensor import from_parts
 
+# The traits of an operator that is worth splitting for, and that autocast runs in its lower precision.
+AUTOCAST_PRODUCT = {"is_costly": True, "autocasts": True}
+WEIGHT_AND_BIAS: dict[Key, Axes] = {"weight": EVERYWHERE, "bias": EVERYWHERE}
+
 
 def align_lists(operation: Operation, axes: Mapping[Key, Axes]) -> Sharing:
     """:meth:`Operation.align` for arguments that may be lists of tensors. An item of another rank goes everywhere."""

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import operator
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from numbers import Integral
 from typing import Any
 
@@ -13,7 +13,7 @@ from torch import Tensor
 from dp_patch import _torch
 from dp_patch._sharded import geometry
 from dp_patch._sharded.operands import Operand, find
-from dp_patch._sharded.operation import Axes, Operation
+from dp_patch._sharded.operation import EVERYWHERE, Axes, Operation
 from dp_patch._sharded.partition import MOST_PARTS_PER_DEVICE, Partition
 from dp_patch._sharded.plans import (
     Assemble,
@@ -25,15 +25,13 @@ from dp_patch._sharded.plans import (
     PerPart,
     Plan,
     Sharing,
-    row_axes_of,
-    row_by_row,
 )
 from dp_patch._sharded.rules.along_dim import along
 from dp_patch._sharded.rules.helpers import in_pieces
 from dp_patch._sharded.rules.pointwise import pointwise
 from dp_patch._sharded.rules.routing import Route
 from dp_patch._sharded.rules.views import View, one_sample, rearranged
-from dp_patch._sharded.table import all_but, broadcast, dims_of, is_number, rule, with_numbers
+from dp_patch._sharded.table import all_but, broadcast, dims_of, is_number, leading, ndim_of, rule, with_numbers
 from dp_patch._sharded.tensor import from_parts
 
 _ALL = slice(None)
@@ -136,6 +134,8 @@ class _Lookup:
         first: the axis of the result at which the indices' own axes begin.
         rank: how many of those there are.
         axes: of the indexed tensor.
+        is_lone_mask: the only index is a mask. That keeps the order of the rows along its first axis, so each part can
+            be masked by itself, though the data decides how many rows it then gives.
     """
 
     def __init__(self, entries: Sequence[Any]) -> None:
@@ -153,25 +153,29 @@ class _Lookup:
         self.axes: list[int | None] = []
         for entry in self.entries:
             self.axes += [next(kept)] if entry is _ALL else [None] * _width(entry)
+        self.is_lone_mask = self.has_mask and len(self.indices) == 1
+        if self.is_lone_mask:
+            self.axes[self.first] = self.first
 
     def axes_of(self, index: Operand) -> Axes:
-        return () if index.dtype is torch.bool else broadcast(index.ndim, self.first + self.rank)
+        if self.is_lone_mask:
+            return self.axes[self.first : self.first + index.ndim]
+        return EVERYWHERE if self.has_mask else broadcast(index.ndim, self.first + self.rank)
 
-    def index_with(self, indices: Sequence[PerPart | Tensor]) -> tuple[Any, ...]:
+    def index_with(self, indices: Iterator[PerPart]) -> tuple[Any, ...]:
         """The index, with these in place of its tensors."""
-        remaining = iter(indices)
-        return tuple(_ALL if entry is _ALL else next(remaining) for entry in self.entries)
+        return tuple(_ALL if entry is _ALL else next(indices) for entry in self.entries)
 
     def distributed(self, operation: Operation, sharing: Sharing) -> tuple[Any, ...]:
-        if self.has_mask and self.first <= sharing.axis < self.first + self.rank:
-            raise NoRule
+        """The index for each part, where the parts divide the result."""
         return self.index_with(
-            [operation.distribute(index, self.axes_of(index), sharing, broadcasts=True) for index in self.indices]
+            operation.distribute(index, self.axes_of(index), sharing, broadcasts=not self.has_mask)
+            for index in self.indices
         )
 
     def routed(self, route: Route) -> tuple[Any, ...]:
         """The index by which each part serves its rows."""
-        return self.index_with([route.served(index, index.ndim - self.rank) for index in self.indices])
+        return self.index_with(route.served(index, index.ndim - self.rank) for index in self.indices)
 
     def numbers_along(self, axis: int) -> Operand:
         """The index for this axis of the tensor, if it is a list of row numbers along the result's ``first`` axis."""
@@ -182,16 +186,6 @@ class _Lookup:
             raise NoRule
         return numbers
 
-    def partition_of_lone_mask(self, tensor: Operand) -> Partition | None:
-        """The partition to follow, if the index is one mask whose first axis is the one that is split."""
-        mask = self.indices[0]
-        if len(self.indices) > 1 or not self.has_mask:
-            return None
-        layout, axis = (tensor.layout, self.first) if tensor.layout else (mask.layout, 0)
-        if layout is None or layout.axis != axis or mask.shape != tensor.shape[self.first : self.first + mask.ndim]:
-            return None
-        return layout.partition
-
 
 def _of_any_lengths(axis: int, partition: Partition, results: Sequence[Tensor], call: OperatorCall) -> Tensor:
     """Join parts whose lengths depend on the data. An empty one must not drop out of the graph, so then all gather."""
@@ -201,7 +195,7 @@ def _of_any_lengths(axis: int, partition: Partition, results: Sequence[Tensor], 
     return from_parts(results, axis, partition.partitioner.partition(partition.ranks, sizes))
 
 
-def _dealt_out(operation: Operation, partition: Partition, count: int) -> Partition:
+def _partition_for(operation: Operation, partition: Partition, count: int) -> Partition:
     """The partition for so many new rows, on the devices of this one."""
     splitter = operation.splitter
     if splitter is not None and splitter.devices == partition.devices:
@@ -241,28 +235,24 @@ def _rows_by_number(
         if count > 1 and runs and not (is_reordering and is_ragged):
             return in_runs(call, route, runs, counts)
         if picks and not is_reordering:
-            raise NoRule
+            raise NoRule(copies=True)
         served = OnParts(pick, old, [OwnParts(tensor.slot), lookup.routed(route)], {}, lambda results, _: results)(call)
         if count < 2:  # too few to spread
             return served[runs[0] if runs else 0].to(old.device_0)
-        new = _dealt_out(operation, old, count)
+        new = _partition_for(operation, old, count)
         return Assemble(lookup.first, new)(route.from_owners(served, lookup.first, new), call)
 
     return plan
 
 
 def _look_up(operation: Operation, tensor: Operand, lookup: _Lookup) -> Plan:
-    if partition := lookup.partition_of_lone_mask(tensor):
-        index = lookup.index_with([operation.rows(lookup.indices[0], 0, partition)])
-        args = operation.rows(tensor, lookup.first, partition), index
-        return OnParts(
-            operator.getitem, partition, args, {}, functools.partial(_of_any_lengths, lookup.first, partition)
-        )
     if tensor.layout and lookup.axes[tensor.layout.axis] is None:
         return _rows_by_number(operation, tensor, lookup)
     sharing = operation.choose([(tensor, lookup.axes), *((index, lookup.axes_of(index)) for index in lookup.indices)])
     args = operation.distribute(tensor, lookup.axes, sharing), lookup.distributed(operation, sharing)
-    return OnParts(operator.getitem, sharing.partition, args, {}, Assemble(*sharing))
+    is_masked = lookup.is_lone_mask and sharing.axis == lookup.first
+    finish = functools.partial(_of_any_lengths, *sharing) if is_masked else Assemble(*sharing)
+    return OnParts(operator.getitem, sharing.partition, args, {}, finish)
 
 
 def _sliced(operation: Operation, entries: Sequence[Any]) -> Operand:
@@ -285,17 +275,9 @@ def _get_item(operation: Operation) -> Plan:
             return one_sample(layout, row)
         return _slicing(operation, entries)[0]
     try:
-        look_up = _look_up(operation, _sliced(operation, entries), _Lookup(entries))
+        return _look_up(operation, _sliced(operation, entries), _Lookup(entries))
     except NoRule:
         raise NoRule(copies=True) from None
-
-    def copying(call: OperatorCall) -> Any:
-        try:
-            return look_up(call)
-        except NoRule:
-            raise NoRule(copies=True) from None
-
-    return row_by_row(copying, row_axes_of(look_up))
 
 
 @rule("Tensor.__setitem__", "input index value", writes=(0,))
@@ -335,16 +317,13 @@ def _put(operation: Operation, tensor: Operand, entries: Sequence[Any], value: A
             raise NoRule
         value = _on_device_0(operation, value)
     if lookup:
-        if lookup.partition_of_lone_mask(tensor):
-            if type(value) is Operand and value.ndim >= ndim - lookup.first:
-                raise NoRule  # it has a row for each place where the mask is true
-            sharing = Sharing(lookup.first, own.partition)
-            index = lookup.index_with([operation.rows(lookup.indices[0], 0, own.partition)])
-        elif (axis := lookup.axes[own.axis]) is None:
+        axis = lookup.axes[own.axis]
+        if axis is None:
             return _put_by_number(operation, tensor, lookup, value, own)
-        else:
-            sharing = Sharing(axis, own.partition)
-            index = lookup.distributed(operation, sharing)
+        if lookup.is_lone_mask and axis == lookup.first and ndim_of(value) >= ndim - axis:
+            raise NoRule  # the value has a row for each place where the mask is true
+        sharing = Sharing(axis, own.partition)
+        index = lookup.distributed(operation, sharing)
     if type(value) is Operand:
         value = operation.distribute(value, broadcast(value.ndim, ndim), sharing, broadcasts=True)
     operation.args = [OwnParts(tensor.slot), index, value]
@@ -378,8 +357,7 @@ def _index_select(operation: Operation) -> Plan:
     return _rows_by_number(operation, tensor, lookup, lambda part, own: part.index_select(dim, own[dim]), wraps=False)
 
 
-@rule("index_add index_copy", "input dim index source * alpha", in_place=True)
-@rule("index_reduce", "input dim index source reduce * include_self", in_place=True)
+@rule("index_add index_copy index_reduce", "input dim index source reduce * alpha include_self", in_place=True)
 def _write_rows(operation: Operation) -> Plan:
     tensor, index, source = map(operation.get, ("input", "index", "source"))
     (dim,) = dims_of(operation.get("dim"), tensor.ndim)
@@ -391,7 +369,7 @@ def _write_rows(operation: Operation) -> Plan:
     if tensor.layout:
         partition = lead.partition
     elif operation.splitter and operation.splitter.batch_in(tensor.shape[dim]):
-        partition = _dealt_out(operation, lead.partition, tensor.shape[dim])
+        partition = _partition_for(operation, lead.partition, tensor.shape[dim])
         if operation.target:
             operation.filling = Sharing(dim, partition)
             raise NoRule
@@ -407,26 +385,20 @@ def _write_rows(operation: Operation) -> Plan:
     return plan
 
 
-@rule("nonzero argwhere", "input * as_tuple")
-def _nonzero(operation: Operation) -> Plan:
-    """Their order runs through all the parts, so device 0 finds them. It needs only one byte of each element."""
-    if operation.spread().dtype is torch.bool:
-        raise NoRule
-    options = {"as_tuple": True} if operation.get("as_tuple") else {}
-    return lambda call: call.function(call.gathered(call.dispatch(Tensor.bool, call.tensors[0])), **options)
-
-
 @rule("where", "condition input other")
 def _where(operation: Operation) -> Plan:
-    return _nonzero(operation) if len(operation.args) + len(operation.kwargs) == 1 else pointwise(operation)
+    if len(operation.args) + len(operation.kwargs) == 1:  # which is `nonzero`
+        raise NoRule
+    return pointwise(operation)
 
 
 @rule("masked_select", "input mask")
 def _masked_select(operation: Operation) -> Plan:
-    if operation.get("mask").dtype is not torch.bool:
+    tensor = operation.get(0)
+    mask = operation.get("mask")
+    if mask.dtype is not torch.bool or mask.device != tensor.device:  # an index could be either
         raise NoRule
-    operands = operation.get(0), operation.get("mask")
-    return lambda call: call.dispatch(Tensor.__getitem__, *call.dispatch(torch.broadcast_tensors, *call[operands]))
+    return lambda call: call.dispatch(Tensor.__getitem__, *call.dispatch(torch.broadcast_tensors, *call[tensor, mask]))
 
 
 @rule("masked_scatter", "input mask source", in_place=True)
@@ -435,9 +407,9 @@ def _masked_scatter(operation: Operation) -> Plan:
     layout = operation.spread()
     partition = layout.partition
     mask = operation.get("mask")
-    if layout.axis or torch.broadcast_shapes(mask.shape, layout.shape) != layout.shape:
+    if torch.broadcast_shapes(mask.shape, layout.shape) != layout.shape:
         raise NoRule
-    operation.set(0, OwnParts(operation.get(0).slot))
+    sharing = operation.align({0: leading(len(layout.shape), 1)})
 
     def plan(call: OperatorCall) -> Any:
         masks = call.rows(call.dispatch(Tensor.expand, call[mask], layout.shape), 0, partition)
@@ -445,6 +417,6 @@ def _masked_scatter(operation: Operation) -> Plan:
         source = call.gathered(call[operation.get("source")]).reshape(-1)
         pieces = in_pieces(source[: sum(counts)], counts, partition)
         on_parts = operation.with_arguments(mask=Listed(masks), source=Listed(pieces))
-        return on_parts.assembled(Sharing(0, partition))(call)
+        return on_parts.assembled(sharing)(call)
 
     return plan

@@ -79,10 +79,10 @@ def _repeat(operation: Operation) -> Plan:
     tensor = operation.get(0)
     given = operation.args[1:] or [value for value in operation.kwargs.values() if value is not tensor]
     counts = [int(count) for count in (given[0] if isinstance(given[0], list | tuple) else given)]
-    if len(counts) < tensor.ndim and operation.function is not Tensor.repeat:
-        counts = [1] * (tensor.ndim - len(counts)) + counts
-    if len(counts) < tensor.ndim:
+    missing = tensor.ndim - len(counts)
+    if missing > 0 and operation.function is Tensor.repeat:  # only `tile` fills them in
         raise NoRule
+    counts = [1] * missing + counts
     if tensor.layout is None or _is_table_for_each_sample(operation, tensor, counts):
         return _one_for_each_sample(operation, tensor, counts)
     axis = tensor.layout.axis + len(counts) - tensor.ndim

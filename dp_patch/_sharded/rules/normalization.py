@@ -2,19 +2,17 @@
 
 from typing import Any
 
-import torch
-import torch.nn.functional as F
-
 from dp_patch._sharded import movement
 from dp_patch._sharded.operands import Operand, find
-from dp_patch._sharded.operation import EVERYWHERE, Key, Operation
+from dp_patch._sharded.operation import EVERYWHERE, Operation
 from dp_patch._sharded.plans import Assemble, Listed, NoRule, OperatorCall, Plan
 from dp_patch._sharded.rules import batch_norm
+from dp_patch._sharded.rules.helpers import WEIGHT_AND_BIAS
 from dp_patch._sharded.rules.reductions import mean_of_parts
 from dp_patch._sharded.table import all_but, leading, rule
 
-_AFFINE: dict[Key, Any] = {"weight": EVERYWHERE, "bias": EVERYWHERE}
 _RUNNING = ("running_mean", "running_var")
+_PER_CHANNEL = WEIGHT_AND_BIAS | dict.fromkeys(_RUNNING, EVERYWHERE)
 
 
 @rule("layer_norm", "input normalized_shape weight bias eps cudnn_enable")
@@ -23,22 +21,7 @@ def _layer_norm(operation: Operation) -> Plan:
     ndim = operation.get(0).ndim
     shape = operation.get("normalized_shape")
     normalized = 1 if type(shape) is int else len(shape)
-    sharing = operation.align({0: leading(ndim, ndim - normalized), **_AFFINE})
-    if operation.function is F.layer_norm:  # which only passes these on
-        operation.args = list(map(operation.get, ("input", "normalized_shape", "weight", "bias", "eps")))
-        operation.kwargs = {}
-        operation.function = torch.layer_norm
-    return operation.assembled(sharing)
-
-
-@rule("group_norm", "input num_groups weight bias eps cudnn_enabled")
-def _group_norm(operation: Operation) -> Plan:
-    return operation.share({0: leading(operation.get(0).ndim, 1), **_AFFINE})
-
-
-@rule("prelu", "input weight")
-def _prelu(operation: Operation) -> Plan:
-    return operation.share({0: all_but(operation.get(0).ndim, 1), "weight": EVERYWHERE})
+    return operation.share({0: leading(ndim, ndim - normalized), **WEIGHT_AND_BIAS})
 
 
 def _running_statistics(operation: Operation) -> list[Operand]:
@@ -51,11 +34,10 @@ def _running_statistics(operation: Operation) -> list[Operand]:
 
 @rule("F.instance_norm", writes=_RUNNING, writes_if="use_input_stats")
 def _instance_norm(operation: Operation) -> Plan:
-    axes = {0: leading(operation.get(0).ndim, 1), **_AFFINE}
     running = _running_statistics(operation)
+    sharing = operation.align({0: leading(operation.get(0).ndim, 1), **_PER_CHANNEL})
     if not running or not operation.get("use_input_stats"):
-        return operation.share(axes | dict.fromkeys(_RUNNING, EVERYWHERE))
-    sharing = operation.align(axes)
+        return operation.assembled(sharing)
     partition = sharing.partition
 
     def plan(call: OperatorCall) -> Any:
@@ -74,9 +56,9 @@ def _instance_norm(operation: Operation) -> Plan:
 def _batch_norm(operation: Operation) -> Plan:
     layout = operation.spread()
     if not operation.get("training"):
-        return operation.share({0: all_but(len(layout.shape), 1), **_AFFINE, **dict.fromkeys(_RUNNING, EVERYWHERE)})
+        return operation.share({0: all_but(len(layout.shape), 1), **_PER_CHANNEL})
     running = _running_statistics(operation)
-    affine = list(map(operation.get, _AFFINE))
+    affine = list(map(operation.get, WEIGHT_AND_BIAS))
     momentum = operation.get("momentum")
     eps = operation.get("eps")
     # The kernels check less than `F.batch_norm` does, so all that is unusual is left to that.

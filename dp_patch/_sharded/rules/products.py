@@ -14,13 +14,15 @@ from torch import Tensor
 from dp_patch import _torch
 from dp_patch._sharded.operation import EVERYWHERE, Axes, Key, Operation
 from dp_patch._sharded.plans import SUMMED, Assemble, Computed, Listed, NoRule, OnParts, Plan
+from dp_patch._sharded.rules.along_dim import along
+from dp_patch._sharded.rules.helpers import AUTOCAST_PRODUCT, WEIGHT_AND_BIAS
 from dp_patch._sharded.table import all_but, broadcast, define, dims_of, leading, ndim_of, rule
 from dp_patch._sharded.tensor import whole_of
 
 _VOCABULARY_OVER_WIDTH = 12  # hidden layers widen by 8 at most
 
 
-@rule("F.linear", "input weight bias", is_costly=True, autocasts=True)
+@rule("F.linear", "input weight bias", **AUTOCAST_PRODUCT)
 def _linear(operation: Operation) -> Plan:
     shape = operation.get(0).shape
     operation.terms = shape[-1]
@@ -29,7 +31,7 @@ def _linear(operation: Operation) -> Plan:
     axes = leading(len(shape), len(shape) - 1)
     if _makes_time_first_logits(operation):
         axes = (axes[0], None, None)
-    return operation.share({0: axes, "weight": EVERYWHERE, "bias": EVERYWHERE})
+    return operation.share({0: axes, **WEIGHT_AND_BIAS})
 
 
 def _makes_time_first_logits(operation: Operation) -> bool:
@@ -46,14 +48,17 @@ def _makes_time_first_logits(operation: Operation) -> bool:
 
 @rule("bilinear", "input1 input2 weight bias", is_costly=True)
 def _bilinear(operation: Operation) -> Plan:
-    ndim = operation.get(0).ndim
     operation.terms = math.prod(operation.get("weight").shape[1:])
-    axes = leading(ndim, ndim - 1)
-    return operation.share({0: axes, "input2": axes, "weight": EVERYWHERE, "bias": EVERYWHERE})
+    return along(operation, -1, matching="input2", whole="weight bias")
 
 
-def _product(operation: Operation, adds: bool = False) -> Plan:
-    """With ``adds``, the factors follow an operand that is added. So a part cannot give just a term of their sum."""
+@rule("matmul Tensor.__matmul__ linalg.matmul", "input other", **AUTOCAST_PRODUCT)
+@rule("mm bmm", "input mat2", **AUTOCAST_PRODUCT)
+@rule("mv", "input vec")  # which reads each element once, so sending them would take longer
+@rule("addmm baddbmm addmv", "input batch1 batch2 * beta alpha", **AUTOCAST_PRODUCT)
+def _product(operation: Operation) -> Plan:
+    """Where the factors follow an operand that is added, a part cannot give just a term of their sum."""
+    adds = "add" in operation.function.__name__
     first, second = (1, 2) if adds else (0, 1)
     left = operation.get(first)
     right = operation.get(second)
@@ -75,19 +80,7 @@ def _product(operation: Operation, adds: bool = False) -> Plan:
     return operation.share(axes, broadcasts=True, optional=operation.terms == 1)
 
 
-define("matmul Tensor.__matmul__ linalg.matmul", "input other", _product, is_costly=True, autocasts=True)
-define("mm bmm", "input mat2", _product, is_costly=True, autocasts=True)
-define("mv", "input vec", _product)  # which reads each element once, so sending them would take longer
-define(
-    "addmm baddbmm addmv",
-    "input batch1 batch2 * beta alpha",
-    functools.partial(_product, adds=True),
-    is_costly=True,
-    autocasts=True,
-)
-
-
-@rule("addbmm", "input batch1 batch2 * beta alpha", is_costly=True, autocasts=True)
+@rule("addbmm", "input batch1 batch2 * beta alpha", **AUTOCAST_PRODUCT)
 def _added_products(operation: Operation) -> Plan:
     operation.terms = math.prod(operation.get(2).shape[:2])
     added = broadcast(operation.get(0).ndim, 2)
@@ -150,9 +143,8 @@ def _tensordot(operation: Operation) -> Plan:
     return _contraction(operation, *dims)
 
 
-@rule("inner", "input other", is_costly=True)
-def _inner(operation: Operation) -> Plan:
-    return _contraction(operation, -1, -1)
+define("inner", "input other", lambda operation: _contraction(operation, -1, -1), is_costly=True)
+define("outer ger", "input vec2", lambda operation: _contraction(operation, (), ()))
 
 
 @rule("linalg.multi_dot", "tensors", is_costly=True)
@@ -181,7 +173,7 @@ def _einsum_axes(equation: str, ranks: Sequence[int]) -> list[Axes]:
     return [[output.index(name) if name in output else inner for name in term] for term in terms]
 
 
-@rule("einsum", "equation", is_costly=True, autocasts=True)
+@rule("einsum", "equation", **AUTOCAST_PRODUCT)
 def _einsum(operation: Operation) -> Plan:
     equation, *operands = operation.args
     if len(operands) == 1 and isinstance(operands[0], list | tuple):
@@ -196,11 +188,6 @@ def _einsum(operation: Operation) -> Plan:
     )
     operation.args = [equation, *operands]
     return operation.share(dict(enumerate(axes, 1)), broadcasts=True, optional=operation.terms == 1)
-
-
-@rule("outer ger", "input vec2")
-def _outer(operation: Operation) -> Plan:
-    return _contraction(operation, (), ())
 
 
 @rule("cdist", "x1 x2 p compute_mode", is_costly=True)

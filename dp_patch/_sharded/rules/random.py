@@ -89,7 +89,7 @@ def _dropout(operation: Operation) -> Plan:
         draws = operation.choose([(tensor, all_but(tensor.ndim))])
         if tensor.layout and tensor.layout.axis != draws.axis and tensor.dtype.is_floating_point:
             return _by_mask(operation, rate, draws)
-        if not operation.target:  # straight to its kernel
+        if not operation.target:  # straight to the kernel by which `_by_mask` draws
             operation.function = torch.dropout
             operation.args = [tensor, rate, True]
             operation.kwargs = {}

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -14,7 +14,6 @@ from dp_patch._sharded.operands import Operand
 from dp_patch._sharded.operation import Operation
 from dp_patch._sharded.partition import Partition
 from dp_patch._sharded.plans import NoRule, OperatorCall, OwnParts, Plan
-from dp_patch._sharded.rules.helpers import call_once
 from dp_patch._sharded.rules.pointwise import pointwise
 from dp_patch._sharded.table import define, dims_of, rule
 
@@ -111,14 +110,8 @@ def moments(tensors: Sequence[Tensor], partition: Partition, dims: Sequence[int]
     return mean_of_parts(variances + (means - mean).square(), partition), mean
 
 
-def total(terms: Iterable[Tensor], partition: Partition, dims: Sequence[int], keepdim: bool = True) -> Tensor:
-    """The sum over axes that include the split one, on device 0. ``terms`` has one for each part."""
-    sums = _torch.in_turn(partition.places, (term.sum(list(dims), keepdim) for term in terms))
-    return movement.stacked(sums, partition.device_0).sum(0)
-
-
 class _Root(_torch.OwnFunction):
-    """The last step of a norm or a standard deviation. As in torch, its gradient uses its result, and is 0 at 0."""
+    """The last step of a standard deviation. As in torch, its gradient uses its result, and is 0 at 0."""
 
     @staticmethod
     def forward(ctx: Any, square: Tensor, dtype: torch.dtype) -> Tensor:
@@ -153,24 +146,6 @@ def _spread_of_values(operation: Operation, dims: tuple[int, ...]) -> Plan:
     return plan
 
 
-def _norm(operation: Operation, dims: tuple[int, ...]) -> Plan:
-    layout = operation.spread()
-    order = operation.get("ord", operation.get("p"))
-    if order not in (1, 2, None, "fro") or not layout.dtype.is_floating_point:
-        raise NoRule
-    if order == 1:
-        return _sum(operation, dims)
-
-    def plan(call: OperatorCall) -> Any:
-        """Not as a norm of norms: that of a part of zeros has no second derivative, though the whole's may."""
-        parts = call.tensors[0]._parts.use()
-        dtype = call_once(operation, lambda _: parts[0].detach()).dtype  # and torch's errors
-        squares = (widened(part.to(dtype)).square() for part in parts)
-        return _Root.apply(total(squares, layout.partition, dims, bool(operation.get("keepdim"))), dtype)
-
-    return plan
-
-
 def _with(across: Across | None = None, default: int | None = None) -> Callable[[Operation], Plan]:
     return functools.partial(_reduce, across=across, default=default)
 
@@ -184,25 +159,13 @@ define("all", _USUAL, _with(_again(torch.all)))
 define("mean", _USUAL, _with(_mean))
 define("amax", _USUAL, _with(_again(torch.amax)))
 define("amin", _USUAL, _with(_again(torch.amin)))
-define("prod argmax argmin median nanmedian nanmean logsumexp special.logsumexp", _USUAL, _with())
-define("aminmax", "input * dim keepdim", _with())
+define("prod argmax argmin median nanmedian nanmean logsumexp special.logsumexp", _USUAL, _reduce)
+define("aminmax", "input * dim keepdim", _reduce)
 define("mode", _USUAL, _with(default=-1))
 define("kthvalue", "input k dim keepdim", _with(default=-1))
-define("norm", "input p dim keepdim * dtype", _with(_norm))
-define("linalg.vector_norm", "input ord dim keepdim * dtype", _with(_norm))
-
-
-@rule("linalg.norm", "input ord dim keepdim * dtype")
-def _vector_or_matrix_norm(operation: Operation) -> Plan:
-    is_vector = operation.get("ord") is None or type(operation.get("dim")) is int
-    return _reduce(operation, _norm if is_vector else None)
-
-
-@rule("var std var_mean std_mean", "input dim unbiased keepdim * correction")
-def _variance(operation: Operation) -> Plan:
-    if type(operation.get("dim")) is bool:
-        operation.args.insert(1, None)
-    return _reduce(operation, _spread_of_values)
+define("norm", "input p dim keepdim * dtype", _reduce)
+define("linalg.vector_norm linalg.norm", "input ord dim keepdim * dtype", _reduce)
+define("var std var_mean std_mean", "input dim unbiased keepdim * correction", _with(_spread_of_values))
 
 
 @rule("max min", "input dim keepdim * other")

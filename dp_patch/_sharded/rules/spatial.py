@@ -1,6 +1,5 @@
 """Operators that act on the last axes: convolutions, pooling, padding and resampling."""
 
-import functools
 import math
 from typing import Any
 
@@ -8,14 +7,22 @@ from dp_patch._sharded.operands import Operand, find
 from dp_patch._sharded.operation import EVERYWHERE, Key, Operation
 from dp_patch._sharded.partition import Partition
 from dp_patch._sharded.plans import Assemble, Listed, NoRule, Plan
-from dp_patch._sharded.table import Apply, all_but, define, leading, rule, with_numbers
+from dp_patch._sharded.rules.helpers import AUTOCAST_PRODUCT, WEIGHT_AND_BIAS
+from dp_patch._sharded.table import Apply, define, leading, ndim_of, rule, with_numbers
 
 
-def _convolution(operation: Operation, transposed: bool = False) -> Plan:
+@rule("conv1d conv2d conv3d", "input weight bias stride padding dilation groups", **AUTOCAST_PRODUCT)
+@rule(
+    "conv_transpose1d conv_transpose2d conv_transpose3d",
+    "input weight bias stride padding output_padding groups dilation",
+    **AUTOCAST_PRODUCT,
+)
+@rule("convolution", "input weight bias stride padding dilation transposed output_padding groups", **AUTOCAST_PRODUCT)
+def _convolution(operation: Operation) -> Plan:
     ndim = operation.get(0).ndim
     weight = operation.get("weight")
     groups = operation.get("groups", 1)
-    if transposed or operation.get("transposed"):
+    if operation.get("transposed", "transpose" in operation.function.__name__):
         inputs_per_group = weight.shape[0] // groups
         outputs = weight.shape[1] * groups
     else:
@@ -25,7 +32,7 @@ def _convolution(operation: Operation, transposed: bool = False) -> Plan:
         raise NoRule
     if weight.layout and weight.layout.axis == 0 and (by_group := weight.layout.partition.resized(groups)):
         return _by_groups(operation, by_group, outputs)
-    return operation.share({0: leading(ndim, 1), "weight": EVERYWHERE, "bias": EVERYWHERE})
+    return operation.share({0: leading(ndim, 1), **WEIGHT_AND_BIAS})
 
 
 def _by_groups(operation: Operation, groups: Partition, channels: int) -> Plan:
@@ -44,42 +51,7 @@ def _by_groups(operation: Operation, groups: Partition, channels: int) -> Plan:
     return operation.on_parts(groups, Assemble(1, in_groups(channels)))
 
 
-def _last(count: int, also: Key = 0) -> Apply:
-    """The rule for an operator that looks across the last ``count`` axes of its input, and of ``also``."""
-
-    def apply(operation: Operation) -> Plan:
-        ndim = operation.get(0).ndim
-        return operation.share(dict.fromkeys((0, also), leading(ndim, ndim - count)))
-
-    return apply
-
-
-define(
-    "conv1d conv2d conv3d",
-    "input weight bias stride padding dilation groups",
-    _convolution,
-    is_costly=True,
-    autocasts=True,
-)
-define(
-    "conv_transpose1d conv_transpose2d conv_transpose3d",
-    "input weight bias stride padding output_padding groups dilation",
-    functools.partial(_convolution, transposed=True),
-    is_costly=True,
-    autocasts=True,
-)
-
-
-define(
-    "convolution",
-    "input weight bias stride padding dilation transposed output_padding groups",
-    _convolution,
-    is_costly=True,
-    autocasts=True,
-)
-
-
-@rule("conv_tbc", "input weight bias pad", is_costly=True, autocasts=True)
+@rule("conv_tbc", "input weight bias pad", **AUTOCAST_PRODUCT)
 def _time_first_convolution(operation: Operation) -> Plan:
     if not operation.args:
         raise NoRule
@@ -92,7 +64,22 @@ def _time_first_convolution(operation: Operation) -> Plan:
         return result.view(-1).view(result.shape)
 
     operation.function = on_contiguous
-    return operation.share({0: (None, 1, None), "weight": EVERYWHERE, "bias": EVERYWHERE})
+    return operation.share({0: (None, 1, None), **WEIGHT_AND_BIAS})
+
+
+def _last(count: int, matching: Key = 0, whole: Key = 0) -> Apply:
+    """The rule for an operator that looks across the last ``count`` axes of its input.
+
+    Args:
+        matching: another operand that has the input's rows.
+        whole: one that every part needs.
+    """
+
+    def apply(operation: Operation) -> Plan:
+        ndim = ndim_of(operation.get(0))
+        return operation.share({whole: EVERYWHERE} | dict.fromkeys((0, matching), leading(ndim, ndim - count)))
+
+    return apply
 
 
 _POOLS = "avg_pool{0}d max_pool{0}d lp_pool{0}d adaptive_avg_pool{0}d adaptive_max_pool{0}d"
@@ -102,12 +89,15 @@ _POOL_OPTIONS = (
 for _count in (1, 2, 3):
     _names = f"{_POOLS} max_pool{{0}}d_with_indices adaptive_max_pool{{0}}d_with_indices".format(_count)
     define(_names, f"input * {_POOL_OPTIONS}", _last(_count))
-    define(f"F.max_unpool{_count}d", "", _last(_count, also="indices"))
+    define(f"F.max_unpool{_count}d", "", _last(_count, matching="indices"))
 define("pixel_shuffle pixel_unshuffle", "input * upscale_factor downscale_factor", _last(3))
 define("F.unfold", "", _last(3))
 define("F.fold", "", _last(2))
 define("tril triu", "input diagonal", _last(2), in_place=True)
 define("det logdet inverse matrix_exp linalg.det linalg.inv linalg.cholesky linalg.matrix_exp", "input", _last(2))
+define("torch.stft Tensor.stft", "", _last(1, whole="window"))
+define("bucketize", "input boundaries * out_int32 right", _last(0, whole=1))
+define("isin", "elements test_elements * assume_unique invert", _last(0, whole=1))
 
 
 @rule("diag_embed")
@@ -117,18 +107,11 @@ def _diagonal_matrices(operation: Operation) -> Plan:
     return _last(1)(operation)
 
 
-@rule("linalg.solve linalg.solve_triangular", "A B * left upper unitriangular")
-def _solve(operation: Operation) -> Plan:
-    """Linear attention solves a small system for each chunk of each sample."""
-    ndim = operation.get(0).ndim
-    if operation.get(1).ndim != ndim:  # or the shapes would decide whether the right side holds vectors
-        raise NoRule
-    return operation.share(dict.fromkeys((0, 1), leading(ndim, ndim - 2)), broadcasts=True)
-
-
 @rule("F.interpolate F.local_response_norm channel_shuffle native_channel_shuffle F.grid_sample", "input groups")
+@rule("group_norm", "input num_groups weight bias eps cudnn_enabled")
 def _each_sample(operation: Operation) -> Plan:
-    return operation.share(dict.fromkeys((0, "grid"), leading(operation.get(0).ndim, 1)))
+    axes = leading(operation.get(0).ndim, 1)
+    return operation.share({0: axes, "grid": axes, **WEIGHT_AND_BIAS})
 
 
 @rule("F.pad constant_pad_nd", "input pad mode value")
@@ -141,16 +124,3 @@ def _pad(operation: Operation) -> Plan:
     if operation.get("mode", "constant") in ("reflect", "replicate", "circular"):
         touched.update(range(ndim - len(amounts) // 2, ndim))
     return operation.share({0: [None if axis in touched else axis for axis in range(ndim)]})
-
-
-@rule("torch.stft Tensor.stft")
-def _stft(operation: Operation) -> Plan:
-    if operation.get(0).ndim != 2:
-        raise NoRule
-    return operation.share({0: (0, None), "window": EVERYWHERE})
-
-
-@rule("bucketize", "input boundaries * out_int32 right")
-@rule("isin", "elements test_elements * assume_unique invert")
-def _each_in_table(operation: Operation) -> Plan:
-    return operation.share({0: all_but(len(operation.spread().shape)), 1: EVERYWHERE})

@@ -68,12 +68,8 @@ def _view_rule(names: str, parameters: str = "input") -> Callable[[Callable[[Ope
                 return with_numbers(operation)
             if not operation.args:
                 raise NoRule
-            function = operation.function
-            args = operation.args[1:]
-            kwargs = operation.kwargs
-            if getattr(Tensor, name := function.__name__, None) is function:  # the same, without a frame for each part
-                return plan_for(operation, operator.methodcaller(name, *args, **kwargs))
-            return plan_for(operation, lambda tensor: function(tensor, *args, **kwargs))  # type: ignore[misc]
+            _, *args = operation.args
+            return plan_for(operation, lambda tensor: operation.function(tensor, *args, **operation.kwargs))
 
         return rule(names, parameters, is_view=True)(apply)
 
