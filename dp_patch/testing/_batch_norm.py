@@ -1,4 +1,4 @@
-"""The kernels of ``SyncBatchNorm``, which torch has for CUDA alone. They refuse what the real ones would misread."""
+"""The kernels of ``SyncBatchNorm``, which torch has for CUDA alone."""
 
 import torch
 from torch import Tensor
@@ -21,19 +21,11 @@ def install(patches: Patches) -> None:
 
 def _by_channel(tensor: Tensor) -> Tensor:
     """With the channels on the last axis, and in the type of the statistics."""
-    moved = tensor.movedim(1, -1)
-    is_channels_last = tensor.ndim > 3 and moved.is_contiguous()
-    _require(tensor.is_contiguous() or is_channels_last, "a contiguous or channels_last tensor")
-    return moved.to(torch.promote_types(tensor.dtype, torch.float32))
+    return tensor.movedim(1, -1).to(torch.promote_types(tensor.dtype, torch.float32))
 
 
 def _like(tensor: Tensor, by_channel: Tensor) -> Tensor:
     return torch.empty_like(tensor).copy_(by_channel.movedim(-1, 1))
-
-
-def _require(holds: bool, what: str) -> None:
-    if not holds:
-        raise RuntimeError(f"This batch norm kernel needs {what}.")
 
 
 def batch_norm_stats(rows: Tensor, eps: float) -> tuple[Tensor, Tensor]:
@@ -51,7 +43,6 @@ def batch_norm_gather_stats_with_counts(
     eps: float,
     counts: Tensor,
 ) -> tuple[Tensor, Tensor]:
-    _require(counts.dtype == running_mean.dtype, "counts in the dtype of the running statistics")
     count = counts.sum()
     mean = counts @ means / count
     squares = counts @ (1 / inverse_stds.square() - eps + (means - mean).square())
@@ -85,6 +76,5 @@ def batch_norm_backward_elemt(
     moment: Tensor,
     counts: Tensor,
 ) -> Tensor:
-    _require(counts.dtype == torch.int32, "int32 counts")
     shared = total + (_by_channel(rows) - mean) * moment * inverse_std.square()
     return _like(rows, (_by_channel(gradient) - shared / counts.sum()) * inverse_std * weight)

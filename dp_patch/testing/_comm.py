@@ -46,10 +46,8 @@ def _send(bucket: Sequence[Tensor], device: int) -> Any:
 def _scatter(
     tensor: Tensor, devices: Sequence[int], chunk_sizes: Sequence[int] | None, dim: int, streams: Any
 ) -> list[Tensor]:
-    if chunk_sizes is not None and len(chunk_sizes) != len(devices):
-        raise RuntimeError("Expected devices and chunk_sizes to be of same length")
     chunks = tensor.chunk(len(devices), dim) if chunk_sizes is None else tensor.split_with_sizes(chunk_sizes, dim)
-    return [chunk.cuda(device) for chunk, device in zip(chunks, devices, strict=False)]
+    return [chunk.cuda(device) for chunk, device in zip(chunks, devices, strict=chunk_sizes is not None)]
 
 
 def _gather(tensors: Sequence[Tensor], dim: int, destination: int) -> Tensor:

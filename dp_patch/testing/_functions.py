@@ -91,7 +91,7 @@ def _with_scalars_moved(machine: Machine, func: _Function, args: tuple[Any, ...]
     device = max(map(device_of, tensors_in(args)))
     is_in_place = re.fullmatch(r"__i\w+__|[a-z]+_", func.__name__)
     for position in scalars:
-        if device != HOST and device_of(args[position]) == HOST and not (is_in_place and position == 0):
+        if device_of(args[position]) == HOST and not (is_in_place and position == 0):
             moved[position] = move(machine, args[position], device)
     return tuple(moved)
 
@@ -121,20 +121,16 @@ def _reports(function: object, answer: Callable[[Machine, int], object]) -> None
         return func(tensor) if device == HOST else answer(machine, device)
 
 
-def _attribute(name: str) -> Any:
-    return getattr(Tensor, name)
-
-
-_reports(_attribute("device").__get__, lambda machine, device: machine.devices[device])
-_reports(_attribute("is_cuda").__get__, lambda machine, device: True)
-_reports(_attribute("is_cpu").__get__, lambda machine, device: False)
+_reports(Tensor.device.__get__, lambda machine, device: machine.devices[device])  # type: ignore[attr-defined]
+_reports(Tensor.is_cuda.__get__, lambda machine, device: True)  # type: ignore[attr-defined]
+_reports(Tensor.is_cpu.__get__, lambda machine, device: False)  # type: ignore[attr-defined]
 _reports(Tensor.get_device, lambda machine, device: device)
 
 
 @_handles(torch.device, torch._C._nn._parse_to)
 def _parse_device(machine: Machine, func: _Function, /, *args: Any, **kwargs: Any) -> Any:
-    if "tensor" in kwargs:
-        args = (kwargs.pop("tensor"),)
+    for name in kwargs.keys() & {"tensor", "other"}:  # the second is `type_as`'s
+        args = (kwargs.pop(name),)
     if args and isinstance(args[0], Tensor) and (index := machine.memory.device_of(args[0])) != HOST:
         args = (machine.devices[index], args[0].dtype, *args[1:])
     # A bare index means the accelerator that torch was built for, which may be none.
@@ -156,16 +152,11 @@ def parse_to(machine: Machine, args: tuple[Any, ...], kwargs: dict[str, Any]) ->
     return device, {"dtype": dtype, "copy": copy, "memory_format": memory_format or torch.preserve_format}
 
 
-@_handles(Tensor.to)
+@_handles(Tensor.to, Tensor.type_as)
 def _to(machine: Machine, func: _Function, tensor: Tensor, /, *args: Any, **kwargs: Any) -> Any:
     requested, options = parse_to(machine, args, kwargs)
     device = None if requested is None else machine.resolve(requested)
     return func(tensor, *args, **kwargs) if device is None else move(machine, tensor, device, **options)
-
-
-@_handles(Tensor.type_as)
-def _type_as(machine: Machine, func: _Function, tensor: Tensor, other: Tensor) -> Any:
-    return _to(machine, Tensor.to, tensor, other)
 
 
 @_handles(Tensor.cuda)
@@ -204,7 +195,7 @@ def _copy(machine: Machine, func: _Function, tensor: Tensor, /, *args: Any, **kw
     return func(tensor, *map(with_way_back, args), **kwargs)
 
 
-@_handles(_attribute("grad").__set__)
+@_handles(Tensor.grad.__set__)  # type: ignore[union-attr]
 def _set_grad(machine: Machine, func: _Function, tensor: Tensor, gradient: Any) -> None:
     if isinstance(gradient, Tensor):
         _decide(machine, gradient, (tensor,))
@@ -217,7 +208,7 @@ def _set_grad(machine: Machine, func: _Function, tensor: Tensor, gradient: Any) 
     func(tensor, gradient)
 
 
-@_handles(_attribute("grad").__get__)
+@_handles(Tensor.grad.__get__)  # type: ignore[union-attr]
 def _get_grad(machine: Machine, func: _Function, tensor: Tensor) -> Any:
     gradient = func(tensor)
     _decide(machine, gradient, (tensor,))

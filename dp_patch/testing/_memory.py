@@ -7,7 +7,7 @@ and ``set_`` need no bookkeeping, and it is kept in a table, so tensors carry no
 import os
 import threading
 import weakref
-from collections import Counter, deque
+from collections import defaultdict
 from dataclasses import dataclass
 
 import torch
@@ -18,7 +18,8 @@ HOST = -1
 # tensor's device is requested for the CPU. It mixes with any device, and joins the first that writes to it.
 UNDECIDED = -2
 
-_lock = threading.RLock()  # over the counters
+# Over the counters. A storage can die at any point, also on the thread that holds it.
+_lock = threading.RLock()
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_lock._at_fork_reinit)  # type: ignore[attr-defined]  # its holder is gone
 
@@ -60,11 +61,9 @@ class Memory:
 
     def __init__(self) -> None:
         self.bytes_moved = 0
-        self._live: Counter[int] = Counter()
-        self._peak: Counter[int] = Counter()
+        self._live: dict[int, int] = defaultdict(int)
+        self._peak: dict[int, int] = defaultdict(int)
         self._blocks: dict[int, _Block] = {}
-        # A storage can die at any point, also while the lock is held, so its bytes are settled later.
-        self._freed: deque[_Block] = deque()
 
     def label(self, storage: UntypedStorage | None) -> int:
         """A device index, `HOST` or `UNDECIDED`."""
@@ -85,7 +84,6 @@ class Memory:
         block = self._blocks.get(storage._cdata) or self._watch(storage, _Block())
         nbytes = storage.nbytes()
         with _lock:
-            self._settle()
             self._live[block.device] -= block.nbytes
             self._live[device] += nbytes
             self._peak[device] = max(self._peak[device], self._live[device])
@@ -99,12 +97,11 @@ class Memory:
 
     def usage(self, device: int) -> dict[str, int]:
         with _lock:
-            self._settle()
             return {"current": self._live[device], "peak": self._peak[device]}
 
     def reset_peak(self, device: int) -> None:
         with _lock:
-            self._peak[device] = self.usage(device)["current"]
+            self._peak[device] = self._live[device]
 
     def clear(self) -> None:
         self._blocks.clear()
@@ -124,9 +121,6 @@ class Memory:
             # once a cycle has held it. `torch.save` leaves such a cycle.
             self._watch(UntypedStorage._new_with_weak_ptr(address), block)
         else:
-            self._freed.append(self._blocks.pop(address, block))
-
-    def _settle(self) -> None:
-        while self._freed:
-            block = self._freed.popleft()
-            self._live[block.device] -= block.nbytes
+            self._blocks.pop(address, None)
+            with _lock:
+                self._live[block.device] -= block.nbytes

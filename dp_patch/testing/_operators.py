@@ -172,7 +172,7 @@ class OperatorMode(TorchDispatchMode):
     def _record_copy(self, source: _Operand, device: int) -> None:
         tensor = source.tensor
         parts = (tensor._indices(), tensor._values()) if tensor.is_sparse else (tensor,)
-        self.machine.memory.record_copy(source.label, device, sum(p.numel() * p.element_size() for p in parts))
+        self.machine.memory.record_copy(source.label, device, sum(part.nbytes for part in parts))
 
     def _label(self, schema: _Schema, operands: list[_Operand], result: object, device: int) -> None:
         place = self.machine.memory.place

@@ -4,8 +4,8 @@ import functools
 from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
+from unittest import mock
 
-_MISSING = object()
 _stand_ins: dict[tuple[object, str], Callable[..., Any]] = {}
 
 
@@ -14,12 +14,7 @@ class Patches(ExitStack):
 
     def set(self, owner: object, name: str, value: object) -> None:
         """Set an attribute, whether or not this build of torch has it."""
-        original = vars(owner).get(name, _MISSING)
-        setattr(owner, name, value)
-        if original is _MISSING:
-            self.callback(delattr, owner, name)
-        else:
-            self.callback(setattr, owner, name, original)
+        self.enter_context(mock.patch.object(owner, name, value, create=True))
 
     def replace(self, owner: object, name: str, stand_in: Callable[..., Any]) -> None:
         """Replace a function, if this version of torch has it.
@@ -42,5 +37,4 @@ class Patches(ExitStack):
 
     def wrap(self, owner: object, name: str, wrapper: Callable[..., Any]) -> None:
         """Like `replace`, with the original passed as the first argument."""
-        if hasattr(owner, name):
-            self.replace(owner, name, functools.partial(wrapper, getattr(owner, name)))
+        self.replace(owner, name, functools.partial(wrapper, getattr(owner, name, None)))
