@@ -116,7 +116,7 @@ class SourceTracker:
         shared: the objects that all replicas share.
         unchecked: the containers among them that have not been through a call yet.
         dead_ends: by id, the containers that lead nowhere, inside values that lead to the model. No call enters them.
-        searched: for the long containers in the source's values.
+        searched, own_searched: for the long containers in the source's values, and in those of the replicas.
         compared_edits: the parameters whose edits were compared between devices, each with whether all had edited it.
     """
 
@@ -134,6 +134,7 @@ class SourceTracker:
         self.unchecked: set[Key] = set()
         self.dead_ends: dict[int, Any] = {}
         self.searched: Searches = {}
+        self.own_searched: Searches = {}
         self.compared_edits: set[tuple[Key, bool]] = set()
         self._names: list[tuple[str, ...]] = []  # in each dict of `attributes`
         self._needs: dict[Key, Needs] = {}

@@ -228,10 +228,14 @@ class _Sender:
         return sent
 
     def _catch_up(self, stored: StoredValue, rank: int) -> Any:
-        """For a replica that has no value on its device, because it sat out or ran elsewhere: a copy of device 0's."""
+        """For a replica that has no value on its device: a copy of the one that it had elsewhere, or of device 0's."""
+        if rank < len(stored.parts):
+            distributor = Distributor(stored.devices[rank], self._set.devices[rank], rank, self._state.is_member)
+            ownership = Ownership(set(), stored.ownership.shared)
+            return distributor.copy(stored.parts[rank], {}, private=True, ownership=ownership)
         if stored.unset_as is not NEVER_UNSET and is_bound_to_a_device(stored.parts[0]):
             return stored.unset_as  # it cannot be moved, so let the replica build its own
-        # It gets back the tensors that it had before.
+        # It gets back the shards that it had before it sat out.
         earlier = {key: entry.parts[rank] for key, entry in stored.tensors.items() if rank < len(entry.parts)}
         distributor = Distributor(stored.devices[0], self._set.devices[rank], rank, self._state.is_member)
         return distributor.copy(stored.parts[0], {}, private=True, ready=earlier, ownership=stored.ownership)

@@ -2,7 +2,7 @@
 
 from collections import deque
 from collections.abc import Collection, Sequence
-from itertools import compress
+from itertools import chain, compress
 from types import CellType
 from typing import Any
 
@@ -14,6 +14,7 @@ from dp_patch._common.values import (
     MISSING,
     compound_mask,
     fields_of,
+    identical,
     is_array,
     is_container,
     is_mutable,
@@ -94,6 +95,31 @@ class EditDetector:
                 newest = items[-2 * NEWEST :] if self._deep else []  # keys count too
                 pending += [(item, keeps) for item in compress(newest, compound_mask(newest))]
         return marks, kept, tensors
+
+
+class ContentWatch:
+    """Any number of lists, dicts and tensors at one moment. It is checked without a Python step for each."""
+
+    def __init__(self, values: Sequence[Any] = (), earlier: "ContentWatch | None" = None) -> None:
+        self._lists: list[list[Any]] = [value for value in values if issubclass(type(value), list)]
+        self._dicts: list[dict[Any, Any]] = [value for value in values if issubclass(type(value), dict)]
+        self._tensors: list[Tensor] = [value for value in values if is_tensor(value) and not value.is_inference()]
+        if earlier:
+            self._lists += earlier._lists
+            self._dicts += earlier._dicts
+            self._tensors += earlier._tensors
+        self._marks, self._items = self._scan()
+
+    def watched(self) -> list[Any]:
+        return [*self._lists, *self._dicts, *self._tensors]
+
+    def changed(self) -> bool:
+        marks, items = self._scan()
+        return marks != self._marks or not identical(items, self._items)
+
+    def _scan(self) -> tuple[list[int], list[Any]]:
+        marks = [*map(len, self._lists), *map(len, self._dicts), *_torch.versions(self._tensors)]
+        return marks, list(chain(*self._lists, *chain.from_iterable(map(dict.items, self._dicts))))
 
 
 def _contents(value: Any, opens: bool) -> Sequence[Any]:

@@ -5,6 +5,7 @@ import functools
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from dp_patch._common.values import (
@@ -24,10 +25,10 @@ from dp_patch._common.values import (
 )
 from dp_patch._common.walk import Budget, TooLarge, have_same_keys, zip_leaves
 from dp_patch._common.warnings import Site, warn_guess, was_announced
-from dp_patch._replicas.state.batch import Batch, Devices, PerReplica
+from dp_patch._replicas.state.batch import Batch
 from dp_patch._replicas.state.compare import OBJECT_DEPTH, differ
-from dp_patch._replicas.state.edits import NEWEST
-from dp_patch._replicas.state.stored import StoredTensor, StoredValue
+from dp_patch._replicas.state.edits import NEWEST, ContentWatch
+from dp_patch._replicas.state.stored import MergedContainer, StoredTensor, StoredValue
 
 # Comparing tensors waits for the devices. So after this many calls without a difference, it is done ever more rarely.
 _ALWAYS_COMPARED = 16
@@ -42,7 +43,7 @@ class MergeContext(NamedTuple):
     """
 
     batch: Batch
-    devices: Devices
+    devices: Sequence[torch.device]
     shown: dict[int, Any]
     shared: Collection[int]
 
@@ -74,13 +75,14 @@ class Merger:
         self._context = context
         self._judge = judge
         self._budget = Budget()
-        self._open: dict[int, int] = {}  # the lengths of the containers that we are inside of, by id
+        self._open: set[int] = set()  # the containers that we are inside of
+        self._met: list[Any] = []  # the containers and tensors so far
         self._plain: dict[tuple[int, ...], Any] = {}  # results without tensors, which may occur many times over
         self.steps: list[Callable[[], object]] = []
         self.means: list[Sequence[Tensor]] = []
-        self.firsts: list[PerReplica] = []
+        self.firsts: list[Sequence[Any]] = []
 
-    def merge(self, parts: PerReplica, old: Any = MISSING, path: Path = ()) -> Any:
+    def merge(self, parts: Sequence[Any], old: Any = MISSING, path: Path = ()) -> Any:
         """``old`` is what the source has shown in this place, if the replicas went on from that."""
         first = parts[0]
         if id(first) in self._open or self._is_shared(parts):
@@ -93,7 +95,7 @@ class Merger:
         self._note_object(parts)
         return first
 
-    def _is_shared(self, parts: PerReplica) -> bool:
+    def _is_shared(self, parts: Sequence[Any]) -> bool:
         """Whether all replicas have one and the same object here. A lone replica has no others to compare with."""
         first = parts[0]
         if len(parts) > 1:
@@ -105,7 +107,7 @@ class Merger:
             self._stored.ownership.shared.add(id(first))
         return is_shared
 
-    def _note_object(self, parts: PerReplica, depth: int = 0) -> None:
+    def _note_object(self, parts: Sequence[Any], depth: int = 0) -> None:
         """It is not merged, but it and the objects in it have to be copied for each replica after an edit."""
         first = parts[0]
         objects = self._stored.ownership.objects
@@ -119,16 +121,16 @@ class Merger:
                     if not self._is_shared(leaves) and (len(parts) > 1 or id(leaves[0]) in known):
                         self._note_object(leaves, depth + 1)
 
-    def _merge_containers(self, parts: PerReplica, old: Any, path: Path) -> Any:
+    def _merge_containers(self, parts: Sequence[Any], old: Any, path: Path) -> Any:
         first = parts[0]
         identity = tuple(map(id, parts))
         if identity in self._plain:
             return self._plain[identity]
         tensors_so_far = len(self._stored.recent)
-        self._stored.containers[id(first)] = first
+        earlier = self._earlier.containers.get(id(first))
         # The program may hold the container that was shown, so it stays the same object where it can.
-        is_same = type(old) is type(first) and (not path or id(first) in self._earlier.containers)
-        items = self._merge_items(parts, old if is_same else (), path)
+        is_same = type(old) is type(first) and (not path or earlier is not None)
+        items = self._merge_items(parts, old if is_same else (), earlier if is_same else None, path)
         result = rebuild(first, items)
         if is_same and is_mutable(old):
             self.steps.append(functools.partial(refill, old, result))
@@ -143,19 +145,43 @@ class Merger:
             self._plain[identity] = result
         return result
 
-    def _merge_items(self, parts: PerReplica, old: Any, path: Path) -> list[Any]:
+    def _merge_items(self, parts: Sequence[Any], old: Any, earlier: MergedContainer | None, path: Path) -> list[Any]:
+        """Of a long container that has only grown, the earlier items are merged already. It may collect an epoch."""
+        stored = self._stored
         first = parts[0]
         keys = keys_of(first)
-        rows = [_items_for(keys, part) for part in parts]
-        if all(map(_are_atomic, rows)):  # a long list of numbers takes no Python step for each
-            self.firsts.append(rows)
-            return rows[0]
-        self._budget.spend(len(keys), len(path), on=first)
+        rows = [items_of(first), *(_items_for(keys, part) for part in parts[1:])]
         olds = dict(zip(keys_of(old), items_of(old), strict=True))
-        self._open[id(first)] = len(keys)
-        columns = zip(keys, *rows, strict=True)
-        items = [self.merge(column, olds.get(key, MISSING), (*path, key)) for key, *column in columns]
-        del self._open[id(first)]
+        self._met += parts
+        outer_tensors = stored.tensors
+        stored.tensors = {}  # those of this container alone, for the next call
+        items = []
+        watch = None
+        if earlier and earlier.is_start_of(rows, len(old)):
+            items = items_of(old)
+            watch = earlier.inner
+            stored.tensors.update(earlier.tensors)
+            stored.ownership.objects.update(self._earlier.ownership.objects)
+            stored.ownership.shared.update(self._earlier.ownership.shared)
+        new_keys = keys[len(items) :]
+        new_rows = [row[len(items) :] for row in rows]
+        start = len(self._met)
+        if all(map(_are_atomic, new_rows)):
+            self.firsts.append(new_rows)
+            items += new_rows[0]
+        else:
+            self._budget.spend(len(new_keys), len(path), on=first)
+            self._open.add(id(first))
+            for key, *column in zip(new_keys, *new_rows, strict=True):
+                items.append(self.merge(column, olds.get(key, MISSING), (*path, key)))
+            self._open.remove(id(first))
+        inner = None
+        if len(first) > NEWEST:
+            inner = ContentWatch(self._met[start:], watch)
+            self._met[start:] = inner.watched()  # for a long container around this one
+        stored.containers[id(first)] = MergedContainer(first, rows if inner else [], inner, stored.tensors)
+        outer_tensors.update(stored.tensors)
+        stored.tensors = outer_tensors
         return items
 
     def _merge_tensors(self, parts: Sequence[Tensor], path: Path) -> Tensor:
@@ -170,8 +196,7 @@ class Merger:
             entry = known if identical(parts, known.parts) else StoredTensor(parts, known.axis, known.batch)
         shown = entry.still_shown()
         if shown is not None:
-            is_in_long = any(length > NEWEST for length in self._open.values())  # it may collect a whole epoch
-            self.steps.append(functools.partial(entry.receive_edits, thorough=not is_in_long))
+            self.steps.append(entry.receive_edits)
         else:
             entry = StoredTensor(parts, entry.axis, entry.batch) if entry is known else entry
             if id(parts[0]) not in context.shown or entry.axis is None:
@@ -180,6 +205,7 @@ class Merger:
         entry.show(shown, self._stored.on_death)
         self._stored.tensors[id(parts[0])] = entry
         self._stored.recent.append(entry)
+        self._met.append(parts[0])
         if entry.is_mean:
             self.means.append(parts)
         elif shown is parts[0] and len(parts) > 1:

@@ -13,10 +13,10 @@ import torch
 from torch import Tensor
 
 from dp_patch import _torch
-from dp_patch._common.values import MISSING, moved_to, weighted_mean
+from dp_patch._common.values import MISSING, identical, moved_to, weighted_mean
 from dp_patch._replicas.state.axes import sizes_along
 from dp_patch._replicas.state.batch import Batch, Devices
-from dp_patch._replicas.state.edits import EditDetector
+from dp_patch._replicas.state.edits import ContentWatch, EditDetector
 from dp_patch._sharded.partition import partitioner_for
 from dp_patch._sharded.tensor import Sharded, from_parts, parts_of, whole_of
 from dp_patch._transport.fingerprint import bits_of
@@ -82,16 +82,11 @@ class StoredTensor:
             return True
         return known.bits is None or not torch.equal(known.bits, bits_of(whole))
 
-    def receive_edits(self, thorough: bool) -> None:
-        """After a call: give a copy that the source shows the values of the parts, which may have been edited.
-
-        Being ``thorough`` also brings writes through ``.data``, which leave no mark.
-        """
-        marks = _marks_of(self.parts) if self._marks else []
-        if marks == self._marks and not thorough:
-            return
-        self._marks = marks
+    def receive_edits(self) -> None:
+        """After a call: give a copy that the source shows the values of the parts, which may have been edited."""
         shown = self.shown()
+        if self._marks:
+            self._marks = _marks_of(self.parts)
         if shown is not None and not self._is_alias(shown) and _can_overwrite(whole := whole_of(shown)):
             with torch.no_grad():
                 whole.data.copy_(self._joined(whole.device))
@@ -133,6 +128,25 @@ def _can_overwrite(tensor: Tensor) -> bool:
     return is_plain and 0 not in tensor.stride()
 
 
+class MergedContainer(NamedTuple):
+    """One of device 0's containers, as it was merged.
+
+    Only a long one has ``rows``, which are each replica's items, and ``inner``, which is all that those items hold.
+    """
+
+    container: Any
+    rows: Sequence[Sequence[Any]]
+    inner: ContentWatch | None
+    tensors: dict[int, StoredTensor]
+
+    def is_start_of(self, rows: Sequence[Sequence[Any]], shown: int) -> bool:
+        """Whether these have the same first items, none of those was edited, and the source shows as many."""
+        if self.inner is None or len(self.rows) != len(rows) or len(self.rows[0]) != shown:
+            return False
+        pairs = zip(self.rows, rows, strict=True)
+        return all(identical(old, new[:shown]) for old, new in pairs) and not self.inner.changed()
+
+
 class Ownership(NamedTuple):
     """What in a stored value is each replica's own. Containers are by default, and other objects are not.
 
@@ -151,8 +165,8 @@ class StoredValue:
     Attributes:
         parts: each replica's value, in which references to the model point at the source. Empty once they are outdated.
         tensors: the tensors in them, by the id of device 0's.
-        recent: the same, in the order in which the last merge has met them.
-        containers: device 0's containers in them, by id.
+        recent: those that the last merge has met. It skips the earlier items of a long list.
+        containers: the containers in them, by the id of device 0's.
         refers: some part refers to the model, and must be translated for its replica.
         origin: the source's own object, of which each replica got a copy, where the source no longer shows it.
         unset_as: ``None`` or ``MISSING``, if that is what the source had before the replicas wrote, and starting again
@@ -177,7 +191,7 @@ class StoredValue:
     def forget_merge(self) -> None:
         self.tensors: dict[int, StoredTensor] = {}
         self.recent: list[StoredTensor] = []
-        self.containers: dict[int, Any] = {}
+        self.containers: dict[int, MergedContainer] = {}
 
     def describe(self) -> str:
         """For ``explain``."""

@@ -22,7 +22,7 @@ def to_source(replica_set: ReplicaSet, replica: Replica, value: Any, key: Key) -
     def replacement(node: Any) -> Any:
         return replica_set.source_of(replica, unwrapped(node))
 
-    tracer = Tracer(lambda node: replacement(node) is not node)
+    tracer = Tracer(lambda node: replacement(node) is not node, searched=replica_set.tracker.own_searched)
     if not replica_set.tracker.leads_to_model(tracer, value, key, may_be_helper=True):
         return value
     replica.is_reusable &= replica.index.keys().isdisjoint(tracer.route)
