@@ -20,7 +20,7 @@ from dp_patch._replicas.state.rules import AUTO, Split
 from dp_patch._verify.calls import call_of
 from dp_patch._verify.check import check
 from dp_patch._verify.report import Verdict
-from dp_patch._wrapper.report import Report, Row, report_of
+from dp_patch._wrapper.report import Report, Row
 
 __all__ = ["Split", "declare", "explain", "per_device", "release", "rowwise", "verify"]
 
@@ -76,7 +76,7 @@ def explain(model: nn.Module) -> Report:
     idle = [
         Row(path, name, rule.label, "declared, but has matched nothing so far") for path, name, rule in unmatched(model)
     ]
-    return report_of(type(model).__name__, sorted(logs, key=lambda entry: entry[0]), idle)
+    return Report(type(model).__name__, sorted(logs, key=lambda entry: entry[0]), idle)
 
 
 def release(model: nn.Module) -> None:

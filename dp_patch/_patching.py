@@ -11,6 +11,8 @@ import wrapt
 
 from dp_patch import _python
 
+AnyFunction = Callable[..., Any]
+
 
 class Patches:
     """A group of wrappers that are removed together, and can be applied again.
@@ -20,25 +22,25 @@ class Patches:
 
     def __init__(self) -> None:
         self._undo_steps: list[Callable[[], object]] = []
-        self._wrappers: dict[tuple[Any, Any], Callable[..., Any]] = {}
-        self._active = set[Callable[..., Any]]()
+        self._wrappers: dict[tuple[Any, Any], AnyFunction] = {}
+        self._active = set[AnyFunction]()
 
     def __bool__(self) -> bool:
         return bool(self._undo_steps)
 
-    def wrap(self, owner: object, name: str, replacement: Callable[..., Any]) -> None:
+    def wrap(self, owner: object, name: str, replacement: AnyFunction) -> None:
         """Route calls of ``owner.name`` through ``replacement(wrapped, *args, **kwargs)``."""
         if type(static := inspect.getattr_static(owner, name, None)) is staticmethod:  # and it must stay one
             return self.set(owner, name, staticmethod(self._wrapper_for(static.__func__, replacement)))  # type: ignore[arg-type]
 
-        def make_wrapper(wrapped: Any) -> Callable[..., Any]:
+        def make_wrapper(wrapped: Any) -> AnyFunction:
             wrapper = self._wrapper_for(wrapped, replacement)
             self.on_undo(functools.partial(_unwrap, owner, name, wrapper))  # before it goes in, in case of Ctrl-C
             return wrapper
 
         wrapt.wrap_object(owner, name, make_wrapper)  # type: ignore[arg-type]
 
-    def divert(self, module: ModuleType, name: str, replacement: Callable[..., Any]) -> None:
+    def divert(self, module: ModuleType, name: str, replacement: AnyFunction) -> None:
         """Like :meth:`wrap`, but underneath the wrappers that others have put around a function of ``module``.
 
         They hold the function itself, out of our reach, so it is its code that we exchange.
@@ -47,7 +49,7 @@ class Patches:
             if function.__code__.co_name == name and not function.__closure__:
                 self.divert_function(function, replacement)
 
-    def divert_function(self, function: Any, replacement: Callable[..., Any]) -> FunctionType:
+    def divert_function(self, function: Any, replacement: AnyFunction) -> FunctionType:
         """Like :meth:`wrap`, for every name of a function without a closure. Returns a copy of it as it was."""
         original = FunctionType(function.__code__, function.__globals__, function.__name__, function.__defaults__)
         original.__kwdefaults__ = function.__kwdefaults__
@@ -72,7 +74,7 @@ class Patches:
             self._undo_steps[-1]()  # listed until it is done, or Ctrl-C would leave its patch in for good
             self._undo_steps.pop()
 
-    def _wrapper_for(self, wrapped: Any, replacement: Callable[..., Any]) -> Callable[..., Any]:
+    def _wrapper_for(self, wrapped: Any, replacement: AnyFunction) -> AnyFunction:
         # Someone may have put back a wrapper of ours that they had saved.
         wrapped = wrapped.__wrapped__ if id(wrapped) in map(id, self._wrappers.values()) else wrapped
         # One wrapper for all bindings and all time: pickle demands the first, and `from ... import` the second.
@@ -81,7 +83,7 @@ class Patches:
         self._active.add(wrapper)
         return wrapper
 
-    def _new_wrapper(self, wrapped: Any, replacement: Callable[..., Any]) -> Callable[..., Any]:
+    def _new_wrapper(self, wrapped: Any, replacement: AnyFunction) -> AnyFunction:
         # A plain function, because torch.compile and accelerate look through wrapt's proxies and would skip it.
         @functools.wraps(wrapped)
         def wrapper(*args: Any, **kwargs: Any) -> Any:
@@ -110,7 +112,8 @@ class Trigger:
             with self._lock:
                 if self._pending is not None:
                     self._pending()
-                    self._pending, self.has_fired = None, True
+                    self.has_fired = True
+                    self._pending = None
 
 
 class Span:
@@ -120,7 +123,8 @@ class Span:
     """
 
     def __init__(self) -> None:
-        self._patches, self._is_applied = Patches(), False
+        self._patches = Patches()
+        self._is_applied = False
         self._apply: Callable[[Patches], None] | None = None
         self._lock = _python.fork_safe_lock()
         self._holders: set[object] = set()

@@ -14,28 +14,28 @@ _NOTHING_SHARED = (
 )
 
 
+def say(compose: Callable[[], str | None]) -> None:
+    """At exit, print what this returns, if anything. A fork does not repeat its parent's words."""
+    process = os.getpid()
+
+    @atexit.register
+    def report() -> None:
+        if os.getpid() == process and sys.stderr is not None and (message := compose()):
+            print(message, file=sys.stderr)
+
+
 @functools.cache  # once, however often the option is set
 def say_if_nothing_was_shared_out() -> None:
-    atexit.register(_say_unless, lambda record: record.has_shared_out(), _NOTHING_SHARED, os.getpid())
+    say_unless(lambda record: record.has_shared_out(), _NOTHING_SHARED)
 
 
-def say_if_no_wrapper_was_called(message: str) -> None:
-    atexit.register(_say_unless, lambda record: record.first_call.has_fired, message, os.getpid())
+def say_unless(was_used: Callable[[Any], bool], message: str) -> None:
+    """``was_used`` gets the module ``_record``, which cannot be imported before torch is."""
 
-
-def _say_unless(was_used: Callable[[Any], bool], message: str, process: int) -> None:
-    record = sys.modules.get("dp_patch._record")
-    if record is None:  # it comes with torch, and the variables also reach programs that have no use for that
-        return
-    if hasattr(sys, "last_value"):  # the program has crashed, and its traceback is the news
-        return
-    if os.getpid() != process or _is_worker():
-        return
-    if not was_used(record) and sys.stderr is not None:
-        print(message, file=sys.stderr)
-
-
-def _is_worker() -> bool:
-    """Such as a ``DataLoader``'s, which inherits the option and calls no model."""
-    multiprocessing = sys.modules.get("multiprocessing")
-    return multiprocessing is not None and multiprocessing.parent_process() is not None
+    @say
+    def compose() -> str | None:
+        record = sys.modules.get("dp_patch._record")  # the variables also reach programs that never import torch
+        has_crashed = hasattr(sys, "last_value")  # then its traceback is the news
+        multiprocessing = sys.modules.get("multiprocessing")
+        is_worker = multiprocessing and multiprocessing.parent_process()  # a `DataLoader`'s, say, which calls no model
+        return None if record is None or has_crashed or is_worker or was_used(record) else message

@@ -4,7 +4,7 @@ import enum
 import functools
 import inspect
 import sys
-from collections.abc import Callable, Mapping, Sized
+from collections.abc import Callable, Sized
 from types import FunctionType, ModuleType
 from typing import Any, NamedTuple
 
@@ -16,7 +16,7 @@ from dp_patch._choice import signs
 from dp_patch._common import warnings
 from dp_patch._exact import backward, checkpoints, encoders, entries, functions, recurrent, rowwise
 from dp_patch._exact.scope import current_mode, first_exact_call, inside_exact_call
-from dp_patch._patching import Patches, without_our_wrapper
+from dp_patch._patching import AnyFunction, Patches, without_our_wrapper
 from dp_patch._replicas import by_steps, gather, parameter, pool
 from dp_patch._replicas.run import workers
 from dp_patch._replicas.running import current_replica
@@ -40,35 +40,25 @@ class When(enum.Enum):
     VERIFY = "Under `--verify`"
 
 
-# The ways to put a replacement in. Each gets the patches to add to, a name as `_torch.locate` takes it, and the value.
+# The ways to put a replacement in, beside `Patches.wrap` and `Patches.set`, whose parameters they have.
 
 
-def _wrap(patches: Patches, name: str, replacement: Any) -> None:
-    """``replacement`` gets the original as its first argument."""
-    patches.wrap(*_torch.locate(name), replacement)
+def _set_made_for(patches: Patches, owner: Any, name: str, replacement_for: Any) -> None:
+    patches.set(owner, name, replacement_for(owner))
 
 
-def _set(patches: Patches, name: str, value: Any) -> None:
-    patches.set(*_torch.locate(name), value)
-
-
-def _set_made_for(patches: Patches, name: str, replacement_for: Any) -> None:
-    owner, attribute = _torch.locate(name)
-    patches.set(owner, attribute, replacement_for(owner))
-
-
-def _divert(patches: Patches, name: str, replacement: Any) -> None:
+def _divert(patches: Patches, owner: Any, name: str, replacement: Any) -> None:
     """For a function that torch has bound to other names too."""
-    function = inspect.unwrap(getattr(*_torch.locate(name)))
+    function = inspect.unwrap(getattr(owner, name))
     original = patches.divert_function(function, replacement)
     patches.set(function, "__wrapped__", original)  # where `inspect` finds the signature and the source
 
 
-def _set_code(patches: Patches, name: str, stand_in: Any) -> None:
+def _set_code(patches: Patches, owner: Any, name: str, stand_in: Any) -> None:
     """For a function that the compiler may have seen, and whose parameters it remembers. The stand-in has the same."""
-    function = inspect.unwrap(getattr(*_torch.locate(name)))
+    function = inspect.unwrap(getattr(owner, name))
     if list(inspect.signature(function).parameters) != list(inspect.signature(stand_in).parameters):
-        raise RuntimeError(f"dp_patch does not know the parameters that {name} has in this torch. Upgrade dp_patch.")
+        raise RuntimeError(f"dp_patch does not know this torch's {function.__qualname__}. Upgrade dp_patch.")
     original = FunctionType(function.__code__, function.__globals__, function.__name__, function.__defaults__)
     stand_in.original = functools.update_wrapper(original, function)
     del vars(original)["__wrapped__"]
@@ -77,38 +67,32 @@ def _set_code(patches: Patches, name: str, stand_in: Any) -> None:
     function.__code__ = stand_in.__code__
 
 
-def _add_to_wrapper(patches: Patches, name: str, method: Any) -> None:
-    if (attribute := name.rpartition(".")[2]) not in vars(_torch.DataParallel):  # or the program has its own
+def _add(patches: Patches, owner: Any, name: str, method: Any) -> None:
+    """For a name that stock's wrapper lacks."""
+    if name not in vars(owner):  # or the program has its own
         patches.on_undo(functools.partial(_python.forget_subclass_checks, Sized))
-        patches.set(_torch.DataParallel, attribute, method)
+        patches.set(owner, name, method)
         _python.forget_subclass_checks(Sized)
 
 
-def _add_for_good(patches: Patches, name: str, method: Any) -> None:
-    if not hasattr(_torch.DataParallel, attribute := name.rpartition(".")[2]):
-        setattr(_torch.DataParallel, attribute, method)
+def _add_for_good(patches: Patches, owner: Any, name: str, method: Any) -> None:
+    if not hasattr(owner, name):
+        setattr(owner, name, method)
 
 
-def _wrap_method(patches: Patches, name: str, replacement: Any) -> None:
-    """On torch's own class, though the program may have rebound its name to a subclass."""
-    patches.wrap(_torch.DataParallel, name.rpartition(".")[2], replacement)
-
-
-def _wrap_forward(patches: Patches, name: str, replacement: Any) -> None:
-    if _torch.is_stock(without_our_wrapper(_torch.DataParallel.forward)):
-        _wrap_method(patches, name, replacement)
+def _wrap_forward(patches: Patches, owner: Any, name: str, replacement: Any) -> None:
+    if _torch.is_stock(without_our_wrapper(owner.forward)):
+        patches.wrap(owner, name, replacement)
     else:  # we do not call what we replace, so on top we would cut the other library off
-        patches.divert(_torch.parallel_module("data_parallel"), "forward", replacement)
+        patches.divert(_torch.parallel_module("data_parallel"), name, replacement)
 
 
-def _wrap_everywhere(patches: Patches, name: str, replacement: Any) -> None:
+def _wrap_everywhere(patches: Patches, origin: Any, name: str, replacement: Any) -> None:
     """For a function of ``torch.nn.parallel``, in every module that has imported it."""
-    module_name, _, name = name.partition(":")
-    origin = sys.modules[module_name]
     modules = [module for module in list(sys.modules.values()) if issubclass(type(module), ModuleType)]
-    in_torch = [own for own in (origin, _torch.parallel_module("data_parallel"), nn.parallel) if name in vars(own)]
-    others = [module for module in modules if _namespace(module).get(name) is getattr(origin, name)]
-    bindings = {id(module): module for module in (*in_torch, *others)}.values()
+    bindings = {own for own in (origin, _torch.parallel_module("data_parallel"), nn.parallel) if name in vars(own)}
+    # Unlike `vars`, this does not wake a module that loads lazily.
+    bindings.update(own for own in modules if object.__getattribute__(own, "__dict__").get(name) is vars(origin)[name])
     if all(_torch.is_stock(without_our_wrapper(getattr(module, name))) for module in bindings):
         for module in bindings:
             patches.wrap(module, name, replacement)
@@ -116,36 +100,18 @@ def _wrap_everywhere(patches: Patches, name: str, replacement: Any) -> None:
         patches.divert(origin, name, replacement)
 
 
-def _namespace(module: ModuleType) -> dict[str, Any]:
-    """Its attributes, without waking a module that loads lazily."""
-    return object.__getattribute__(module, "__dict__")  # type: ignore[no-any-return]
-
-
-def _wrap_compiler(patches: Patches, name: str, replacement: Any) -> None:
-    """Once the program has imported the compiler, which takes seconds."""
-    is_wanted = [True]
-
-    def patch(compiler: ModuleType) -> None:
-        if is_wanted:
-            _torch.require([name])  # `enable()` could not, if it came before the import
-            _wrap(patches, name, replacement)
-
-    patches.on_undo(is_wanted.clear)
-    wrapt.register_post_import_hook(patch, _torch.COMPILER)
-
-
-def _wrap_make_subclass(patches: Patches, name: str, replacement: Any) -> None:
+def _wrap_make_subclass(patches: Patches, owner: Any, name: str, replacement: Any) -> None:
     patches.on_undo(_torch.reintroduce_make_subclass)  # which runs after the wrapper is taken off
-    _wrap(patches, name, replacement)
+    patches.wrap(owner, name, replacement)
 
 
-def _enter_compiled_code(wrapped: Callable[..., Any], callback: Any, /, *args: Any) -> Any:
+def _enter_compiled_code(wrapped: AnyFunction, callback: Any, /, *args: Any) -> Any:
     if callback and current_replica() is None and current_mode() is None:
         join_stored_shards()  # the compiler cannot trace a spread tensor
     return entries.switch_compiler(wrapped, callback, *args)
 
 
-def _run_backward(wrapped: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+def _run_backward(wrapped: AnyFunction, /, *args: Any, **kwargs: Any) -> Any:
     """Two patches in one, since a second wrapper of a name at the same time would take the place of the first."""
     return signs.before_backward(functools.partial(backward.on_one_thread_if_partial, wrapped), *args, **kwargs)
 
@@ -157,10 +123,9 @@ class Patch(NamedTuple):
     that a name which has only moved is missed.
     """
 
-    when: When
     name: str
     replacement: Any
-    put: Callable[[Patches, str, Any], None] = _wrap
+    put: Callable[[Patches, Any, str, Any], None] = Patches.wrap
     is_needed: bool = True
 
 
@@ -175,55 +140,62 @@ _TAKE_MEMORY = (
     *(f"{module}.comm:{name}" for module in (_PARALLEL, "torch.cuda") for name in ("broadcast", "reduce_add")),
 )
 
-TABLE = (
-    Patch(When.ENABLE, f"{_WRAPPER}.forward", forward.forward, _wrap_forward),
-    Patch(When.ENABLE, f"{_WRAPPER}.__init__", construction.initialize, _wrap_method),
-    Patch(When.ENABLE, f"{_WRAPPER}.scatter", forward.scatter, _wrap_method),
-    Patch(When.ENABLE, f"{_WRAPPER}.replicate", forward.replicate, _wrap_method),
-    Patch(When.ENABLE, f"{_WRAPPER}.__prepare_scriptable__", scripting.prepare, _add_to_wrapper),
-    *(Patch(When.ENABLE, f"{_WRAPPER}.{name}", method, _add_to_wrapper) for name, method in attributes.METHODS.items()),
-    Patch(When.ENABLE, f"{_PARALLEL}.data_parallel:data_parallel", forward.data_parallel, _wrap_everywhere),
-    Patch(When.ENABLE, f"{_PARALLEL}.replicate:replicate", by_steps.replicate, _wrap_everywhere),
-    Patch(When.ENABLE, f"{_PARALLEL}.parallel_apply:parallel_apply", by_steps.parallel_apply, _wrap_everywhere),
-    Patch(When.ENABLE, f"{_PARALLEL}.scatter_gather:scatter", by_steps.scatter, _wrap_everywhere),
-    Patch(When.ENABLE, f"{_PARALLEL}.scatter_gather:scatter_kwargs", by_steps.scatter_kwargs, _wrap_everywhere),
-    Patch(When.ENABLE, f"{_PARALLEL}.scatter_gather:gather", gather.join, _wrap_everywhere),
-    Patch(When.ENABLE, "torch.nn:Module.load_state_dict", load_state_dict),
-    # Programs bind this one to names of their own as they are imported, which a later patch would miss.
-    Patch(When.ENABLE, _APPLY, functions.replacement_for, _set_made_for, _torch.APPLY_IS_NATIVE),
-    Patch(When.ENABLE, f"{_WRAPPER}.no_sync", no_sync.no_sync, _add_for_good),  # Lightning caches that it exists
-    Patch(When.DEVICES, "torch.nn:Module.__call__", without_wrapper.replacement_for, _set_made_for),
-    Patch(When.FIRST_SCRIPT, _torch.SCRIPT_MODULE_BUILDER, scripting.create_script_module, is_needed=_SCRIPTS),
-    # For replicas.
-    Patch(When.FIRST_CALL, _torch.CONVERT, conversion.apply),
-    Patch(When.FIRST_CALL, "torch.nn:Module.register_parameter", parameter.register_parameter),
-    Patch(When.FIRST_CALL, "torch.nn:Parameter.__new__", parameter.new_parameter),
-    Patch(When.FIRST_CALL, "torch.utils.hooks:RemovableHandle.__init__", handles.create),
-    Patch(When.FIRST_CALL, "torch.utils.hooks:RemovableHandle.remove", handles.remove),
-    Patch(When.FIRST_CALL, _torch.THREAD_LOCAL_READER, _torch.read_thread_local),
-    # For spread tensors. Replicas make them too, to show what they have stored.
-    Patch(When.FIRST_CALL, "torch:Tensor.__setattr__", native.set_attribute, _set),
-    Patch(When.FIRST_CALL, _torch.INNER_APPLY, functions.replacement_for, _set_made_for, not _torch.APPLY_IS_NATIVE),
-    Patch(When.FIRST_CALL, "torch.autograd:backward", backward.start, _divert, not _torch.backward_asks_subclasses()),
-    Patch(When.FIRST_CALL, _torch.NODE_OF_TENSOR, gradients.node_to_wait_for),
-    Patch(When.FIRST_CALL, _torch.CHECKPOINT_HOOKS, checkpoints.make_hooks),
-    Patch(When.FIRST_CALL, _torch.CHECKPOINT_INPUTS, checkpoints.save_inputs, is_needed=_SAVES_INPUTS),
-    *(Patch(When.FIRST_CALL, name, entries.enter_script, is_needed=_SCRIPTS) for name in _torch.SCRIPT_ENTRIES),
-    *(Patch(When.FIRST_CALL, name, entries.enter_native, is_needed=_SCRIPTS) for name in _torch.SCRIPT_BUILDERS),
-    *(Patch(When.FIRST_CALL, name, entries.enter_transform) for name in _torch.TRANSFORM_ENTRIES),
-    Patch(When.FIRST_CALL, _torch.COMPILER_SWITCH, _enter_compiled_code, _wrap_compiler),
-    Patch(When.FIRST_CALL, _torch.COMPILER_INPUT, entries.build_compiler_input, _wrap_compiler),
-    *(Patch(When.FIRST_CALL, name, entries.enter_native) for name in _TAKE_MEMORY),
-    Patch(When.FIRST_CALL, _torch.MAKE_SUBCLASS, native.make_subclass, _wrap_make_subclass),
-    Patch(When.FIRST_CALL, "torch.utils:swap_tensors", entries.swap_tensors),
-    Patch(When.FIRST_CALL, _torch.BACKWARD_ENTRY, native.check_backward),
-    # TorchScript compiles a layer's forward from its source and its globals, so the function itself has to stay.
-    Patch(When.FIRST_CALL, "torch.nn:TransformerEncoder.forward", encoders.diverted, _set_code),
-    Patch(When.FIRST_EXACT_CALL, _torch.BACKWARD_ENTRY, _run_backward),
-    Patch(When.FIRST_EXACT_CALL, _torch.OPERATOR_COMPILATION, entries.compile_operator, _divert),
-    Patch(When.INSIDE_EXACT_CALL, "torch.nn:RNNBase.flatten_parameters", recurrent.flatten_parameters),
-    Patch(When.VERIFY, f"{_WRAPPER}.__call__", first_calls.call_wrapper, _add_to_wrapper),
-)
+BY_TIME = {
+    When.ENABLE: [
+        Patch(f"{_WRAPPER}.forward", forward.forward, _wrap_forward),
+        Patch(f"{_WRAPPER}.__init__", construction.initialize),
+        Patch(f"{_WRAPPER}.scatter", forward.scatter),
+        Patch(f"{_WRAPPER}.replicate", forward.replicate),
+        Patch(f"{_WRAPPER}.__prepare_scriptable__", scripting.prepare, _add),
+        *(Patch(f"{_WRAPPER}.{name}", method, _add) for name, method in attributes.METHODS.items()),
+        Patch(f"{_PARALLEL}.data_parallel:data_parallel", forward.data_parallel, _wrap_everywhere),
+        Patch(f"{_PARALLEL}.replicate:replicate", by_steps.replicate, _wrap_everywhere),
+        Patch(f"{_PARALLEL}.parallel_apply:parallel_apply", by_steps.parallel_apply, _wrap_everywhere),
+        Patch(f"{_PARALLEL}.scatter_gather:scatter", by_steps.scatter, _wrap_everywhere),
+        Patch(f"{_PARALLEL}.scatter_gather:scatter_kwargs", by_steps.scatter_kwargs, _wrap_everywhere),
+        Patch(f"{_PARALLEL}.scatter_gather:gather", gather.join, _wrap_everywhere),
+        Patch("torch.nn:Module.load_state_dict", load_state_dict),
+        # Programs bind this one to names of their own as they are imported, which a later patch would miss.
+        Patch(_APPLY, functions.replacement_for, _set_made_for, _torch.APPLY_IS_NATIVE),
+        Patch(f"{_WRAPPER}.no_sync", no_sync.no_sync, _add_for_good),  # Lightning caches that it exists
+    ],
+    When.DEVICES: [Patch("torch.nn:Module.__call__", without_wrapper.replacement_for, _set_made_for)],
+    When.FIRST_SCRIPT: [Patch(_torch.SCRIPT_MODULE_BUILDER, scripting.create_script_module, is_needed=_SCRIPTS)],
+    When.FIRST_CALL: [
+        # For replicas.
+        Patch(_torch.CONVERT, conversion.apply),
+        Patch("torch.nn:Module.register_parameter", parameter.register_parameter),
+        Patch("torch.nn:Parameter.__new__", parameter.new_parameter),
+        Patch("torch.utils.hooks:RemovableHandle.__init__", handles.create),
+        Patch("torch.utils.hooks:RemovableHandle.remove", handles.remove),
+        Patch(_torch.THREAD_LOCAL_READER, _torch.read_thread_local),
+        # For spread tensors. Replicas make them too, to show what they have stored.
+        Patch("torch:Tensor.__setattr__", native.set_attribute, Patches.set),
+        Patch(_torch.INNER_APPLY, functions.replacement_for, _set_made_for, not _torch.APPLY_IS_NATIVE),
+        Patch("torch.autograd:backward", backward.start, _divert, not _torch.backward_asks_subclasses()),
+        Patch(_torch.NODE_OF_TENSOR, gradients.node_to_wait_for),
+        Patch(_torch.CHECKPOINT_HOOKS, checkpoints.make_hooks),
+        Patch(_torch.CHECKPOINT_INPUTS, checkpoints.save_inputs, is_needed=_SAVES_INPUTS),
+        *(Patch(name, entries.enter_script, is_needed=_SCRIPTS) for name in _torch.SCRIPT_ENTRIES),
+        *(Patch(name, entries.enter_native, is_needed=_SCRIPTS) for name in _torch.SCRIPT_BUILDERS),
+        *(Patch(name, entries.enter_transform) for name in _torch.TRANSFORM_ENTRIES),
+        Patch(_torch.COMPILER_SWITCH, _enter_compiled_code),
+        Patch(_torch.COMPILER_INPUT, entries.build_compiler_input),
+        *(Patch(name, entries.enter_native) for name in _TAKE_MEMORY),
+        Patch(_torch.MAKE_SUBCLASS, native.make_subclass, _wrap_make_subclass),
+        Patch("torch.utils:swap_tensors", entries.swap_tensors),
+        Patch(_torch.BACKWARD_ENTRY, native.check_backward),
+        # TorchScript compiles a layer's forward from its source and its globals, so the function itself has to stay.
+        Patch("torch.nn:TransformerEncoder.forward", encoders.diverted, _set_code),
+    ],
+    When.FIRST_EXACT_CALL: [
+        Patch(_torch.BACKWARD_ENTRY, _run_backward),
+        Patch(_torch.OPERATOR_COMPILATION, entries.compile_operator, _divert),
+    ],
+    When.INSIDE_EXACT_CALL: [Patch("torch.nn:RNNBase.flatten_parameters", recurrent.flatten_parameters)],
+    When.VERIFY: [Patch(f"{_WRAPPER}.__call__", first_calls.call_wrapper, _add)],
+}
+TABLE = [patch for patches in BY_TIME.values() for patch in patches]
 
 _TRIGGERS = {
     When.FIRST_SCRIPT: scripting.first_script,
@@ -231,19 +203,13 @@ _TRIGGERS = {
     When.FIRST_EXACT_CALL: first_exact_call,
     When.VERIFY: first_calls.started,
 }
-_patches = {when: Patches() for when in (When.ENABLE, When.DEVICES, *_TRIGGERS)}
-
-
-def _required_names() -> list[str]:
-    """Those of later patches too, so that no program is refused in the middle of its run."""
-    left_out: list[object] = [_add_to_wrapper, _add_for_good]  # which make new names
-    if _torch.COMPILER not in sys.modules:  # it takes seconds to import
-        left_out.append(_wrap_compiler)
-    return [patch.name for patch in TABLE if patch.is_needed and patch.put not in left_out]
+_patches = {when: Patches() for when in When}
 
 
 def apply() -> None:
-    _torch.require(_required_names())
+    # The names of later patches too, so that no program is refused in the middle of its run.
+    names = [patch.name for patch in TABLE if patch.is_needed and patch.put not in (_add, _add_for_good)]
+    _torch.require(name for name in names if _torch.COMPILER in sys.modules or not name.startswith(_torch.COMPILER))
     _put_in(When.ENABLE, _patches[When.ENABLE])
     for when, trigger in _TRIGGERS.items():
         trigger.arm(functools.partial(_put_in, when, _patches[when]))
@@ -253,10 +219,10 @@ def apply() -> None:
     workers.start()
 
 
-def follow(options: Mapping[str, Any]) -> None:
-    """Put in or take out the patches that depend on an option."""
+def follow(devices: object) -> None:
+    """Put in or take out the patch that depends on the option ``devices``."""
     patches = _patches[When.DEVICES]
-    if options["devices"] is None:
+    if devices is None:
         patches.undo()
     elif not patches:
         _put_in(When.DEVICES, patches)
@@ -286,9 +252,27 @@ def _put_in_for_exact_call(patches: Patches) -> None:
 def _put_in(when: When, patches: Patches) -> None:
     """Apply all the patches of one time, or none."""
     try:
-        for patch in TABLE:
-            if patch.when is when and patch.is_needed:
-                patch.put(patches, patch.name, patch.replacement)
+        for patch in BY_TIME[when]:
+            if patch.name.startswith(_torch.COMPILER):
+                _wrap_once_imported(patches, patch)
+            elif patch.is_needed:
+                owner, name = _torch.locate(patch.name)
+                if patch.name.startswith(_WRAPPER):  # the program may have rebound that name to a subclass
+                    owner = _torch.DataParallel
+                patch.put(patches, owner, name, patch.replacement)
     except BaseException:
         patches.undo()
         raise
+
+
+def _wrap_once_imported(patches: Patches, patch: Patch) -> None:
+    """For a name of the compiler. Importing that takes seconds, and is left to the program."""
+    is_wanted = [True]
+
+    def wrap(compiler: ModuleType) -> None:
+        if is_wanted:
+            _torch.require([patch.name])  # `enable()` could not, if it came before the import
+            patches.wrap(*_torch.locate(patch.name), patch.replacement)
+
+    patches.on_undo(is_wanted.clear)
+    wrapt.register_post_import_hook(wrap, _torch.COMPILER)

@@ -20,14 +20,11 @@ _run_module_as_main: Callable[..., object] = vars(runpy)["_run_module_as_main"]
 _SAFE_PATH = bool(getattr(sys.flags, "safe_path", sys.flags.isolated))
 
 
-def prepare_module(words: list[str]) -> Callable[[], None]:
-    """Set up ``sys`` as ``python -m *words`` does, and return what runs the module."""
-    sys.argv[:] = ["-m", *words[1:]]
-    return functools.partial(_run, _run_module_as_main, words[0])
-
-
-def prepare_script(words: list[str]) -> Callable[[], None]:
-    """Set up ``sys`` as ``python *words`` does, and return what runs the script."""
+def prepare(words: list[str]) -> Callable[[], None]:
+    """Set up ``sys`` as ``python *words`` does, and return what runs the program."""
+    if words[0] == "-m":
+        sys.argv[:] = ["-m", *words[2:]]
+        return functools.partial(_run, _run_module_as_main, words[1])
     sys.argv[:] = words
     path = os.path.join(os.getcwd(), words[0])
     if not _SAFE_PATH:
@@ -47,9 +44,10 @@ def prepare_script(words: list[str]) -> Callable[[], None]:
 
 
 def _run_file(path: str, content: bytes) -> None:
-    loader = (SourcelessFileLoader if path.endswith(".pyc") else SourceFileLoader)("__main__", path)
+    is_compiled = path.endswith(".pyc")
+    loader = (SourcelessFileLoader if is_compiled else SourceFileLoader)("__main__", path)
     # Asking the loader for a source's code would leave a __pycache__ beside it.
-    code: Any = loader.get_code("__main__") if path.endswith(".pyc") else compile(content, path, "exec")
+    code: Any = loader.get_code("__main__") if is_compiled else compile(content, path, "exec")
     namespace = vars(sys.modules["__main__"])
     namespace.update(__file__=path, __cached__=None, __loader__=loader)
     exec(code, namespace)
@@ -57,13 +55,14 @@ def _run_file(path: str, content: bytes) -> None:
 
 def _run(program: Callable[..., object], *arguments: object) -> None:
     main = sys.modules["__main__"] = ModuleType("__main__")
-    vars(main).update(__builtins__=builtins, **({"__annotations__": {}} if sys.version_info < (3, 14) else {}))
+    vars(main)["__builtins__"] = builtins
+    if sys.version_info < (3, 14):
+        main.__annotations__ = {}
     try:
         program(*arguments)
-    except SystemExit:
-        raise
     except BaseException as error:
-        _hide_our_frames(error.__traceback__)
+        if not isinstance(error, SystemExit):
+            _hide_our_frames(error.__traceback__)
         raise  # the interpreter chooses the exit status, which for Ctrl-C is a signal
 
 

@@ -25,9 +25,7 @@ def pytest_configure(config: "pytest.Config") -> None:
 @pytest.fixture
 def dp_patch_enabled(request: "pytest.FixtureRequest") -> Iterator[None]:
     """Enable dp_patch for this test, with the options of its ``dp_patch`` marker."""
-    options = _marked(request)
-    if not _is_option(options.get("devices")):
-        options.pop("devices", None)
+    _, options = _marked(request)
     # Disabling gathers state from the devices, so they have to outlast the patch.
     if "dp_patch_devices" in request.fixturenames:
         request.getfixturevalue("dp_patch_devices")
@@ -41,7 +39,7 @@ def dp_patch_devices(request: "pytest.FixtureRequest") -> Iterator["Simulation"]
 
     Their number is the fixture's indirect parameter, else a number in the marker's ``devices``, else two.
     """
-    count = getattr(request, "param", _count_in(request))
+    count = getattr(request, "param", _marked(request)[0])
     with dp_patch.testing.simulated_devices(_DEFAULT_DEVICES if count is None else count) as simulation:
         yield simulation
 
@@ -50,24 +48,19 @@ def dp_patch_devices(request: "pytest.FixtureRequest") -> Iterator["Simulation"]
 def _dp_patch_marker(request: "pytest.FixtureRequest") -> None:
     """Automatic, so that the marker covers the test's other fixtures too."""
     if request.node.get_closest_marker("dp_patch"):
-        if _count_in(request) is not None:
+        if _marked(request)[0] is not None:
             request.getfixturevalue("dp_patch_devices")
         request.getfixturevalue("dp_patch_enabled")
 
 
-def _is_option(devices: object) -> bool:
-    """In the marker, a number of devices asks for a simulation, and anything else is the option of that name."""
-    return devices is not None and not isinstance(devices, numbers.Number)
+def _marked(request: "pytest.FixtureRequest") -> tuple[Any, dict[str, Any]]:
+    """The number of devices that the test's markers ask to simulate, if any, and their options.
 
-
-def _count_in(request: "pytest.FixtureRequest") -> Any:
-    devices = _marked(request).get("devices")
-    return None if _is_option(devices) else devices
-
-
-def _marked(request: "pytest.FixtureRequest") -> dict[str, Any]:
-    """The arguments of the test's markers. A function's win over its class's, and those over its module's."""
+    A function's marker wins over its class's, and that over its module's.
+    """
     markers = list(request.node.iter_markers("dp_patch"))
     if any(marker.args for marker in markers):
         raise TypeError("The dp_patch marker takes keywords only, as in @pytest.mark.dp_patch(devices=2).")
-    return {name: value for marker in reversed(markers) for name, value in marker.kwargs.items()}
+    options = {name: value for marker in reversed(markers) for name, value in marker.kwargs.items()}
+    is_count = isinstance(options.get("devices"), numbers.Number | None)  # anything else is the option of that name
+    return options.pop("devices", None) if is_count else None, options

@@ -49,7 +49,7 @@ def _start() -> None:
 
 def _inherit_simulation(torch: ModuleType) -> None:
     with _reporting_failure():
-        if SIMULATED_DEVICES in os.environ:
+        if SIMULATED_DEVICES in os.environ:  # still: `--simulate` takes it away
             simulate_until_exit(int(os.environ[SIMULATED_DEVICES]))
 
 

@@ -17,7 +17,6 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 _lock = _python.fork_safe_lock()
 _patched = False
-_awaiting_torch = False
 
 
 def enable(**options: Any) -> None:
@@ -107,9 +106,10 @@ class Switch:
             with self:
                 return await function(*args, **kwargs)
 
+        wrapper = generator if inspect.isgeneratorfunction(function) else plain
         if inspect.iscoroutinefunction(function):
-            return cast(Function, functools.wraps(function)(coroutine))
-        return cast(Function, functools.wraps(function)(generator if inspect.isgeneratorfunction(function) else plain))
+            wrapper = coroutine
+        return cast(Function, functools.update_wrapper(wrapper, function))
 
 
 def enabled(**options: Any) -> Switch:
@@ -128,11 +128,16 @@ def disabled() -> Switch:
 
 
 def _switch_to(options: Mapping[str, Any] | None) -> None:
+    global _patched
     with _lock:
         if options is None:
             _options.put_in_force(None)
             _integrations.deactivate()
-            _unpatch_torch()
+            if _patched:
+                from dp_patch._activation import patch_table
+
+                _patched = False
+                patch_table.undo()
             return
         _python.check()
         _check_wrapt()
@@ -167,25 +172,14 @@ def _patch_torch(options: Mapping[str, Any]) -> None:
     if not _patched:
         patch_table.apply()
         _patched = True
-    patch_table.follow(options)
+    patch_table.follow(options["devices"])
 
 
-def _unpatch_torch() -> None:
-    global _patched
-    if _patched:
-        from dp_patch._activation import patch_table
-
-        _patched = False
-        patch_table.undo()
-
-
+@functools.cache  # import hooks cannot be unregistered, so one serves for good
 def _await_torch() -> None:
-    global _awaiting_torch
-    if not _awaiting_torch:  # import hooks cannot be unregistered, so one serves for good
-        import wrapt
+    import wrapt
 
-        _awaiting_torch = True
-        wrapt.register_post_import_hook(_on_torch_import, "torch")
+    wrapt.register_post_import_hook(_on_torch_import, "torch")
 
 
 def _on_torch_import(torch: ModuleType) -> None:

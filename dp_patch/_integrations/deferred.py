@@ -4,7 +4,7 @@ There is one queue for logging and metrics alike, because a logged metric is rea
 """
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -59,51 +59,44 @@ class DeferredCall:
 
 
 class Replay:
-    """What the actions of one ``DataParallel`` call share.
-
-    Attributes:
-        consulted: the ids of the calls whose whole-batch result was asked for.
-        afterwards: runs after all actions.
-    """
+    """What the actions of one ``DataParallel`` call share."""
 
     def __init__(self, batch: Batch) -> None:
         self.batch = batch
-        self.consulted: set[int] = set()
-        self.afterwards: list[Callable[[], None]] = []
-        self._whole: dict[int, tuple[DeferredCall, Tensor, Tensor]] = {}
+        self._whole: dict[int, tuple[Tensor, Tensor]] = {}  # by the id of a result: what it held, and the whole's
 
     def offer(self, call: DeferredCall, result: Any) -> None:
         """Note the whole batch's ``result`` for a call that returned its shard's."""
         results = tensors_among(result)
         if len(results) == len(call.tensors):
             for tensor, value, whole in zip(call.tensors, call.values, results, strict=True):
-                self._whole[id(tensor)] = call, value, whole
+                self._whole[id(tensor)] = value, whole
 
     def whole(self, tensor: Tensor, value: Tensor) -> Tensor | None:
         """The whole batch's version of a tensor that held ``value``, if it is another call's unchanged result."""
         if id(tensor) not in self._whole:
             return None
-        call, returned, whole = self._whole[id(tensor)]
-        if returned.shape != value.shape or not torch.allclose(returned, value, rtol=0, atol=0, equal_nan=True):
-            return None
-        self.consulted.add(id(call))
-        return whole
+        returned, whole = self._whole[id(tensor)]
+        is_unchanged = returned.shape == value.shape and torch.allclose(returned, value, rtol=0, atol=0, equal_nan=True)
+        return whole if is_unchanged else None
 
 
-Action = tuple[list[DeferredCall], Callable[[], object]]  # with the calls that it stands for
-Planner = Callable[[list[list[DeferredCall]], Replay], Iterable[Action]]  # gets each replica's calls
+Calls = Sequence[DeferredCall]
+Action = tuple[Calls, Callable[[], object]]  # with the calls that it stands for
+Planner = Callable[[Sequence[Calls], Replay], Iterable[Action]]  # gets each replica's calls
 
 
 def defer(replica: RunningReplica, call: DeferredCall) -> None:
-    call.rank, call.position = replica.rank, len(deferred_by(replica))
+    call.rank = replica.rank
+    call.position = len(deferred_by(replica))
     replica.defer(_replay, call)
 
 
-def deferred_by(replica: RunningReplica) -> list[DeferredCall]:
+def deferred_by(replica: RunningReplica) -> Calls:
     return replica.deferred.get(_replay, [])
 
 
-def _replay(calls: list[list[DeferredCall]], batch: Batch) -> None:
+def _replay(calls: Sequence[Calls], batch: Batch) -> None:
     groups: dict[tuple[Planner, int, str], list[list[DeferredCall]]] = {}
     for own in calls:
         for call in own:
@@ -117,6 +110,4 @@ def _replay(calls: list[list[DeferredCall]], batch: Batch) -> None:
             position = max([position, *(call.position for call in covered if call.rank == 0)])
             ordered.append((position, action))
     for _, action in sorted(ordered, key=lambda entry: entry[0]):
-        action()
-    for action in replay.afterwards:
         action()

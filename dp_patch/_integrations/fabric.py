@@ -2,17 +2,14 @@
 
 import contextlib
 import importlib
-from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
 from dp_patch._integrations import lightning_devices
-from dp_patch._patching import Patches
+from dp_patch._patching import AnyFunction, Patches
 from dp_patch._torch import DataParallel
 from dp_patch._wrapper import forward, machine, methods, ways
 from dp_patch._wrapper.no_sync import no_sync
-
-Wrapped = Callable[..., Any]
 
 
 def apply(package: ModuleType, patches: Patches) -> None:
@@ -31,7 +28,7 @@ def _wrapper_of(module: Any) -> Any:
     return inner if isinstance(inner, DataParallel) and len(inner.device_ids) > 1 else None
 
 
-def _forward(wrapped: Wrapped, module: Any, /, *args: Any, **kwargs: Any) -> Any:
+def _forward(wrapped: AnyFunction, module: Any, /, *args: Any, **kwargs: Any) -> Any:
     # One that the user has put around the model, under another strategy, is called as the user's.
     wrapper = _wrapper_of(module)
     if wrapper is not None and wrapper is not module._original_module:
@@ -43,7 +40,7 @@ def _drive_forward(wrapper: Any, args: Any, kwargs: Any) -> Any:
     return forward.run_forward(wrapper, args, kwargs, ways.of_step())
 
 
-def _redirect(wrapped: Wrapped, module: Any, /, method_name: str) -> Any:
+def _redirect(wrapped: AnyFunction, module: Any, /, method_name: str) -> Any:
     """Fabric swaps the source's ``forward`` for a closure over the source, which every replica would call."""
     wrapper = _wrapper_of(module)
     if wrapper is None or wrapper is module._original_module:
@@ -64,7 +61,7 @@ def _redirect(wrapped: Wrapped, module: Any, /, method_name: str) -> Any:
     return call
 
 
-def _no_backward_sync(wrapped: Wrapped, fabric: Any, /, module: Any, enabled: bool = True) -> Any:
+def _no_backward_sync(wrapped: AnyFunction, fabric: Any, /, module: Any, enabled: bool = True) -> Any:
     wrapper = _wrapper_of(module)
     if wrapper is None:
         return wrapped(fabric, module, enabled)

@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from torch import nn
@@ -13,10 +13,14 @@ from dp_patch._common import options
 from dp_patch._common.arguments import tensors_among
 from dp_patch._common.placement import Placement
 from dp_patch._exact.arguments import on_device_0
-from dp_patch._patching import Patches
+from dp_patch._patching import AnyFunction, Patches
 from dp_patch._replicas.run import jobs
 from dp_patch._wrapper import forward, machine, methods, ways, without_wrapper
 from dp_patch._wrapper.ways import Way
+
+
+class NotCompared(Exception):
+    """A fault could not have shown. Its text goes on from "because", and ends with the remedy."""
 
 
 class ComparedCall(NamedTuple):
@@ -72,20 +76,19 @@ def wrappers_in(model: nn.Module) -> list[Any]:
     return [module for module in _torch.modules_of(model) if isinstance(module, _torch.DataParallel)]
 
 
-def wrap_ways_to_devices(patches: Patches, replacement: Callable[..., Any]) -> None:
+def wrap_ways_to_devices(patches: Patches, replacement: AnyFunction) -> None:
     """``replacement`` gets the original, the module, its arguments and keywords, the placement and the way."""
     patches.wrap(forward, "run_on_devices", replacement)
     patches.wrap(methods, "run_step", replacement)
 
 
-@contextlib.contextmanager
-def on_one_device(model: nn.Module) -> Iterator[list[nn.Module]]:
-    """Keep a copy's calls on one device, on whichever thread. Gives the modules that would have gone to several."""
+def keep_on_one_device(model: nn.Module, undo: contextlib.ExitStack) -> list[nn.Module]:
+    """For a copy's calls on whichever thread. The list gains each module that would have gone to several devices."""
     members = _torch.modules_by_id(model).keys()
     kept: list[nn.Module] = []
 
     def stay(
-        wrapped: Callable[..., Any],
+        wrapped: AnyFunction,
         module: nn.Module,
         args: Any,
         kwargs: Any,
@@ -106,11 +109,9 @@ def on_one_device(model: nn.Module) -> Iterator[list[nn.Module]]:
         if options.current is None or ways.overrides(wrapper, "forward", *ways.STEPS):
             wrapper.device_ids = wrapper.device_ids[:1]
     patches = Patches()
-    try:
-        wrap_ways_to_devices(patches, stay)
-        yield kept
-    finally:
-        patches.undo()
+    undo.callback(patches.undo)
+    wrap_ways_to_devices(patches, stay)
+    return kept
 
 
 def _placement_of(wrapper: Any) -> Placement:
@@ -128,6 +129,6 @@ def _call_model(way: Way, model: nn.Module, args: Any, kwargs: Any) -> Any:
     return model(*args, **kwargs)
 
 
-def _stock_apply(apply: Callable[..., Any], replicas: Sequence[nn.Module], *args: Any) -> Any:
+def _stock_apply(apply: AnyFunction, replicas: Sequence[nn.Module], *args: Any) -> Any:
     """Stock's threads do not come by our observer."""
     return apply(jobs.observed(replicas), *args)

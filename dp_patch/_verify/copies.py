@@ -17,18 +17,18 @@ from dp_patch._replicas.references import Tracer, Translator
 from dp_patch._replicas.state.hidden import hidden_in
 from dp_patch._replicas.state.module_data import stored_of
 from dp_patch._replicas.tracker import REGISTRIES
-from dp_patch._verify.calls import ComparedCall
+from dp_patch._verify.calls import ComparedCall, NotCompared
 
 _LAST_DIGIT = 1e-7  # of float32
+_CANNOT_COPY = (
+    "the model or an argument cannot be copied. "
+    "Remove what copy.deepcopy refuses for this call, or leave it out in the class's __getstate__."
+)
 
 # By a framework's class: `complete(module, copy, call)`, which supplies what a copy of such a module lacks.
 completers: dict[type, Callable[[Any, Any, ComparedCall], None]] = {}
 shared_names: set[str] = set()  # of attributes that hold a framework's run, which is not copied
 _copies: weakref.WeakSet[nn.Module] = weakref.WeakSet()
-
-
-class CannotCopy(Exception):
-    """``deepcopy`` refuses the model or an argument."""
 
 
 def copy_of(call: ComparedCall) -> tuple[nn.Module, Any, Any]:
@@ -47,14 +47,16 @@ def copy_of(call: ComparedCall) -> tuple[nn.Module, Any, Any]:
         try:
             model, args, kwargs = copy.deepcopy((call.model, call.args, call.kwargs), memo)
         except Exception as error:
-            raise CannotCopy(repr(error)) from error
-        pairs = [(module, memo[id(module)]) for module in modules if id(module) in memo]
+            raise NotCompared(_CANNOT_COPY) from error
         if not _torch.modules_by_id(model).keys().isdisjoint(map(id, modules)):
-            raise CannotCopy("the deep copy of a module is that module itself")
+            raise NotCompared("a module cannot be copied: its __deepcopy__ returns the module itself. Remove that.")
+        pairs = [(module, memo[id(module)]) for module in modules if id(module) in memo]
         for module, copied in pairs:
             _copy_replicas_values(module, copied, memo)
     for weight, own in zip(_torch.parameters_of(call.model), _torch.parameters_of(model), strict=False):
         vars(own).update(vars(weight))  # which a parameter's copy leaves out
+        with contextlib.suppress(Exception):  # then they are shared
+            vars(own).update(copy.deepcopy(vars(weight), memo))
         own.requires_grad = weight.requires_grad  # which TorchScript's does
     _lead_closures_to_the_copy([copied for _, copied in pairs], memo)
     for module, copied in pairs:

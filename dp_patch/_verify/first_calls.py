@@ -6,7 +6,7 @@ Calls know nothing of this file. It wraps the functions through which they reach
 
 import sys
 import weakref
-from collections.abc import Callable, Hashable
+from collections.abc import Hashable
 from typing import Any
 
 import torch
@@ -17,7 +17,7 @@ from dp_patch._common import options, warnings
 from dp_patch._common.placement import Placement
 from dp_patch._exact.model import Model
 from dp_patch._exact.scope import current_mode
-from dp_patch._patching import Patches, Trigger
+from dp_patch._patching import AnyFunction, Patches, Trigger
 from dp_patch._replicas.running import current_replica
 from dp_patch._verify.calls import ComparedCall, as_learned, call_of, wrap_ways_to_devices
 from dp_patch._verify.check import check
@@ -47,7 +47,7 @@ def call_wrapper(wrapper: Any, /, *args: Any, **kwargs: Any) -> Any:
 
 
 def _run_on_devices(
-    wrapped: Callable[..., Any],
+    wrapped: AnyFunction,
     model: nn.Module,
     args: Any,
     kwargs: Any,
@@ -67,7 +67,7 @@ def _run_on_devices(
     return wrapped(model, args, kwargs, placement, way, **step)
 
 
-def _share_out(wrapped: Callable[..., Any], model: Model, args: Any, kwargs: Any, *how: Any) -> Any:
+def _share_out(wrapped: AnyFunction, model: Model, args: Any, kwargs: Any, *how: Any) -> Any:
     if _is_watching():
         _verify_if_first(model.source, call_of(model.source, args, kwargs))
     return wrapped(model, args, kwargs, *how)

@@ -1,6 +1,7 @@
 """What a run does to torch's operators: dropout drops nothing, and float64 spreads to the tensors that it meets."""
 
 from collections.abc import Sequence
+from contextlib import ExitStack
 from typing import Any
 
 import torch
@@ -15,24 +16,22 @@ class WithoutDropout(_torch.DispatchMode):  # type: ignore[misc]
     """For one thread. Dropout keeps every entry, still scales it, and leaves the generators where they were.
 
     Args:
-        in_float64: an operator that fails is tried again with all operands in float64. The model may have made or
-            cast some in another type.
-        own_generators: gains each generator that the model passes to an operator, with its state before that.
+        in_float64: casts do not leave float64, and an operator that fails is tried again with all operands in it.
+            The model may have made some in another type.
+        undo: gains the restoring of each generator that the model passes to an operator.
     """
 
-    def __init__(
-        self, devices: Sequence[torch.device], in_float64: bool, own_generators: list[tuple[torch.Generator, Tensor]]
-    ) -> None:
+    def __init__(self, devices: Sequence[torch.device], in_float64: bool, undo: ExitStack) -> None:
         super().__init__()
         self._devices = devices
         self._in_float64 = in_float64
-        self._own_generators = own_generators
+        self._undo = undo
         self._last_coins: tuple[Tensor, Generators] | None = None
 
     def __torch_dispatch__(self, operator: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if generator := kwargs.get("generator"):
-            self._own_generators.append((generator, generator.get_state()))
+            self._undo.callback(generator.set_state, generator.get_state())
         with _torch.natively():  # function modes have seen this call already, or must not see it
             try:
                 return self._run(operator, list(args), kwargs)
@@ -46,6 +45,12 @@ class WithoutDropout(_torch.DispatchMode):  # type: ignore[misc]
 
     def _run(self, operator: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
         name = operator.__name__
+        # A cast to a narrow type would bring back rounding that the weights' last digits do not stir up.
+        # Autograd's own casts, which give a gradient its tensor's type, have to stay.
+        is_forward = torch.is_grad_enabled() or _torch.current_backward() < 0
+        is_cast = self._in_float64 and is_forward and name == "_to_copy.default" and args[0].dtype is torch.float64
+        if is_cast and kwargs.get("dtype") in (torch.float32, torch.float16, torch.bfloat16):
+            kwargs["dtype"] = torch.float64
         if name == "native_dropout.default" and args[2]:
             return args[0] / (1 - args[1]), torch.ones_like(args[0], dtype=torch.bool)
         if name.endswith(("dropout.default", "dropout_.default")) and not name.startswith("native"):

@@ -1,21 +1,17 @@
 """The report that ``verify`` returns, and its wording."""
 
-from collections.abc import Sequence
+import textwrap
+import traceback
 from dataclasses import dataclass
-from typing import Any
 
 from dp_patch import _torch
 from dp_patch._common import options
 from dp_patch._common.warnings import EXACT_REMEDY
-from dp_patch._verify.calls import ComparedCall
+from dp_patch._verify.calls import ComparedCall, NotCompared
 from dp_patch._verify.trace import named_modules
-from dp_patch._verify.trial import Place, Trial
-from dp_patch._verify.values import describe_gap
+from dp_patch._verify.trial import Pair, Place
+from dp_patch._verify.values import OPAQUE, describe_gap
 
-NEEDS_DEVICES = (
-    "Move the model to a GPU, and give its wrapper two or more device_ids. On one GPU, device_ids=[0, 0] will do. "
-    "Without a GPU, make the model and verify it inside dp_patch.testing.simulated_devices(2)."
-)
 _FOR_EXACT_CALLS = (
     "An exact call should not differ. If a function there is declared with dp_patch.rowwise, it looks across the "
     "batch: remove that declaration. Otherwise please report this as a fault in dp_patch."
@@ -46,56 +42,76 @@ class Verdict:
         return self._text
 
 
-def agrees(call: ComparedCall, expected: Trial, got: Trial, notes: dict[str, list[Place]]) -> Verdict:
+def without_fault(call: ComparedCall, pair: Pair, unsettled: list[Place]) -> Verdict:
+    """That is a pass only if there were results in which a fault would have shown."""
+    expected = pair.expected
+    opaque = [place for place, value in expected.results.items() if value is OPAQUE]
+    if outputs := [place for place in opaque if place.kind == "outputs"]:
+        raise NotCompared(f"it cannot look into {some(outputs)}. Return tensors in a list.")
+    if pair.blank:
+        raise NotCompared(
+            f"on one device too there are only NaN or infinite values in {some(pair.blank)}. "
+            "Verify a call whose results are finite."
+        )
+    if not expected.made:
+        raise NotCompared("the call returns nothing and changes nothing. Return what it computes.")
+
     has_gradients = any(place.kind == "gradients" for place in expected.made)
     compared = "outputs, gradients and state" if has_gradients else "outputs and state"
-    lines = [f"{_title(call)}: the {compared} {_way(call, got)} agree with one device's."]
-    lines += [f"{note}: {some(places)}." for note, places in notes.items() if places]
+    text = f"{_title(call)}: the {compared} {_way(call, pair)} agree with one device's."
+    if unsettled or opaque:
+        text += f"\nNot compared, since it never repeats or cannot be looked into: {some(unsettled + opaque)}."
     if expected.backward_error and not has_gradients:
-        lines.append(
-            f"Gradients were not compared, since a plain backward fails on one device: {expected.backward_error}"
+        text += f"\nGradients were not compared, since a plain backward fails on one device: {expected.backward_error}"
+    return Verdict(True, text)
+
+
+def with_fault(call: ComparedCall, pair: Pair, faults: list[Place]) -> Verdict:
+    """Name the first module that differs, unless its own noise may be the cause."""
+    descriptions = {place: f"{place} {describe_gap(*pair.at(place))}" for place in faults}
+    # If the forwards agree, the owner of the first result is to blame. Backward starts at the last gradient.
+    place = faults[-1] if faults[0].kind == "gradients" else faults[0]
+    trace = pair.expected.trace
+    path, evidence = pair.got.trace.first_difference(trace) or (place.module, descriptions[place])
+    module = dict(named_modules(call.model)).get(path)
+    name = f"`{path}` ({type(module).__name__})" if path else "the model's own code"
+    if path in trace.drawing:
+        raise NotCompared(
+            f"the runs part in {name}, which draws random numbers that cannot be seeded alike. "
+            "Turn that noise off, as eval() may, and verify again."
         )
-    return Verdict(True, "\n".join(lines))
 
-
-def differs(
-    call: ComparedCall, got: Trial, path: str, evidence: str, descriptions: dict[Place, str], *, may_be_noise: bool
-) -> Verdict:
-    lines = [
-        f"{_title(call)}: the result {_way(call, got)} is not one device's.",
-        f"The first difference shows in {name_of(call, path)}: {evidence}.",
-    ]
-    for kind in dict.fromkeys(place.kind for place in descriptions):
-        first, *others = (description for place, description in descriptions.items() if place.kind == kind)
-        lines.append(f"  {kind}: {first}" + (f" (and {len(others)} more)" if others else ""))
-    if may_be_noise:
-        lines.append("Another module draws random numbers. If those reach this one unseen, they may be the cause.")
-    lines.append(_FOR_EXACT_CALLS if got.was_exact else _FOR_REPLICAS)
-    return Verdict(False, "\n".join(lines), path)
+    text = f"{_title(call)}: the result {_way(call, pair)} is not one device's.\n"
+    text += f"The first difference shows in {name}: {evidence}.\n"
+    for kind in dict.fromkeys(place.kind for place in faults):
+        first, *others = (descriptions[place] for place in faults if place.kind == kind)
+        text += f"  {kind}: {first} (and {len(others)} more)\n" if others else f"  {kind}: {first}\n"
+    if trace.drawing:
+        text += "Another module draws random numbers. If those reach this one unseen, they may be the cause.\n"
+    return Verdict(False, text + (_FOR_EXACT_CALLS if pair.got.was_exact else _FOR_REPLICAS), path)
 
 
 def fails(call: ComparedCall, error: Exception) -> Verdict:
-    lines = [f"{_title(call)}: the call works on one device, but fails on several.", *_lines_of(error)]
-    if call.way == "replicas":
-        lines.append(_FOR_REPLICAS)
-    return Verdict(False, "\n".join(lines))
+    remedy = _FOR_REPLICAS if call.way == "replicas" else ""
+    text = f"{_title(call)}: the call works on one device, but fails on several.\n{_text_of(error)}{remedy}"
+    return Verdict(False, text.rstrip())
 
 
-def not_compared(call: ComparedCall, cause: str, remedy: str, error: Exception | None = None) -> Verdict:
-    details = _lines_of(error) if error else []
-    return Verdict(False, "\n".join([f"{_title(call)}: not compared, because {cause}.", *details, remedy]))
+def not_compared(call: ComparedCall, error: Exception) -> Verdict:
+    cause = "a copy of the model fails on one device. Make it work there first."
+    shown: BaseException | None = error
+    if isinstance(error, NotCompared):
+        cause = str(error)
+        shown = error.__cause__
+    elif _torch.is_out_of_memory(error):
+        cause = (
+            "the batch does not fit on one device, beside a copy of the model and its gradients. "
+            "Verify a smaller batch, smaller samples or fewer layers."
+        )
+    return Verdict(False, f"{_title(call)}: not compared, because {cause}\n{_text_of(shown)}".rstrip())
 
 
-def describe(place: Place, value: Any, expected: Any) -> str:
-    return f"{place} {describe_gap(value, expected)}"
-
-
-def name_of(call: ComparedCall, path: str) -> str:
-    module = dict(named_modules(call.model)).get(path)
-    return f"`{path}` ({type(module).__name__})" if path else "the model's own code"
-
-
-def some(places: Sequence[Place]) -> str:
+def some(places: list[Place]) -> str:
     more = f" and {len(places) - _MOST_NAMED} more" if len(places) > _MOST_NAMED else ""
     return ", ".join(map(str, places[:_MOST_NAMED])) + more
 
@@ -105,13 +121,11 @@ def _title(call: ComparedCall) -> str:
     return f"dp_patch.verify, {type(model).__name__}.{call.name}"
 
 
-def _way(call: ComparedCall, got: Trial) -> str:
+def _way(call: ComparedCall, pair: Pair) -> str:
     replicas = "replicas" if options.current else "stock DataParallel"
-    return f"on {len(call.placement.devices)} devices ({'an exact call' if got.was_exact else replicas})"
+    return f"on {len(call.placement.devices)} devices ({'an exact call' if pair.got.was_exact else replicas})"
 
 
-def _lines_of(error: Exception) -> list[str]:
-    """An error as one line, and its notes. Of a replica's failure, which has a traceback in it, the last line."""
-    lines = str(error).strip().splitlines() or [""]
-    text = lines[-1] if lines[0].startswith("Caught ") else f"{type(error).__name__}: {lines[0]}"
-    return [f"  {line}" for line in (text, *getattr(error, "__notes__", ()))]
+def _text_of(error: BaseException | None) -> str:
+    """Its class, its message and its notes, indented."""
+    return textwrap.indent("".join(traceback.format_exception_only(error)), "  ") if error else ""

@@ -4,7 +4,6 @@ import contextlib
 import functools
 import math
 import zlib
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -14,15 +13,17 @@ from dp_patch import _torch
 from dp_patch._common.arguments import tensors_among
 from dp_patch._common.snapshot import Generators
 from dp_patch._common.values import MISSING, is_tensor
+from dp_patch._patching import AnyFunction
 from dp_patch._record import records_around
 from dp_patch._replicas.run import jobs
 from dp_patch._replicas.tracker import BOOKKEEPING
 from dp_patch._verify import copies, trace
-from dp_patch._verify.calls import ComparedCall, on_one_device, wrappers_in
+from dp_patch._verify.calls import ComparedCall, keep_on_one_device, wrappers_in
 from dp_patch._verify.operators import WithoutDropout
-from dp_patch._verify.values import frozen_leaves, gap_between, leaves_of
+from dp_patch._verify.values import TOLERANCE, frozen_leaves, gap_between, has_no_numbers, leaves_of
 from dp_patch._wrapper import ways, without_wrapper
 
+TRACED_SEED = 1  # a run with this one has a hook on every module
 _LARGEST_MIX = 256  # as a norm. It keeps float16's gradients between underflow and overflow.
 
 
@@ -35,6 +36,9 @@ class Place(NamedTuple):
 
     def __str__(self) -> str:
         return f"the gradient of `{self.name}`" if self.kind == "gradients" else f"`{self.name}`"
+
+
+Results = dict[Place, Any]
 
 
 class Trial:
@@ -51,28 +55,27 @@ class Trial:
         calls_kept: in a run on one device, how many calls would have gone to several.
     """
 
-    def __init__(self, call: ComparedCall, *, on_all: bool, seed: int | None = None, is_traced: bool = False) -> None:
+    def __init__(self, call: ComparedCall, *, on_all: bool, seed: int | None = None) -> None:
         self.backward_error: Exception | None = None
         self.was_divided = False
-        own_generators: list[tuple[torch.Generator, Tensor]] = []
-        self._operators = functools.partial(WithoutDropout, call.placement.devices, seed is not None, own_generators)
+        stack = contextlib.ExitStack()
+        self._operators = functools.partial(WithoutDropout, call.placement.devices, seed is not None, stack)
         device_0 = call.placement.devices[0]
 
         model, args, kwargs = copies.copy_of(call)
         given = tensors_among((args, kwargs), in_objects=True)
         inputs = [(_torch.leaves_behind([tensor]) or [tensor])[0] for tensor in given if tensor.requires_grad]
-        with contextlib.ExitStack() as stack:
+        with stack:
             stack.callback(Generators(*call.placement.devices).restore)
-            stack.callback(_restore, own_generators)
             stack.callback(torch.clear_autocast_cache)  # which would keep the copy's weights
             stack.callback(jobs.observer.reset, jobs.observer.set(self._run_replica))
             if seed is not None:
                 args, kwargs = copies.in_float64(model, (args, kwargs), seed)
                 stack.enter_context(torch.autocast(device_0.type, enabled=False))
             before = _frozen(_state_of(model, args, kwargs))
-            self.trace = trace.Trace(model if is_traced else nn.Module(), device_0)
+            self.trace = trace.Trace(model if seed == TRACED_SEED else nn.Module(), device_0)
             stack.enter_context(without_wrapper.sharing(on_all))
-            kept = [] if on_all else stack.enter_context(on_one_device(model))
+            kept = [] if on_all else keep_on_one_device(model, stack)
             with self._operators():
                 output = call.run(model, args, kwargs)
             self.calls_kept = len(kept)
@@ -90,29 +93,13 @@ class Trial:
         # A wrapper with steps of its own may run its replicas by means that we cannot see.
         self.was_divided |= self.was_exact or (on_all and any(map(ways.has_own_steps, wrappers_in(model))))
 
-    def gaps_from(self, expected: "Trial", tolerance: float) -> dict[Place, float]:
-        """The places at which this run differs from another, each with the size of that."""
-        gaps = {}
-        for place in expected.results | self.results:
-            if gap := gap_between(*self.beside(expected, place), tolerance):
-                gaps[place] = gap
-        return gaps
-
-    def beside(self, expected: "Trial", place: Place) -> tuple[Any, Any]:
-        """This run's result and the other's. A gradient of zeros, which stock gives unused weights, counts as None."""
-        value = self.results.get(place, MISSING)
-        other = expected.results.get(place, MISSING)
-        if place.kind == "gradients" and other is None and is_tensor(value):
-            return value, torch.zeros_like(value)
-        return value, other
-
-    def _run_replica(self, rank: int, count: int, job: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    def _run_replica(self, rank: int, count: int, job: AnyFunction, /, *args: Any, **kwargs: Any) -> Any:
         self.was_divided = True
         trace.is_later_replica.set(rank > 0)
         with self._operators():
             return job(*args, **kwargs)
 
-    def _backward(self, results: dict[Place, Any], copied: list[Tensor]) -> None:
+    def _backward(self, results: Results, copied: list[Tensor]) -> None:
         """Differentiate a random mix of the results. A plain sum has no gradient after a softmax or a norm."""
         leaves = (leaf for place, value in results.items() for leaf in leaves_of(place.name, value))
         computed = {name: leaf for name, leaf in leaves if is_tensor(leaf) and leaf.grad_fn is not None}
@@ -140,12 +127,37 @@ class Trial:
                 leaf.grad = gradient
 
 
-def _restore(generators: list[tuple[torch.Generator, Tensor]]) -> None:
-    for generator, state in reversed(generators):
-        generator.set_state(state)
+class Pair:
+    """Two runs. The first is on one device.
+
+    Attributes:
+        gaps: the places at which they differ, each with the size of that.
+        blank: the results of the first that are all NaN or infinite. A placeholder that it did not make is none.
+    """
+
+    def __init__(self, expected: Trial, got: Trial, tolerance: float = TOLERANCE) -> None:
+        if got.backward_error and not expected.backward_error:
+            raise got.backward_error
+        self.expected = expected
+        self.got = got
+        lacks_gradients = expected.backward_error and not got.backward_error
+        self.gaps = {
+            place: gap
+            for place in expected.results | got.results
+            if not (lacks_gradients and place.kind == "gradients") and (gap := gap_between(*self.at(place), tolerance))
+        }
+        self.blank = [place for place in expected.made if has_no_numbers(expected.results[place])]
+
+    def at(self, place: Place) -> tuple[Any, Any]:
+        """What was got, and what was expected. Zeros, which stock gives an unused weight, count as no gradient."""
+        value = self.got.results.get(place, MISSING)
+        expected = self.expected.results.get(place, MISSING)
+        if place.kind == "gradients" and expected is None and is_tensor(value):
+            return value, torch.zeros_like(value)
+        return value, expected
 
 
-def _state_of(model: nn.Module, args: Any, kwargs: Any) -> dict[Place, Any]:
+def _state_of(model: nn.Module, args: Any, kwargs: Any) -> Results:
     """All that a call may edit: its arguments, and the model's weights and attributes."""
     state = {Place("arguments", f"argument {key}"): value for key, value in (*enumerate(args), *kwargs.items())}
     for path, module in trace.named_modules(model):
@@ -155,7 +167,7 @@ def _state_of(model: nn.Module, args: Any, kwargs: Any) -> dict[Place, Any]:
     return state
 
 
-def _gradients_of(model: nn.Module, inputs: list[Tensor]) -> dict[Place, Any]:
+def _gradients_of(model: nn.Module, inputs: list[Tensor]) -> Results:
     gradients = {Place("gradients", f"input {number}"): tensor.grad for number, tensor in enumerate(inputs)}
     for path, module in trace.named_modules(model):
         for name, weight in _torch.own_weights(module, [_torch.PARAMETERS]).items():
@@ -163,7 +175,7 @@ def _gradients_of(model: nn.Module, inputs: list[Tensor]) -> dict[Place, Any]:
     return gradients
 
 
-def _frozen(values: dict[Place, Any]) -> dict[Place, Any]:
+def _frozen(values: Results) -> Results:
     return {
         place._replace(name=name): leaf
         for place, value in values.items()

@@ -1,21 +1,21 @@
 """The model's attributes, methods and items, through its wrapper."""
 
-import dis
 import functools
 import inspect
-import itertools
 import weakref
-from collections.abc import Callable, Iterator, MutableMapping
+from collections.abc import MutableMapping
 from types import FunctionType, MethodType
 from typing import Any
 
 from torch import nn
 
-from dp_patch import _torch
+from dp_patch import _python, _torch
 from dp_patch._common.values import MISSING
+from dp_patch._patching import AnyFunction
 from dp_patch._wrapper import machine, methods, ways
 
 _OF_CONTAINERS = ("__len__", "__getitem__", "__setitem__", "__delitem__")
+_FOR_OWN_NAMES = ("named_modules", "apply", "add_module", "register_buffer", "register_parameter")
 
 # Note [A wrapper's alias]
 # A walk through the modules comes to the wrapper and then to the model. If it asks each for a name, the wrapper must
@@ -114,25 +114,17 @@ def _hash(wrapper: Any) -> int:
     return int(super(_torch.DataParallel, wrapper).__hash__())
 
 
-@functools.wraps(nn.Module.named_modules)
-def _named_modules(wrapper: Any, /, *args: Any, **kwargs: Any) -> Iterator[tuple[str, nn.Module]]:
-    if not _torch.is_compiling():  # the compiler could not make an alias
-        wrapper = _alias_of(wrapper)
-    return super(_torch.DataParallel, wrapper).named_modules(*args, **kwargs)  # type: ignore[no-any-return]
+def _through_alias(name: str) -> AnyFunction:
+    """Make a ``Module`` method that sees only the wrapper's own names. See Note [A wrapper's alias].
 
-
-@functools.wraps(nn.Module.apply)
-def _apply(wrapper: Any, fn: Callable[[nn.Module], Any]) -> Any:
-    super(_torch.DataParallel, _alias_of(wrapper)).apply(fn)
-    return wrapper
-
-
-def _registering(name: str) -> Callable[..., Any]:
-    """Make a ``Module`` method that sees only the wrapper's names. It would refuse one of the model's as taken."""
+    Those that register a name need it too, or they would refuse one of the model's as taken.
+    """
 
     @functools.wraps(getattr(nn.Module, name))
     def method(wrapper: Any, /, *args: Any, **kwargs: Any) -> Any:
-        return getattr(super(_torch.DataParallel, _alias_of(wrapper)), name)(*args, **kwargs)
+        alias = wrapper if _torch.is_compiling() else _alias_of(wrapper)  # the compiler could not make one
+        result = getattr(super(_torch.DataParallel, alias), name)(*args, **kwargs)
+        return wrapper if result is alias else result
 
     return method
 
@@ -158,27 +150,20 @@ def _owner_of(wrapper: Any, name: str) -> Any:
         return None
     is_registered = any(name in attributes[table] for table in (_torch.PARAMETERS, _torch.BUFFERS, _torch.CHILDREN))
     is_the_models = inspect.getattr_static(model, name, MISSING) is not MISSING or hasattr(model, name)
-    return model if is_the_models and not is_registered and not _is_static_attribute(wrapper, name) else None
+    return model if is_the_models and not is_registered and not _is_assigning_itself(wrapper) else None
 
 
-def _is_static_attribute(wrapper: Any, name: str) -> bool:
-    """Whether one of its methods has ``self.name = ...`` in it, which Python 3.13 calls a static attribute.
+def _is_assigning_itself(wrapper: Any) -> bool:
+    """Whether the write comes from one of its own methods, such as ``__init__``. So a subclass comes by its names.
 
-    That is how a subclass comes by its names. The answer depends on the class alone, and not on who assigns.
+    Only the caller's frame tells ``setattr(self, name, value)`` there from the same write outside. The alternative is
+    to wrap every method of the user's class.
     """
-    if name in ("device_ids", "output_device", "src_device_obj"):  # another library may have hidden stock's `__init__`
-        return True
-    members = (member for kind in type(wrapper).__mro__ for member in vars(kind).values())
-    setters = (member.fset if type(member) is property else member for member in members)
-    for function in filter(inspect.isfunction, setters):
-        code = getattr(inspect.unwrap(function), "__code__", function.__code__)
-        if name in code.co_names:
-            for load, store in itertools.pairwise(dis.get_instructions(code)):
-                # One instruction may load two variables, and then the target is the second.
-                target = load.argval[-1:] if type(load.argval) is tuple else (load.argval,)
-                if store.opname == "STORE_ATTR" and store.argval == name and target == code.co_varnames[:1]:
-                    return True
-    return False
+    frames = (frame for frame in _python.callers() if frame.f_globals is not globals())
+    frame = next((frame for frame in frames if frame.f_code.co_name not in ("__setattr__", "__delattr__")), None)
+    return (
+        frame is not None and hasattr(type(wrapper), frame.f_code.co_name) and _python.first_argument(frame) is wrapper
+    )
 
 
 def _is_its_method_already(model: nn.Module, name: str, value: Any) -> bool:
@@ -206,7 +191,7 @@ def _on_every_device(wrapper: Any, method: MethodType) -> Any:
     return MethodType(call, method.__self__)
 
 
-def _as_exact_call(function: Callable[..., Any], wrapper: Any) -> Callable[..., Any]:
+def _as_exact_call(function: AnyFunction, wrapper: Any) -> AnyFunction:
     reference = weakref.ref(wrapper)
     listed = machine.listed_placement(wrapper)._replace(no_sync=False)
 
@@ -233,7 +218,5 @@ METHODS = {
     "__bool__": _is_true,
     "__eq__": _is_equal,
     "__hash__": _hash,
-    "named_modules": _named_modules,
-    "apply": _apply,
-    **{name: _registering(name) for name in ("add_module", "register_buffer", "register_parameter")},
+    **{name: _through_alias(name) for name in _FOR_OWN_NAMES},
 }

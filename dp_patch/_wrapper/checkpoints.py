@@ -7,13 +7,12 @@ from typing import Any
 from torch import nn
 
 from dp_patch import _torch
+from dp_patch._patching import AnyFunction
 
 _PREFIX = "module."
 
 
-def load_state_dict(
-    wrapped: Callable[..., Any], module: nn.Module, /, state_dict: Any, *args: Any, **kwargs: Any
-) -> Any:
+def load_state_dict(wrapped: AnyFunction, module: nn.Module, /, state_dict: Any, *args: Any, **kwargs: Any) -> Any:
     if isinstance(state_dict, Mapping) and all(isinstance(key, str) for key in state_dict):
         state_dict = _fitted(state_dict, module)
     return wrapped(module, state_dict, *args, **kwargs)

@@ -1,16 +1,17 @@
 """Making a wrapper with ids that the machine lacks, or around what is no module."""
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 from torch import nn
 
 from dp_patch import _torch
+from dp_patch._patching import AnyFunction
 from dp_patch._wrapper import machine
 
 
-def initialize(wrapped: Callable[..., Any], wrapper: Any, /, *args: Any, **kwargs: Any) -> None:
+def initialize(wrapped: AnyFunction, wrapper: Any, /, *args: Any, **kwargs: Any) -> None:
     """Stock's ``__init__``. It sets every attribute before it touches a device, so a missing one leaves it complete."""
     try:
         wrapped(wrapper, *args, **kwargs)
@@ -32,13 +33,10 @@ def needing_a_module(model: object) -> Iterator[None]:
     try:
         yield
     except (AttributeError, TypeError) as error:
-        if isinstance(model, type) and issubclass(model, nn.Module):
-            problem = f"the class {model.__name__}. Wrap an instance of it."
-        elif isinstance(error, AttributeError) and error.obj is model and hasattr(nn.Module(), error.name or ""):
-            problem = (
-                f"a {type(model).__name__}, which has no `{error.name}`. "
-                "Call it in the forward of a subclass of nn.Module, and wrap that."
-            )
-        else:
+        is_lacking = isinstance(error, AttributeError) and error.obj is model and hasattr(nn.Module(), error.name or "")
+        if not (is_lacking or isinstance(model, type)):
             raise
-        raise TypeError(f"DataParallel needs an nn.Module, but was given {problem}") from error
+        given = f"the class {model.__name__}" if isinstance(model, type) else f"a {type(model).__name__}"
+        raise TypeError(
+            f"DataParallel needs an nn.Module, but was given {given}. Wrap an instance of a subclass of nn.Module."
+        ) from error

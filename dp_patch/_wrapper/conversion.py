@@ -1,25 +1,26 @@
 """``to()``, ``cpu()``, ``half()`` and their like, on a source or on a replica."""
 
-from collections.abc import Callable
 from typing import Any
 
 from torch import nn
 
 from dp_patch import _torch
 from dp_patch._common import warnings
+from dp_patch._patching import AnyFunction
 from dp_patch._record import all_records
 from dp_patch._replicas import parameter, pool
 from dp_patch._replicas.replica_dicts import is_replica
 from dp_patch._transport import held
 
 
-def apply(wrapped: Callable[..., Any], module: nn.Module, /, fn: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+def apply(wrapped: AnyFunction, module: nn.Module, /, fn: AnyFunction, *args: Any, **kwargs: Any) -> Any:
     """Convert a module's tensors. Held gradients are delivered first, and a model that leaves device 0 is released."""
     if is_replica(module):
         parameter.convert(module, fn)
         attributes = vars(module)
         # torch would take these for leaves, and move them off their replica's device.
-        parameters, attributes[_torch.PARAMETERS] = attributes[_torch.PARAMETERS], {}
+        parameters = attributes[_torch.PARAMETERS]
+        attributes[_torch.PARAMETERS] = {}
         try:
             return wrapped(module, fn, *args, **kwargs)
         finally:

@@ -34,13 +34,10 @@ def was_shared(module: nn.Module) -> bool:
         return False
     node = _torch.running_node_number()
     callers = [caller() for caller, nodes in list(_unshared) if node in nodes]
-    return not any(caller is not None and caller is not module and _contains(caller, first) for caller in callers)
+    outer = [caller for caller in callers if caller is not None and caller is not module]
+    return not any(id(first) in _torch.modules_by_id(caller) for caller in outer)
 
 
 def _makeup_of(module: nn.Module) -> tuple[nn.Module, Hashable]:
     layers = [member for member in _torch.modules_of(module) if getattr(member, _torch.PARAMETERS)]
     return layers[0], (weakref.ref(type(module)), *map(id, layers))
-
-
-def _contains(model: nn.Module, layer: nn.Module) -> bool:
-    return id(layer) in _torch.modules_by_id(model)

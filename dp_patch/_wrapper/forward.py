@@ -19,6 +19,7 @@ from dp_patch._exact.arguments import on_device_0
 from dp_patch._exact.call import call as exact_call
 from dp_patch._exact.model import Model
 from dp_patch._exact.scope import current_mode
+from dp_patch._patching import AnyFunction
 from dp_patch._replicas import by_steps
 from dp_patch._replicas.call import call as call_on_replicas
 from dp_patch._replicas.replica_dicts import is_replica
@@ -35,15 +36,15 @@ Wrapper: TypeAlias = "nn.DataParallel[Any]"
 drivers: weakref.WeakKeyDictionary[nn.Module, Callable[[Wrapper, Any, Any], Any]] = weakref.WeakKeyDictionary()
 
 
-def forward(wrapped: Callable[..., Any], wrapper: Wrapper, /, *args: Any, **kwargs: Any) -> Any:
+def forward(wrapped: AnyFunction, wrapper: Wrapper, /, *args: Any, **kwargs: Any) -> Any:
     if _torch.is_exporting_strictly() and not one_device.has_own_scatter(wrapper):
         return wrapper.module(*args, **kwargs)  # the compiler reads this, and could not follow the rest
     return _forward(wrapped, wrapper, args, kwargs)
 
 
 @_torch.hidden_from_compiler
-def _forward(wrapped: Callable[..., Any], wrapper: Wrapper, args: Any, kwargs: Any) -> Any:
-    model = _model_of(wrapper)
+def _forward(wrapped: AnyFunction, wrapper: Wrapper, args: Any, kwargs: Any) -> Any:
+    model = wrapper.module
     if not isinstance(model, nn.Module):
         with needing_a_module(model):
             return wrapped(wrapper, *args, **kwargs)
@@ -58,7 +59,7 @@ def _forward(wrapped: Callable[..., Any], wrapper: Wrapper, args: Any, kwargs: A
 
 
 def run_forward(wrapper: Wrapper, args: Any, kwargs: Any, way: Way) -> Any:
-    model = _model_of(wrapper)
+    model = wrapper.module
     if _torch.is_recorded(model):
         return one_device.record(wrapper, args, kwargs)
     form = None if way == "replicas" else _form_of(wrapper, model, args, kwargs, way)
@@ -79,12 +80,6 @@ def run_forward(wrapper: Wrapper, args: Any, kwargs: Any, way: Way) -> Any:
     return run_on_devices(model, args, kwargs, placement, way)
 
 
-def _model_of(wrapper: Wrapper) -> Any:
-    """``wrapper.module``, which takes a failed look-up and two calls. A short step feels that."""
-    model = vars(wrapper)[_torch.CHILDREN].get("module") if type(wrapper) is _torch.DataParallel else None
-    return wrapper.module if model is None else model
-
-
 def _form_of(wrapper: Wrapper, model: nn.Module, args: Any, kwargs: Any, way: Way) -> Hashable | None:
     """The call's key for the shortcut, if it may take that."""
     if not wrapper.device_ids or ways.has_own_steps(wrapper):
@@ -99,7 +94,7 @@ def _form_of(wrapper: Wrapper, model: nn.Module, args: Any, kwargs: Any, way: Wa
 
 @_torch.hidden_from_compiler
 def data_parallel(
-    wrapped: Callable[..., Any],
+    wrapped: AnyFunction,
     /,
     module: nn.Module,
     inputs: Any,
@@ -139,7 +134,7 @@ def run_on_devices(module: nn.Module, args: Any, kwargs: Any, placement: Placeme
         return exact_call(model, module, args, kwargs, placement)
 
 
-def scatter(wrapped: Callable[..., Any], wrapper: Wrapper, /, inputs: Any, kwargs: Any, device_ids: Any) -> Any:
+def scatter(wrapped: AnyFunction, wrapper: Wrapper, /, inputs: Any, kwargs: Any, device_ids: Any) -> Any:
     """Replace the wrapper's ``scatter``, for subclasses with a forward or a scatter of their own.
 
     Such a forward uses as many of its devices as there are shards, so it can do without the last ones.
@@ -156,7 +151,7 @@ def scatter(wrapped: Callable[..., Any], wrapper: Wrapper, /, inputs: Any, kwarg
     return wrapped(wrapper, inputs, kwargs, device_ids)
 
 
-def replicate(wrapped: Callable[..., Any], wrapper: Wrapper, /, *args: Any, **kwargs: Any) -> Any:
+def replicate(wrapped: AnyFunction, wrapper: Wrapper, /, *args: Any, **kwargs: Any) -> Any:
     """Replace the wrapper's ``replicate``, for subclasses with a forward of their own."""
     request = by_steps.Request(None, getattr(wrapper, "dim", 0), is_inside_no_sync(wrapper))
     return by_steps.with_request(request, wrapped, wrapper, *args, **kwargs)

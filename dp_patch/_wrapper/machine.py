@@ -29,7 +29,8 @@ def fitted(listed: Placement, model: nn.Module) -> Placement:
     gets the listed ones that exist, which may be none.
     """
     first = listed.devices[0]
-    home, count = _home_of(model, first), _torch.count_devices(first.type)
+    home = _home_of(model, first)
+    count = _torch.count_devices(first.type)
     output = _torch.output_index_of(listed.output_device, first)
     if home in (first, None) and max(output, *map(attrgetter("index"), listed.devices)) < count:
         return listed
@@ -64,8 +65,10 @@ def positions_in_use(listed: Sequence[torch.device], home: torch.device | None) 
     positions = [position for position, device in enumerate(listed) if exists(device)]
     if home is None:
         return positions
-    start = next((position for position in positions if listed[position] == home), None)
-    return [] if start is None else [start, *(position for position in positions if position != start)]
+    if home not in listed:
+        return []
+    start = listed.index(home)
+    return sorted(positions, key=lambda position: position != start)
 
 
 def exists(device: torch.device) -> bool:
@@ -86,23 +89,17 @@ def _home_of(model: nn.Module, expected: torch.device) -> torch.device | None:
 
 def warn_of_changes(listed: Placement, placement: Placement, model: nn.Module) -> None:
     """Say once, for each cause, why the call does not run as listed."""
-    site, ids = Site(type(model), "", "forward"), [device.index for device in listed.devices]
+    site = Site(type(model), "", "forward")
     warn_of_missing(listed.devices, model)
     output = _torch.output_index_of(listed.output_device, listed.devices[0])
-    if output != ids[0] and placement.output_device is None:
+    if output != listed.devices[0].index and placement.output_device is None:
         problem = f"returns on the model's device, since this machine lacks output_device={output}"
         warn_once(site, problem, "Wrap the model again without that argument.", topic="output")
-    first = next(filter(exists, listed.devices), None)
-    if not placement.devices or placement.devices[0] == first:
-        return
-    home = placement.devices[0]
-    if home in listed.devices:
-        problem = f"takes {home} for its first device, since the model lies there and not on {first}"
-        warn_once(site, problem, f"Put {home.index} first in device_ids, or move the model.", topic="order")
-    else:
-        problem = f"runs on {home} alone, since the model lies there and device_ids is {ids}"
-        move = f' To use those devices, move it with .to("{first}").' if first else ""
-        warn_once(site, problem, f"If that is meant, call the wrapper's `module`.{move}", topic=f"on {home.type}")
+    if placement.devices and (home := placement.devices[0]) != next(filter(exists, listed.devices), None):
+        what = f"takes {home} for its first device" if home in listed.devices else f"runs on {home} alone"
+        problem = f"{what}, since the model lies there and device_ids is {[own.index for own in listed.devices]}"
+        remedy = "Move the model to the first of those with .to(), or put its own device first."
+        warn_once(site, problem, remedy, topic=f"on {home.type}, listed: {home in listed.devices}")
 
 
 def warn_of_missing(devices: Sequence[torch.device], model: nn.Module) -> None:
@@ -124,11 +121,12 @@ def wrapper_for(wrapper: Any, placement: Placement) -> Iterator[Any]:
         "output_device": device_0.index if placement.output_device is None else placement.output_device,
         "src_device_obj": device_0,
     }
-    twin, before = object.__new__(type(wrapper)), vars(wrapper) | fields
-    vars(twin).update(before)
+    before = vars(wrapper) | fields
+    copy = object.__new__(type(wrapper))
+    vars(copy).update(before)
     try:
-        yield twin
+        yield copy
     finally:
-        vars(wrapper).update({name: new for name, new in vars(twin).items() if new is not before.get(name, MISSING)})
-        for name in before.keys() - vars(twin).keys():
+        vars(wrapper).update({name: new for name, new in vars(copy).items() if new is not before.get(name, MISSING)})
+        for name in before.keys() - vars(copy).keys():
             vars(wrapper).pop(name, None)

@@ -11,13 +11,14 @@ from dp_patch._exact.call import call as exact_call
 from dp_patch._exact.device_count import DeviceCount
 from dp_patch._exact.model import Model
 from dp_patch._exact.scope import current_mode
+from dp_patch._patching import AnyFunction
 from dp_patch._replicas.call import call as call_on_replicas
 from dp_patch._replicas.running import current_replica
 from dp_patch._wrapper.ways import Way
 
 
 @_torch.hidden_from_compiler
-def call_exactly(module: nn.Module, method: Callable[..., Any], args: Any, kwargs: Any, placement: Placement) -> Any:
+def call_exactly(module: nn.Module, method: AnyFunction, args: Any, kwargs: Any, placement: Placement) -> Any:
     """Run any function that uses ``module`` as an exact call. Where that cannot be, it runs as it is.
 
     It gets its arguments where its caller has put them, and returns on device 0.

@@ -2,9 +2,8 @@
 
 import operator
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
-from typing import NamedTuple
+from collections.abc import Callable, Iterable, Iterator
+from typing import NamedTuple, TypeVar
 
 from dp_patch._common.call_log import CallLog
 
@@ -38,8 +37,9 @@ class Unshared(NamedTuple):
     multiply_adds: int
 
 
+_Entry = TypeVar("_Entry", Row, Gather, Unshared)
+
 # With these, a printed report has at most 24 lines of 120 columns.
-_MOST_ROWS = 8
 _MOST_PLACES = 4
 _WIDEST_NAME = 56
 _WIDEST_LINE = 120
@@ -53,9 +53,12 @@ _NO_CALLS = (
 _amount = operator.itemgetter(3)  # of a `Gather` or an `Unshared`
 
 
-@dataclass(frozen=True, repr=False)
 class Report:
     """What dp_patch did for a model. Print it for a summary, or read its fields for everything.
+
+    Args:
+        logs: that of each source in the model, with its path.
+        more_rows: are added where no row names their attribute.
 
     Attributes:
         calls: how often the model was called on several devices.
@@ -67,93 +70,61 @@ class Report:
         unshared: where they left work to device 0, the most first.
     """
 
-    title: str
-    rows: tuple[Row, ...]
-    calls: int
-    cache_hits: int
-    bytes_sent: int
-    bytes_skipped: int
-    shares: tuple[float, ...]
-    gathers: tuple[Gather, ...]
-    unshared: tuple[Unshared, ...]
-    _exact_calls: int
-    _text: str
+    def __init__(self, title: str, logs: list[tuple[str, CallLog]], more_rows: Iterable[Row] = ()) -> None:
+        def total(name: str) -> int:
+            return sum(getattr(log, name) for _, log in logs)
+
+        def entries(kind: type[_Entry], table: str) -> list[_Entry]:
+            # Another thread may add to a log, so each table is copied first.
+            return [
+                kind(_joined(prefix, path), name, *rest)
+                for prefix, log in logs
+                for (path, name), rest in getattr(log, table).copy().items()
+            ]
+
+        self.title = title
+        self.calls = total("calls")
+        self.cache_hits = total("cache_hits")
+        self.bytes_sent = total("bytes_sent")
+        self.bytes_skipped = total("bytes_skipped")
+        self._exact_calls = total("exact_calls")
+        rows = entries(Row, "rows")
+        written = {row.attribute for row in rows}
+        self.rows = (*rows, *(row for row in more_rows if row.attribute not in written))
+        self.gathers = tuple(sorted(entries(Gather, "gathers"), key=_amount, reverse=True))
+        self.unshared = tuple(sorted(entries(Unshared, "unshared"), key=_amount, reverse=True))
+        self._ways = [(_joined(prefix, kind), way, why) for prefix, log in logs for kind, way, why in _ways_of(log)]
+        work: Counter[tuple[int, str]] = Counter()  # by rank and device
+        for _, log in logs:
+            work.update(log.work.copy())
+        self._work = work.total()
+        self._devices = [device for _, device in sorted(work)]
+        self.shares = tuple(work[place] / (self._work or 1) for place in sorted(work))
 
     def __iter__(self) -> Iterator[Row]:
         return iter(self.rows)
 
     def __repr__(self) -> str:
-        return self._text
-
-
-def report_of(title: str, logs: Iterable[tuple[str, CallLog]], more_rows: Iterable[Row] = ()) -> Report:
-    """One report for several sources, each given by its path and its log.
-
-    Args:
-        more_rows: are added where no row names their attribute.
-    """
-    rows: list[Row] = []
-    gathers: list[Gather] = []
-    unshared: list[Unshared] = []
-    ways: list[_Line] = []
-    work: Counter[tuple[int, str]] = Counter()  # by rank and device
-    total = CallLog(title)
-    for prefix, log in logs:  # another thread may add to a log, so each table is copied first
-        rows += [Row(_joined(prefix, path), name, *rest) for (path, name), rest in log.rows.copy().items()]
-        gathers += [Gather(_joined(prefix, path), name, *rest) for (path, name), rest in log.gathers.copy().items()]
-        unshared += [Unshared(_joined(prefix, path), name, *rest) for (path, name), rest in log.unshared.copy().items()]
-        ways += [(_joined(prefix, kind), way, why) for kind, way, why in _ways_of(log)]
-        work.update(log.work.copy())
-        for name in ("calls", "cache_hits", "bytes_sent", "bytes_skipped", "exact_calls"):
-            vars(total)[name] += getattr(log, name)
-    written = {row.attribute for row in rows}
-    rows += [row for row in more_rows if row.attribute not in written]
-    gathers.sort(key=_amount, reverse=True)
-    unshared.sort(key=_amount, reverse=True)
-    shares = {place: work[place] / (work.total() or 1) for place in sorted(work)}
-
-    has_replicas = total.calls > total.exact_calls
-    exact = f", {total.exact_calls} exact" if total.exact_calls else ""
-    hits = f", {total.cache_hits} cache hits" if has_replicas else ""
-    traffic = f"{_size(total.bytes_sent)} of weights sent, {_size(total.bytes_skipped)} skipped"
-    lines = [f"{title}: {total.calls} calls{exact}{hits}; {traffic}"]
-    lines += _table(("kind of call", "runs", "why"), ways, _MOST_PLACES, None)
-    if has_replicas:
-        most = (_MOST_ROWS if total.exact_calls else 21) - 6 * bool(ways)
-        lines += _table(("attribute", "rule", "why"), _alike_joined(rows), most, "rows") or [_NO_ROWS]
-    if total.exact_calls:
-        divided = ", ".join(f"{device} {share:.0%}" for (_, device), share in shares.items())
-        lines.append(f"work: {divided if work.total() else 'no product or convolution was seen'}")
-        alone = _largest(unshared, lambda amount: f"{amount / work.total():.1%}")
-        lines += _table(("device 0 alone in", "for", "of the work"), alone, _MOST_PLACES, "unshared")
-        gathered = _table(("gathered in", "for", "total"), _largest(gathers, _size), _MOST_PLACES, "gathers")
-        lines += gathered or ["Nothing was gathered."]
-    return Report(
-        title,
-        tuple(rows),
-        total.calls,
-        total.cache_hits,
-        total.bytes_sent,
-        total.bytes_skipped,
-        tuple(shares.values()),
-        tuple(gathers),
-        tuple(unshared),
-        total.exact_calls,
-        "\n".join(lines) if total.calls else f"{title}: {_NO_CALLS}",
-    )
-
-
-def _alike_joined(rows: Iterable[Row]) -> list[_Line]:
-    """A line for each row, or one for more than three that differ only in a layer's number."""
-    alike: dict[_Line, list[str]] = {}
-    for row in rows:
-        name = _joined(row.module, row.attribute)
-        alike.setdefault((_pattern_of(name), row.rule, row.reason), []).append(name)
-    return [
-        (name, rule, reason)
-        for (pattern, rule, reason), names in alike.items()
-        for name in ([f"{pattern} ({len(names)})"] if len(names) > 3 else names)
-    ]
+        if not self.calls:
+            return f"{self.title}: {_NO_CALLS}"
+        has_replicas = self.calls > self._exact_calls
+        exact = f", {self._exact_calls} exact" if self._exact_calls else ""
+        hits = f", {self.cache_hits} cache hits" if has_replicas else ""
+        traffic = f"{_size(self.bytes_sent)} of weights sent, {_size(self.bytes_skipped)} skipped"
+        lines = [f"{self.title}: {self.calls} calls{exact}{hits}; {traffic}"]
+        lines += _table(("kind of call", "runs", "why"), self._ways)
+        if has_replicas:
+            room = (8 if exact else 21) - 6 * bool(self._ways)  # the lines that the other tables leave
+            written = [(_joined(row.module, row.attribute), row.rule, row.reason) for row in self.rows]
+            lines += _table(("attribute", "rule", "why"), _alike_joined(written), "rows", room) or [_NO_ROWS]
+        if exact:
+            divided = ", ".join(map("{} {:.0%}".format, self._devices, self.shares))
+            lines.append(f"work: {divided if self._work else 'no product or convolution was seen'}")
+            alone = _largest(self.unshared, lambda amount: f"{amount / self._work:.1%}")
+            lines += _table(("device 0 alone in", "for", "of the work"), alone, "unshared")
+            gathered = _largest(self.gathers, _size)
+            lines += _table(("gathered in", "for", "total"), gathered, "gathers") or ["Nothing was gathered."]
+        return "\n".join(lines)
 
 
 def _ways_of(log: CallLog) -> list[_Line]:
@@ -174,20 +145,33 @@ def _pattern_of(path: str) -> str:
     return ".".join("*" if part.isdigit() else part for part in path.split("."))
 
 
+def _alike_joined(lines: list[_Line]) -> list[_Line]:
+    """One line in place of more than three that differ only in a layer's number."""
+    alike: dict[_Line, list[str]] = {}
+    for name, rule, reason in lines:
+        alike.setdefault((_pattern_of(name), rule, reason), []).append(name)
+    return [
+        (name, rule, reason)
+        for (pattern, rule, reason), names in alike.items()
+        for name in ([f"{pattern} ({len(names)})"] if len(names) > 3 else names)
+    ]
+
+
 def _largest(places: Iterable[Gather | Unshared], describe: Callable[[int], str]) -> list[_Line]:
     """A line for each place, or for layers that are alike, the largest first."""
     alike: dict[tuple[str, str], list[Gather | Unshared]] = {}
     for place in places:
         alike.setdefault((_pattern_of(place.module), place.operator), []).append(place)
+    amounts = Counter({key: sum(map(_amount, group)) for key, group in alike.items()})
     lines = []
-    for (pattern, called), group in alike.items():
+    for (pattern, called), amount in amounts.most_common():
+        group = alike[pattern, called]
         name = f"{pattern} ({len(group)})" if len(group) > 1 else group[0].module or "(top)"
-        amount = sum(map(_amount, group))
-        lines.append((amount, (name, called, f"{describe(amount)} ({sum(place.times for place in group)}x)")))
-    return [line for _, line in sorted(lines, key=lambda pair: -pair[0])]
+        lines.append((name, called, f"{describe(amount)} ({sum(place.times for place in group)}x)"))
+    return lines
 
 
-def _table(heading: _Line, rows: Sequence[_Line], most: int, field: str | None) -> list[str]:
+def _table(heading: _Line, rows: list[_Line], field: str = "", most: int = _MOST_PLACES) -> list[str]:
     """The lines of a table, or none without rows. What does not fit is left to the report's ``field``."""
     if not rows:
         return []

@@ -1,13 +1,12 @@
 """``torch.jit.script`` of a wrapper, or of a model with wrappers in it, compiles their models in their place."""
 
 import contextlib
-from collections.abc import Callable, Iterator
 from typing import Any
 
 from torch import nn
 
 from dp_patch import _torch
-from dp_patch._patching import Trigger
+from dp_patch._patching import AnyFunction, Trigger
 from dp_patch._wrapper.one_device import has_own_scatter
 
 first_script = Trigger()
@@ -20,19 +19,14 @@ def prepare(wrapper: Any) -> Any:
 
 
 def create_script_module(
-    wrapped: Callable[..., Any], /, nn_module: nn.Module, stubs_fn: Any, *args: Any, **kwargs: Any
+    wrapped: AnyFunction, /, nn_module: nn.Module, stubs_fn: Any, *args: Any, **kwargs: Any
 ) -> Any:
     if kwargs.get("is_tracing"):  # the tracer runs the wrapper's forward
         return wrapped(nn_module, stubs_fn, *args, **kwargs)
     model = _unwrapped(nn_module)
     if model is not nn_module and _torch.is_scripted(type(model)):
         return model
-    with _without_inner_wrappers(model):
-        return wrapped(model, stubs_fn, *args, **kwargs)
-
-
-@contextlib.contextmanager
-def _without_inner_wrappers(model: nn.Module) -> Iterator[None]:
+    # Inner wrappers give way to their models for as long as the compiler looks.
     tables = [
         getattr(module, _torch.CHILDREN) for module in _torch.modules_of(model) if not _torch.is_scripted(type(module))
     ]
@@ -42,7 +36,7 @@ def _without_inner_wrappers(model: nn.Module) -> Iterator[None]:
                 if (inner := _unwrapped(child)) is not child:
                     stack.callback(table.__setitem__, name, child)
                     table[name] = inner
-        yield
+        return wrapped(model, stubs_fn, *args, **kwargs)
 
 
 def _unwrapped(module: Any) -> Any:

@@ -62,7 +62,7 @@ def goes_by_steps(way: Way, wrapper: Any = None) -> bool:
 
 def has_own_steps(wrapper: Any) -> bool:
     """Whether a subclass or the instance has its own scatter, replicate, parallel_apply or gather."""
-    if type(wrapper) is _torch.DataParallel and vars(wrapper).keys().isdisjoint(STEPS):
+    if type(wrapper) is _torch.DataParallel and vars(wrapper).keys().isdisjoint(STEPS):  # every call asks
         return False
     return overrides(wrapper, *STEPS)
 

@@ -3,7 +3,8 @@
 import contextlib
 import functools
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections import Counter
+from collections.abc import Hashable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -12,6 +13,7 @@ from torch.nn.utils.parametrize import ParametrizationList
 
 from dp_patch import _torch
 from dp_patch._common import options
+from dp_patch._common.arguments import glance_at
 from dp_patch._common.placement import Placement
 from dp_patch._common.values import MISSING
 from dp_patch._common.warnings import Site, warn_once, was_announced
@@ -20,6 +22,8 @@ from dp_patch._exact.call import call as exact_call
 from dp_patch._exact.device_count import DeviceCount
 from dp_patch._exact.model import Model
 from dp_patch._exact.scope import current_mode
+from dp_patch._patching import AnyFunction
+from dp_patch._record import record_of
 from dp_patch._replicas.replica_dicts import is_replica
 from dp_patch._replicas.running import current_replica
 from dp_patch._transport.streams import is_capturing
@@ -46,7 +50,7 @@ def sharing(is_on: bool) -> Iterator[None]:
         _thread.is_inside = was_inside
 
 
-def replacement_for(owner: type[nn.Module]) -> Callable[..., Any]:
+def replacement_for(owner: type[nn.Module]) -> AnyFunction:
     """What stands for ``Module.__call__`` while the option is set."""
     stock = vars(owner)["__call__"]
 
@@ -62,38 +66,63 @@ def replacement_for(owner: type[nn.Module]) -> Callable[..., Any]:
             placement = placement_for(module)
             if placement is None:
                 return stock(module, *args, **kwargs)
-            first_node = _torch.next_node_number()
-            if _is_free_to_share(module, placement):
-                plain = functools.partial(stock, module)
-                device_0 = placement.devices[0]
-                form = shortcut.form_of(module, args, kwargs, device_0, options.value_of("shares"))
-                if form and (output := shortcut.call(module, plain, args, kwargs, form, device_0)) is not MISSING:
-                    earlier_calls.note_unshared(module, first_node)
-                    return output
-                model = Model.of(module)
-                if _holds_wrapper(model):  # which keeps its own devices. The parts beside it decide for themselves.
-                    _thread.is_inside = False
-                    return stock(module, *args, **kwargs)
-                if _is_on_one_device(model):
-                    return share_out(model, args, kwargs, placement._replace(form=form), plain)
-            output = stock(module, *args, **kwargs)
-            earlier_calls.note_unshared(module, first_node)
-            return output
+            return _call_outermost(module, functools.partial(stock, module), args, kwargs, placement)
         finally:
             _thread.is_inside = False
 
     return call
 
 
-def share_out(model: Model, args: Any, kwargs: Any, placement: Placement, plain: Callable[..., Any]) -> Any:
-    """Make an exact call of ``plain``, which is the model's own call. ``--verify`` wraps this."""
+def _call_outermost(module: nn.Module, plain: AnyFunction, args: Any, kwargs: Any, placement: Placement) -> Any:
+    """``plain`` is the module's call as it would be without the option."""
+    first_node = _torch.next_node_number()
+    output = MISSING
+    if _is_free_to_share(module, placement):
+        device_0 = placement.devices[0]
+        single = _form_of_single_sample(module, args, kwargs, device_0)
+        form = single or shortcut.form_of(module, args, kwargs, device_0, options.value_of("shares"))
+        if form:
+            output = shortcut.call(module, plain, args, kwargs, form, device_0)
+        if output is MISSING:
+            model = Model.of(module)
+            if _holds_wrapper(model):  # which keeps its own devices. The parts beside it decide for themselves.
+                _thread.is_inside = False
+                return plain(*args, **kwargs)
+            if len({parameter.device for parameter in model.parameters.values()}) == 1:
+                return share_out(model, args, kwargs, placement._replace(form=form), plain, single)
+    if output is MISSING:
+        output = plain(*args, **kwargs)
+    earlier_calls.note_unshared(module, first_node)
+    return output
+
+
+def share_out(model: Model, args: Any, kwargs: Any, placement: Placement, plain: AnyFunction, single: Hashable) -> Any:
+    """Make an exact call of ``plain``. ``--verify`` wraps this.
+
+    Args:
+        single: the call's form, if it is of a single sample.
+    """
     first_node = _torch.next_node_number()
     earlier_calls.note_shared(model.source)
+    record = record_of(model.source)
+    work_before = Counter(record.log.work)
     chosen = DeviceCount(model, args, kwargs, placement)
     output = exact_call(model, plain, args, kwargs, placement, chosen)
+    work = Counter(record.log.work) - work_before
     if chosen.count == 1:
         earlier_calls.note_unshared(model.source, first_node)
+    elif not any(rank for rank, _ in work):  # an exact call of the next such sample would only lose time
+        shortcut.allow(record, single, work.total())
     return output
+
+
+def _form_of_single_sample(module: nn.Module, args: Any, kwargs: Any, device_0: torch.device) -> Hashable:
+    """None if an argument has two rows. The forward may yet make many of the one, perhaps as a number tells it."""
+    tensors, is_complete = glance_at((args, kwargs))
+    if not is_complete or any(tensor.ndim and tensor.size(0) > 1 for tensor in tensors):
+        return None
+    numbers = [value for value in (*args, *kwargs.values()) if isinstance(value, int)]
+    return shortcut.form_of(module, tensors, {}, device_0, "one row", *numbers)
 
 
 def placement_for(module: nn.Module) -> Placement | None:
@@ -126,22 +155,15 @@ def _is_free_to_share(module: nn.Module, placement: Placement) -> bool:
 
 def _warn_of_compiled(module: nn.Module) -> None:
     site = Site(type(getattr(module, "_orig_mod", module)), "", "forward")
-    if _torch.is_scripted(site.owner):  # all of these have one class
-        problem = f"is the TorchScript of {module.original_name}, so `devices` leaves it on one device"
-        remedy = "To share its work out, call the module that was scripted or traced."
-    else:
-        problem = "is compiled, so `devices` leaves it on one device"
-        remedy = "To share its work out, leave out torch.compile."
-    if not was_announced(site, problem) and not _holds_wrapper(Model.of(module)):
-        warn_once(site, problem, remedy, topic=problem)
+    # All TorchScript modules have one class.
+    what = f"the TorchScript of {module.original_name}" if _torch.is_scripted(site.owner) else "compiled"
+    if not was_announced(site, what) and not _holds_wrapper(Model.of(module)):
+        remedy = "To share its work out, leave out torch.compile, or call the module that was scripted or traced."
+        warn_once(site, f"is {what}, so `devices` leaves it on one device", remedy, topic=what)
 
 
 def _holds_wrapper(model: Model) -> bool:
     return any(issubclass(kind, _torch.DataParallel) for kind in set(map(type, model.modules.values())))
-
-
-def _is_on_one_device(model: Model) -> bool:
-    return len({parameter.device for parameter in model.parameters.values()}) == 1
 
 
 def _listed_devices(module: nn.Module, home: torch.device) -> Sequence[torch.device] | None:

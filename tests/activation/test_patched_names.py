@@ -12,13 +12,13 @@ from torch import nn
 
 import dp_patch
 from dp_patch import _torch
-from dp_patch._activation.patch_table import TABLE, When
+from dp_patch._activation.patch_table import BY_TIME, When
 
 MANUAL = (Path(__file__).parents[2] / "docs/patches.md").read_text()
 
 
 def names_in_table(when):
-    return {patch.name.replace(":", ".") for patch in TABLE if patch.when is when}
+    return {patch.name.replace(":", ".") for patch in BY_TIME[when]}
 
 
 @pytest.mark.parametrize("when", When, ids=lambda when: when.name)
@@ -29,7 +29,7 @@ def test_the_manual_lists_every_patched_name_under_its_time(when):
 
 
 def test_no_patch_takes_the_place_of_another():
-    places = [(patch.when, patch.name) for patch in TABLE]
+    places = [(when, patch.name) for when in When for patch in BY_TIME[when]]
     assert len(set(places)) == len(places)
 
 

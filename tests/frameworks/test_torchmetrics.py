@@ -121,7 +121,7 @@ def test_forward_returns_the_shards_value_with_its_gradient(devices):
     assert_like_one_device(script, devices)
 
 
-def test_compute_after_an_update_warns_that_it_lacks_the_other_shards(patched):
+def test_compute_on_a_replica_covers_earlier_batches_and_its_own_shard(patched):
     def forward(self, x):
         before = self.total.compute()
         self.total.update(x)
@@ -129,8 +129,7 @@ def test_compute_after_an_update_warns_that_it_lacks_the_other_shards(patched):
 
     net = model_with(forward, total=type("Total", (tm.SumMetric,), {})())
     net.total.update(torch.tensor(100.0).cuda())
-    with pytest.warns(dp_patch.DataParallelWarning, match=r"Total\.compute.*after the forward"):
-        seen = nn.DataParallel(net, patched)(torch.ones(5, 1).cuda())
+    seen = nn.DataParallel(net, patched)(torch.ones(5, 1).cuda())
     assert seen.tolist() == [[100, 103], [100, 102]]
     assert net.total.compute() == 105
 

@@ -163,7 +163,7 @@ def test_noise_that_is_seeded_alike_is_no_difference_and_hides_none(devices, noi
         ("replicas", SEEDED_ALIKE["a sample"]),
         ("replicas", SEEDED_ALIKE["NumPy's"]),
         ("replicas", lambda h: h[torch.randperm(len(h))]),
-        ("exact", lambda h: F.rrelu(h, training=True)),
+        ("exact", lambda h: h * torch.bernoulli(h.detach().sigmoid())),
     ],
 )
 def test_noise_that_cannot_be_seeded_alike_is_no_fault_and_no_pass(devices, mode, noise):
@@ -245,12 +245,14 @@ def test_nothing_is_changed(devices, mode):
 
     def forward(self, x):
         self.calls += 1
+        self.layer.weight.uses.append(1)
         self.seen.append(random.random() + np.random.rand() + torch.rand((), generator=own_generator).item())
         self.features = self.normalize(F.dropout(self.layer(x.mul_(2) if mode == "exact" else x)))
         return teacher(self.features.cpu()).to(x.device)
 
     net = model_with(forward, norm=nn.BatchNorm1d(WIDTH), calls=0, seen=[])
     net.normalize = lambda h: net.norm(h)
+    net.layer.weight.uses = []
     source = rows().requires_grad_()
     net(source * 1).sum().backward()
     x = source * 1
@@ -264,6 +266,7 @@ def test_nothing_is_changed(devices, mode):
     before = everything()
     assert "fails" not in str(verify(net, devices, mode, x))
     assert_equal(everything(), before, exact=True)
+    assert net.layer.weight.uses == [1]
     assert dp_patch.explain(net).calls == 0
 
 
@@ -407,6 +410,16 @@ def test_a_model_that_casts_is_compared_in_float64_too(devices):
         assert not verify(model_with(forward), devices, "replicas")
 
 
+@in_both_modes
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+def test_weights_that_the_forward_casts_to_a_narrow_type_are_no_fault(devices, mode, dtype):
+    def forward(self, x):
+        return F.linear(x.to(dtype), self.layer.weight.to(dtype), self.layer.bias.to(dtype)).float()
+
+    assert_agrees(verify(model_with(forward), devices, mode))
+    assert_agrees(verify(model_with(lambda self, x: checkpoint(forward, self, x, use_reentrant=False)), devices, mode))
+
+
 def test_float32_inside_a_float64_model_is_no_fault(devices):
     net = layers(narrow=lambda h: centre(h.float()).double()).double()
     assert_agrees(verify(net, devices, "exact", rows().double()))
@@ -472,7 +485,7 @@ def test_a_draw_that_depends_on_the_batch_does_not_pass_on_replicas(devices, dra
 def test_a_clock_in_the_state_is_mentioned(devices):
     net = model_with(lambda self, x: (put(self, "started", time.perf_counter_ns()), self.layer(x))[1])
     report = verify(net, devices, "exact")
-    assert report and "Not compared, since two runs on one device differ there too: `started`" in str(report)
+    assert report and "Not compared, since it never repeats or cannot be looked into: `started`" in str(report)
 
 
 # What is not compared does not pass

@@ -16,6 +16,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import dp_patch
+from dp_patch._exact.scope import current_mode
 
 STOCK_CALL = nn.Module.__call__
 
@@ -301,3 +302,20 @@ def test_it_is_off_under_torch_distributed_and_says_so_once(everywhere):
     finally:
         dist.destroy_process_group()
     assert all(map(is_plain, outputs)) and len(messages) == 1 and "torch.distributed" in messages[0]
+
+
+@pytest.mark.distinct_devices
+@pytest.mark.parametrize("pack", [lambda x: x, lambda x: {"x": x}], ids=["tensor", "dict"])
+def test_single_samples_run_as_they_are_after_the_first_and_a_batch_is_still_shared_out(devices, pack):
+    is_watched = []
+
+    class Policy(nn.Linear):
+        def forward(self, x):
+            is_watched.append(current_mode() is not None)
+            return super().forward((x["x"] if isinstance(x, dict) else x).view(-1, 8))
+
+    net = Policy(8, 2).cuda()
+    with dp_patch.enabled(devices=devices), torch.no_grad():
+        for shape in [(1, 8), (1, 8), (1, 8), (2, 4)]:
+            net(pack(torch.ones(shape).cuda()))
+    assert is_watched == [True, False, False, True]

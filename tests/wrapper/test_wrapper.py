@@ -81,7 +81,9 @@ def test_a_subclass_keeps_its_own_names(patched):
     class Own(nn.DataParallel):
         def __init__(self, module, device_ids):
             super().__init__(module, device_ids)
-            self.tau, self.fc = "own", nn.Identity()
+            self.fc = nn.Identity()
+            for name, value in {"tau": "own"}.items():
+                setattr(self, name, value)
 
         @property
         def config(self):

@@ -7,7 +7,7 @@ import functools
 import importlib
 import traceback
 import weakref
-from collections.abc import Callable, Iterator, MutableMapping
+from collections.abc import Iterator, MutableMapping
 from dataclasses import dataclass, field
 from types import ModuleType
 from typing import Any
@@ -19,14 +19,12 @@ from dp_patch._common.options import value_of
 from dp_patch._common.snapshot import Snapshot
 from dp_patch._common.warnings import Site, add_note, advising, warn_once
 from dp_patch._integrations.huggingface import gpu_count, one_loss, wrapped_model
-from dp_patch._patching import Patches
+from dp_patch._patching import AnyFunction, Patches
 from dp_patch._sharded.native import is_refusal
 from dp_patch._sharded.tensor import whole_of
 from dp_patch._torch import DataParallel
 from dp_patch._wrapper import forward, machine, methods, ways
 from dp_patch._wrapper.no_sync import no_sync
-
-Wrapped = Callable[..., Any]
 
 # They correct for a loss with an entry per device. Which of them there are depends on the version.
 _SCALING = ("compute_loss", "get_batch_samples", "_get_num_items_in_batch")
@@ -74,7 +72,7 @@ def apply(package: ModuleType, patches: Patches) -> None:
     _watch_subclasses(trainer, patches)
 
 
-def _watch(kind: type, name: str, replacement: Wrapped, patches: Patches) -> None:
+def _watch(kind: type, name: str, replacement: AnyFunction, patches: Patches) -> None:
     """Wrap the method that this class runs under that name. A subclass's own need not call the stock one."""
     owner = next((base for base in kind.__mro__ if name in vars(base)), None)
     if owner is not None and (owner, name) not in _watched:
@@ -100,22 +98,18 @@ def _watch_subclasses(trainer: Any, patches: Patches) -> None:
     watch(trainer)
 
 
-def _initialize(wrapped: Wrapped, trainer: Any, /, *args: Any, **kwargs: Any) -> None:
+def _initialize(wrapped: AnyFunction, trainer: Any, /, *args: Any, **kwargs: Any) -> None:
     """TRL's trainers, among others, refuse several GPUs here, since they cannot take a loss for each."""
     with gpu_count.read_as_one(ways.steps_are_exact()):
         wrapped(trainer, *args, **kwargs)
-    if ways.steps_are_exact():
-        _fit_generation_to_batch(getattr(trainer, "args", None))
-
-
-def _fit_generation_to_batch(arguments: Any) -> None:
-    """TRL's GRPO and RLOO size their sampler for one GPU and their loader for all, and so would skip prompts."""
+    # TRL's GRPO and RLOO size their sampler for one GPU and their loader for all, and so would skip prompts.
+    arguments: Any = getattr(trainer, "args", None)
     steps = getattr(arguments, "steps_per_generation", None)
-    if steps and arguments.train_batch_size > arguments.per_device_train_batch_size:
+    if steps and ways.steps_are_exact() and arguments.train_batch_size > arguments.per_device_train_batch_size:
         arguments.generation_batch_size = arguments.train_batch_size * steps
 
 
-def _wrap_model(patches: Patches, wrapped: Wrapped, trainer: Any, /, *args: Any, **kwargs: Any) -> Any:
+def _wrap_model(patches: Patches, wrapped: AnyFunction, trainer: Any, /, *args: Any, **kwargs: Any) -> Any:
     with gpu_count.read_as_one(False):  # a subclass may evaluate while it is made
         model = wrapped(trainer, *args, **kwargs)
     if not isinstance(model, DataParallel) or len(model.device_ids) < 2:
@@ -162,27 +156,21 @@ def _uses_liger(trainer: Any) -> bool:
     return any(str(origin).startswith("liger_kernel") for origin in origins)
 
 
-def _step(name: str, wrapped: Wrapped, trainer: Any, /, *args: Any, **kwargs: Any) -> Any:
+def _step(name: str, wrapped: AnyFunction, trainer: Any, /, *args: Any, **kwargs: Any) -> Any:
     state = _states.get(trainer)
     if state is None or state.is_in_step:
         return wrapped(trainer, *args, **kwargs)
     may_fall_back = name in state.untried and state.way is _Way.EXACT and value_of("mode") == "auto"
     state.untried.discard(name)
-    with _inside_step(trainer, state):
-        if may_fall_back:
-            return _first_step(functools.partial(wrapped, trainer), trainer, state, args, kwargs)
-        return wrapped(trainer, *args, **kwargs)
-
-
-@contextlib.contextmanager
-def _inside_step(trainer: Any, state: _TrainerState) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         stack.callback(setattr, state, "is_in_step", False)
         state.is_in_step = True
         if isinstance(wrapper := trainer.model, DataParallel) and vars(trainer).keys().isdisjoint(_STEPS):
             stack.callback(forward.drivers.pop, wrapper, None)
             forward.drivers[wrapper] = functools.partial(_drive, trainer.accelerator, state)
-        yield
+        if may_fall_back:
+            return _first_step(functools.partial(wrapped, trainer), trainer, state, args, kwargs)
+        return wrapped(trainer, *args, **kwargs)
 
 
 def _snapshot_of(model: Any, device_0: torch.device) -> Snapshot:
@@ -195,7 +183,7 @@ def _snapshot_of(model: Any, device_0: torch.device) -> Snapshot:
     return snapshot
 
 
-def _first_step(step: Wrapped, trainer: Any, state: _TrainerState, args: Any, kwargs: Any) -> Any:
+def _first_step(step: AnyFunction, trainer: Any, state: _TrainerState, args: Any, kwargs: Any) -> Any:
     """Try exact calls. If a native kernel is refused their tensors, take the step back and repeat it on replicas."""
     model = trainer.model.module if isinstance(trainer.model, DataParallel) else trainer.model
     snapshot = _snapshot_of(model, trainer.args.device)
@@ -252,19 +240,19 @@ def _call_model(way: _Way, wrapper: Any, args: Any, kwargs: Any) -> Any:
     return forward.run_forward(wrapper, args, kwargs, "exact" if way is _Way.EXACT else "replicas")
 
 
-def _with_one_loss(wrapped: Wrapped, trainer: Any, /, *args: Any, **kwargs: Any) -> Any:
+def _with_one_loss(wrapped: AnyFunction, trainer: Any, /, *args: Any, **kwargs: Any) -> Any:
     with gpu_count.read_as_one(_way_of(trainer) is not _Way.STOCK):
         return wrapped(trainer, *args, **kwargs)
 
 
 @contextlib.contextmanager
-def _loss_context(wrapped: Wrapped, trainer: Any, /, *args: Any, **kwargs: Any) -> Iterator[Any]:
+def _loss_context(wrapped: AnyFunction, trainer: Any, /, *args: Any, **kwargs: Any) -> Iterator[Any]:
     """For a loss that a step computes by itself, or by a ``compute_loss`` that was assigned to the instance."""
     with gpu_count.read_as_one(_way_of(trainer) is not _Way.STOCK), wrapped(trainer, *args, **kwargs) as entered:
         yield entered
 
 
-def _generating_step(wrapped: Wrapped, trainer: Any, /, model: Any, *args: Any, **kwargs: Any) -> Any:
+def _generating_step(wrapped: AnyFunction, trainer: Any, /, model: Any, *args: Any, **kwargs: Any) -> Any:
     """It calls ``generate`` on the bare model."""
     if _way_of(trainer) is not _Way.EXACT or not isinstance(model, DataParallel):
         return wrapped(trainer, model, *args, **kwargs)

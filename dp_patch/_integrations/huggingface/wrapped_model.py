@@ -1,14 +1,11 @@
 """A ``Trainer`` that is given a ``DataParallel``. Its own code sees the model, and the user's code the wrapper."""
 
 import inspect
-from collections.abc import Callable
 from typing import Any
 
 from dp_patch._integrations.proxy import With
-from dp_patch._patching import Patches
+from dp_patch._patching import AnyFunction, Patches
 from dp_patch._torch import DataParallel
-
-Wrapped = Callable[..., Any]
 
 # They ask for the model's class or signature, or name its weights. Which of them there are depends on the version.
 _INSPECTING = (
@@ -27,7 +24,7 @@ def apply(trainer: type, patches: Patches) -> None:
             patches.wrap(trainer, method, _with_the_model)
 
 
-def _initialize(wrapped: Wrapped, trainer: Any, /, model: Any = None, *args: Any, **kwargs: Any) -> None:
+def _initialize(wrapped: AnyFunction, trainer: Any, /, model: Any = None, *args: Any, **kwargs: Any) -> None:
     given = [model]
 
     def call_model_init(*args: Any, **kwargs: Any) -> Any:
@@ -43,7 +40,7 @@ def _initialize(wrapped: Wrapped, trainer: Any, /, model: Any = None, *args: Any
         trainer.model = trainer.model_wrapped = trainer.callback_handler.model = given[-1]
 
 
-def _with_the_model(wrapped: Wrapped, trainer: Any, /, *args: Any, **kwargs: Any) -> Any:
+def _with_the_model(wrapped: AnyFunction, trainer: Any, /, *args: Any, **kwargs: Any) -> Any:
     model = _model_in(trainer.model)
     return wrapped(trainer if model is trainer.model else With(trainer, model=model), *args, **kwargs)
 

@@ -8,7 +8,15 @@ from typing import Any
 from dp_patch._integrations.proxy import With
 from dp_patch._verify.calls import ComparedCall
 
-_WITHOUT_EFFECT = ("log", "log_dict", "print", "toggle_optimizer", "untoggle_optimizer", "clip_gradients")
+_WITHOUT_EFFECT = (
+    "log",
+    "log_dict",
+    "print",
+    "toggle_optimizer",
+    "untoggle_optimizer",
+    "toggled_optimizer",
+    "clip_gradients",
+)
 
 
 def complete(module: Any, copy: Any, call: ComparedCall) -> None:
@@ -23,7 +31,7 @@ def complete(module: Any, copy: Any, call: ComparedCall) -> None:
             log=lambda name, value, *args, **kwargs: logged.append({name: value}),
             log_dict=lambda dictionary, *args, **kwargs: logged.append(dict(dictionary)),
         )
-    configs = [With(config, scheduler=_idle_scheduler(config.scheduler)) for config in trainer.lr_scheduler_configs]
+    configs = [With(config, scheduler=With(config.scheduler, step=_nothing)) for config in trainer.lr_scheduler_configs]
     loggers = [_Deaf() for _ in trainer.loggers]
     vars(copy).update(
         _trainer=With(
@@ -34,9 +42,7 @@ def complete(module: Any, copy: Any, call: ComparedCall) -> None:
             logger=next(iter(loggers), None),
         ),
         manual_backward=lambda loss, *args, **kwargs: loss.backward(*args, **kwargs),
-        toggled_optimizer=_no_context,
-        optimizers=functools.partial(_each, module.optimizers, _idle_optimizer),
-        lr_schedulers=functools.partial(_each, module.lr_schedulers, _idle_scheduler),
+        optimizers=functools.partial(_idle_optimizers, module),
     )
 
 
@@ -50,32 +56,23 @@ class _Deaf:
         return self
 
 
-def _each(method: Callable[..., Any], convert: Callable[[Any], Any], /, *args: Any, **kwargs: Any) -> Any:
-    """Stands for a method that returns one thing, a list of them, or None."""
-    found = method(*args, **kwargs)
-    return list(map(convert, found)) if isinstance(found, list) else found and convert(found)
+def _idle_optimizers(module: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Stands for ``optimizers()``, which returns one or a list. ``lr_schedulers()`` asks the copy's own trainer."""
+    found = module.optimizers(*args, **kwargs)
+    return list(map(_idle_optimizer, found)) if isinstance(found, list) else found and _idle_optimizer(found)
 
 
 def _idle_optimizer(optimizer: Any) -> Any:
     """It has its settings, but no weights. The gradients of all backward passes add up, and are compared at the end."""
     groups = [{**group, "params": []} for group in optimizer.param_groups]
     inner = {"optimizer": _idle_optimizer(optimizer.optimizer)} if hasattr(optimizer, "optimizer") else {}
-    return With(
-        optimizer, step=_run_closure, zero_grad=_nothing, toggle_model=_no_context, param_groups=groups, **inner
-    )
-
-
-def _idle_scheduler(scheduler: Any) -> Any:
-    return With(scheduler, step=_nothing)
+    return With(optimizer, step=_run_closure, zero_grad=_nothing, toggle_model=_nothing, param_groups=groups, **inner)
 
 
 def _run_closure(closure: Callable[[], Any] | None = None, **options: Any) -> Any:
     return closure() if closure else None
 
 
-def _nothing(*args: Any, **kwargs: Any) -> None:
-    return None
-
-
-def _no_context(*args: Any, **kwargs: Any) -> Any:
+def _nothing(*args: Any, **kwargs: Any) -> contextlib.nullcontext[None]:
+    """Stands for a method, also for one whose result is used in ``with``."""
     return contextlib.nullcontext()

@@ -4,7 +4,7 @@ import functools
 import inspect
 import numbers
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from itertools import zip_longest
 from typing import Any
 
@@ -12,7 +12,8 @@ from torch import Tensor, nn
 
 from dp_patch._common.values import weighted_mean
 from dp_patch._integrations import deferred
-from dp_patch._integrations.deferred import Action, Arguments, DeferredCall, Replay, frozen, moved
+from dp_patch._integrations.deferred import Action, Arguments, Calls, DeferredCall, Replay, frozen, moved
+from dp_patch._patching import AnyFunction
 from dp_patch._replicas.running import current_replica
 
 _signature = functools.cache(inspect.signature)
@@ -20,7 +21,7 @@ _signature = functools.cache(inspect.signature)
 _fixed_sizes: weakref.WeakKeyDictionary[nn.Module, dict[str, int]] = weakref.WeakKeyDictionary()
 
 
-def log(wrapped: Callable[..., Any], module: Any, /, *args: Any, **kwargs: Any) -> Any:
+def log(wrapped: AnyFunction, module: Any, /, *args: Any, **kwargs: Any) -> Any:
     running = current_replica()
     if running is None and not _in_step_end(module):
         return wrapped(module, *args, **kwargs)
@@ -37,7 +38,7 @@ def log(wrapped: Callable[..., Any], module: Any, /, *args: Any, **kwargs: Any) 
     return None
 
 
-def log_dict(wrapped: Callable[..., Any], module: Any, /, dictionary: Any, *args: Any, **kwargs: Any) -> Any:
+def log_dict(wrapped: AnyFunction, module: Any, /, dictionary: Any, *args: Any, **kwargs: Any) -> Any:
     if current_replica() is None or getattr(module, "_fabric", None) is None:  # 1.8 has no Fabric
         return wrapped(module, dictionary, *args, **kwargs)
     # Under Fabric it would not go through `log`.
@@ -52,7 +53,7 @@ def _in_step_end(module: Any) -> bool:
     return hook.endswith("_step_end") and getattr(module.trainer.strategy, "strategy_name", None) == "dp"
 
 
-def _plan(calls: list[list[DeferredCall]], shared: Replay) -> Iterator[Action]:
+def _plan(calls: Sequence[Calls], shared: Replay) -> Iterator[Action]:
     if tuple(map(len, calls)) == shared.batch.weights and len(set(map(len, calls))) > 1:  # a loop over the rows
         columns = [[call] for own in calls for call in own]
     else:
@@ -61,13 +62,15 @@ def _plan(calls: list[list[DeferredCall]], shared: Replay) -> Iterator[Action]:
         yield column, functools.partial(_log_once, column, shared)
 
 
-def _log_once(calls: list[DeferredCall], shared: Replay) -> None:
+def _log_once(calls: Calls, shared: Replay) -> None:
     first = calls[0]
-    module, options = first.target, dict(first.arguments.kwargs)
+    module = first.target
+    options = dict(first.arguments.kwargs)
     weights = [shared.batch.weights[call.rank] for call in calls]
     sizes: list[Any] = [call.arguments.kwargs.get("batch_size") for call in calls]
     if None not in sizes and not _is_fixed(module, first.topic, sizes := list(map(int, sizes)), weights):
-        options["batch_size"], weights = sum(sizes), sizes if any(sizes) else weights
+        options["batch_size"] = sum(sizes)
+        weights = sizes if any(sizes) else weights
     whole = shared.whole(first.tensors[0], first.values[0]) if isinstance(options["value"], Tensor) else None
     if whole is None:
         values = moved([call.arguments.kwargs["value"] for call in calls], module.device)

@@ -48,8 +48,7 @@ def _strategy_class(strategies: Any) -> Any:
         def reduce(self, tensor: Any, *args: Any, **kwargs: Any) -> Any:
             return tensor
 
-        def all_gather(self, tensor: Any, *args: Any, **kwargs: Any) -> Any:
-            return tensor
+        all_gather = reduce
 
         def broadcast(self, obj: Any, src: int = 0) -> Any:
             return obj

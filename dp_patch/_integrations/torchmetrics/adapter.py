@@ -1,7 +1,6 @@
 """torchmetrics: a replica's metric only takes note of its calls, and the source's metric gets them."""
 
 import functools
-import sys
 import weakref
 from collections.abc import Callable
 from types import ModuleType
@@ -9,12 +8,13 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torchmetrics import Metric
 
-from dp_patch import _python, _torch
+from dp_patch import _python
 from dp_patch._integrations import deferred
 from dp_patch._integrations.deferred import Arguments, frozen, moved
-from dp_patch._integrations.torchmetrics import replay as metrics_replay
-from dp_patch._patching import Patches
+from dp_patch._integrations.torchmetrics import replay
+from dp_patch._patching import AnyFunction, Patches
 from dp_patch._replicas.running import current_replica
 from dp_patch._replicas.state.declarations import provide_rules
 from dp_patch._replicas.state.rules import RULES, Rule
@@ -46,8 +46,8 @@ def _rules(metric: Any) -> dict[str, Rule]:
     return dict.fromkeys((*_METHODS, *_BOOKKEEPING, *getattr(metric, "_defaults", ())), RULES["stock"])
 
 
-def _replicate(wrapped: Callable[..., Any], source: Any) -> Any:
-    replica = wrapped(source)
+def _replicate(wrapped: AnyFunction, source: Any) -> Any:
+    replica: nn.Module = wrapped(source)
     for method in _METHODS:
         vars(replica)[method] = functools.partial(_call, source, weakref.ref(replica), method)
     return replica
@@ -55,11 +55,11 @@ def _replicate(wrapped: Callable[..., Any], source: Any) -> Any:
 
 def _call(source: Any, replica: Callable[[], Any], method: str, /, *args: Any, **kwargs: Any) -> Any:
     running = current_replica()
-    call = deferred.DeferredCall(metrics_replay.plan, source, "", method, frozen(Arguments(args, kwargs)))
+    call = deferred.DeferredCall(replay.plan, source, "", method, frozen(Arguments(args, kwargs)))
     if running is None:  # on a thread of the user's own, or recomputed for a checkpoint
         with _python.lock_for("metric", id(source)):
-            result = metrics_replay.call_source(source, method, call.arguments)
-        return moved(result, metrics_replay.device_of(replica()))
+            result = replay.call_source(source, method, call.arguments)
+        return moved(result, replay.device_of(replica()))
     result = None
     if method in ("forward", "compute"):
         with_history = method == "compute"
@@ -81,31 +81,32 @@ class _StandIn:
     """Makes a working copy of a replica's metric, to give the replica the value for its shard."""
 
     def __init__(self, device: torch.device, with_history: bool) -> None:
-        self._metric, self._device, self._with_history = sys.modules["torchmetrics"].Metric, device, with_history
+        self._device = device
+        self._with_history = with_history
         self._made: list[nn.Module] = []
 
     def copy(self, module: Any) -> Any:
-        if module is None or not any(isinstance(member, self._metric) for member in _torch.modules_of(module)):
+        if module is None or not replay.metrics_in(module):
             return module  # such as the network of a perceptual metric
         attributes = {name: value for name, value in vars(module).items() if name not in _METHODS}
-        if not self._with_history and isinstance(module, self._metric):
+        if not self._with_history and isinstance(module, Metric):
             attributes |= module._defaults
         attributes |= {"_forward_cache": None, "_computed": None}
         attributes |= dict.fromkeys(("_to_sync", "sync_on_compute", "dist_sync_on_step"), False)  # the source syncs
         children = {name: self.copy(child) for name, child in attributes.pop(CHILDREN).items()}
         buffers = frozen(dict(attributes.pop(BUFFERS)))
-        twin = object.__new__(type(module))
-        self._made.append(twin)
+        made = object.__new__(type(module))
+        self._made.append(made)
         own = {name: self._private(value) for name, value in attributes.items()}
-        twin.__setstate__({**own, CHILDREN: children, BUFFERS: buffers})
-        if isinstance(twin, self._metric):
-            twin._defaults = moved(twin._defaults, self._device)
-            twin.forward = functools.partial(self._forward, twin.forward)
-        return twin
+        made.__setstate__({**own, CHILDREN: children, BUFFERS: buffers})
+        if isinstance(made, Metric):
+            made._defaults = moved(made._defaults, self._device)
+            vars(made)["forward"] = functools.partial(self._forward, made.forward)
+        return made
 
     def dismantle(self) -> None:
-        for twin in self._made:
-            vars(twin).clear()  # its closures refer to it
+        for made in self._made:
+            vars(made).clear()  # its closures refer to it
 
     def _private(self, value: Any) -> Any:
         if isinstance(value, Tensor):
@@ -114,7 +115,7 @@ class _StandIn:
             return list(moved(value, self._device))
         return value.copy() if type(value) in (dict, set) else value
 
-    def _forward(self, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    def _forward(self, forward: AnyFunction, /, *args: Any, **kwargs: Any) -> Any:
         try:
             return forward(*args, **kwargs)
         except ValueError:  # the shard may be too short, as for R2Score. If the batch is at fault, the source says so.

@@ -2,19 +2,18 @@
 
 import functools
 import numbers
-import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from itertools import chain
 from typing import Any
 
 import torch
 from torch import Tensor
+from torchmetrics import CatMetric, MaxMetric, MeanMetric, Metric, MinMetric, SumMetric
 
 from dp_patch import _torch
 from dp_patch._common.values import rebuild, weighted_mean
 from dp_patch._common.walk import zip_items
-from dp_patch._common.warnings import Site, warn_once
-from dp_patch._integrations.deferred import Action, Arguments, DeferredCall, Replay, moved
+from dp_patch._integrations.deferred import Action, Arguments, Calls, Replay, moved
 from dp_patch._replicas.state.axes import sizes_along
 from dp_patch._replicas.state.batch import Sizes
 
@@ -23,63 +22,62 @@ class _Unjoinable(Exception):
     pass
 
 
-def plan(calls: list[list[DeferredCall]], replay: Replay) -> Iterator[Action]:
+def plan(calls: Sequence[Calls], replay: Replay) -> Iterator[Action]:
     """``reset`` and ``compute`` happen once, after every replica's updates before them."""
     marks = [[call for call in own if call.method in ("reset", "compute")] for own in calls]
     if len({tuple(call.method for call in own) for own in marks}) > 1:
         yield _in_turn(calls)
         return
     pending = [iter(own) for own in calls]
-    updated = False
     for column in zip(*marks, strict=True):
         before = [list(iter(own.__next__, mark)) for own, mark in zip(pending, column, strict=True)]
         yield from _plan_updates(before, replay)
-        updated = column[0].method == "compute" and (updated or any(before))
-        yield list(column), functools.partial(_call_once, list(column), column[0].arguments, replay)
-        if updated and len(calls) > 1:
-            replay.afterwards.append(functools.partial(_warn_unless_logged, column[0], replay))
+        yield column, functools.partial(_call_once, column, column[0].arguments, replay)
     yield from _plan_updates(list(map(list, pending)), replay)
 
 
-def _plan_updates(calls: list[list[DeferredCall]], replay: Replay) -> Iterator[Action]:
+def _plan_updates(calls: Sequence[Calls], replay: Replay) -> Iterator[Action]:
     counts = tuple(map(len, calls))
     row_by_row = counts == replay.batch.weights and max(counts) > 1
     if row_by_row or len({tuple(call.method for call in own) for own in calls if own}) > 1:
         yield _in_turn(calls)
     else:
         for column in zip(*filter(None, calls), strict=True):
-            yield list(column), functools.partial(_update, list(column), replay)
+            yield column, functools.partial(_update, column, replay)
 
 
-def _in_turn(calls: list[list[DeferredCall]]) -> Action:
+def _in_turn(calls: Sequence[Calls]) -> Action:
     """Shard after shard, which is one device's order for a loop over the rows."""
     flat = list(chain(*calls))
     return flat, lambda: [call_source(call.target, call.method, call.arguments) for call in flat]
 
 
-def _update(calls: list[DeferredCall], replay: Replay) -> None:
-    metric, sizes = calls[0].target, tuple(replay.batch.weights[call.rank] for call in calls)
+def _update(calls: Calls, replay: Replay) -> None:
+    sizes = tuple(replay.batch.weights[call.rank] for call in calls)
     try:
-        arguments = _join([call.arguments for call in calls], metric, sizes, replay.batch.dim)
+        arguments = _join([call.arguments for call in calls], calls[0].target, sizes, replay.batch.dim)
     except _Unjoinable:
         _update_by_shard(calls, sizes)
     else:
         _call_once(calls, arguments, replay)
 
 
-def _call_once(calls: list[DeferredCall], arguments: Arguments, replay: Replay) -> None:
+def _call_once(calls: Calls, arguments: Arguments, replay: Replay) -> None:
     result = call_source(calls[0].target, calls[0].method, arguments)
     for call in calls:
         replay.offer(call, result)
 
 
-def _update_by_shard(calls: list[DeferredCall], sizes: Sizes) -> None:
+def _update_by_shard(calls: Calls, sizes: Sizes) -> None:
     """As the processes of DDP would. The state is exact, and the value for the step is the shards' mean."""
-    metrics, values = _metrics_in(calls[0].target), []
+    metrics = metrics_in(calls[0].target)
+    values = []
     for call in calls:
         call_source(call.target, call.method, call.arguments)
         values.append([metric._forward_cache for metric in metrics])
-    for metric, own in zip(metrics, zip(*values, strict=True), strict=True) if calls[0].method == "forward" else ():
+    if calls[0].method != "forward":
+        return
+    for metric, *own in zip(metrics, *values, strict=True):
         if all(isinstance(value, Tensor) and value.shape == own[0].shape for value in own):
             metric._forward_cache = weighted_mean(own, sizes)
 
@@ -91,12 +89,12 @@ def call_source(metric: Any, method: str, arguments: Arguments) -> Any:
 
 def device_of(metric: Any) -> torch.device:
     """Where its arguments belong. A metric with list states may have been left on the host, and take any."""
-    devices = (member.device for member in _metrics_in(metric) if member.device.type != "cpu")
+    devices = (member.device for member in metrics_in(metric) if member.device.type != "cpu")
     return next(devices, torch.device("cuda"))
 
 
-def _metrics_in(module: Any) -> list[Any]:
-    return [member for member in _torch.modules_of(module) if isinstance(member, sys.modules["torchmetrics"].Metric)]
+def metrics_in(module: Any) -> list[Any]:
+    return [member for member in _torch.modules_of(module) if isinstance(member, Metric)]
 
 
 def _join(shards: list[Arguments], metric: Any, sizes: Sizes, dim: int) -> Arguments:
@@ -140,16 +138,15 @@ def _concatenate(parts: list[Any], sizes: Sizes, dim: int, device_0: torch.devic
 
 def _aggregate(shards: list[Arguments], metric: Any, sizes: Sizes) -> Arguments:
     """A shard's scalar is read as what the metric takes of it: its sum for a ``SumMetric``, and so on."""
-    package = sys.modules["torchmetrics"]
-    innermost = [member for member in _metrics_in(metric) if len(_metrics_in(member)) == 1]
+    innermost = [member for member in metrics_in(metric) if len(metrics_in(member)) == 1]
     named = [dict(zip(("value", "weight"), shard.args, strict=False)) | shard.kwargs for shard in shards]
     if any("value" not in own or own.keys() != named[0].keys() for own in named):
         raise _Unjoinable
     values = [own["value"] for own in named]
-    for kind, reduce in ((package.SumMetric, sum), (package.MaxMetric, max), (package.MinMetric, min)):
+    for kind, reduce in ((SumMetric, sum), (MaxMetric, max), (MinMetric, min)):
         if all(isinstance(member, kind) for member in innermost):
             return Arguments((reduce(values),), {})
-    if not all(isinstance(member, package.MeanMetric | package.CatMetric) for member in innermost):
+    if not all(isinstance(member, MeanMetric | CatMetric) for member in innermost):
         raise _Unjoinable
     if "weight" not in named[0]:
         return Arguments((weighted_mean(values, sizes),), {})
@@ -157,12 +154,3 @@ def _aggregate(shards: list[Arguments], metric: Any, sizes: Sizes) -> Arguments:
     if not all(weights):
         raise _Unjoinable
     return Arguments((weighted_mean(values, weights), sum(weights)), {})
-
-
-def _warn_unless_logged(call: DeferredCall, replay: Replay) -> None:
-    if id(call) not in replay.consulted:
-        warn_once(
-            Site(type(call.target), "", "compute"),
-            "was called on a replica after an update, so its result lacks the other devices' rows of this batch",
-            "The metric itself has them all: call compute() after the forward or step.",
-        )
