@@ -194,7 +194,7 @@ class Operation:
         ]
         # What is computed from weights alone is a weight too, which each device will want whole.
         optional |= not self.draws and all(operand.is_from_weights for operand in self.operands)
-        choice = self.splitter.choose([candidate for candidate, _ in options], optional)
+        choice = self.splitter.choose([candidate for candidate, _ in options], optional, self.draws)
         if choice is None:
             raise NoRule
         index, partition = choice

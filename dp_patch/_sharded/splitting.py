@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor
 
 from dp_patch._common.arguments import glance_at
-from dp_patch._sharded.operands import Keywords, Operand
+from dp_patch._sharded.operands import Operand
 from dp_patch._sharded.partition import Partition, Partitioner
 
 Candidate = tuple[Operand, int]  # an operand, and an axis along which the operator could be shared out
@@ -20,17 +20,20 @@ class Splitter:
 
     Attributes:
         lengths: what may be the batch size, the likeliest first.
-        has_lengths: the arguments suggest a batch size, if only that of one row.
+        second_lengths: the batch size instead, if the arguments are time first. Only those that would matter.
     """
 
-    def __init__(self, partitioner: Partitioner, dim: int, lengths: Sequence[int]) -> None:
+    def __init__(
+        self, partitioner: Partitioner, dim: int, lengths: Sequence[int], second_lengths: Sequence[int]
+    ) -> None:
         self.partitioner = partitioner
         self.devices = partitioner.devices
         self.dim = dim
         self.has_lengths = bool(lengths)
         self.lengths = [length for length in lengths if length > 1]
+        self.second_lengths = second_lengths
 
-    def choose(self, candidates: Sequence[Candidate], optional: bool) -> tuple[int, Partition] | None:
+    def choose(self, candidates: Sequence[Candidate], optional: bool, draws: bool) -> tuple[int, Partition] | None:
         """The index of the candidate to split, and its partition. None if none is worth splitting."""
         usable = [index for index, (operand, _) in enumerate(candidates) if operand.device == self.devices[0]]
         if not usable:
@@ -40,7 +43,14 @@ class Splitter:
         length = operand.shape[axis]
         if length < 2 or not operand.shape.numel() or (optional and self.has_lengths and not self.batch_in(length)):
             return None
-        return best, self.partition_for(length)
+        partition = self.partition_for(length)
+        # A few time steps divide badly. If they are the batch after all, the first operator that cares moves the rows.
+        may_be_time = axis == 0 and (operand, 1) in candidates and operand.shape[1] in self.second_lengths
+        if may_be_time and not (optional or draws or partition.is_even):
+            along_second = self.partition_for(operand.shape[1])
+            if along_second.is_even:
+                return candidates.index((operand, 1)), along_second
+        return best, partition
 
     def may_draw_along(self, operand: Operand, axis: int) -> bool:
         """Whether a random operator may be shared out along this axis, which only the shape must decide."""
@@ -58,7 +68,8 @@ class Splitter:
 
         A sample's rows stay together, so that a later reshape can take them apart again.
         """
-        groups = [] if length in self.lengths else [length // batch for batch in self.lengths if length % batch == 0]
+        is_batch = length in self.lengths or length in self.second_lengths
+        groups = [] if is_batch else [length // batch for batch in self.lengths if length % batch == 0]
         partitions = [self.partitioner.divide(length, group) for group in groups or [1]]
         return next((partition for partition in partitions if partition.is_even), partitions[0])
 
@@ -78,15 +89,21 @@ class Splitter:
 _interned = functools.lru_cache(maxsize=1024)(Splitter)
 
 
-def splitter_for(partitioner: Partitioner, dim: int, args: Sequence[Any], kwargs: Keywords) -> Splitter:
+def splitter_for(partitioner: Partitioner, dim: int, args: Sequence[Any], kwargs: dict[str, Any]) -> Splitter:
     """The splitter for a call with these arguments."""
-    lengths = [length for value in (*args, *kwargs.values()) for length in _lengths_of(value, dim)]
-    return _interned(partitioner, dim, tuple(dict.fromkeys(lengths)))
+    given = [(value, _having_axis(glance_at(value).tensors, dim)) for value in (*args, *kwargs.values())]
+    lengths = tuple(dict.fromkeys(length for value, tensors in given for length in _lengths_of(value, tensors, dim)))
+    is_uneven = dim == 0 and any(length > 1 and not partitioner.divide(length).is_even for length in lengths)
+    seconds = [tensor.shape[1] for _, tensors in given for tensor in _having_axis(tensors, 1)] if is_uneven else ()
+    return _interned(partitioner, dim, lengths, tuple(dict.fromkeys(length for length in seconds if length > 1)))
 
 
-def _lengths_of(argument: Any, dim: int) -> Iterator[int]:
+def _having_axis(tensors: Sequence[Tensor], axis: int) -> list[Tensor]:
+    return [tensor for tensor in tensors if -tensor.ndim <= axis < tensor.ndim and not tensor.is_nested]
+
+
+def _lengths_of(argument: Any, tensors: Sequence[Tensor], dim: int) -> Iterator[int]:
     """What one argument suggests as the batch size. A list may be one of batches, or one of samples."""
-    tensors = [own for own in glance_at(argument).tensors if -own.ndim <= dim < own.ndim and not own.is_nested]
     lengths = dict.fromkeys(tensor.shape[dim] for tensor in tensors)
     may_be_samples = isinstance(argument, list | tuple) and 2 < len(argument) <= len(tensors)
     is_ragged = may_be_samples and len(lengths) > 1 and all(isinstance(item, Tensor) for item in argument)

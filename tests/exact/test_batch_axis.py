@@ -1,7 +1,5 @@
 """The work is even, though the first axis of an argument is no batch axis."""
 
-import functools
-
 import pytest
 import torch
 import torch.nn.functional as F
@@ -48,7 +46,7 @@ def test_a_list_of_batches_is_split_by_rows(devices):
 
 
 @pytest.mark.parametrize("steps", [2, 3, 5, 6])
-def test_with_dim_1_a_time_first_batch_is_split_by_sample(devices, steps):
+def test_a_time_first_batch_is_split_by_sample(devices, steps):
     def forward(self, x):
         hidden = x.new_zeros(x.shape[1], WIDTH)
         for features in self.layer(x):
@@ -56,7 +54,7 @@ def test_with_dim_1_a_time_first_batch_is_split_by_sample(devices, steps):
         return hidden
 
     script = step_of(forward, lambda: rows(steps, 12, FEATURES), cell=lambda: nn.RNNCell(WIDTH, WIDTH))
-    assert not assert_exact(lambda wrap: script(functools.partial(wrap, dim=1)), devices).gathers
+    assert not assert_exact(script, devices).gathers
 
 
 def test_dropout_leaves_a_time_first_batch_where_it_lies(exact):
