@@ -56,12 +56,20 @@ def _divert(patches: Patches, owner: Any, name: str, replacement: Any) -> None:
 
 def _set_code(patches: Patches, owner: Any, name: str, stand_in: Any) -> None:
     """For a function that the compiler may have seen, and whose parameters it remembers. The stand-in has the same."""
+    module = sys.modules[owner.__module__]
     function = inspect.unwrap(getattr(owner, name))
+    if getattr(function, "__globals__", None) is not vars(module):  # the program has replaced it, and may call torch's
+        torchs = (own for own in _python.functions_of(module) if own.__qualname__ == f"{owner.__name__}.{name}")
+        # Copies that an earlier `enable()` has made bear the same name.
+        function = next((own for own in torchs if not hasattr(own, "is_copy")), None)
+        if function is None:
+            return
     if list(inspect.signature(function).parameters) != list(inspect.signature(stand_in).parameters):
         raise RuntimeError(f"dp_patch does not know this torch's {function.__qualname__}. Upgrade dp_patch.")
     original = FunctionType(function.__code__, function.__globals__, function.__name__, function.__defaults__)
     stand_in.original = functools.update_wrapper(original, function)
     del vars(original)["__wrapped__"]
+    vars(original)["is_copy"] = True
     patches.set(function, "__wrapped__", original)
     patches.on_undo(functools.partial(setattr, function, "__code__", function.__code__))
     function.__code__ = stand_in.__code__

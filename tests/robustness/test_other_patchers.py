@@ -5,8 +5,9 @@ import functools
 import sys
 
 import pytest
+import torch
 import wrapt
-from helpers import rows
+from helpers import assert_equal, rows
 from robustness_kit import Stateful, assert_next_call_is_correct, twin_of
 from torch import nn
 
@@ -116,3 +117,15 @@ def test_enable_recovers_after_an_earlier_patcher_has_restored_torch_over_us(dev
     with dp_patch.enabled():
         assert_patched(devices)
     assert vars(owner)[name] is original
+
+
+def test_a_program_may_replace_the_encoder_s_forward(devices, monkeypatch):
+    stock = nn.TransformerEncoder.forward
+    monkeypatch.setattr(nn.TransformerEncoder, "forward", lambda self, *args, **kwargs: stock(self, *args, **kwargs))
+    encoder = nn.TransformerEncoder(nn.TransformerEncoderLayer(8, 2, 16, batch_first=True), 1).cuda().eval()
+    x, padding = rows(6, 4, 8), (torch.arange(4) > 1).repeat(6, 1).cuda()
+    with torch.no_grad():
+        expected = encoder(x, src_key_padding_mask=padding)
+        for _ in range(2):
+            with dp_patch.enabled(mode="exact"):
+                assert_equal(nn.DataParallel(encoder, devices)(x, src_key_padding_mask=padding), expected)
