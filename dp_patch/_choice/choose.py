@@ -36,19 +36,9 @@ from dp_patch._replicas.state import module_data
 from dp_patch._replicas.state.declarations import has_declarations
 
 _MOST_KINDS = 64
+_EXACT = "exact"
+_REPLICAS = "replicas"
 _DECLARED = "the model has a declaration"
-
-
-@dataclass
-class _Choice:
-    """How the calls of one kind run. They are exact unless they have a ``trace`` or are ``for_shards``.
-
-    Attributes:
-        trace: the judged call, which watched replicas repeat.
-    """
-
-    trace: Trace | None = None
-    for_shards: bool = False
 
 
 @dataclass
@@ -56,12 +46,14 @@ class _Choices:
     """What is known of one model.
 
     Attributes:
+        by_kind: the judged call that watched replicas repeat. Or else the way: exact, or replicas as in stock.
+        words: see :func:`kinds.kind_of`.
         for_shards: why all its calls stay on replicas, if they do.
         tries_left: for how many more calls it waits for a backward, to see what the caller makes of a scalar output.
         revision: of the declarations, when they were last looked at.
     """
 
-    by_kind: dict[Kind, _Choice] = field(default_factory=dict)
+    by_kind: dict[Kind, Trace | str] = field(default_factory=dict)
     words: set[str] = field(default_factory=set)
     for_shards: str | None = None
     tries_left: int = 8
@@ -72,6 +64,7 @@ class _WrapperCall:
     """One call of a plain wrapper, with what is known of its model."""
 
     def __init__(self, source: nn.Module, args: Any, kwargs: Any, placement: Placement) -> None:
+        self.source = source
         self.model = Model.of(source)
         self.arguments = args, kwargs
         self.placement = placement
@@ -86,12 +79,12 @@ class _WrapperCall:
 def call(source: nn.Module, args: Any, kwargs: Any, placement: Placement) -> Any:
     call = _WrapperCall(source, args, kwargs, placement)
     if reason := _always_for_shards(call):
-        _note(call, "replicas", reason)
+        _note(call, _REPLICAS, reason)
         if reason is not _DECLARED:
             _say_on_replicas(call, reason)
         return _on_replicas(call)
     choice = call.choices.by_kind.get(call.kind)
-    if choice is not None and choice.for_shards:
+    if choice is _REPLICAS:
         return _on_replicas(call)
     chosen = DeviceCount(call.model, args, kwargs, placement)
     is_on_fewer = chosen.count < len(placement.devices)
@@ -99,19 +92,18 @@ def call(source: nn.Module, args: Any, kwargs: Any, placement: Placement) -> Any
         can_be_judged = call.rows != 1 and not (is_on_fewer and chosen.this_pass.earlier_count)
         call.placement = placement._replace(form=None)
         return _first_call(call) if can_be_judged else _exactly(call, chosen)
-    trace = choice.trace
-    if trace is None or is_on_fewer or _has_lone_row(call) or options.numbers_for_shares():
+    if isinstance(choice, str) or is_on_fewer or _has_lone_row(call) or options.numbers_for_shares():
         return _exactly(call, chosen)
-    if call.rows > trace.rows and (trace.depends_on_size or not trace.was_repeated):
+    if call.rows > choice.rows and (choice.depends_on_size or not choice.was_repeated):
         return _judged_again(call)  # a replica shows what the forward does with fewer rows, and not with more
-    output = watch.call(source, args, kwargs, placement, trace, call.record)
+    output = watch.call(source, args, kwargs, placement, choice, call.record.log)
     return _judged_again(call, output) if type(output) is TakenBack else output
 
 
 def is_for_shards(source: nn.Module, args: Any, kwargs: Any, placement: Placement) -> bool:
     """Whether earlier calls or declarations have shown that this call is written for shards."""
     call = _WrapperCall(source, args, kwargs, placement)
-    return bool(_always_for_shards(call) or call.choices.by_kind.get(call.kind, _Choice()).for_shards)
+    return bool(_always_for_shards(call) or call.choices.by_kind.get(call.kind) is _REPLICAS)
 
 
 def _always_for_shards(call: _WrapperCall) -> str | None:
@@ -120,7 +112,7 @@ def _always_for_shards(call: _WrapperCall) -> str | None:
         choices.revision = module_data.revision
         if has_declarations(call.model.modules.values()):
             choices.for_shards = _DECLARED
-        elif _torch.is_scripted(type(call.model.source)):
+        elif _torch.is_scripted(type(call.source)):
             choices.for_shards = "it is TorchScript, which cannot be judged"
     return choices.for_shards
 
@@ -156,7 +148,7 @@ def _for_shards(call: _WrapperCall, reason: str, exact_error: Exception | None =
         if exact_error is None:
             raise
         raise exact_error from exact_error.__cause__
-    _choose(call, _Choice(for_shards=True), "replicas", f"written for shards: {reason}")
+    _choose(call, _REPLICAS, f"written for shards: {reason}")
     _say_on_replicas(call, reason)
     return output
 
@@ -179,14 +171,14 @@ def _judged_again(call: _WrapperCall, taken_back: TakenBack | None = None) -> An
 
 def _take_verdict(call: _WrapperCall, judge: Judge, doubt: str | None = None) -> None:
     if doubt := doubt or judge.difference or call.kind.doubt or judge.doubt:
-        _choose(call, _Choice(), "exact", doubt)
+        _choose(call, _EXACT, doubt)
     elif options.numbers_for_shares():
-        _choose(call, _Choice(judge.trace), "exact", "only exact calls follow `shares`")
+        _choose(call, _EXACT, "only exact calls follow `shares`", judge.trace)
     else:
-        _choose(call, _Choice(judge.trace), "replicas", "its first call has shown that they give the same result")
+        _choose(call, _REPLICAS, "its first call has shown that they give the same result", judge.trace)
     if judge.difference:
         warn_once(
-            Site(type(call.model.source), "", "forward"),
+            Site(type(call.source), "", "forward"),
             f"gives one device's result, which can differ from stock DataParallel's, because {judge.difference}",
             'If it is written for shards, mode="replicas" gives stock\'s. mode="exact" keeps this, and says nothing.',
             topic="differs from stock",
@@ -203,13 +195,13 @@ def _has_lone_row(call: _WrapperCall) -> bool:
 
 
 def _on_replicas(call: _WrapperCall) -> Any:
-    return call_on_replicas(call.model.source, None, *call.arguments, call.placement)
+    return call_on_replicas(call.source, None, *call.arguments, call.placement)
 
 
 def _exactly(call: _WrapperCall, chosen: DeviceCount) -> Any:
     placement = call.placement._replace(output_device=None)
     with _arguments_on_device_0(call) as (args, kwargs):
-        output = exact_call(call.model, call.model.source, args, kwargs, placement, chosen)
+        output = exact_call(call.model, call.source, args, kwargs, placement, chosen)
     return _returned(call, output)
 
 
@@ -239,10 +231,10 @@ def _after_backward(choices: _Choices, record: Record, divides_by_devices: bool)
 # Remembering, and telling the user
 
 
-def _choose(call: _WrapperCall, choice: _Choice, way: str, reason: str) -> None:
+def _choose(call: _WrapperCall, way: str, reason: str, trace: Trace | None = None) -> None:
     by_kind = call.choices.by_kind
     with LOCK:
-        by_kind[call.kind] = choice
+        by_kind[call.kind] = trace or way
         if len(by_kind) > _MOST_KINDS:
             del by_kind[next(iter(by_kind))]
     _note(call, way, reason)
@@ -256,7 +248,7 @@ def _note(call: _WrapperCall, way: str, reason: str) -> None:
 
 def _say_on_replicas(call: _WrapperCall, reason: str) -> None:
     warn_once(
-        Site(type(call.model.source), "", "forward"),
+        Site(type(call.source), "", "forward"),
         f"runs on replicas, which each see one shard as in stock, because {reason}",
         'If it is written for shards, mode="replicas" says so. For one device\'s result, use mode="exact".',
         topic="for shards",

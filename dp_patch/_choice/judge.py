@@ -45,6 +45,8 @@ _EDITS_SHARED = "it edits a tensor that all replicas would share"
 _SPECIAL = "the model has a tensor of a special class or layout"
 _ESCAPES = "rows of the batch are kept outside the model, or leave the devices"
 
+Assignment = tuple[Any, str, Any, Any]  # the module or the weight, the name, the old value and the new one
+
 
 class _SizeQueries:
     """Tells the program's questions about sizes from our own. Spread tensors keep it, so it holds nothing else."""
@@ -69,7 +71,6 @@ class Judge:
 
     def __init__(self, model: Model, arguments: tuple[Any, Any], rows: int, placement: Placement) -> None:
         self.trace = Trace(rows)
-        self.doubt: str | None = None
         self.difference: str | None = None
         self.reads_arguments = self.has_met_strangers = self.returns_rows = False
         self._model = model
@@ -84,8 +85,9 @@ class Judge:
         self._row_numbers: set[Result] = set()
         classes = classes_with_state(map(type, self._modules))
         self.snapshot = Snapshot(self._device_0, self._modules, self._arguments, classes)
-        if self.snapshot.blind_spot:
-            self._doubt(self.snapshot.blind_spot)
+        self.doubt: str | None = self.snapshot.blind_spot
+        if not all(map(can_fingerprint, model.parameters.values())):
+            self._doubt(_SPECIAL)
         self._note_arguments()
         self._earlier_memory = self._find_earlier_memory()
 
@@ -93,7 +95,6 @@ class Judge:
         """The output, which may be spread."""
         beside = state_beside(self._modules)
         self._origins.count_holders()
-        self._note_parameters()
         chosen = DeviceCount(self._model, *self._arguments, self._placement, uses_all=True)
         # In a list, so that counting the references to it can tell whether the program has kept it.
         output = [exact_call(self._model, self._forward, *self._arguments, self._placement, chosen)]
@@ -109,7 +110,7 @@ class Judge:
             self._doubt(_ESCAPES)
         return output[0]
 
-    def _doubt(self, reason: str) -> None:
+    def _doubt(self, reason: str | None) -> None:
         self.doubt = self.doubt or reason
 
     def _differs(self, reason: str) -> None:
@@ -151,13 +152,6 @@ class Judge:
         rows = self.trace.rows
         return bool(rows) and -len(shape) <= axis < len(shape) and shape[axis] > 0 and shape[axis] % rows == 0
 
-    def _note_parameters(self) -> None:
-        parameters = list(self._model.parameters.values())
-        self.trace.parameters = [Result(_shape_of(parameter)) for parameter in parameters]
-        self._origins.note_all(parameters, self.trace.parameters)
-        if not all(map(can_fingerprint, parameters)):
-            self._doubt(_SPECIAL)
-
     def _forward(self, /, *args: Any, **kwargs: Any) -> Any:
         mode = current_mode()
         assert mode is not None
@@ -191,8 +185,8 @@ class Judge:
         sources = sources_of(function, map(self._origin_of, operands))
         parents = list(sources.values())
         description = [] if self.doubt else self._origins.describe_step(function, args, kwargs)
-        mixer = next((parent.mixer for parent in parents if parent.mixer), None)
-        axes = () if mixer else self._tracker.axes_after(function, args, kwargs, sources)
+        mixing = next((parent.mixing for parent in parents if parent.mixing), None)
+        axes = () if mixing else self._tracker.axes_after(function, args, kwargs, sources)
         first_shape = _shape_of(operands[0]) if operands else ()
         generator = _torch.generator_of(self._device_0)
         state_before = _torch.state_bytes(generator)
@@ -209,23 +203,23 @@ class Judge:
             self._doubt(f"it uses `{name_of(function)}`")
         elif axes is None and self._picks_own_rows(function, parents):
             self._doubt("it picks rows by their numbers")
-        elif axes is None or mixer:
-            mixer = mixer or name_of(function)
+        elif axes is None or mixing:
+            mixing = mixing or f"`{name_of(function)}` may look across the batch"
             # A mixed tensor makes a difference only once it reaches Python, the state or the output. A check for NaN,
             # whose result is a truth value, makes none.
             reaches_python = not (find(returned, Tensor) or isinstance(returned, bool | str | None))
             reaches_state = edits and edited_by(function, args, kwargs)
             note = self._differs if reaches_python or reaches_state else self._doubt
-            note(_mixes(mixer))
+            note(mixing)
 
         results = []
         for index, tensor in enumerate(results_of(function, args, returned)):
-            result = Result(_shape_of(tensor), parents=parents, mixer=mixer)
+            result = Result(_shape_of(tensor), parents=parents, mixing=mixing)
             results.append(result)
             self._origins.note(tensor, result)
             if is_stand_in(tensor):
                 tensor._parts.on_measure = functools.partial(self._sizes.note, result)
-            if not mixer:
+            if not mixing:
                 self._place(function, tensor, result, axes[min(index, len(axes) - 1)] if axes else None, first_shape)
         self._note_step(Step(function, description, results, edits), parents)
         return returned
@@ -258,7 +252,7 @@ class Judge:
         slots = []
         for tensor in _edited(function, args, kwargs, operands):
             if (memory := _memory_of(tensor)) in self._earlier_memory:
-                self.doubt = self.doubt or self._earlier_memory[memory]
+                self._doubt(self._earlier_memory[memory])
                 self.snapshot.keep([whole_of(tensor)])
                 slots.append(list(map(id, operands)).index(id(tensor)))
         return slots
@@ -298,8 +292,8 @@ class Judge:
             self.returns_rows |= result.axis is not None
             self.reads_arguments |= result in self.trace.arguments
             is_on_dim = self._has_batch(result.shape, dim)
-            if result.mixer:
-                self._differs(_mixes(result.mixer))
+            if result.mixing:
+                self._differs(result.mixing)
             elif is_on_dim and result.axis == dim % tensor.ndim:
                 self._tracker.decide([result], have_rows=True)
             elif not (is_on_dim and result.axis is None and self.doubt):  # or its rows could not be followed
@@ -326,8 +320,8 @@ class Judge:
                 result = self._origin_of(tensor)
                 place = positions.get(id(owner), -1), name, path
                 axes[path] = None
-                if result.mixer:
-                    self._differs(_mixes(result.mixer))
+                if result.mixing:
+                    self._differs(result.mixing)
                 elif self._tracker.has_rows(result):
                     axes[path] = result.axis
                     self._judge_stored_rows(owner, place)
@@ -350,8 +344,8 @@ class Judge:
         elif is_tensor(owner) or name not in vars(owner):
             self._doubt(f"it keeps rows in `{name}`, which is no plain attribute of a module")
 
-    def _writes(self) -> Iterator[tuple[Any, str, Any, Any]]:
-        """The owner, the name, the old value and the new one of each write that replicas can make too."""
+    def _writes(self) -> Iterator[Assignment]:
+        """Those that replicas can make too. Any other write raises a doubt."""
         owners: dict[int, Any] = {id(vars(owner)): owner for owner in (*self._modules, *self._model.weights())}
         owners |= {id(getattr(module, _torch.BUFFERS)): module for module in self._modules}
         buffer_marks = {id(vars(module).get(_torch.NON_PERSISTENT)) for module in self._modules}
@@ -362,8 +356,8 @@ class Judge:
                 self._doubt(f"it edits a {type(holder).__name__} that replicas would share, or the model's structure")
 
 
-def writes_to(owner: Any, table: dict[str, Any], before: dict[str, Any]) -> Iterator[tuple[Any, str, Any, Any]]:
-    """The owner, the name, the old value and the new one of each entry that has changed in one of its tables."""
+def writes_to(owner: Any, table: dict[str, Any], before: dict[str, Any]) -> Iterator[Assignment]:
+    """The entries that have changed in one of the tables of a module or a weight."""
     for name in differing_names(table, before):
         if name not in BOOKKEEPING and name not in MARKS:
             # A counter may start from a value of its class.
@@ -383,11 +377,11 @@ def results_of(function: Any, args: Sequence[Any], returned: Any) -> list[Tensor
 
 
 def _places_in(modules: Sequence[nn.Module]) -> dict[int, Place]:
-    """Where the model's buffers and plain tensors are, by their ids. Those in other objects have no place."""
+    """Where the model's weights and plain tensors are, by their ids. Those in other objects have no place."""
     places: dict[int, Place] = {}
     for position, module in enumerate(modules):
         attributes = {name: value for name, value in vars(module).items() if name not in BOOKKEEPING}
-        for table in (getattr(module, _torch.BUFFERS), attributes):
+        for table in (_torch.own_weights(module), attributes):
             for name, value in table.items():
                 for path, tensor in tensors_in(value).items():
                     places.setdefault(id(tensor), (position, name, path))
@@ -396,10 +390,6 @@ def _places_in(modules: Sequence[nn.Module]) -> dict[int, Place]:
 
 def _shape_of(tensor: Tensor) -> torch.Size:
     return torch.Size() if _torch.is_uninitialized(type(tensor)) or tensor.is_nested else tensor.shape
-
-
-def _mixes(operator: str) -> str:
-    return f"`{operator}` may look across the batch"
 
 
 def _edited(function: Any, args: Any, kwargs: Any, operands: Sequence[Tensor]) -> list[Tensor]:

@@ -17,7 +17,7 @@ from dp_patch._exact.model import Model
 _DEEPEST = 8
 _MOST_WORDS = 8
 _BULKY = "a large container"
-_TORCHS_OWN_HOOKS = tuple(f"torch.nn.utils.{name}" for name in ("prune", "spectral_norm", "weight_norm"))
+_TORCHS_OWN_HOOKS = ("torch.nn.utils.prune", "torch.nn.utils.spectral_norm", "torch.nn.utils.weight_norm")
 _training = attrgetter("training")
 
 

@@ -59,7 +59,6 @@ _LENGTHS = {
 _CONSTANTS = frozenset(
     {int, float, bool, str, type(None), type(...), type(MISSING), torch.dtype, torch.layout, torch.memory_format}
 )
-_is_grad_enabled = torch.is_grad_enabled
 _DEEPEST = 8
 _MOST_SIZES = 8
 _OWN_DEVICE = "the device of the call"
@@ -75,7 +74,7 @@ class Result:
 
     Attributes:
         axis: on which it has the batch's rows, if it does.
-        mixer: the operator by which it comes from several rows, if it does.
+        mixing: if it comes from several rows, the doubt that names the operator which has mixed them.
         is_lazy: it only serves to fill an attribute that was empty, so later calls need not compute it.
         was_measured: the forward has asked for its size.
     """
@@ -83,7 +82,7 @@ class Result:
     shape: torch.Size
     axis: int | None = None
     parents: Sequence["Result"] = ()
-    mixer: str | None = None
+    mixing: str | None = None
     is_lazy: bool = False
     was_measured: bool = False
 
@@ -121,8 +120,7 @@ class Trace:
     """A call that replicas can repeat.
 
     Attributes:
-        parameters: all the model's, in their order.
-        state: its other tensors that the forward has used, and those that it has put into empty attributes.
+        state: the model's tensors that the forward has used, and those that it has put into empty attributes.
         aliases: the attributes that it has set to an argument or an output, each with that tensor's number among those.
         axes: for each of the writes, the axis on which each tensor in the value has the rows, by its path.
         depends_on_size: the forward asks for the length of the batch, or names a number of rows.
@@ -133,7 +131,6 @@ class Trace:
     arguments: list[Result] = field(default_factory=list)
     steps: list[Step] = field(default_factory=list)
     output: Description = field(default_factory=list)
-    parameters: list[Result] = field(default_factory=list)
     state: dict[Place, Result] = field(default_factory=dict)
     aliases: dict[Place, int] = field(default_factory=dict)
     writes: Writes = field(default_factory=dict)
@@ -165,21 +162,15 @@ class Origins:
     def note(self, tensor: Tensor, result: Result) -> None:
         self.known[id(tensor)] = weakref.ref(tensor), result
 
-    def note_all(self, tensors: Sequence[Tensor], results: Sequence[Result]) -> None:
-        entries = zip(map(weakref.ref, tensors), results, strict=True)
-        self.known.update(zip(map(id, tensors), entries, strict=True))
-
     def find(self, tensor: Tensor) -> Result | None:
         entry = self.known.get(id(tensor))
         return entry[1] if entry and entry[0]() is tensor else None
 
-    def describe_step(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any] | None) -> Description:
+    def describe_step(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Description:
         if function in _LENGTHS:
             args = list(args)
             del args[_LENGTHS[function]]
-        if kwargs:
-            return self.describe((*args, *kwargs.values()), [_is_grad_enabled(), *kwargs])
-        return self.describe(args, [_is_grad_enabled()])
+        return self.describe((*args, *kwargs.values()), [torch.is_grad_enabled(), *kwargs])
 
     def describe(self, values: Iterable[Any], description: Description, depth: int = 0) -> Description:
         """Add the values, flattened."""
@@ -187,7 +178,7 @@ class Origins:
             kind = type(value)
             if kind in _CONSTANTS:
                 description.append(value)
-            elif (entry := self.known.get(id(value))) and entry[0]() is value:
+            elif (entry := self.known.get(id(value))) and entry[0]() is value:  # `find`, without a call for each tensor
                 description.append(entry[1])
             elif kind is torch.device:
                 description.append(_OWN_DEVICE if value == self._device else value)

@@ -4,7 +4,6 @@ Device 0's replica runs on the calling thread, so that it sees that thread's own
 always watched, since its tensors are on the source's memory. The others have copies, and can go on unwatched.
 """
 
-import functools
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, NoReturn
@@ -14,16 +13,16 @@ from torch.overrides import TorchFunctionMode
 
 from dp_patch import _torch
 from dp_patch._choice import trace
-from dp_patch._choice.judge import results_of, tensors_at_ends, writes_to
+from dp_patch._choice.judge import Assignment, results_of, tensors_at_ends, writes_to
 from dp_patch._choice.lengths import Lengths
 from dp_patch._choice.trace import UNKNOWN, Description, Origins, Result, Step, Trace, Write, Writes
 from dp_patch._common import warnings
+from dp_patch._common.call_log import CallLog
 from dp_patch._common.placement import Placement
 from dp_patch._common.snapshot import Snapshot
 from dp_patch._common.values import is_mutable, is_tensor
 from dp_patch._common.walk import tensors_in, visit
 from dp_patch._exact.log import name_of
-from dp_patch._record import Record
 from dp_patch._replicas.call import call as call_on_replicas
 from dp_patch._replicas.replica_set import ReplicaSet
 from dp_patch._replicas.run import run_calls, start
@@ -50,10 +49,9 @@ class _Stop(BaseException):
     """Ends a replica's forward, past the program's ``except Exception``."""
 
 
-def call(source: nn.Module, args: Any, kwargs: Any, placement: Placement, judged: Trace, record: Record) -> Any:
+def call(source: nn.Module, args: Any, kwargs: Any, placement: Placement, judged: Trace, log: CallLog) -> Any:
     """The output of the call on replicas, or :class:`TakenBack` if they do anything that the judged call has not."""
     watch = _Watch(judged)
-    log = record.log
     counts = log.calls, log.cache_hits
     try:
         with warnings.rehearsal():  # nothing is guessed, so there is nothing to warn of
@@ -121,7 +119,7 @@ class _Watch:
         sizes = running.batch.weights
         if running.rank and self.judged.was_repeated and sizes[running.rank] == sizes[0]:
             return running.replica.modules[0]  # type: ignore[no-any-return]
-        return functools.partial(_Follower(self, running, snapshot).repeat, replica_set)
+        return _Follower(self, running, replica_set, snapshot).repeat
 
     def _check_shared(self, replica_set: ReplicaSet, snapshot: Snapshot) -> None:
         if snapshot.generators.have_moved():
@@ -153,11 +151,12 @@ def _snapshot_of(replica_set: ReplicaSet, shard: Shard) -> tuple[Snapshot, bool]
 class _Follower(TorchFunctionMode):
     """Holds one replica's forward to the judged steps, and stops it before it takes another."""
 
-    def __init__(self, watch: _Watch, running: RunningReplica, snapshot: Snapshot) -> None:
+    def __init__(self, watch: _Watch, running: RunningReplica, replica_set: ReplicaSet, snapshot: Snapshot) -> None:
         super().__init__()
         self._watch = watch
         self._judged = watch.judged
         self._running = running
+        self._replica_set = replica_set
         self._snapshot = snapshot
         self._origins = Origins(running.device)
         self._steps = iter(self._judged.steps)
@@ -165,7 +164,7 @@ class _Follower(TorchFunctionMode):
         self._lengths = Lengths(self._judged, rows)
         self._shapes = self._judged.shapes_for(rows)
 
-    def repeat(self, replica_set: ReplicaSet, /, *args: Any, **kwargs: Any) -> Any:
+    def repeat(self, /, *args: Any, **kwargs: Any) -> Any:
         self._note_arguments((args, kwargs))
         self._origins.count_holders()
         self._note_state()
@@ -178,10 +177,7 @@ class _Follower(TorchFunctionMode):
         returned = self._origins.describe(output, [])
         if not self._lengths.describe_the_same(returned, self._judged.output):
             self._watch.stop("it has returned something else")
-        writes = {
-            (id(owner), name): self._origins.describe_write(old, new)
-            for owner, name, old, new in self._writes(replica_set)
-        }
+        writes = {(id(owner), name): self._origins.describe_write(old, new) for owner, name, old, new in self._writes()}
         self._check_writes(writes)
         if self._origins.have_rows_escaped(output, returned, writes):
             self._watch.stop("it has kept rows of the batch outside the model")
@@ -189,10 +185,11 @@ class _Follower(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         """It runs for every operator, so the usual case calls little."""
+        kwargs = kwargs or {}
         if func in _PASSED_OVER:
             if func in trace.SIZE_QUERIES and args and not self._may_measure(args[0]):
                 self._watch.stop("it has asked for a size that the judged call did not")
-            return func(*args, **kwargs) if kwargs else func(*args)
+            return func(*args, **kwargs)
         description = self._origins.describe_step(func, args, kwargs)
         step = next(self._steps, None)
         if step is None or step.arguments != description or step.function != func:
@@ -200,7 +197,7 @@ class _Follower(TorchFunctionMode):
         _, _, results, edits = step
         if edits and not self._running.rank:
             self._snapshot.keep(map(find((args, kwargs), Tensor).__getitem__, edits))
-        returned = func(*args, **kwargs) if kwargs else func(*args)
+        returned = func(*args, **kwargs)
         if type(returned) is Tensor and len(results) == 1 and returned.shape == self._shapes[results[0]]:
             self._origins.known[id(returned)] = weakref.ref(returned), results[0]
         else:
@@ -215,7 +212,6 @@ class _Follower(TorchFunctionMode):
     def _note_state(self) -> None:
         """One that has another shape by now stays unknown, and stops the replica if it is used."""
         replica = self._running.replica
-        self._origins.note_all(replica.parameters, self._judged.parameters)
         dicts = replica.dicts
         buffers = replica.tables[_torch.BUFFERS]
         for (position, name, path), result in self._judged.state.items():
@@ -249,8 +245,9 @@ class _Follower(TorchFunctionMode):
         reason = f"it has come to `{name_of(function)}` at another place or with other constants than the judged call"
         self._watch.stop(reason, Step(function, description))
 
-    def _writes(self, replica_set: ReplicaSet) -> Iterator[tuple[Any, str, Any, Any]]:
+    def _writes(self) -> Iterator[Assignment]:
         """As :func:`writes_to` gives them. Their owners are the source's modules and weights."""
+        replica_set = self._replica_set
         replica = self._running.replica
         sources = self._running.sources
         changes = self._running.changes

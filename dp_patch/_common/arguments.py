@@ -8,10 +8,10 @@ import dataclasses
 from collections.abc import Callable, Iterator
 from itertools import compress
 from operator import is_not
+from types import ModuleType
 from typing import Any, NamedTuple
 
-import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
 from dp_patch._common.values import (
@@ -43,21 +43,21 @@ def map_arguments(function: Callable[[Tensor], Tensor], value: Any, *, in_object
 
 def replace_tensors(function: Callable[[Tensor], Tensor], value: Any) -> Any:
     """:func:`map_arguments`, but it edits lists, dicts and dataclasses in place, since others may hold them."""
-    return _Walk(function, in_objects=False, in_place=True).visit(value, 0)
+    return _Walk(function, in_place=True).visit(value, 0)
 
 
 def map_and_list(function: Callable[[Tensor], Tensor], value: Any) -> tuple[Any, list[tuple[Any, Any]]]:
     """:func:`map_arguments`, with a list of each tensor and container that it has replaced, and its replacement."""
-    walk = _Walk(function, in_objects=False)
+    walk = _Walk(function)
     return walk.visit(value, 0), [pair for pair in walk.done.values() if pair[0] is not pair[1]]
 
 
+@dataclasses.dataclass
 class _Walk:
-    def __init__(self, function: Callable[[Tensor], Tensor], in_objects: bool, in_place: bool = False) -> None:
-        self._function = function
-        self._in_objects = in_objects
-        self._in_place = in_place
-        self.done: dict[int, tuple[Any, Any]] = {}
+    function: Callable[[Tensor], Tensor]
+    in_objects: bool = False
+    in_place: bool = False
+    done: dict[int, tuple[Any, Any]] = dataclasses.field(default_factory=dict)  # by id: each object, and its result
 
     def visit(self, item: Any, depth: int) -> Any:
         if is_atomic(item) or depth > _DEEPEST:
@@ -69,32 +69,33 @@ class _Walk:
 
     def _convert(self, item: Any, depth: int) -> Any:
         if is_tensor(item):
-            return self._function(item)
+            return self.function(item)
         if type(item) is PackedSequence:  # whose batch sizes belong on the host
             data = self.visit(item.data, depth)
             orders = [self.visit(order, depth) for order in item[2:]]
             return item if data is item.data else PackedSequence(data, item.batch_sizes, *orders)
         result = item
         if is_container(item):
-            if is_bulk_without_tensors(item, in_objects=self._in_objects):
+            if is_bulk_without_tensors(item, in_objects=self.in_objects):
                 return item
             old = items_of(item)
             new = [self.visit(member, depth) for member in old]
-            if self._in_place and is_mutable(item):
+            if self.in_place and is_mutable(item):
                 for key, member in compress(zip(keys_of(item), new, strict=True), map(is_not, old, new)):
                     put(item, key, member)
             elif not identical(old, new):
                 result = rebuild(item, new)
-        if dataclasses.is_dataclass(type(item)) or (self._in_objects and _is_data_object(item)):
+        if dataclasses.is_dataclass(type(item)) or (self.in_objects and _is_data_object(item)):
             for name, field in fields_of(item).items():
                 if (converted := self.visit(field, depth)) is not field:
-                    result = copy.copy(item) if result is item and not self._in_place else result
+                    result = copy.copy(item) if result is item and not self.in_place else result
                     object.__setattr__(result, name, converted)
         return result
 
 
 def _is_data_object(value: object) -> bool:
-    return not callable(value) and not issubclass(type(value), nn.Module | type(torch))
+    """Functions, classes and modules, torch's as well as Python's, are not entered."""
+    return not callable(value) and not issubclass(type(value), ModuleType)
 
 
 def tensors_among(value: Any, *, in_objects: bool = False) -> list[Tensor]:
@@ -111,8 +112,6 @@ class Glance(NamedTuple):
 
 
 def glance_at(value: Any) -> Glance:
-    if is_tensor(value):
-        return Glance([value], is_complete=True)
     found: dict[int, Tensor] = {}
     pending: list[Iterator[Any]] = [iter([value])]
     patience = _PATIENCE

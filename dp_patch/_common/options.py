@@ -2,8 +2,6 @@
 
 import contextlib
 import math
-import numbers
-import operator
 import os
 import re
 from collections.abc import Callable, Iterable, Mapping
@@ -16,9 +14,7 @@ CHOICES: Mapping[str, tuple[str, ...]] = {
     "overlap": ("on", "off"),
 }
 ALL = "all"
-EVEN = "even"
-_WORDS = {"devices": ALL, "shares": EVEN}
-# `devices` is ALL or a tuple of ids, and `shares` EVEN or a tuple of numbers.
+# `devices` is ALL or a tuple of ids, and `shares` "even" or a tuple of numbers.
 DEFAULTS: Mapping[str, Any] = {
     **{name: choices[0] for name, choices in CHOICES.items()},
     "devices": None,
@@ -70,10 +66,10 @@ def parse(option: str, value: object, given_as: str) -> Any:
         if isinstance(value, str) and value in CHOICES[option]:
             return value
         advice = f"Use {' or '.join(map(repr, CHOICES[option]))}."
-    elif value is None or (isinstance(value, str) and value == _WORDS[option]):
-        return value
     else:
-        parse_item, advice = _LISTS[option]
+        word, parse_item, advice = _LISTS[option]
+        if value is None or (isinstance(value, str) and value == word):
+            return value
         with contextlib.suppress(TypeError, ValueError):
             if items := tuple(map(parse_item, _items_of(value))):
                 return items
@@ -87,23 +83,22 @@ def _items_of(value: Any) -> Iterable[Any]:
 
 
 def _device_id(item: Any) -> int:
-    if isinstance(item, bool):
-        raise TypeError
-    named = re.fullmatch(r"(?:cuda:)?(\d+)", str(item).strip())  # a `torch.device` too
-    if (index := int(named[1]) if named else operator.index(item)) < 0:
-        raise ValueError
-    return index
+    if named := re.fullmatch(r"(?:cuda:)?(\d+)", format(item).strip()):  # an integer or a `torch.device` too
+        return int(named[1])
+    raise ValueError
 
 
 def _share(item: Any) -> float:
-    if isinstance(item, bool) or not isinstance(item, str | numbers.Real) or not 0 < float(item) < math.inf:
+    if isinstance(item, bool) or not 0 < float(item) < math.inf:
         raise ValueError
     return float(item)
 
 
-_LISTS: Mapping[str, tuple[Callable[[Any], Any], str]] = {
-    "devices": (_device_id, "Use 'all', or a list of GPU ids: [0, 1] in Python, and 0,1 in a flag or a variable."),
+# For each option that takes a list: the word that it takes instead, how to parse an item, and the advice.
+_LISTS: Mapping[str, tuple[str, Callable[[Any], Any], str]] = {
+    "devices": (ALL, _device_id, "Use 'all', or a list of GPU ids: [0, 1] in Python, and 0,1 in a flag or a variable."),
     "shares": (
+        "even",
         _share,
         "Use 'even', or a positive number for each device: (1, 3) in Python, and 1,3 elsewhere.",
     ),
@@ -111,7 +106,8 @@ _LISTS: Mapping[str, tuple[Callable[[Any], Any], str]] = {
 
 
 def _fitting_together(options: dict[str, Any]) -> dict[str, Any]:
-    devices, shares = options.get("devices"), options.get("shares")
+    devices = options.get("devices")
+    shares = options.get("shares")
     if isinstance(devices, tuple) and len(devices) > 1 and isinstance(shares, tuple):
         check_shares(shares, len(devices))
     return options

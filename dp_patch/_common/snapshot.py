@@ -3,6 +3,7 @@
 import enum
 import functools
 import logging
+import pickle
 import random
 import re
 import sys
@@ -34,8 +35,23 @@ _TABLES = (_torch.PARAMETERS, _torch.BUFFERS, _torch.CHILDREN, _torch.NON_PERSIS
 _NO_STATE = frozenset({*_TABLES, *_torch.FLAT_WEIGHTS})
 # They never change, or belong to the program and not to a model.
 _NOT_ENTERED = (
-    *(type, ModuleType, FunctionType, BuiltinFunctionType, ReferenceType, logging.Logger, re.Pattern, enum.Enum),
-    *(str, int, float, slice, type(...), torch.device, torch.memory_format, torch.finfo, torch.qscheme),
+    type,
+    ModuleType,
+    FunctionType,
+    BuiltinFunctionType,
+    ReferenceType,
+    logging.Logger,
+    re.Pattern,
+    enum.Enum,
+    str,
+    int,
+    float,
+    slice,
+    type(...),
+    torch.device,
+    torch.memory_format,
+    torch.finfo,
+    torch.qscheme,
 )
 
 
@@ -194,31 +210,27 @@ class Generators:
     """
 
     def __init__(self, *devices: torch.device) -> None:
-        self._torch = [torch.default_generator, *map(_torch.generator_of, devices)]
-        self._torch_states = [generator.get_state() for generator in self._torch]
+        generators = torch.default_generator, *map(_torch.generator_of, devices)
+        self._torch_states = {generator: generator.get_state() for generator in generators}
         self._python_state = random.getstate()
         self._numpy = sys.modules.get("numpy.random")
-        self._numpy_state = self._numpy and self._numpy.get_state(legacy=False)
+        self._numpy_state = self._pickled_numpy_state()
 
     def have_moved(self) -> bool:
-        if not all(map(torch.equal, self._torch_states, [generator.get_state() for generator in self._torch])):
+        if not all(torch.equal(generator.get_state(), state) for generator, state in self._torch_states.items()):
             return True
-        if self._numpy and _numbers_in(self._numpy.get_state(legacy=False)) != _numbers_in(self._numpy_state):
-            return True
-        return random.getstate() != self._python_state
+        return random.getstate() != self._python_state or self._pickled_numpy_state() != self._numpy_state
 
     def restore(self) -> None:
-        for generator, state in zip(self._torch, self._torch_states, strict=True):
+        for generator, state in self._torch_states.items():
             generator.set_state(state)
         random.setstate(self._python_state)
         if self._numpy:
-            self._numpy.set_state(self._numpy_state)
+            self._numpy.set_state(pickle.loads(self._numpy_state))
 
-
-def _numbers_in(state: Any) -> Any:
-    if type(state) is dict:
-        return list(map(_numbers_in, state.values()))
-    return state.tobytes() if is_array(state) else state
+    def _pickled_numpy_state(self) -> bytes:
+        """It holds arrays, which `==` cannot compare."""
+        return pickle.dumps(self._numpy and self._numpy.get_state(legacy=False))
 
 
 def _is_lazy(module: nn.Module) -> bool:

@@ -78,44 +78,39 @@ def map_leaves(
     """
     if not is_container(value):
         return value if is_atomic(value) else leaf((), value)
-    return _Map(leaf, copy_mutable, tuples_only, skips).visit(value, ())
+    budget = Budget()
+    leaves = 0
+    # What not to enter again, by id, with its result: the containers around the present one, and those without leaves.
+    # The latter may occur many times over.
+    done: dict[int, Any] = {}
 
-
-class _Map:
-    def __init__(
-        self, leaf: Callable[[Path, Any], Any], copy_mutable: bool, tuples_only: bool, skips: Callable[[Any], bool]
-    ) -> None:
-        self._leaf = leaf
-        self._copy_mutable = copy_mutable
-        self._tuples_only = tuples_only
-        self._skips = skips
-        self._budget = Budget()
-        self._open: set[int] = set()
-        self._leaves = 0
-        self._leafless: dict[int, Any] = {}  # results for containers without leaves, which may occur many times over
-
-    def visit(self, value: Any, path: Path) -> Any:
-        if not is_container(value) or (self._tuples_only and is_mutable(value)):
-            self._leaves += 1
-            return self._leaf(path, value)
-        if id(value) in self._open or id(value) in self._leafless or self._skips(value):
-            return self._leafless.get(id(value), value)
-        leaves = self._leaves
-        self._open.add(id(value))
+    def walk(value: Any, path: Path) -> Any:
+        nonlocal leaves
+        if not is_container(value) or (tuples_only and is_mutable(value)):
+            leaves += 1
+            return leaf(path, value)
+        if id(value) in done or skips(value):
+            return done.get(id(value), value)
+        leaves_before = leaves
+        done[id(value)] = value
         items = items_of(value)
         positions = list(compress(range(len(items)), compound_mask(items)))
-        self._budget.spend(len(positions), len(path), on=value)
-        changed = self._copy_mutable and is_mutable(value)
+        budget.spend(len(positions), len(path), on=value)
+        changed = copy_mutable and is_mutable(value)
         keys = keys_of(value) if positions else ()
         for position in positions:
-            item = self.visit(items[position], (*path, keys[position]))
+            item = walk(items[position], (*path, keys[position]))  # noqa: F821
             changed |= item is not items[position]
             items[position] = item
-        self._open.remove(id(value))
-        result = rebuild(value, items) if changed else value
-        if self._leaves == leaves:
-            self._leafless[id(value)] = result
+        result = done[id(value)] = rebuild(value, items) if changed else value
+        if leaves > leaves_before:
+            del done[id(value)]
         return result
+
+    try:
+        return walk(value, ())
+    finally:
+        del walk  # it refers to itself, and would keep the leaves alive until the next collection
 
 
 def visit(value: Any, *, tuples_only: bool = False) -> dict[Path, Any]:
@@ -127,35 +122,11 @@ def visit(value: Any, *, tuples_only: bool = False) -> dict[Path, Any]:
 
 def tensors_in(value: Any) -> dict[Path, Tensor]:
     """The tensors in a value, by path. Empty if it is beyond the limits."""
-    found: dict[Path, Tensor] = {}
+    found: dict[Path, Any] = {}
     try:
-        return found if _find_few_tensors(value, (), found) else _find_tensors(value)
+        map_leaves(value, found.setdefault, skips=is_bulk_without_tensors)
     except TooLarge:
         return {}
-
-
-def _find_few_tensors(value: Any, path: Path, found: dict[Path, Tensor]) -> bool:
-    """Add the tensors of small, shallow, plain containers to ``found``. False for any other container.
-
-    It spares each call's arguments the cost of the full walk.
-    """
-    kind = type(value)
-    if kind is tuple or kind is dict:
-        if len(value) > 16 or len(path) > 2:
-            return False
-        for key, item in value.items() if kind is dict else enumerate(value):
-            if not _find_few_tensors(item, (*path, key), found):
-                return False
-    elif issubclass(kind, Tensor):
-        found[path] = value
-    elif issubclass(kind, (tuple, list, dict)):
-        return False
-    return True
-
-
-def _find_tensors(value: Any) -> dict[Path, Tensor]:
-    found: dict[Path, Any] = {}
-    map_leaves(value, found.setdefault, skips=is_bulk_without_tensors)
     return {path: item for path, item in found.items() if is_tensor(item)}
 
 

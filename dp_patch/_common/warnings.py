@@ -28,24 +28,20 @@ class Site(NamedTuple):
     path: str  # of the module within the wrapped one, which itself has ""
     name: str
 
-    @property
-    def qualified_name(self) -> str:
-        return f"{self.path}.{self.name}" if self.path else self.name
-
     def __str__(self) -> str:
-        return f"`{self.qualified_name}` ({self.owner.__name__}.{self.name})"
+        qualified = f"{self.path}.{self.name}" if self.path else self.name
+        return f"`{qualified}` ({self.owner.__name__}.{self.name})"
 
     def advice(self, condition: str, rule: str) -> str:
-        """A line to paste, after the condition under which it gives the right value."""
-        return f"If it {condition}: {self.declare_line(rule)}"
+        """A line to paste, after the condition under which it gives the right value.
 
-    def declare_line(self, rule: str) -> str:
-        """A line to paste. It targets the class, since we cannot know what the user calls the model."""
+        It targets the class, since we cannot know what the user calls the model.
+        """
         owner = self.owner.__name__
         if getattr(sys.modules.get("torch.nn"), owner, None) is self.owner:
             owner = f"torch.nn.{owner}"
         argument = f"{self.name}={rule}" if self.name.isidentifier() else f"**{{{self.name!r}: {rule}}}"
-        return f"dp_patch.declare({owner}, {argument})"
+        return f"If it {condition}: dp_patch.declare({owner}, {argument})"
 
 
 _announced: weakref.WeakKeyDictionary[type, set[tuple[str, str]]] = weakref.WeakKeyDictionary()
@@ -112,8 +108,7 @@ def warn_once(site: Site, problem: str, remedy: str, *, topic: str = "") -> None
             # Only now: a filter that makes an error of it must refuse the guess every time.
             _announced.setdefault(site.owner, set()).add((site.name, topic))
 
-    if not was_announced(site, topic):
-        _now_or_later(announce)
+    _now_or_later(announce)
 
 
 def warn_guess(site: Site, problem: str, advice: str) -> None:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from dp_patch import _python
-from dp_patch._torch.modules import is_stock, parallel_module
+from dp_patch._torch.modules import parallel_module
 
 _C: Any = torch._C
 _device = functools.cache(torch.device)  # its parser takes longer than a look-up
@@ -90,21 +90,10 @@ def is_distributed() -> bool:
     return torch.distributed.is_available() and torch.distributed.is_initialized()
 
 
-_CUDNN_LAYERS = (
-    nn.Conv1d,
-    nn.Conv2d,
-    nn.Conv3d,
-    nn.ConvTranspose1d,
-    nn.ConvTranspose2d,
-    nn.ConvTranspose3d,
-    nn.RNNBase,
-)
-
-
 def may_use_tf32(modules: Iterable[nn.Module], device: torch.device) -> bool:
     if torch.version.cuda is None or torch.cuda.get_device_capability(device) < (8, 0):
         return False
-    uses_cudnn = any(isinstance(module, _CUDNN_LAYERS) for module in modules)
+    uses_cudnn = any(isinstance(module, nn.modules.conv._ConvNd | nn.RNNBase) for module in modules)
     try:
         return bool(torch.backends.cuda.matmul.allow_tf32 or (uses_cudnn and torch.backends.cudnn.allow_tf32))
     except RuntimeError:  # the program has chosen a precision by torch's newer settings
@@ -190,32 +179,25 @@ def state_bytes(generator: torch.Generator) -> bytes:
     return _python.bytes_at(state.data_ptr(), state.numel())
 
 
-# NCCL hangs if two threads start their collectives on the devices in different orders.
-_collectives = _python.fork_safe_lock()
-
-
 def ignoring_subclasses() -> contextlib.AbstractContextManager[None]:
     """Torch's own copies between devices are plain tensors, and ask no class's ``__torch_function__``."""
     return _C.DisableTorchFunctionSubclass()  # type: ignore[no-any-return]
 
 
-def broadcast(tensors: Sequence[Tensor], devices: Sequence[int], bucket_bytes: int) -> list[list[Tensor]]:
-    """``comm.broadcast_coalesced``, without its slow search for complex tensors. There must be none."""
-    function = nn.parallel.comm.broadcast_coalesced
-    with _collectives:
-        return (_C._broadcast_coalesced if is_stock(function) else function)(tensors, devices, bucket_bytes)  # type: ignore[no-any-return]
-
-
 def scatter(tensor: Tensor, devices: Sequence[int], dim: int) -> Sequence[Tensor]:
-    """``comm.scatter``, without its checks. The tensor must not be complex."""
-    function = nn.parallel.comm.scatter
-    return _C._scatter(tensor, devices, None, dim, None) if is_stock(function) else function(tensor, devices, None, dim)  # type: ignore[no-any-return]
+    return nn.parallel.comm.scatter(tensor, devices, None, dim)  # type: ignore[no-any-return]
 
 
 def gather(tensors: Sequence[Tensor], dim: int, destination: int) -> Tensor:
-    """``comm.gather``, without its checks. No tensor may be complex."""
-    function = nn.parallel.comm.gather
-    return (_C._gather if is_stock(function) else function)(tensors, dim, destination)  # type: ignore[no-any-return]
+    return nn.parallel.comm.gather(tensors, dim, destination)  # type: ignore[no-any-return]
+
+
+def has_nccl() -> bool:
+    return hasattr(_C, "_nccl_all_reduce")
+
+
+# NCCL hangs if two threads start their collectives on the devices in different orders.
+_collectives = _python.fork_safe_lock()
 
 
 def reduce_add(rows: Sequence[Sequence[Tensor]], destination: int) -> Sequence[Tensor]:

@@ -18,12 +18,13 @@ from dp_patch._common.call_log import CallLog
 from dp_patch._common.warnings import add_note
 from dp_patch._transport import packing
 from dp_patch._transport.accumulation import Accumulation
-from dp_patch._transport.copies import broadcast, bytes_in, offsets_in_stock, send_aligned
+from dp_patch._transport.copies import bytes_in, offsets_in_stock, send_aligned
 from dp_patch._transport.faults import transfer
 from dp_patch._transport.fingerprint import can_fingerprint
 from dp_patch._transport.held import HeldGradients
 from dp_patch._transport.kept import Kept, KeptCopies
 from dp_patch._transport.link import Route, are_replicas_like_stock, link
+from dp_patch._transport.packing import ByDevice, Devices
 from dp_patch._transport.reduction import Reduction
 from dp_patch._transport.schedule import Schedules
 from dp_patch._transport.streams import is_capturing
@@ -44,18 +45,16 @@ class _Restless:
     def __init__(self) -> None:
         self.resting: set[int] = set()  # they are sent without a check
         self._suspects: set[int] = set()  # they had changed at their last check
-        self._calls_left = 0
+        self._calls = 0
 
     def note_call(self) -> None:
-        self._calls_left -= 1
-        if self._calls_left == 0:  # one more change is enough to put them back
+        self._calls += 1
+        if self._calls % _CALLS_BETWEEN_RETRIES == 0:  # one more change is enough to put them back
             self._suspects |= self.resting
             self.resting = set()
 
     def note_check(self, unchanged: Collection[int], changed: Collection[int]) -> None:
-        if again := self._suspects.intersection(changed):
-            self._calls_left = self._calls_left if self.resting else _CALLS_BETWEEN_RETRIES
-            self.resting = self.resting | again
+        self.resting = self.resting | self._suspects.intersection(changed)
         self._suspects = self._suspects.difference(unchanged).union(changed)
 
 
@@ -103,7 +102,7 @@ class Transport:
             self.kept.forget(keys)
 
     @transfer
-    def send_parameters(self, sources: Sequence[Tensor], devices: Sequence[torch.device]) -> list[list[Tensor]]:
+    def send_parameters(self, sources: Sequence[Tensor], devices: Devices) -> list[list[Tensor]]:
         """For replicas: copies of all parameters for each device after the first, aligned as stock's would be."""
         if self.kept is None or len(devices) == 1:
             return self.send_buffers(sources, devices)
@@ -128,8 +127,7 @@ class Transport:
             keys = list(map(id, group))
             layouts = [offsets[key] for key in keys]
             self.kept.forget(keys)
-            rows = send_aligned(group, devices, layouts, overlaps=self.overlaps)
-            self.channel.log.bytes_sent += bytes_in(group) * others
+            rows = self.send_buffers(group, devices, layouts)
             if stays:
                 self.kept.keep(group, layouts, rows)
             columns.update(zip(keys, zip(*rows, strict=True), strict=True))
@@ -139,16 +137,14 @@ class Transport:
             return [list(map(Tensor.detach, row)) for row in by_device]
 
     @transfer
-    def send_buffers(self, sources: Sequence[Tensor], devices: Sequence[torch.device]) -> list[list[Tensor]]:
+    def send_buffers(
+        self, sources: Sequence[Tensor], devices: Devices, offsets: Sequence[int] = ()
+    ) -> list[list[Tensor]]:
         """For replicas: copies without a graph, for each device after the first. They are always sent."""
         self.channel.log.bytes_sent += bytes_in(sources) * (len(devices) - 1)
-        if are_replicas_like_stock():
-            return broadcast(sources, devices)
-        return send_aligned(sources, devices, overlaps=self.overlaps)
+        return send_aligned(sources, devices, offsets, overlaps=self.overlaps)
 
-    def link_parameters(
-        self, sources: Sequence[Tensor], rows: Sequence[Sequence[Tensor]]
-    ) -> Sequence[Sequence[Tensor]]:
+    def link_parameters(self, sources: Sequence[Tensor], rows: ByDevice) -> ByDevice:
         """For replicas: connect each device's copies to leaves."""
         like_stock = are_replicas_like_stock()
         is_large = len(rows) > 1 and bytes_in(sources) > packing.ONE_BUCKET_BYTES
@@ -165,8 +161,8 @@ class Transport:
 
     def close_after(self, outputs: Iterable[Tensor]) -> None:
         """If this call ends a ``no_sync`` window, let a backward through any of these deliver what is held."""
-        if self.closes and (held := self.route.held()) is not None:
-            held.close_after(outputs)
+        if self.closes:
+            self.channel.held.close_after(outputs)
 
 
 class Channel:
@@ -188,7 +184,7 @@ class Channel:
     def open(
         self,
         parameters: Collection[Tensor],
-        devices: Sequence[torch.device],
+        devices: Devices,
         differentiable: bool,
         no_sync: bool,
     ) -> Transport:

@@ -1,7 +1,6 @@
 """Copying tensors from device 0 to the other devices, in coalesced buckets.
 
-Only :func:`broadcast` and ``sums.reduce_add`` reach NCCL, and only ``mode="replicas"`` calls them. All else is peer
-copies: NCCL cannot start on some machines, and can deadlock while other backward threads allocate.
+These are peer copies in every mode: NCCL cannot start on some machines, and can deadlock while other threads allocate.
 
 torch packs a bucket without gaps, so a copy's address depends on the tensors before it. Compiled kernels are built for
 the alignment that they first saw, and cuBLAS chooses kernels by it. :func:`send_aligned` gives a copy the same
@@ -18,7 +17,7 @@ from torch import Tensor
 
 from dp_patch import _torch
 from dp_patch._transport import packing
-from dp_patch._transport.packing import ALIGNMENT, STOCK_BUCKET_BYTES
+from dp_patch._transport.packing import ALIGNMENT, STOCK_BUCKET_BYTES, Devices
 from dp_patch._transport.shipment import Shipment
 
 # Each bucket takes its size on device 0 until it has arrived.
@@ -28,12 +27,12 @@ _nbytes = attrgetter("nbytes")
 
 
 def send_aligned(
-    tensors: Sequence[Tensor], devices: Sequence[torch.device], offsets: Sequence[int] = (), *, overlaps: bool = False
+    tensors: Sequence[Tensor], devices: Devices, offsets: Sequence[int] = (), *, overlaps: bool = False
 ) -> list[list[Tensor]]:
     """Contiguous copies without a graph, for each device after the first. All have arrived on return.
 
     Args:
-        offsets: how many bytes past an aligned address each copy starts. By default as under :func:`broadcast`.
+        offsets: how many bytes past an aligned address each copy starts. By default as in stock.
         overlaps: a device may pass on one bucket while it receives the next.
     """
     if len(devices) == 1:
@@ -65,17 +64,6 @@ def send_aligned(
         while under_way:
             receive(*under_way.popleft())
     return rows
-
-
-def broadcast(tensors: Sequence[Tensor], devices: Sequence[torch.device]) -> list[list[Tensor]]:
-    """Like :func:`send_aligned`, by stock's collective."""
-    # It would forget the shapes of empty tensors. And it sends complex ones as pairs of reals, which cannot be viewed
-    # as complex again behind a tensor of odd length.
-    is_fit = all(map(Tensor.numel, tensors)) and not any(map(Tensor.is_complex, tensors))
-    if not (is_fit and tensors and len(set(devices)) == len(devices) > 1):
-        return send_aligned(tensors, devices)
-    with _torch.outside_inference_mode(grad=False):
-        return _torch.broadcast(tensors, [device.index for device in devices], STOCK_BUCKET_BYTES)[1:]
 
 
 def offsets_in_stock(tensors: Sequence[Tensor]) -> list[int]:

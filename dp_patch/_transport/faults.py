@@ -16,9 +16,6 @@ _Result = TypeVar("_Result")
 _IN_TRANSFER = "_dp_patch_in_transfer"
 _PROBE_LENGTH = 8
 
-# A fact of the machine, so it holds for every model: the groups of devices among which all copies were right.
-_faithful: set[tuple[torch.device, ...]] = set()
-
 
 def transfer(function: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Result]:
     """Mark a function that only moves tensors between devices. Whatever it raises is a fault of the machine."""
@@ -41,17 +38,13 @@ def is_fault_of_machine(error: BaseException) -> bool:
 @transfer
 def check_copies(*devices: torch.device) -> None:
     """Raise unless each of these devices copies faithfully to each other one. A pair that does is tried only once."""
-    if devices in _faithful or is_capturing(devices[0]):  # a capture cannot wait for the result
-        return
-    accelerators = dict.fromkeys(device for device in devices if device.type != "cpu")
-    for sender, receiver in itertools.combinations(accelerators, 2):
-        if (sender, receiver) not in _faithful:
+    if not is_capturing(devices[0]):  # a capture cannot wait for the result
+        accelerators = dict.fromkeys(device for device in devices if device.type != "cpu")
+        for sender, receiver in itertools.permutations(accelerators, 2):
             _check_copy(sender, receiver)
-            _check_copy(receiver, sender)
-            _faithful.update([(sender, receiver), (receiver, sender)])
-    _faithful.add(devices)
 
 
+@functools.cache  # a fact of the machine, so it holds for every model. A failure is not kept.
 def _check_copy(sender: torch.device, receiver: torch.device) -> None:
     """The host makes the numbers and compares them, so nothing but the one copy relies on the link."""
     # Each pair has its own, since a copy that does nothing could find an earlier probe in the memory that it gets.

@@ -60,7 +60,10 @@ class HeldGradients:
         return bool(self._parameters)
 
     def hold(self, nodes: Sequence[Any], rows: dict[Place, Row]) -> None:
-        """Take what can wait out of the rows after the first. They go by the positions of their weights' ``nodes``."""
+        """Take what can wait out of the rows after the first. They go by the positions of their weights' ``nodes``.
+
+        A node is a weight's ``AccumulateGrad``, whose ``variable`` is the weight.
+        """
         _, *others = rows
         with self._lock:
             self._follow_streams(rows)

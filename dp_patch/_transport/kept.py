@@ -17,14 +17,13 @@ from torch import Tensor
 from dp_patch import _python, _torch
 from dp_patch._common.lock import LOCK
 from dp_patch._transport.fingerprint import Plan
-from dp_patch._transport.packing import ALIGNMENT
+from dp_patch._transport.packing import ALIGNMENT, ByDevice, Devices
 from dp_patch._transport.streams import CurrentStreams
 
 if TYPE_CHECKING:
     from dp_patch._transport.link import Route
 
 _form_of = attrgetter("dtype", "shape", "layout", "device", "__class__")
-_dtype = attrgetter("dtype")
 
 # Models that share a weight find each other's copies here.
 _of_all_models: "weakref.WeakSet[KeptCopies]" = weakref.WeakSet()
@@ -57,30 +56,21 @@ class Kept:
 class _Comparison:
     """Compares the copies of some weights with their sources. It serves for as long as the same copies are kept."""
 
-    def __init__(self, entries: Iterable[Kept], sources: Sequence[Tensor]) -> None:
+    def __init__(self, entries: Iterable[Kept]) -> None:
         rows = zip(*(kept.copies for kept in entries), strict=True)
         # Flat views, where there are such, spare each check a call for each copy.
         self._rows = [[copy.view(-1) if copy.is_contiguous() else copy for copy in row] for row in rows]
         self._plan = Plan(self._rows[0])
-        is_cast = list(map(_dtype, self._rows[0])) != list(map(_dtype, sources))
-        self._source_plan = Plan(sources) if is_cast else self._plan  # which reads them in their own precision
-        self._stamp: Tensor | None = None  # the sources' fingerprints when the copies were last found to match
+        self._of_copies: Tensor | None = None  # their fingerprints on device 0, with a row for each device
 
     def changed(self, sources: Sequence[Tensor], *, are_exposed: bool) -> list[int]:
         """The ids of the sources that differ. If nobody can have written to the copies, they are read only once."""
-        stamp = None if are_exposed else self._source_plan.fingerprints(sources)
-        if stamp is not None and self._stamp is not None:
-            plan = self._source_plan
-            differs = stamp != self._stamp
-        else:
-            plan = self._plan
-            expected = stamp if stamp is not None and plan is self._source_plan else plan.fingerprints(sources)
-            found = [plan.fingerprints(row) for row in self._rows]
-            differs = (torch.stack([own.to(expected.device) for own in found]) != expected).any(0)
-        changed = [id(sources[position]) for position in compress(plan.order, differs.tolist())]  # the host sync
-        if not changed:  # or a Ctrl-C before they are forgotten would leave stale copies with a stamp that fits
-            self._stamp = stamp
-        return changed
+        expected = self._plan.fingerprints(sources)
+        if are_exposed or self._of_copies is None:
+            found = list(map(self._plan.fingerprints, self._rows))  # all are started before the first is waited for
+            self._of_copies = torch.stack([own.to(expected.device) for own in found])
+        differs = (self._of_copies != expected).any(0).tolist()  # the host sync
+        return [id(sources[position]) for position in compress(self._plan.order, differs)]
 
 
 class KeptCopies:
@@ -90,7 +80,7 @@ class KeptCopies:
     used and freed on the same streams, so a call on other streams needs another instance.
     """
 
-    def __init__(self, devices: Sequence[torch.device]) -> None:
+    def __init__(self, devices: Devices) -> None:
         self._devices = list(devices)
         self._streams = CurrentStreams(devices)
         self._entries: dict[int, Kept] = {}  # by the id of their source
@@ -105,7 +95,7 @@ class KeptCopies:
     def is_empty(self) -> bool:
         return not self._entries
 
-    def serves(self, devices: Sequence[torch.device]) -> bool:
+    def serves(self, devices: Devices) -> bool:
         return list(devices) == self._devices[: len(devices)] and self._streams.are_current()
 
     def expose(self) -> None:
@@ -130,14 +120,14 @@ class KeptCopies:
             if not self._entries:
                 return {}, []
             weights = [sources[key] for key in self._entries]
-            self._comparison = self._comparison or _Comparison(self._entries.values(), weights)
+            self._comparison = self._comparison or _Comparison(self._entries.values())
             changed = self._comparison.changed(weights, are_exposed=self._are_exposed)
             self.forget(changed)
             if self._may_pin:
                 self._unpin()
             return dict(self._entries), changed
 
-    def keep(self, sources: Sequence[Tensor], layouts: Iterable[object], rows: Sequence[Sequence[Tensor]]) -> None:
+    def keep(self, sources: Sequence[Tensor], layouts: Iterable[object], rows: ByDevice) -> None:
         """Keep copies that have travelled together, and that the current streams may use."""
         entries = map(Kept, map(_form_of, sources), layouts, zip(*rows, strict=True))
         with self._lock:

@@ -17,6 +17,7 @@ from dp_patch._common import options
 from dp_patch._transport.copies import moved
 from dp_patch._transport.held import HeldGradients, Place
 from dp_patch._transport.kept import KeptCopies
+from dp_patch._transport.packing import ByDevice, Devices
 from dp_patch._transport.streams import CurrentStreams, lend_to_default_stream
 from dp_patch._transport.sums import Row, add_up, reduce_add
 
@@ -55,7 +56,7 @@ class Route:
 class WayBack:
     """The last stretch of some weights' gradients: from all devices to the graph nodes of the weights themselves."""
 
-    def __init__(self, sources: Sequence[Tensor], devices: Sequence[torch.device], route: Route | None) -> None:
+    def __init__(self, sources: Sequence[Tensor], devices: Devices, route: Route | None) -> None:
         self.devices = devices
         self.route = route
         self.dtypes = [source.dtype for source in sources]
@@ -67,11 +68,11 @@ class WayBack:
         by_place = dict(zip(enumerate(self.devices), rows, strict=True))
         if self.route is not None and self.route.take(nodes, by_place):
             like_stock = False  # some rows now lack weights
+        if not _torch.has_nccl() and len(set(self.devices)) == len(rows):
+            like_stock = False  # torch would warn, and then add in the same order as we do
         totals = (reduce_add if like_stock else add_up)(list(by_place.values()), self.devices[0])
-        if not torch.is_grad_enabled() and _torch.is_plain_backward():  # the engine would cast them one by one
-            narrow = [column for column, total in totals.items() if total.dtype is not self.dtypes[column]]
-            dtypes = [self.dtypes[column] for column in narrow]
-            totals.update(zip(narrow, _torch.copies_of([totals[column] for column in narrow], dtypes), strict=True))
+        # The engine would cast those of 16-bit copies too, but into new memory that the next line could not protect.
+        totals = {column: total.to(self.dtypes[column]) for column, total in totals.items()}
         lend_to_default_stream(totals.values(), self.devices[0])
         columns = range(len(nodes))
         for column in columns - totals.keys():
@@ -82,7 +83,7 @@ class WayBack:
 class _Link(_torch.OwnFunction):
     @staticmethod
     def forward(
-        ctx: Any, rows: Sequence[Sequence[Tensor]], route: Route | None, like_stock: bool, *sources: Tensor
+        ctx: Any, rows: ByDevice, route: Route | None, like_stock: bool, *sources: Tensor
     ) -> tuple[Tensor, ...]:
         ctx.way_back = WayBack(sources, [row[0].device for row in rows], route)
         ctx.like_stock = like_stock
@@ -101,7 +102,7 @@ class _Link(_torch.OwnFunction):
 
 
 def link(
-    sources: Sequence[Tensor], rows: Sequence[Sequence[Tensor]], route: Route | None, *, like_stock: bool = False
+    sources: Sequence[Tensor], rows: ByDevice, route: Route | None, *, like_stock: bool = False
 ) -> list[Sequence[Tensor]]:
     """Give ``rows`` a common graph node. Each is one device's copies of ``sources``, and device 0's comes first."""
     linked = _Link.apply(rows, route, like_stock, *sources)
@@ -116,7 +117,7 @@ def are_replicas_like_stock() -> bool:
     return bool(options.value_of("mode") == "replicas")
 
 
-def copy_to(tensor: Tensor, devices: Sequence[torch.device]) -> Sequence[Tensor]:
+def copy_to(tensor: Tensor, devices: Devices) -> Sequence[Tensor]:
     """Copy a tensor that is no weight to each of these devices. The copies do not keep it alive."""
     values = tensor.detach()
     copies = [values, *(moved(values, device).detach() for device in devices[1:])]

@@ -1,6 +1,7 @@
 """Which tensors share a bucket, and where each lies in its flat buffer."""
 
 import functools
+import math
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from operator import attrgetter
@@ -9,6 +10,10 @@ import torch
 from torch import Tensor
 
 from dp_patch import _torch
+
+Devices = Sequence[torch.device]  # device 0 comes first
+ByDevice = Sequence[Sequence[Tensor]]  # a row for each device, with its copies of the same weights
+Strides = tuple[int, ...]
 
 ALIGNMENT = 16  # in bytes
 STOCK_BUCKET_BYTES = 10 * 1024 * 1024
@@ -59,7 +64,7 @@ class Packing:
     """
 
     shapes: Sequence[torch.Size]
-    strides: Sequence[tuple[int, ...]]
+    strides: Sequence[Strides]
     offsets: Sequence[int]
     length: int
     is_plain: bool
@@ -100,9 +105,9 @@ def contiguous_packing(tensors: Sequence[Tensor], starts: Sequence[int] = ()) ->
 
 @functools.lru_cache(maxsize=2048)
 def _packing(
-    shapes: tuple[torch.Size, ...], strides: tuple[tuple[int, ...], ...], starts: tuple[int, ...], item_size: int
+    shapes: tuple[torch.Size, ...], strides: tuple[Strides, ...], starts: tuple[int, ...], item_size: int
 ) -> Packing:
-    contiguous = [_strides_in_order(shape, range(len(shape))) for shape in shapes]
+    contiguous = list(map(_contiguous_strides, shapes))
     dense = list(map(_dense_strides, shapes, strides)) or contiguous
     offsets = []
     length = 0
@@ -115,20 +120,19 @@ def _packing(
     return Packing(shapes, dense, offsets, length, is_plain)
 
 
-def _dense_strides(shape: torch.Size, strides: tuple[int, ...]) -> tuple[int, ...]:
+def _dense_strides(shape: torch.Size, strides: Strides) -> Strides:
     """The same strides if they leave no gaps and repeat nothing, and else contiguous ones."""
-    packed = _strides_in_order(shape, sorted(range(len(shape)), key=lambda axis: -strides[axis]))
-    is_dense = all(size == 1 or old == new for size, old, new in zip(shape, strides, packed, strict=True))
-    return strides if is_dense else _strides_in_order(shape, range(len(shape)))
-
-
-def _strides_in_order(shape: torch.Size, axes: Sequence[int]) -> tuple[int, ...]:
-    strides = [0] * len(shape)
     step = 1
-    for axis in reversed(axes):
-        strides[axis] = step
-        step *= max(shape[axis], 1)
-    return tuple(strides)
+    for stride, size in sorted(zip(strides, shape, strict=True)):
+        if size > 1:
+            if stride != step:
+                return _contiguous_strides(shape)
+            step *= size
+    return strides
+
+
+def _contiguous_strides(shape: torch.Size) -> Strides:
+    return tuple(math.prod(filter(None, shape[axis + 1 :])) for axis in range(len(shape)))  # as in torch, 0 counts as 1
 
 
 def shared_buffer(tensors: Sequence[Tensor]) -> tuple[Tensor, Packing] | None:

@@ -20,7 +20,7 @@ from torch import Tensor
 from dp_patch import _torch
 from dp_patch._transport.held import Borrowed
 from dp_patch._transport.link import Route, WayBack
-from dp_patch._transport.packing import Packing, packing_of
+from dp_patch._transport.packing import ByDevice, Devices, Packing, packing_of
 from dp_patch._transport.streams import Loan, pass_along
 from dp_patch._transport.sums import Row, add_into
 
@@ -45,14 +45,12 @@ class Reduction:
         zeros_if_unused: a weight that backward does not reach gets zeros, as in stock.
     """
 
-    def __init__(
-        self, sources: Sequence[Tensor], devices: Sequence[torch.device], route: Route, *, zeros_if_unused: bool
-    ) -> None:
+    def __init__(self, sources: Sequence[Tensor], devices: Devices, route: Route, *, zeros_if_unused: bool) -> None:
         self._sources = sources
         self._shared = _Shared(sources, devices, route)
         self._token = _Arrive.apply(self._shared, zeros_if_unused, *sources)
 
-    def link(self, columns: Sequence[int], rows: Sequence[Sequence[Tensor]]) -> list[Sequence[Tensor]]:
+    def link(self, columns: Sequence[int], rows: ByDevice) -> list[Sequence[Tensor]]:
         """Connect one bucket: each device's copies, all of one dtype, of the sources at these places."""
         sources = [self._sources[column] for column in columns]
         keys = list(map(id, sources))
@@ -61,11 +59,11 @@ class Reduction:
 
 
 class _Shared(WayBack):
-    """What the nodes of one :class:`Reduction` know. It refers to none of them."""
+    """What the nodes of one :class:`Reduction` know. It refers to none of them, or the graph would be a cycle."""
 
     route: Route
 
-    def __init__(self, sources: Sequence[Tensor], devices: Sequence[torch.device], route: Route) -> None:
+    def __init__(self, sources: Sequence[Tensor], devices: Devices, route: Route) -> None:
         super().__init__(sources, devices, route)
         self.lock = threading.Lock()
         self._backwards = weakref.WeakValueDictionary[int, _Backward]()
@@ -82,6 +80,8 @@ class _Shared(WayBack):
 
 
 class _Depart(_torch.OwnFunction):
+    """The node of one device's copies of one bucket. The empty ``token`` is only there to lead on to the last node."""
+
     @staticmethod
     def forward(ctx: Any, token: Tensor, place: tuple[_Shared, _Bucket, int], row: Sequence[Tensor]) -> Any:
         ctx.place = place
@@ -97,6 +97,8 @@ class _Depart(_torch.OwnFunction):
 
 
 class _Arrive(_torch.OwnFunction):
+    """The last node. It comes first in the forward, and gives the token."""
+
     @staticmethod
     def forward(ctx: Any, shared: _Shared, zeros_if_unused: bool, *sources: Tensor) -> Tensor:
         ctx.shared = shared

@@ -3,12 +3,10 @@
 See Note [A weight's way out and back] in ``_exact.weights``.
 """
 
-from collections.abc import Sequence
-
 import torch
 from torch import Tensor
 
-from dp_patch._transport.packing import Packing
+from dp_patch._transport.packing import Devices, Packing
 from dp_patch._transport.streams import Loan, pass_along
 
 
@@ -19,7 +17,7 @@ class Shipment:
     With ``overlaps`` it goes from each device to the next on side streams, and else on the current ones.
     """
 
-    def __init__(self, buffer: Tensor, packing: Packing, devices: Sequence[torch.device], *, overlaps: bool) -> None:
+    def __init__(self, buffer: Tensor, packing: Packing, devices: Devices, *, overlaps: bool) -> None:
         self.packing = packing
         self._loans: list[Loan] = []
         if overlaps:

@@ -9,6 +9,7 @@ import contextlib
 import functools
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -35,18 +36,22 @@ def is_capturing(device: torch.device) -> bool:
     return ask is not None and bool(ask())
 
 
+@dataclass(init=False, unsafe_hash=True)
 class CurrentStreams:
     """This thread's current stream on each of some devices, the first of which is device 0.
 
     Autograd's threads each take on the forward's stream for one device only. Code that runs there and touches the
     other devices needs the rest. It gets device 0 as its current device, and not the caller's, which may be a GPU that
     the program does not use: to enter one makes a context on it.
+
+    Two are equal if they have the same streams, so one can be part of a cache's key.
     """
+
+    _streams: tuple[Any, ...]
 
     def __init__(self, devices: Iterable[torch.device]) -> None:
         devices = list(dict.fromkeys(devices))
         self._backend = getattr(torch, devices[0].type)
-        self._device = devices[0].index
         self._indices = [device.index for device in devices]
         self._streams = self._now()
 
@@ -56,39 +61,37 @@ class CurrentStreams:
     def is_current_on_device_0(self) -> bool:
         return bool(torch.accelerator.current_stream(self._indices[0]) == self._streams[0])
 
-    def restored(self) -> contextlib.AbstractContextManager[Any]:
-        """Make them current again, on any thread."""
-        return self._backend.device(self._device) if self.are_current() else self._switch()  # type: ignore[no-any-return]
-
     @contextlib.contextmanager
-    def _switch(self) -> Iterator[None]:
-        earlier = self._now()
-        with self._backend.device(self._device):
+    def restored(self) -> Iterator[None]:
+        """Make them current again, on any thread."""
+        displaced = self._displaced()
+        with self._backend.device(self._indices[0]):
             try:
-                for stream in self._streams:
-                    torch.accelerator.set_stream(stream)
-                self._backend.set_device(self._device)  # setting a stream has changed it
+                for own, _ in displaced:
+                    torch.accelerator.set_stream(own)
+                    self._backend.set_device(self._indices[0])  # setting a stream has changed it
                 yield
             finally:
-                for stream in earlier:
-                    torch.accelerator.set_stream(stream)
-
-    def visited(self) -> contextlib.AbstractContextManager[None]:
-        """Like :meth:`restored`, but the block also runs in order with the work on the streams that are current now."""
-        return contextlib.nullcontext() if self.are_current() else self._visited()
+                for _, present in displaced:
+                    torch.accelerator.set_stream(present)
 
     @contextlib.contextmanager
-    def _visited(self) -> Iterator[None]:
-        pairs = [pair for pair in zip(self._streams, self._now(), strict=True) if pair[0] != pair[1]]
-        for home, present in pairs:
-            home.wait_stream(present)
-        with self._switch():
+    def visited(self) -> Iterator[None]:
+        """Like :meth:`restored`, but the block also runs in order with the work on the streams that are current now."""
+        displaced = self._displaced()
+        for own, present in displaced:
+            own.wait_stream(present)
+        with self.restored() if displaced else contextlib.nullcontext():
             yield
-        for home, present in pairs:
-            present.wait_stream(home)
+        for own, present in displaced:
+            present.wait_stream(own)
 
-    def _now(self) -> list[Any]:
-        return list(map(torch.accelerator.current_stream, self._indices))
+    def _displaced(self) -> list[tuple[Any, Any]]:
+        """Each of them that is not current, with the one that is."""
+        return [(own, present) for own, present in zip(self._streams, self._now(), strict=True) if own != present]
+
+    def _now(self) -> tuple[Any, ...]:
+        return tuple(map(torch.accelerator.current_stream, self._indices))
 
 
 def take_over(tensors: Iterable[Tensor], earlier: Any, stream: Any) -> None:
@@ -104,8 +107,6 @@ class Loan:
 
     The allocator hands freed memory to its stream's next tensor at once. So a loan that is dropped takes itself back.
     """
-
-    __slots__ = ("_owner", "_returns", "buffer", "ready")
 
     def __init__(self, buffer: Tensor) -> None:
         self._returns: list[Any] = []
@@ -132,9 +133,8 @@ def pass_along(chain: Sequence[Loan], *, adds: bool) -> None:
     count = -(-chain[0].buffer.nbytes // PIECE_BYTES)
     if len(chain) < 2 or not count:
         return
-    buffers = [loan.buffer for loan in chain]
-    devices = [buffer.device for buffer in buffers]
-    pieces = zip(*(buffer.chunk(count) for buffer in buffers), strict=True) if count > 1 else [buffers]
+    devices = [loan.buffer.device for loan in chain]
+    pieces = zip(*(loan.buffer.chunk(count) for loan in chain), strict=True)
     backend = getattr(torch, devices[0].type)
     earlier = list(map(current_stream, devices))
     lanes: dict[int, list[Any]] = {}
@@ -172,7 +172,7 @@ def _side_stream(kind: Any, device: torch.device, lane: int) -> Any:
     return current_stream(device)
 
 
-def lend_to_default_stream(gradients: Iterable[Tensor | None], device: torch.device) -> None:
+def lend_to_default_stream(gradients: Iterable[Tensor], device: torch.device) -> None:
     """Keep gradients that were made on a user's stream from being reused while the default stream reads them.
 
     A program that leaves its stream to log or clip them waits for that stream, but rarely tells the allocator.
@@ -181,5 +181,5 @@ def lend_to_default_stream(gradients: Iterable[Tensor | None], device: torch.dev
     default = backend.default_stream(device)
     if backend.current_stream(device) != default:
         for gradient in gradients:
-            if gradient is not None and gradient.layout is torch.strided and not _torch.is_batched(gradient):
+            if gradient.layout is torch.strided and not _torch.is_batched(gradient):
                 gradient.record_stream(default)

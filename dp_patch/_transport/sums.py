@@ -44,7 +44,7 @@ def add_up(rows: Sequence[Row], device_0: torch.device) -> Row:
 
 
 def reduce_add(rows: Sequence[Row], device_0: torch.device) -> Row:
-    """Like :func:`add_up`, by stock's collective and so with its bits. Each row must have every weight."""
+    """Like :func:`add_up`, with the bits of stock's collective, which uses NCCL. Each row must have every weight."""
     totals = dict(rows[0])
     keys = [key for key, share in totals.items() if share.numel()]  # an empty one would lose its shape
     if keys and len(rows) > 1:

@@ -159,3 +159,11 @@ def test_neither_way_nor_taking_back_keeps_the_model_or_a_batch_alive(name, by_d
         assert [reference() is None for reference in references] == [True] * 3
     finally:
         gc.enable()
+
+
+def test_a_weight_that_has_another_shape_since_the_judged_call_gives_one_devices_result(by_default):
+    net, x = nn.Linear(4, 3, bias=False).cuda(), torch.randn(12, 4).cuda()
+    model = nn.DataParallel(net, by_default)
+    for outputs in (3, 3, 3, 5, 5):
+        net.weight.data = torch.randn(outputs, 4).cuda()
+        torch.testing.assert_close(model(x), net(x))

@@ -1,5 +1,7 @@
 """A machine whose NCCL cannot start works all the same. One whose copies or devices fail gives an error."""
 
+import functools
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -11,6 +13,7 @@ from torch.overrides import TorchFunctionMode
 from training import SCRIPTS, batch, stack
 
 import dp_patch
+from dp_patch import _torch
 from dp_patch._transport import faults
 from dp_patch._transport.shipment import Shipment
 
@@ -61,10 +64,12 @@ def test_an_exact_call_starts_no_collective_where_wrappers_run_on_replicas(devic
 
 
 @pytest.mark.distinct_devices
-def test_replicas_by_request_keep_stocks_collectives(devices, collectives):
+def test_replicas_by_request_keep_stocks_reduction(devices, collectives, monkeypatch):
+    monkeypatch.setattr(_torch, "has_nccl", lambda: True)
+
     def script(wrap):
         collectives.clear()
-        return SCRIPTS["plain_steps"](wrap), set(collectives)
+        return SCRIPTS["plain_steps"](wrap), "reduce" in collectives
 
     assert_like_stock(script, devices)
 
@@ -85,7 +90,7 @@ class ZerosBetween(TorchFunctionMode):
 
 @pytest.fixture
 def untried(monkeypatch):
-    monkeypatch.setattr(faults, "_faithful", set())
+    monkeypatch.setattr(faults, "_check_copy", functools.cache(faults._check_copy.__wrapped__))
 
 
 @pytest.mark.distinct_devices
@@ -115,8 +120,8 @@ def test_a_hand_written_loop_is_refused_too(patched, untried):
 
 @pytest.mark.distinct_devices
 def test_each_link_is_tried_once(devices, untried, monkeypatch):
-    tried, check = [], faults._check_copy
-    monkeypatch.setattr(faults, "_check_copy", lambda *link: tried.append(link) or check(*link))
+    tried, check = [], faults._check_copy.__wrapped__
+    monkeypatch.setattr(faults, "_check_copy", functools.cache(lambda *link: tried.append(link) or check(*link)))
     with dp_patch.enabled(mode="exact"):
         for ids in devices[:2], devices, devices:
             nn.DataParallel(stack(), ids)(batch())

@@ -7,6 +7,7 @@ from ordering import recording
 from torch import nn
 
 import dp_patch
+from dp_patch._transport.streams import CurrentStreams
 
 
 def made_on_one_stream_and_gathered_on_another(model, x, main, side):
@@ -68,3 +69,12 @@ def test_record_stream_gathers_nothing(simulation):
         before = len(log.copies())
         output.record_stream(torch.cuda.Stream())
         assert before and len(log.copies()) == before
+
+
+def test_what_is_cached_for_some_streams_is_found_again_on_those_alone(devices):
+    """Batch norm keeps its constants by such a key, and would else fill them anew for each layer."""
+    listed = [torch.device("cuda", index) for index in devices]
+    cache = {CurrentStreams(listed)}
+    assert CurrentStreams(listed) in cache
+    with torch.cuda.stream(torch.cuda.Stream(devices[-1])):
+        assert CurrentStreams(listed) not in cache

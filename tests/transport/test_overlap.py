@@ -96,11 +96,10 @@ def test_a_weight_that_is_edited_while_it_is_on_its_way_is_sent_again(devices):
 @in_both_modes
 @pytest.mark.parametrize("overlap", ["on", "off"])
 def test_it_works_without_nccl(devices, without_nccl, mode, overlap):
-    """Only where torch's own reduction is asked for does its warning come, as in stock."""
     with pytest.warns(UserWarning, match="NCCL"):
         backward(nn.DataParallel(stack(), devices))
     with warnings.catch_warnings():
-        warnings.filterwarnings("ignore" if mode == "replicas" else "error", ".*NCCL")
+        warnings.filterwarnings("error", ".*NCCL")
         for name in ("accumulation", "sparse_gradients", "second_derivatives"):
             assert_like_one_device(SCRIPTS[name], devices, mode=mode, overlap=overlap)
 
