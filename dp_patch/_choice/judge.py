@@ -106,7 +106,7 @@ class Judge:
         self._tracker.end_trials()
         results = itertools.chain(self.trace.arguments, *(step.results for step in self.trace.steps))
         self.trace.depends_on_size |= any(result.was_measured and result.axis is not None for result in results)
-        if not self.doubt and self._origins.have_rows_escaped(output, self.trace.output, self.trace.writes):
+        if not self.doubt and self._origins.has_any_escaped(output, self.trace.output, self.trace.writes):
             self._doubt(_ESCAPES)
         return output[0]
 

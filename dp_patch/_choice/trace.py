@@ -24,7 +24,7 @@ import enum
 import numbers
 import weakref
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Iterable, Sequence
 from dataclasses import dataclass, field
 from itertools import chain
 from typing import Any, NamedTuple
@@ -200,12 +200,21 @@ class Origins:
         """Before the forward, while only its arguments are known."""
         self._holders_before = {key: _torch.count_holders(entry[0]) for key, entry in self.known.items()}
 
-    def have_rows_escaped(self, output: list[Any], returned: Description, writes: Writes) -> bool:
-        """Whether anything holds rows, other than the one item of ``output`` and the values that were written."""
+    def has_any_escaped(
+        self, output: list[Any], returned: Description, writes: Writes, state: Container[int] | None = None
+    ) -> bool:
+        """Whether anything holds rows, other than the one item of ``output`` and the values that were written.
+
+        Args:
+            state: the ids of the tensors that the model had. If they are given, every other tensor counts like rows. A
+                replica could else find its own from an earlier call in a ``threading.local``, which the program has
+                cleared only for the calling thread.
+        """
         items = chain(returned, *(write.value for write in writes.values()))
         places = Counter(item for item in items if type(item) is Result)
         for key, (reference, result) in self.known.items():
-            is_alive = result.axis is not None and reference() is not None
+            counts = result.axis is not None or (state is not None and key not in state)
+            is_alive = counts and reference() is not None
             if is_alive and _torch.count_holders(reference) > places[result] + self._holders_before.get(key, 0):
                 return True
         # The list and the argument make two references. A third is the program's, to a container with the rows.

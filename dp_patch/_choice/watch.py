@@ -168,6 +168,7 @@ class _Follower(TorchFunctionMode):
         self._note_arguments((args, kwargs))
         self._origins.count_holders()
         self._note_state()
+        self._state = set(self._origins.known)  # the ids of the tensors that may outlive the forward
         with self:
             output = [self._running.replica.modules[0](*args, **kwargs)]
         if self._watch.stopped:  # the forward has caught even that
@@ -179,8 +180,8 @@ class _Follower(TorchFunctionMode):
             self._watch.stop("it has returned something else")
         writes = {(id(owner), name): self._origins.describe_write(old, new) for owner, name, old, new in self._writes()}
         self._check_writes(writes)
-        if self._origins.have_rows_escaped(output, returned, writes):
-            self._watch.stop("it has kept rows of the batch outside the model")
+        if self._origins.has_any_escaped(output, returned, writes, self._state):
+            self._watch.stop("it has kept a tensor outside the model")
         return output[0]
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -196,7 +197,9 @@ class _Follower(TorchFunctionMode):
             step = self._step_like(func, description, step)
         _, _, results, edits = step
         if edits and not self._running.rank:
-            self._snapshot.keep(map(find((args, kwargs), Tensor).__getitem__, edits))
+            edited = list(map(find((args, kwargs), Tensor).__getitem__, edits))
+            self._snapshot.keep(edited)
+            self._state.update(map(id, edited))
         returned = func(*args, **kwargs)
         if type(returned) is Tensor and len(results) == 1 and returned.shape == self._shapes[results[0]]:
             self._origins.known[id(returned)] = weakref.ref(returned), results[0]

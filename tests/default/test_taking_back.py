@@ -8,7 +8,7 @@ import weakref
 import pytest
 import torch
 from default_kit import calls_on_replicas, train_like_one_device
-from helpers import ROWS, WIDTH, assert_equal, model_with, rows
+from helpers import ROWS, WIDTH, assert_equal, assert_like_one_device, model_with, rows
 from torch import nn
 
 import dp_patch
@@ -75,6 +75,7 @@ def opening_late(late):
 
 @pytest.mark.parametrize("count", [2, pytest.param(3, marks=pytest.mark.devices(3))])
 @pytest.mark.parametrize("name", LATE)
+@pytest.mark.slow
 def test_a_branch_that_opens_late_gives_one_devices_result(name, count, devices):
     outcome = train_like_one_device(devices, lambda: opening_late(LATE[name]), sizes=[18] * 6)
     assert outcome.on_replicas == 2 and "taken back" in outcome.report, outcome.report
@@ -167,3 +168,29 @@ def test_a_weight_that_has_another_shape_since_the_judged_call_gives_one_devices
     for outputs in (3, 3, 3, 5, 5):
         net.weight.data = torch.randn(outputs, 4).cuda()
         torch.testing.assert_close(model(x), net(x))
+
+
+_CACHE = threading.local()
+
+
+@pytest.mark.parametrize("from_call", [0, 2])
+def test_a_tensor_that_is_cached_for_each_thread_is_never_stale(from_call, devices):
+    def script(wrap):
+        cache, outputs = _CACHE, []
+
+        def forward(self, x):
+            weight = cache.weight if hasattr(cache, "weight") else self.layer.weight * 2
+            if len(outputs) >= from_call:
+                cache.weight = weight
+            return x @ weight.T
+
+        net = model_with(forward)
+        model = wrap(net)
+        for _ in range(6):
+            vars(cache).clear()
+            with torch.no_grad():
+                outputs.append(model(rows()))
+                net.layer.weight.add_(1)
+        return outputs
+
+    assert_like_one_device(script, devices, mode="auto")
