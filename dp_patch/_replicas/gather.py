@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch.nn.parallel import comm
 from torch.nn.utils.rnn import PackedSequence
 
 from dp_patch import _torch
@@ -25,7 +26,7 @@ def gather(outputs: PerReplica, placement: Placement) -> Any:
     target = placement.devices[0].index if placement.output_device is None else placement.output_device
     if type(target) is int and target >= 0 and needs_only_copying(outputs):
         with contextlib.suppress(RuntimeError, IndexError):  # `join` explains it
-            return _torch.gather(outputs, placement.dim, target)
+            return comm.gather(outputs, placement.dim, target)
     stock = without_our_wrapper(_torch.parallel_module("scatter_gather").gather)
     return join(stock, outputs, target, placement.dim)
 

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.parallel import comm
 
 from dp_patch import _torch
 from dp_patch._common import options
@@ -32,7 +33,7 @@ def scatter(source: nn.Module, args: Any, kwargs: Any, placement: Placement) -> 
         if not kwargs and (rows := _common_rows(args, dim)):  # the usual call, in which nothing needs putting right
             targets = [device.index for device in devices[: _count_shards(rows, len(devices))]]
             columns = [
-                _torch.scatter(own, targets, dim) if needs_only_copying([own]) else stock(own, targets, dim)
+                comm.scatter(own, targets, dim=dim) if needs_only_copying([own]) else stock(own, targets, dim)
                 for own in args
             ]
             sizes = tuple([part.shape[dim] for part in columns[0]])

@@ -184,14 +184,6 @@ def ignoring_subclasses() -> contextlib.AbstractContextManager[None]:
     return _C.DisableTorchFunctionSubclass()  # type: ignore[no-any-return]
 
 
-def scatter(tensor: Tensor, devices: Sequence[int], dim: int) -> Sequence[Tensor]:
-    return nn.parallel.comm.scatter(tensor, devices, None, dim)  # type: ignore[no-any-return]
-
-
-def gather(tensors: Sequence[Tensor], dim: int, destination: int) -> Tensor:
-    return nn.parallel.comm.gather(tensors, dim, destination)  # type: ignore[no-any-return]
-
-
 def has_nccl() -> bool:
     return hasattr(_C, "_nccl_all_reduce")
 

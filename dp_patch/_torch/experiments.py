@@ -78,7 +78,6 @@ _REQUIRED = (
     "torch.nn:Module._replicate_for_data_parallel",
     "torch.nn.modules.batchnorm:_NormBase",
     "torch.nn.parallel._functions:ReduceAddCoalesced",
-    "torch.nn.parallel.comm:broadcast_coalesced",
     "torch.nn.parallel.parallel_apply:parallel_apply",
     "torch.nn.parallel.replicate:replicate",
     "torch.nn.parallel.scatter_gather:scatter",

@@ -27,7 +27,10 @@ def version(tensor: Tensor) -> int:
 
 
 def versions(tensors: Sequence[Tensor]) -> list[int]:
-    return list(map(version, tensors))
+    try:  # without a Python call for each
+        return list(map(operator.attrgetter("_version"), tensors))
+    except RuntimeError:
+        return list(map(version, tensors))
 
 
 def is_view(tensor: Tensor) -> bool:

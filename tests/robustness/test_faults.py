@@ -114,13 +114,19 @@ def test_the_exception_is_the_one_stock_raises(devices, error, failing):
         assert outcome() == expected
 
 
-@pytest.mark.parametrize("step", ["scatter", pytest.param("broadcast_coalesced", marks=pytest.mark.distinct_devices)])
+@pytest.mark.parametrize(
+    "step",
+    [
+        "torch.nn.parallel.comm.scatter",
+        pytest.param("dp_patch._transport.copies.Shipment", marks=pytest.mark.distinct_devices),
+    ],
+)
 def test_running_out_of_memory_before_the_forward_leaves_no_trace(patched, monkeypatch, step):
     model, twin = warmed_up(patched)
     x = rows()
     before = device_memory(patched)
     with monkeypatch.context() as patch, pytest.raises(OutOfMemory):
-        patch.setattr(comm, step, raising(OutOfMemory, "out of memory"))
+        patch.setattr(step, raising(OutOfMemory, "out of memory"))
         model(x)
 
     assert device_memory(patched) == before
@@ -416,6 +422,7 @@ def test_ctrl_c_at_any_line_leaves_the_next_call_working(devices, mode, request)
 
 
 @pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
+@pytest.mark.slow
 def test_ctrl_c_while_an_exact_call_patches_or_restores_a_class_leaves_it_as_it_was(devices):
     class OnParts(nn.Linear):
         def forward(self, h):
@@ -441,6 +448,7 @@ def test_ctrl_c_while_an_exact_call_patches_or_restores_a_class_leaves_it_as_it_
 
 @pytest.mark.parametrize("mode", ["replicas", "exact"])
 @pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
+@pytest.mark.slow
 def test_ctrl_c_while_kept_copies_are_checked_leaves_none_stale(devices, mode):
     net, x = nn.Sequential(nn.Linear(3, WIDTH), nn.Linear(WIDTH, 2)).cuda(), rows()
     model, files = nn.DataParallel(net, devices), "kept.py"
