@@ -102,3 +102,8 @@ def write(tmp_path):
         return path
 
     return write
+
+
+def pytest_itemcollected(item):
+    if "source" in item.fixturenames:  # it installs the package, and starts interpreters
+        item.add_marker(pytest.mark.slow)

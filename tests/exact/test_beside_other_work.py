@@ -163,6 +163,7 @@ NODES = {
 
 
 @pytest.mark.parametrize("node", NODES)
+@pytest.mark.slow
 def test_a_loss_that_is_kept_after_its_backward_holds_no_memory(node, simulation):
     model = with_head(lambda model, x: NODES[node](model, model.layer(x)), norm=nn.BatchNorm1d(WIDTH))
     wrapper = nn.DataParallel(model)

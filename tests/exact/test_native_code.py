@@ -197,6 +197,7 @@ def assert_works(use, place, devices):
 @pytest.mark.filterwarnings("ignore:.*(torch.compile|forward-mode):dp_patch.DataParallelWarning")
 @pytest.mark.parametrize("place", PLACES)
 @pytest.mark.parametrize("use", WORKS | FAKES)
+@pytest.mark.slow
 def test_gives_one_devices_result(use, place, devices):
     if use in FAKES and is_simulated(other()):
         pytest.skip("torch cannot fake a tensor on a device that it does not really have")
@@ -279,6 +280,7 @@ if "torch._dynamo.polyfills.tensor" in sys.modules:
 """
 
 
+@pytest.mark.slow
 def test_a_compiler_that_was_imported_meanwhile_still_makes_subclasses_after_disable():
     child = subprocess.run([sys.executable, "-c", COMPILED_AFTERWARDS], capture_output=True, text=True)
     assert child.returncode == 0, child.stderr

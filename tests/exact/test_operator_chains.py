@@ -155,6 +155,7 @@ def check(seeds, devices):
 
 @pytest.mark.filterwarnings("ignore::dp_patch.DataParallelWarning")
 @pytest.mark.parametrize("start", range(0, 4 * CHAINS, CHAINS))
+@pytest.mark.slow
 def test_chains_equal_the_plain_run(start, exact):
     check(range(start, start + CHAINS), exact)
 
@@ -177,6 +178,7 @@ DRAWS = [
 
 @pytest.mark.filterwarnings("ignore::dp_patch.DataParallelWarning")
 @pytest.mark.parametrize("start", range(0, 2 * CHAINS, CHAINS))
+@pytest.mark.slow
 def test_chains_repeat_their_draws_however_they_are_spread(start, exact):
     """Each chain is run from one generator state: along each axis, and once without gradients and so without hooks."""
     operators, model, drew = [*OPERATORS, *DRAWS * 3], nn.DataParallel(Runs(), exact), 0

@@ -44,6 +44,7 @@ PLACEMENTS = {
 @pytest.mark.parametrize("placement", PLACEMENTS)
 @pytest.mark.parametrize("draw", DRAWS)
 @pytest.mark.parametrize("inside", [True, False], ids=["in a call", "after it"])
+@pytest.mark.slow
 def test_draws_do_not_depend_on_how_the_operand_lies(draw, placement, inside, exact):
     x, results = rows(ROWS, 6, 8).sigmoid(), []
     for operand in (spread(x, 0, exact), PLACEMENTS[placement](x, exact)):
@@ -95,6 +96,7 @@ def test_checkpoint_around_the_wrapper_differentiates_the_masks_that_it_used(ree
 
 
 @pytest.mark.parametrize("nested", [False, True])
+@pytest.mark.slow
 def test_checkpoint_around_the_wrapper_is_recomputed_once(nested, devices):
     def script(wrap):
         runs = []

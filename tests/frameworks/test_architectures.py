@@ -16,6 +16,7 @@ pytestmark = pytest.mark.filterwarnings("error::dp_patch.DataParallelWarning")
 
 
 @pytest.mark.parametrize("name", ARCHITECTURES)
+@pytest.mark.slow
 def test_architecture(name, devices):
     sizes = []
 
@@ -66,6 +67,7 @@ def assert_gathers_only_the_routing(report):
 
 @pytest.mark.parametrize("implementation", IMPLEMENTATIONS)
 @pytest.mark.parametrize("family", MIXTURES)
+@pytest.mark.slow
 def test_mixture_of_experts_trains_and_infers(family, implementation, devices):
     assert_gathers_only_the_routing(assert_exact(step_of_mixture(family, implementation), devices))
 
@@ -101,6 +103,7 @@ def test_mixture_of_experts_on_gpus_without_a_grouped_product(devices, monkeypat
 
 
 @pytest.mark.parametrize("name", GENERATORS)
+@pytest.mark.slow
 def test_generation_gives_one_devices_tokens_and_leaves_its_cache_on_the_devices(name, devices):
     make, options = GENERATORS[name]
 

@@ -115,11 +115,13 @@ def assert_like_one_gpu(results, gpus):
     ],
     ids=["plain", "tokens not averaged", "accumulation and clipping", "label smoothing"],
 )
+@pytest.mark.slow
 def test_a_language_model_with_uneven_labels_and_a_last_batch_of_one(assert_like_one_gpu, options):
     assert_like_one_gpu(llama, texts(13), **options)
 
 
 @pytest.mark.devices(3)
+@pytest.mark.slow
 def test_models_that_take_their_own_mean(assert_like_one_gpu):
     sentences = [{"input_ids": text["input_ids"], "labels": index % 3} for index, text in enumerate(texts(11))]
     assert_like_one_gpu(lambda: bert("BertForSequenceClassification"), sentences)
@@ -158,6 +160,7 @@ def test_a_per_sample_loss_is_averaged_as_in_stock(make_trainer, gpus):
 
 
 @pytest.mark.parametrize("reentrant", [False, True])
+@pytest.mark.slow
 def test_lora_with_gradient_checkpointing(assert_like_one_gpu, reentrant):
     peft = pytest.importorskip("peft")
 
@@ -195,6 +198,7 @@ def test_mixed_precision_with_a_scaler(results, gpus):
 
 
 @pytest.mark.parametrize("mode", ["auto", "replicas"])
+@pytest.mark.slow
 def test_accumulation_sends_weights_and_gradients_once(simulation, make_trainer, monkeypatch, mode):
     monkeypatch.setattr(nn.DataParallel.__init__, "__defaults__", ([0, 1], None, 0))
 
@@ -290,6 +294,7 @@ def scaling_instance(**options):
 
 
 @pytest.mark.parametrize("kind", [Scaling, scaling_instance])
+@pytest.mark.slow
 def test_a_loss_that_is_multiplied_by_the_number_of_gpus_keeps_its_scale(assert_like_one_gpu, kind):
     assert_like_one_gpu(llama, texts(13), kind=kind, gradient_accumulation_steps=2)
 
@@ -308,6 +313,7 @@ def test_a_generation_batch_that_was_sized_for_one_gpu_is_fitted_to_the_loader(g
 
 @pytest.mark.parametrize("kind", [transformers.Trainer, Strict])
 @pytest.mark.parametrize("mode", ["auto", "replicas"])
+@pytest.mark.slow
 def test_under_the_option_devices_a_trainer_sees_one_gpu_and_keeps_its_batch(devices, make_trainer, kind, mode):
     def script(visible):
         torch.manual_seed(0)
@@ -422,6 +428,7 @@ def all_labelled(count):
     ids=["plain", "accumulation", "a step of its own", "evaluation first"],
 )
 @pytest.mark.parametrize("kernel", KERNELS)
+@pytest.mark.slow
 def test_a_step_that_meets_an_undeclared_kernel_is_repeated_on_replicas(gpus, make_trainer, kernel, options):
     def trained(*, from_the_start):
         torch.manual_seed(0)
@@ -474,6 +481,7 @@ LOSSES = {
 @pytest.mark.parametrize("options", [{}, {"gradient_accumulation_steps": 2}], ids=["plain", "accumulation"])
 @pytest.mark.parametrize("cause", [pretend_to_use_liger, add_a_kernel])
 @pytest.mark.parametrize("loss", LOSSES)
+@pytest.mark.slow
 def test_on_replicas_for_its_kernels_the_loss_and_gradients_are_one_gpus(assert_like_one_gpu, loss, cause, options):
     def model():
         models.append(of_its_own_class(make()))
@@ -525,6 +533,7 @@ def llama_attending_by(name):
 
 
 @pytest.mark.parametrize("reentrant", [None, False, True], ids=["plain", "checkpoint", "reentrant checkpoint"])
+@pytest.mark.slow
 def test_a_registered_attention_function_runs_on_each_part_of_exact_calls(assert_like_one_gpu, registry, reentrant):
     def model():
         models.append(llama_attending_by("own_kernel"))
@@ -567,6 +576,7 @@ def test_attention_that_goes_by_positions_in_the_batch_gets_it_whole(devices, re
 
 
 @pytest.mark.parametrize("kernel", KERNELS)
+@pytest.mark.slow
 def test_the_advice_to_declare_the_kernel_gives_one_gpus_result(assert_like_one_gpu, kernel):
     assert_like_one_gpu(lambda: llama_with(dp_patch.rowwise(Kernel(KERNELS[kernel]))), texts(12))
 
@@ -634,6 +644,7 @@ def tagged(count):
 
 @pytest.mark.parametrize("options", [{}, {"gradient_accumulation_steps": 2}], ids=["plain", "accumulation"])
 @pytest.mark.parametrize("make", [llama, Tagger])
+@pytest.mark.slow
 def test_a_wrapped_model_trains_and_evaluates_as_the_model(results, gpus, make, options):
     data = texts(13) if make is llama else tagged(13)
     state, *got = results(lambda: nn.DataParallel(make().cuda()), data, gpus, **options)

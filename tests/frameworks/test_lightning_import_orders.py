@@ -75,6 +75,7 @@ def python(script, *paths):
 
 @pytest.mark.skipif(not importlib.util.find_spec("pytorch_lightning"), reason="needs Lightning")
 @pytest.mark.parametrize("order", ORDERS)
+@pytest.mark.slow
 def test_any_order_of_import_enable_and_disable_works(order):
     result = python(PRELUDE + ORDERS[order])
     assert result.returncode == 0, result.stderr

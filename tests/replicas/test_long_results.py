@@ -55,6 +55,7 @@ def python_calls_of_a_step(devices, results, between_steps, refers):
 @each("container", CONTAINERS)
 @each("between_steps", BETWEEN_STEPS)
 @pytest.mark.parametrize("refers", [False, True], ids=["results alone", "results and a layer"])
+@pytest.mark.slow
 def test_new_hook_does_not_walk_through_earlier_results(patched, container, between_steps, refers):
     few, many = (
         python_calls_of_a_step(patched, container((step, []) for step in range(size)), between_steps, refers)

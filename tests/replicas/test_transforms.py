@@ -64,6 +64,7 @@ def storing(transform, store):
 
 @each("transform", BATCHED | UNBATCHED)
 @each("store", STORES)
+@pytest.mark.slow
 def test_calls_give_what_stock_gives(devices, transform, store):
     def script(wrap):
         net = storing(transform, store)

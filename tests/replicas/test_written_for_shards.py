@@ -150,6 +150,7 @@ def buckets(request, monkeypatch):
 @pytest.mark.usefixtures("buckets")
 @pytest.mark.parametrize("accumulating", [no_sync, lambda call: contextlib.nullcontext()], ids=["no_sync", "by hand"])
 @each("style", STYLES)
+@pytest.mark.slow
 def test_a_weight_that_no_replica_used_has_no_gradient_and_does_not_decay(devices, style, accumulating):
     def script(wrap):
         net, results = with_heads(), []

@@ -421,6 +421,7 @@ class ModelAndTwin(RuleBasedStateMachine):
         self.held = False
 
 
+@pytest.mark.slow
 def test_after_any_actions_the_model_equals_its_twin_on_one_device(devices, search):
     run_state_machine_as_test(ModelAndTwin, settings=search(max_examples=14, stateful_step_count=20))
 

@@ -125,6 +125,7 @@ def run(seed, devices):
     return dp_patch.explain(net)
 
 
+@pytest.mark.slow
 def test_either_way_and_any_change_of_way_gives_one_devices_result(by_default):
     taken = collections.Counter()
     for seed in range(SEEDS):

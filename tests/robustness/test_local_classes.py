@@ -120,6 +120,7 @@ TRIALS = [
 @pytest.mark.filterwarnings("ignore::dp_patch.DataParallelWarning")
 @pytest.mark.parametrize("way", ["auto", "exact", "replicas", "devices"])
 @pytest.mark.parametrize("trial", TRIALS)
+@pytest.mark.slow
 def test_the_model_of_a_finished_trial_is_freed(devices, trial, way):
     def run(model, *args):
         for _ in range(3):

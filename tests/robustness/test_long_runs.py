@@ -44,6 +44,7 @@ def count_objects():
 
 
 @pytest.mark.usefixtures("no_collector")
+@pytest.mark.slow
 def test_two_thousand_steps_leave_memory_objects_and_threads_flat(patched):
     gc.freeze()  # not to count torch's own million objects
     try:

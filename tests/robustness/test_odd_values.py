@@ -165,6 +165,7 @@ def test_an_odd_value_on_the_source(patched, name, filling):
 
 @each_value
 @pytest.mark.parametrize("when", ["on every call", "once"])
+@pytest.mark.slow
 def test_an_odd_value_made_by_the_forward(patched, name, when):
     def forward(self, x):
         self.calls += 1

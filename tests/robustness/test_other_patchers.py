@@ -92,6 +92,7 @@ def test_a_patch_from_before_ours_runs_and_survives_disable(devices, target, sty
         assert_stock(devices)
 
 
+@pytest.mark.slow
 def test_a_patch_from_after_ours_runs_and_survives_disable(devices, target, style):
     dp_patch.enable()
     with tracer(*target, style) as calls:

@@ -136,6 +136,7 @@ def test_a_child_switches_off_while_its_parent_switches_on(by_default):
 
 @pytest.mark.distinct_devices
 @pytest.mark.usefixtures("devices")  # so that it is counted, or skipped, as its process finds them
+@pytest.mark.slow
 def test_the_interpreter_exits_cleanly_with_idle_and_stuck_workers():
     process = start_python(
         ON_TWO_DEVICES,

@@ -39,6 +39,7 @@ def collectives(devices, monkeypatch):
 @pytest.mark.parametrize("mode", ["auto", "exact"])
 @pytest.mark.parametrize("name", ["plain_steps", "accumulation", "frozen_body", "second_derivatives"])
 @pytest.mark.parametrize("is_large", [False, True], ids=["small", "large"])
+@pytest.mark.slow
 def test_only_replicas_by_request_start_a_collective(devices, collectives, request, is_large, name, mode, overlap):
     if is_large:
         request.getfixturevalue("small_buckets")

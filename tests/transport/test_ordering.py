@@ -63,6 +63,7 @@ def under_autocast(wrap):
 @pytest.mark.parametrize(
     "script", [*SCRIPTS.values(), under_autocast, gradients_held_on_other_streams], ids=lambda script: script.__name__
 )
+@pytest.mark.slow
 def test_nothing_races(mode, script):
     assert recorded(script, mode).races == set()
 

@@ -25,6 +25,7 @@ def side_streams(monkeypatch):
 @pytest.mark.devices(3)
 @in_both_modes
 @pytest.mark.parametrize("script", [*SCRIPTS.values(), in_threads], ids=lambda script: script.__name__)
+@pytest.mark.slow
 def test_training_gives_the_results_of_one_device(devices, side_streams, mode, script):
     assert_like_one_device(script, devices, mode=mode)
     assert side_streams or (mode, script.__name__) == ("replicas", "gradients_by_request")

@@ -240,6 +240,7 @@ def test_a_deep_net_that_magnifies_rounding_agrees(devices):
 
 
 @in_both_modes
+@pytest.mark.slow
 def test_nothing_is_changed(devices, mode):
     teacher, own_generator = nn.Linear(WIDTH, WIDTH), torch.Generator().manual_seed(1)
 
@@ -324,6 +325,7 @@ def test_what_stands_in_the_way_is_named_with_its_remedy(devices):
 
 
 @in_both_modes
+@pytest.mark.slow
 def test_no_copy_keeps_device_memory(simulation, mode):
     net, x = layers(whiten=nn.BatchNorm1d(WIDTH)), rows()
     net.itself = net.forward
@@ -359,6 +361,7 @@ ON_THE_BRINK = {
 @on_devices(3)
 @pytest.mark.parametrize("dtype", [torch.float64, torch.float32, torch.bfloat16], ids=str)
 @each("build", ON_THE_BRINK)
+@pytest.mark.slow
 def test_what_rounding_decides_is_no_fault(devices, build, dtype):
     for _ in range(3):
         assert_agrees(verify(build().to("cuda", dtype), devices, "exact", at_the_mean(dtype)))
@@ -370,6 +373,7 @@ def deep_blocks(count):
     )
 
 
+@pytest.mark.slow
 def test_a_fault_is_found_and_named_where_rounding_leaves_no_digit(devices):
     wrong = dp_patch.rowwise(lambda h: h + 0.01 * h.mean(0))
     with torch.autocast("cuda", dtype=torch.bfloat16):

@@ -75,6 +75,7 @@ def operators_of(program):
 @with_each_tool
 @pytest.mark.parametrize("mode", ["auto", "exact"])
 @pytest.mark.parametrize("ids", [[], [0], [0, 1], [99, 1, 0]], ids=str)
+@pytest.mark.slow
 def test_the_program_is_the_models(devices, home, tool, mode, ids):
     model, x = nn.DataParallel(net := Net().to(home), devices, output_device=devices[1]), rows().to(home)
     model.device_ids = ids
