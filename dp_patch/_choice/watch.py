@@ -180,6 +180,7 @@ class _Follower(TorchFunctionMode):
             self._watch.stop("it has returned something else")
         writes = {(id(owner), name): self._origins.describe_write(old, new) for owner, name, old, new in self._writes()}
         self._check_writes(writes)
+        self._state.update(id(alias) for aliases in self._running.data_aliases.values() for alias in aliases)
         if self._origins.has_any_escaped(output, returned, writes, self._state):
             self._watch.stop("it has kept a tensor outside the model")
         return output[0]
