@@ -2,7 +2,6 @@
 
 import functools
 import weakref
-from collections import Counter
 from collections.abc import Callable, Hashable
 from typing import NamedTuple
 
@@ -12,11 +11,12 @@ from torch import Tensor
 from dp_patch import _torch
 from dp_patch._sharded.movement import repeat_edit
 from dp_patch._sharded.partition import Partition, Tensors
+from dp_patch._sharded.parts import now
 from dp_patch._transport.copies import without_repeats
 
 _MOST_VIEWS = 8  # of one tensor. A loop over its slices would otherwise keep a copy of each.
 
-Stamp = tuple[int, bool, int]  # a tensor's version, whether it needs a gradient, and the writes to its memory
+Stamp = tuple[int, bool, int | None]  # a tensor's version, whether it needs a gradient, and the time of the last write
 
 
 class _Known(NamedTuple):
@@ -40,14 +40,15 @@ class Copies:
 
     def __init__(self) -> None:
         # By storage. A version counter misses the writes through `.data`, and those of unknown code.
-        self._writes: Counter[int | None] = Counter()
+        # These are times, since a count could be the same again for a tensor that is given other memory.
+        self._writes: dict[int | None, int] = {}
         self._known: dict[int, _Known] = {}  # by the id of the tensor
         self._saved: dict[int | None, dict[object, _Saved]] = {}  # by storage. They outlive a passing view.
 
     def stamp_of(self, tensor: Tensor) -> Stamp:
         """It stays the same for as long as the tensor does."""
-        writes = self._writes.get(_torch.storage_key(tensor), 0) if self._writes else 0
-        return _torch.version(tensor), tensor.requires_grad, writes
+        time = self._writes.get(_torch.storage_key(tensor)) if self._writes else None
+        return _torch.version(tensor), tensor.requires_grad, time
 
     def get(self, tensor: Tensor, axis: int | None, partition: Partition, make: Callable[[], Tensors]) -> Tensors:
         """Each part's rows along ``axis``, or without one all of the tensor for each device, as ``make`` gives them."""
@@ -85,7 +86,7 @@ class Copies:
 
     def note_write(self, storage: int | None, tensor: Tensor) -> None:
         """See Note [Hidden edits] in ``movement``. The copies of other tensors on that memory are outdated by stamp."""
-        self._writes[storage] += 1
+        self._writes[storage] = now()
         for saved in list(self._saved.get(storage, {}).values()):
             for source, reference in saved.pairs:
                 if _torch.version(source) == saved.version and (copy := reference()) is not None:

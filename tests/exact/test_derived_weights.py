@@ -231,6 +231,17 @@ def test_backward_sees_a_source_that_was_given_other_memory(devices):
     assert_exact(one_step(forward), devices)
 
 
+def test_a_source_that_was_given_other_memory_before_and_after_is_not_used_again(devices):
+    def forward(self, x):
+        h, weight = self.layer(x), self.head.weight
+        weight.data = weight.data + 1
+        doubled = weight * 2
+        weight.data = weight.data + 1
+        return h @ doubled
+
+    assert_exact(one_step(forward), devices)
+
+
 def test_edit_shows_in_a_view_while_an_older_one_has_the_former_memory(devices):
     def forward(self, x):
         h, table = self.layer(x), x.new_ones(2, WIDTH)
