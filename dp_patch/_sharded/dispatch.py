@@ -140,11 +140,12 @@ def run_operator(function: Any, types: Any, args: Sequence[Any], kwargs: Keyword
             return _as_given(run_operator(function, types, plain_args, plain_kwargs, scope), tensors)
 
     # The rule is asked only about a description that is new.
-    key = rule, positional, named, splitter
+    newest = _newest_of(spread, tensors) if len(spread) > 1 else None
+    key = rule, positional, named, splitter, newest
     decision = _decisions.get(key)
     if decision is None:
         with _torch.outside_selective_checkpoints():
-            decision = _decide(call, rule)
+            decision = _decide(call, rule, newest)
         if can_keep(key):
             if len(_decisions) >= MOST_DECISIONS:
                 _decisions.clear()
@@ -174,10 +175,19 @@ def run_operator(function: Any, types: Any, args: Sequence[Any], kwargs: Keyword
     return result
 
 
-def _decide(call: OperatorCall, rule: Rule) -> _Decision:
+def _newest_of(spread: Sequence[Parts], tensors: Sequence[Any]) -> int | None:
+    """The slot of the spread operand that was made last, unless all are split alike."""
+    first = spread[0].layout
+    for parts in spread:
+        if parts.layout.partition is not first.partition or parts.layout.axis != first.axis:
+            return max((tensor._parts.made_at, slot) for slot, tensor in enumerate(tensors) if parts_of(tensor))[1]
+    return None
+
+
+def _decide(call: OperatorCall, rule: Rule, newest: int | None) -> _Decision:
     """Ask the rule, which sees only what is in the key."""
     (args, kwargs), operands = describe(call.arguments, call.scope.from_weights)
-    operation = Operation(call.function, rule, args, kwargs, operands, call.scope.splitter)
+    operation = Operation(call.function, rule, args, kwargs, operands, call.scope.splitter, newest)
     if not operation.is_known:
         return _UNKNOWN
     written = _slots_in(operation.written())

@@ -80,6 +80,7 @@ class Operation:
     Attributes:
         operands: all the tensors among the arguments.
         splitter: picks the axis for a plain operand. None outside an exact call, where nothing new is split.
+        newest: of spread operands that are split in different ways, the slot of the one that was made last.
         target: the operand that is edited in place.
         draws: the operator draws random numbers. Its operands' shapes alone then decide how it is shared out.
         terms: how many multiply-adds go into each element of the result.
@@ -94,6 +95,7 @@ class Operation:
     kwargs: Keywords
     operands: Sequence[Operand]
     splitter: Splitter | None = None
+    newest: int | None = None
     draws: bool = False
     terms: int = 0
     partition: Partition | None = None
@@ -179,8 +181,8 @@ class Operation:
         """
         spread = [pair for pair in operands if pair[1] and pair[0].layout and self.target in (None, pair[0])]
         if spread and not self.draws:
-            # Of two that are as large, follow the later: in `x + layer(x)` it shows how the layers want the rows.
-            lead, axes = max(spread, key=lambda pair: (pair[0].shape.numel(), pair[0].slot))
+            # Of two that are as large, the newer shows how the layers want the rows, and a residual moves only once.
+            lead, axes = max(spread, key=lambda pair: (pair[0].shape.numel(), pair[0].slot == self.newest))
             assert lead.layout
             if (axis := axes[lead.layout.axis]) is not None:
                 return Sharing(axis, self._balanced(lead.layout.partition))

@@ -47,7 +47,7 @@ Step = Callable[[Tensor], Tensor]  # makes the same view of a plain tensor
 # A chain of views: its last step, and the chain before that. Chains share their beginnings, as a loop makes thousands.
 _Path = tuple[Step, "_Path | None"]
 
-# A number that is larger at each call. It orders gatherings and the runs of checkpoints.
+# A number that is larger at each call. It orders spread tensors, gatherings, writes and the runs of checkpoints.
 now = itertools.count().__next__
 
 
@@ -103,6 +103,7 @@ class Parts:
     def __init__(self, tensors: Tensors, layout: geometry.Layout) -> None:
         self.tensors = tensors
         self.layout = layout
+        self.made_at = now()
 
     @property
     def axis(self) -> int:

@@ -96,3 +96,16 @@ def test_time_first_logits_stay_spread_when_they_are_flattened_for_the_loss(dim,
         return loss, model.decoder.weight.grad, model.embedding.weight.grad
 
     assert_exact(script, devices)
+
+
+@pytest.mark.distinct_devices
+@pytest.mark.parametrize("add", [lambda old, new: old + new, lambda old, new: new + old], ids=["before", "after"])
+def test_a_residual_follows_the_layers_on_whichever_side_it_stands(devices, add):
+    def forward(self, x):
+        h = self.layer(x)
+        for _ in range(3):
+            h = add(h, self.rnn(h)[0])
+        return h
+
+    script = step_of(forward, lambda: torch.randn(12, 4, FEATURES).cuda(), rnn=lambda: nn.GRU(WIDTH, WIDTH))
+    assert {gather.times for gather in assert_exact(script, devices).gathers} <= {1}
