@@ -161,9 +161,13 @@ def _is_assigning_itself(wrapper: Any) -> bool:
     """
     frames = (frame for frame in _python.callers() if frame.f_globals is not globals())
     frame = next((frame for frame in frames if frame.f_code.co_name not in ("__setattr__", "__delattr__")), None)
-    return (
-        frame is not None and hasattr(type(wrapper), frame.f_code.co_name) and _python.first_argument(frame) is wrapper
-    )
+    if frame is None or _python.first_argument(frame) is not wrapper:
+        return False
+    # Its name does not tell, since a script's `train(model)` is no method. A decorator may hide one from the class.
+    members = (member for kind in type(wrapper).__mro__ for member in vars(kind).values())
+    functions = filter(inspect.isfunction, (own.fset if type(own) is property else own for own in members))
+    codes = (getattr(inspect.unwrap(function), "__code__", None) for function in functions)
+    return frame.f_code.co_varnames[0] == "self" or frame.f_code in codes
 
 
 def _is_its_method_already(model: nn.Module, name: str, value: Any) -> bool:

@@ -97,6 +97,23 @@ def test_a_subclass_keeps_its_own_names(patched):
     assert (net.tau, type(net.fc)) == (1, nn.Linear) and not hasattr(model, "config")
 
 
+def test_a_function_is_not_taken_for_a_method_by_its_name(patched):
+    def train(model):
+        model.tau = 0.1
+
+    class Own(nn.DataParallel):
+        def __init__(this, net):
+            super().__init__(net)
+            this.config = "own"
+            this.__prepare()
+
+        def __prepare(this):
+            this.fc = nn.Identity()
+
+    train(Own(net := Net()))
+    assert (net.tau, net.config, type(net.fc)) == (0.1, {"width": WIDTH}, nn.Linear)
+
+
 def test_a_subclass_s_names_are_those_that_its_methods_assign_to_it(patched):
     class Own(nn.DataParallel):
         def forward(self, x):
