@@ -55,6 +55,9 @@ def _call(kernel: Callable[..., Any], device: int, args: tuple[Any, ...], kwargs
     try:
         return kernel(*args, **kwargs)
     except RuntimeError as error:
+        # A dispatch mode gets a trace's constants as Python's numbers, which few operators take for tensors.
+        if "Expected a value of type 'Tensor'" in str(error):
+            return kernel(*map(_as_declared, args, kernel._schema.arguments), **kwargs)  # type: ignore[attr-defined]
         if device < 0 or "not implemented for 'Half'" not in str(error):
             raise
     # The CPU lacks a few float16 kernels, such as that of `avg_pool3d`. The float32 one stands in.
@@ -72,6 +75,11 @@ def _call(kernel: Callable[..., Any], device: int, args: tuple[Any, ...], kwargs
         if not torch.equal(tensor, wide.half()):  # the kernel has written to it
             tensor.resize_(wide.shape).copy_(wide)
     return tree_map_only(Tensor, lambda tensor: tensor.half() if tensor.dtype == torch.float32 else tensor, result)
+
+
+def _as_declared(value: Any, argument: Any) -> Any:
+    is_number = str(argument.type) == "Tensor" and isinstance(value, int | float)
+    return torch.tensor(value, dtype=type(value)) if is_number else value  # type: ignore[arg-type]
 
 
 def _histogram(values: Tensor, *args: Any, **kwargs: Any) -> Any:

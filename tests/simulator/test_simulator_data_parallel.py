@@ -177,6 +177,17 @@ def test_a_scripted_module_matches_the_cpu_also_once_it_is_optimized():
         torch.testing.assert_close(gradient.cpu(), expected)
 
 
+@pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="this torch has no TorchScript")
+@pytest.mark.filterwarnings("ignore:.*torch.jit.trace")
+@simulated_devices(2)
+def test_a_trace_may_have_several_numbers_in_it():
+    def scale(x):
+        return (x * 2 + 2) * 3
+
+    x = torch.randn(4, 3, device="cuda:1")
+    torch.testing.assert_close(torch.jit.trace(scale, x)(x), scale(x))
+
+
 @simulated_devices(2)
 def test_an_rnn_flattens_its_weights():
     assert len({p.untyped_storage().data_ptr() for p in nn.LSTM(2, 2).cuda().parameters()}) == 1
