@@ -123,7 +123,6 @@ class _DictView(_View):
     __contains__ = _with_source_key("__contains__")
     get = _with_source_key("get")
     setdefault = _with_source_key("setdefault")
-    pop = _with_source_key("pop")
 
     def __iter__(self) -> Iterator[Any]:
         return iter(self.keys())
@@ -133,6 +132,10 @@ class _DictView(_View):
 
     def items(self) -> ItemsView[Any, Any]:
         return {self._self_to_replica(key): value for key, value in list(self.__wrapped__.items())}.items()
+
+    def pop(self, key: Any, *default: Any) -> Any:
+        """What has left the dict gets no view, since the hook may hand it on."""
+        return self.__wrapped__.pop(self._self_to_source(key), *default)
 
     def update(self, *others: Any, **named: Any) -> None:
         self.__wrapped__.update(*map(self._self_for_source, others), **named)

@@ -171,6 +171,19 @@ def test_a_gradient_is_filed_during_backward(devices, is_checkpointed):
     assert_like_one_device(script, devices)
 
 
+def test_dict_that_a_hook_takes_out_is_a_plain_one(patched):
+    net, results, done = network(), {}, []
+    layer = net[0]
+
+    def hook(module, args, out):
+        results[layer, out.device] = {"rows": len(out)}
+        done.append(results.pop((layer, out.device)))
+
+    layer.register_forward_hook(hook)
+    nn.DataParallel(net, patched)(rows())
+    assert list(map(type, done)) == [dict, dict]
+
+
 def test_rebinding_the_dict_is_lost_and_warns(patched):
     net, results = model_with(lambda self, x: self.layer(x)), {}
 
