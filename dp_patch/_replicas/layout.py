@@ -29,6 +29,7 @@ class ModuleLayout:
     Attributes:
         index: their positions, by id.
         child_positions: for each place in ``children``, that module's position.
+        parents: by a module's position, that of the one before it on its path. A name may have a dot in it.
         rebuilt: the modules that override replication, and so are replicated afresh on every call.
         scripted: those of them that are TorchScript.
         mixes_script_and_python: one of these has a Python child, so the model cannot be replicated.
@@ -42,6 +43,11 @@ class ModuleLayout:
         self.classes_with_state = classes_with_state(self.kinds)
         self.children = TableLayout([table_of(module, _torch.CHILDREN) for module in modules])
         self.child_positions = [self.index[key] for key in self.children.place_of]
+        self.parents = {
+            child: owner
+            for (owner, name), child in self.children.entries(self.child_positions)
+            if child and self.paths[child] == _torch.dotted(self.paths[owner], name)
+        }
         self.rebuilt = [position for position, kind in enumerate(self.kinds) if _torch.overrides_replication(kind)]
         self.scripted = {position for position in self.rebuilt if _torch.is_scripted(self.kinds[position])}
         self.mixes_script_and_python = any(

@@ -9,7 +9,7 @@ import logging
 import weakref
 from collections import deque
 from collections.abc import Callable, Collection, Iterator, Sequence
-from itertools import chain, compress
+from itertools import chain, compress, islice
 from types import BuiltinMethodType, CellType, FunctionType, MethodType, SimpleNamespace
 from typing import Any, NamedTuple
 
@@ -29,7 +29,7 @@ from dp_patch._common.values import (
     rebuild,
     shallow_copy,
 )
-from dp_patch._common.walk import Budget, TooLarge
+from dp_patch._common.walk import MAX_ITEMS, Budget, TooLarge
 from dp_patch._replicas.running import current_replica
 
 # What holds one of these runs the training, and must see every replica's calls, even if it holds the model too.
@@ -39,8 +39,9 @@ _MOST_REMEMBERED = 256
 _MARKED = 512  # parts at each end of a long container
 
 # How far long containers have been searched in vain, so that a later search starts there. A hook for one step often
-# closes over the results of all steps so far. By id, and keeping nothing alive: the number of parts, and their marks.
-Searches = dict[int, tuple[int, list[int]]]
+# closes over the results of all steps so far. By id, and keeping nothing alive: the number of parts, their marks, and
+# the ids of all that was found in them.
+Searches = dict[int, tuple[int, list[int], set[int]]]
 
 Contents = Sequence[Any]  # what an object holds directly: its *parts*
 
@@ -225,7 +226,7 @@ class Tracer:
         self._is_member = is_member
         self._helpers = set(helpers)
         self._known = known
-        self._searched = {} if searched is None else searched
+        self._searched = searched
         self.route: dict[int, Any] = {}
         self.kinds: dict[int, _Kind] = {}
         self._seen: dict[int, Any] = {}
@@ -256,9 +257,10 @@ class Tracer:
     def _explore(self, value: Any) -> None:
         """Go down through all that is new. Only if that succeeds, note it, and go back up from the ends."""
         budget = Budget()
+        searched = self._searched
         found = {id(value): value}
         edges = []  # the id of an object, and of one of its parts
-        searches: Searches = {}
+        searches = []
         reached = []
         pending = deque([(value, 0)])
         while pending:
@@ -270,11 +272,13 @@ class Tracer:
             elif id(node) not in self._known and (kind := _kind_of(node, self._helpers)):
                 self.kinds[id(node)] = kind
                 parts = kind.parts(node)
-                if len(parts) > _LONG and is_mutable(node):
-                    searches[id(node)] = len(parts), _marks_of(parts)
-                    length, marks = self._searched.get(id(node), (0, []))
-                    if _marks_of(parts[:length]) == marks:
-                        parts = parts[length:]
+                if searched is not None and len(parts) > _LONG and is_mutable(node):
+                    length, marks, inside = searched.get(id(node), (0, [], set()))
+                    if _marks_of(parts[:length]) != marks:
+                        length, inside = 0, set()
+                    search = len(parts), _marks_of(parts), inside
+                    parts = parts[length:]
+                    searches.append((id(node), search, parts))
                 parts = list(compress(parts, compound_mask(parts)))
                 budget.spend(len(parts), depth)
                 for part in parts:
@@ -292,11 +296,18 @@ class Tracer:
             if (key := reached.pop()) not in self.route:
                 self.route[key] = self._seen[key]
                 reached += self._holders.get(key, ())
-                searches.pop(key, None)
-                self._searched.pop(key, None)
-        if len(self._searched) > _MOST_REMEMBERED:
-            self._searched.clear()
-        self._searched.update(searches)
+                if searched:
+                    searched.pop(key, None)
+        for key, search, news in searches:
+            if searched is not None and key not in self.route:
+                search[2].update(map(id, islice(reachable(news, self._parts_of, MAX_ITEMS + 1), 1, None)))
+                searched[key] = search
+        if searched and len(searched) > _MOST_REMEMBERED:
+            searched.clear()
+
+    def _parts_of(self, value: Any) -> Contents:
+        kind = _kind_of(value, self._helpers)
+        return kind.parts(value) if kind else ()
 
 
 def _marks_of(parts: Contents) -> list[int]:

@@ -238,7 +238,6 @@ class SourceTracker:
         """A new member may be what an old attribute holds. But a buffer is often replaced, and that must stay cheap."""
         if not self.parameter_layout.fits(parameters):
             self.parameter_layout = TableLayout(parameters)
-            self.searched.clear()
             self.look_at_everything_again()
         if has_stand_in(all_values(filter(None, buffers))):  # an exact call has left it, and native code will send it
             for table in buffers:
@@ -248,7 +247,6 @@ class SourceTracker:
             if layout.places.keys() != self.buffer_layout.places.keys():
                 self.look_at_everything_again()
             self.buffer_layout = layout
-            self.searched.clear()
             self.resizable_buffers = {
                 place
                 for (position, _), place in layout.places.items()
@@ -260,9 +258,9 @@ class SourceTracker:
         self._revision = module_data.revision
         self._hooks = {}
         rules = []
-        passed_on: dict[str, Mapping[str, Rule]] = {}  # to its descendants, by a module's path
-        for path, module in zip(self.layout.paths, modules, strict=True):
-            own, passed_on[path] = rules_for(module, passed_on.get(path.rpartition(".")[0], {}))
+        passed_on: dict[int, Mapping[str, Rule]] = {-1: {}}  # to its descendants, by a module's position
+        for position, module in enumerate(modules):
+            own, passed_on[position] = rules_for(module, passed_on[self.layout.parents.get(position, -1)])
             rules.append(own)
         self.rules = rules
         self.ruled_buffers = [
@@ -297,9 +295,12 @@ class SourceTracker:
         followed = state.helpers | state.private_containers
         if not followed <= self._followed:  # callables that were shared so far may lead to the new ones
             self.forget_ways()
-            self.searched.clear()
             pending.update((key, None) for key, value in self.shared.items() if callable(value))
         self._followed = followed
+        ends = followed, self.parameter_layout.place_of, self.buffer_layout.place_of
+        for container, (_, _, inside) in list(self.searched.items()):
+            if not all(map(inside.isdisjoint, ends)):  # something in it has joined the model
+                del self.searched[container]
         tracer = Tracer(state.is_followed, state.helpers)
         naming: dict[int, bool] = {}
         for key in pending:

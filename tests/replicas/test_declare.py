@@ -307,6 +307,15 @@ def test_declaration_covers_a_module_and_its_descendants_only(patched):
     assert [net[0][0].rows, net[0][1].rows, net[1].rows] == [ROWS, ROWS, ROWS // 2]
 
 
+def test_child_with_a_dot_in_its_name_inherits_from_its_parent_alone(patched):
+    net = nn.Sequential(Counter())
+    dp_patch.declare(net, rows="sum")
+    dp_patch.declare(net[0], rows="first")
+    setattr(net, "0.5", Counter())
+    nn.DataParallel(net, patched)(rows())
+    assert [net[0].rows, net[1].rows] == [ROWS // 2, ROWS]
+
+
 def test_declaration_on_a_class_covers_subclasses_and_yields_to_one_on_a_module(patched):
     base = type("Base", (Counter,), {})
     net = nn.Sequential(base(), type("Derived", (base,), {})(), base())

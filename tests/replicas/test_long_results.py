@@ -22,6 +22,8 @@ CONTAINERS = {
 BETWEEN_STEPS = {
     "nothing": lambda net: None,
     "a declaration": lambda net: dp_patch.declare(net, calls="sum"),
+    "a new buffer": lambda net: net.register_buffer("offset", torch.zeros(1).cuda()),
+    "a new local dict": lambda net: setattr(net, "features", {}),
 }
 
 
@@ -36,10 +38,11 @@ def add_to(results, item):
 
 def python_calls_of_a_step(devices, results, between_steps, refers):
     """Of the third step with a new hook, on the calling thread."""
-    net, events = model_with(lambda self, x: self.layer(x), features={}), []
+    net, events, replaced = model_with(lambda self, x: self.layer(x), features={}), [], []
     dp_patch.declare(net, features="local")
     model, layer, x = nn.DataParallel(net, devices), net.layer if refers else None, rows()
     for _ in range(3):
+        replaced.append((net.features, *net.buffers()))  # so that their successors have other ids
         between_steps(net)
         events.clear()
         with net.layer.register_forward_hook(lambda *_: add_to(results, (layer is None, []))):
