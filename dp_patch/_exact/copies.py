@@ -3,7 +3,7 @@
 import functools
 import weakref
 from collections.abc import Callable, Hashable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -23,7 +23,8 @@ class _Known(NamedTuple):
     """The copies of one tensor and of its views, by the way in which they were asked for."""
 
     stamp: Stamp
-    made: dict[Hashable, Tensors]
+    storage: int | None
+    made: dict[tuple[Any, ...], Tensors]
     watcher: object  # the weak reference whose callback drops this
 
 
@@ -59,10 +60,10 @@ class Copies:
         known = self._known.get(id(owner))
         if known is None or known.stamp != stamp or len(known.made) > _MOST_VIEWS:
             watcher = weakref.ref(owner, functools.partial(self._known.pop, id(owner)))
-            known = self._known[id(owner)] = _Known(stamp, {}, watcher)
-        destination = partition.devices[: partition.device_count] if axis is None else (axis, partition)
+            known = self._known[id(owner)] = _Known(stamp, _torch.storage_key(tensor), {}, watcher)
+        destination = partition.devices[: partition.device_count] if axis is None else partition
         view = None if owner is tensor else _view_of(tensor)
-        way = destination, view, with_graph, torch.is_inference_mode_enabled()
+        way = axis, destination, view, with_graph, torch.is_inference_mode_enabled()
         if way not in known.made:
             with _torch.outside_selective_checkpoints():
                 made = make()
@@ -91,13 +92,28 @@ class Copies:
             for source, reference in saved.pairs:
                 if _torch.version(source) == saved.version and (copy := reference()) is not None:
                     repeat_edit(without_repeats(source), without_repeats(copy.detach()))
-        self._known.pop(id(tensor), None)
+        known = self._known.pop(id(tensor), None)
+        if known is not None and known.storage != storage:
+            _follow_to_new_memory(tensor.detach(), known)
 
     def clear(self) -> None:
         """Each table is in a reference cycle with its entries' callbacks."""
         self._known.clear()
         while self._saved:
             self._saved.popitem()[1].clear()
+
+
+def _follow_to_new_memory(values: Tensor, known: _Known) -> None:
+    """After an assignment to ``.data``, which a graph that has saved the tensor sees. Its views keep the old memory."""
+    for (axis, partition, view, *_), copies in known.made.items():
+        if view is None and axis is None:
+            rows: Tensors = [values] * len(copies)
+        elif view is None and values.shape[axis : axis + 1] == (partition.total,):
+            rows = values.split_with_sizes(partition.sizes, axis)
+        else:
+            continue
+        for copy, own in zip(copies, rows, strict=True):
+            _torch.set_data(copy, own.to(copy.device))
 
 
 def _apart_if_one_row(part: Tensor, axis: int, whole: Tensor) -> Tensor:

@@ -235,3 +235,15 @@ def test_a_head_that_the_last_call_left_unused_can_be_resized(mode, devices):
         return loss, heads["new"].weight.grad
 
     assert_like_one_device(script, devices, mode=mode)
+
+
+@pytest.mark.parametrize("use", [lambda h, t: h @ t[0], lambda h, t: h @ t[0].T, lambda h, t: h * t[1]])
+def test_backward_sees_data_that_was_assigned_to_a_plain_tensor_as_on_one_device(use, devices):
+    def forward(self, x):
+        tensors = rows(WIDTH, WIDTH), rows(len(x), WIDTH)
+        output = use(self.layer(x), tensors)
+        for tensor in tensors:
+            tensor.data = tensor + 1
+        return output
+
+    assert_exact(one_step(forward), devices)
