@@ -246,7 +246,7 @@ def is_stand_in(value: object) -> TypeGuard[StandIn]:
 
 
 def has_stand_in(values: Iterable[object]) -> bool:
-    return any(map(is_stand_in, values))
+    return any(issubclass(kind, StandIn) for kind in set(map(type, values)))  # without a Python call for each value
 
 
 def all_spread() -> list[StandIn]:
