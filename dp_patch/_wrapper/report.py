@@ -3,6 +3,7 @@
 import operator
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
 from typing import NamedTuple, TypeVar
 
 from dp_patch._common.call_log import CallLog
@@ -53,6 +54,7 @@ _NO_CALLS = (
 _amount = operator.itemgetter(3)  # of a `Gather` or an `Unshared`
 
 
+@dataclass(init=False, repr=False, unsafe_hash=True)
 class Report:
     """What dp_patch did for a model. Print it for a summary, or read its fields for everything.
 
@@ -69,6 +71,16 @@ class Report:
         gathers: where exact calls gathered the batch, the most bytes first.
         unshared: where they left work to device 0, the most first.
     """
+
+    title: str
+    rows: tuple[Row, ...]
+    calls: int
+    cache_hits: int
+    bytes_sent: int
+    bytes_skipped: int
+    shares: tuple[float, ...]
+    gathers: tuple[Gather, ...]
+    unshared: tuple[Unshared, ...]
 
     def __init__(self, title: str, logs: list[tuple[str, CallLog]], more_rows: Iterable[Row] = ()) -> None:
         def total(name: str) -> int:
