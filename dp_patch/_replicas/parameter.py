@@ -43,7 +43,7 @@ class ReplicaParameter(nn.Parameter):
         marks = vars(self)
         with _torch.outside_inference_mode(grad=True):
             if not wanted and not self.is_leaf:
-                marks[GRADIENT_TARGET] = self.view_as(self) if self.layout is torch.strided else self.clone()
+                marks[GRADIENT_TARGET] = self.clone()  # a view would hold its base, in a cycle that nothing collects
                 self.detach_()
             elif wanted and self.is_leaf and GRADIENT_TARGET in marks:
                 _torch.tie(self, marks.pop(GRADIENT_TARGET).requires_grad_())

@@ -360,3 +360,10 @@ def test_parameter_new_stays_a_static_method(patched):
     for owner in (nn.Parameter, net.layer.weight):
         made = owner.__new__(nn.Parameter, torch.ones(2), False)
         assert type(made) is nn.Parameter and made.tolist() == [1, 1] and not made.requires_grad
+
+
+def test_freezing_a_parameter_in_the_forward_leaks_nothing(simulation):
+    net = model_with(frozen_after_use, other=nn.Linear(FEATURES, WIDTH))
+    with dp_patch.enabled(mode="replicas"):
+        nn.DataParallel(net)(rows()).sum().backward()
+    assert not net.other.weight.requires_grad and torch.cuda.memory_allocated(1) == 0

@@ -1,6 +1,7 @@
 """A call that goes wrong ends with the user's exception, frees its activations, and leaves the next call correct."""
 
 import contextlib
+import gc
 import itertools
 import linecache
 import os
@@ -237,6 +238,8 @@ def python_handles_ctrl_c():
 @pytest.mark.parametrize("next_call", ["while they still run", "after they have ended"])
 @pytest.mark.distinct_devices
 def test_ctrl_c_while_replicas_run(patched, next_call):
+    gc.collect()
+    before = device_memory(patched[1:])  # what other tests of this process have left
     model, twin = warmed_up(patched)
     net, x = model.module, rows()
     all_running, carry_on, threads = threading.Barrier(2), threading.Event(), []
@@ -265,7 +268,7 @@ def test_ctrl_c_while_replicas_run(patched, next_call):
     assert [reference() for reference in interrupted] == [None, None]
     assert_next_call_is_correct(model, twin)
     del model, net
-    assert device_memory(patched[1:]) == [0] or torch.version.cuda  # real devices keep library workspaces
+    assert device_memory(patched[1:]) == before or torch.version.cuda  # real devices keep library workspaces
 
 
 @pytest.mark.parametrize("enable_again", [False, True])
