@@ -140,7 +140,8 @@ class Judge:
         if len(arguments) != len(self.trace.arguments):
             self._doubt("an object among its arguments holds tensors, or it gets one tensor twice")
         attributes = (value for module in self._modules for value in vars(module).values())
-        own = [*self._model.weights(), *filter(is_tensor, attributes)]
+        # The snapshot has no weight of a lazy module, which the call is yet to make.
+        own = [value for value in (*self._model.weights(), *attributes) if id(value) in self.snapshot.tensors]
         return {
             **{_memory_of(tensor): _EDITS_SHARED for tensor in self.snapshot.tensors.values()},
             **{_memory_of(tensor): None for tensor in own if tensor.device == self._device_0},

@@ -13,7 +13,7 @@ import torch
 import torch.nn.functional as F
 from default_kit import assert_shared_out, calls_on_replicas, train_like_one_device
 from exact_kit import is_spread
-from helpers import FEATURES, ROWS, WIDTH, assert_equal, model_with, recorded_warnings, rows
+from helpers import FEATURES, ROWS, WIDTH, assert_equal, assert_like_one_device, model_with, recorded_warnings, rows
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
@@ -328,3 +328,12 @@ def test_padded_places_of_an_encoder_are_one_devices(by_default):
         for _ in range(3):
             got = nn.DataParallel(encoder, by_default)(x, src_key_padding_mask=padding)
             assert_equal(got, encoder(x, src_key_padding_mask=padding))
+
+
+def test_lazy_layers_are_initialized_by_the_first_call(devices):
+    def script(wrap):
+        net = nn.Sequential(nn.LazyLinear(WIDTH), nn.LazyBatchNorm1d()).cuda()
+        model = wrap(net)
+        return [model(rows()) for _ in range(3)], dict(net.state_dict())
+
+    assert_like_one_device(script, devices, mode="auto")
