@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from dp_patch import testing as testing
     from dp_patch._api import Split, declare, explain, per_device, release, rowwise, verify
 
-__version__ = "0.3.0"
+__version__ = "0.4.0"
 __all__ = [
     "DataParallelWarning",
     "Split",
