@@ -82,10 +82,11 @@ def wrap_ways_to_devices(patches: Patches, replacement: AnyFunction) -> None:
     patches.wrap(methods, "run_step", replacement)
 
 
-def keep_on_one_device(model: nn.Module, undo: contextlib.ExitStack) -> list[nn.Module]:
-    """For a copy's calls on whichever thread. The list gains each module that would have gone to several devices."""
-    members = _torch.modules_by_id(model).keys()
-    kept: list[nn.Module] = []
+def keep_on_one_device(model: nn.Module, undo: contextlib.ExitStack) -> list[int]:
+    """For a copy's calls on whichever thread. The list gains the id of each module that would have left one device."""
+    # Ids alone: the patches lie in a reference cycle, and would keep the copy until a full collection.
+    members = set(_torch.modules_by_id(model))
+    kept: list[int] = []
 
     def stay(
         wrapped: AnyFunction,
@@ -98,7 +99,7 @@ def keep_on_one_device(model: nn.Module, undo: contextlib.ExitStack) -> list[nn.
     ) -> Any:
         if members.isdisjoint(_torch.modules_by_id(module)):
             return wrapped(module, args, kwargs, placement, way, **step)
-        kept.append(module)
+        kept.append(id(module))
         if step:  # which gets its arguments where the framework has put them
             return getattr(module, step["name"])(*args, **kwargs)
         # Scatter moves all CPU tensors. An exact call leaves some where they are.
