@@ -51,7 +51,6 @@ def centre(h):
     return h - h.mean(0)
 
 
-@pytest.mark.slow
 def test_batch_norm_is_named_on_replicas_and_agrees_in_an_exact_call(devices):
     net = layers(drop=nn.Dropout(), whiten=nn.BatchNorm1d(WIDTH))
     report = verify(net, devices, "replicas")
@@ -85,7 +84,6 @@ DIFFERENCES = {
 
 @pytest.mark.filterwarnings("ignore:Was asked to gather")
 @each("difference", DIFFERENCES)
-@pytest.mark.slow
 def test_each_kind_of_difference_is_found_and_an_exact_call_has_none(devices, difference):
     forward, text = difference
     assert_says(verify(model_with(forward), devices[:2], "replicas"), text, 'mode="exact"')
@@ -144,7 +142,6 @@ def assert_not_compared(report, *fragments):
 @on_devices(3)
 @in_both_modes
 @each("noise", DROPOUT)
-@pytest.mark.slow
 def test_dropout_is_no_difference_and_hides_none(devices, mode, noise):
     assert_agrees(verify(layers(noise=noise), devices, mode))
     wrong = dp_patch.rowwise(lambda h: centre(h))
@@ -153,7 +150,6 @@ def test_dropout_is_no_difference_and_hides_none(devices, mode, noise):
 
 @on_devices(3)
 @each("noise", SEEDED_ALIKE)
-@pytest.mark.slow
 def test_noise_that_is_seeded_alike_is_no_difference_and_hides_none(devices, noise):
     assert_agrees(verify(layers(noise=noise), devices, "exact"))
     wrong = dp_patch.rowwise(lambda h: centre(h))
@@ -170,7 +166,6 @@ def test_noise_that_is_seeded_alike_is_no_difference_and_hides_none(devices, noi
         ("exact", lambda h: h * torch.bernoulli(h.detach().sigmoid())),
     ],
 )
-@pytest.mark.slow
 def test_noise_that_cannot_be_seeded_alike_is_no_fault_and_no_pass(devices, mode, noise):
     assert_not_compared(verify(layers(noise=noise), devices, mode), "`noise`", "seeded alike")
     assert verify(layers(wrong=dp_patch.rowwise(lambda h: centre(h)), noise=noise), devices, mode).module == "wrong"
@@ -182,7 +177,6 @@ def test_noise_from_outside_is_no_fault_and_no_pass(devices):
 
 
 @pytest.mark.parametrize("filler", [-1e9, -1e4, -torch.inf])
-@pytest.mark.slow
 def test_masked_entries_hide_no_difference(devices, filler):
     def forward(self, x):
         logits = centre(self.layer(x))
@@ -205,7 +199,6 @@ def test_what_each_replica_has_kept_from_earlier_calls_counts(patched):
 
 
 @in_both_modes
-@pytest.mark.slow
 def test_autocast_inside_the_model_lazy_layers_and_torchscript_are_no_difference(devices, mode):
     inner = nn.Linear(WIDTH, WIDTH)
     narrow = model_with(torch.autocast("cuda")(lambda self, x: self.inner(self.layer(x)).float()), inner=inner)
@@ -235,14 +228,12 @@ def test_a_wrong_rowwise_declaration_gets_its_own_remedy(devices):
     assert_says(verify(layers(wrong=dp_patch.rowwise(lambda h: centre(h))), devices, "exact"), "dp_patch.rowwise")
 
 
-@pytest.mark.slow
 def test_a_narrow_type_raises_no_alarm_and_hides_no_fault(devices):
     with torch.autocast("cuda", dtype=torch.bfloat16):
         assert verify(layers(whiten=nn.BatchNorm1d(WIDTH)), devices, "exact")
         assert not verify(layers(whiten=nn.BatchNorm1d(WIDTH)), devices, "replicas")
 
 
-@pytest.mark.slow
 def test_a_deep_net_that_magnifies_rounding_agrees(devices):
     blocks = [own for _ in range(40) for own in (nn.Linear(WIDTH, WIDTH), nn.BatchNorm1d(WIDTH), nn.ReLU())]
     assert (report := verify(layers(deep=nn.Sequential(*blocks)), devices, "exact")), report
@@ -292,7 +283,6 @@ def test_zero_gradients_of_unused_weights_are_no_difference(devices):
     assert_agrees(report)
 
 
-@pytest.mark.slow
 def test_without_gradients_outputs_and_state_are_compared(devices):
     for context in (torch.no_grad, torch.inference_mode):
         with context():
@@ -301,7 +291,6 @@ def test_without_gradients_outputs_and_state_are_compared(devices):
             assert not verify(layers(centre=centre), devices, "replicas")
 
 
-@pytest.mark.slow
 def test_a_subclass_a_wrapped_part_and_a_bare_model_can_be_verified(patched):
     net = layers(drop=nn.Dropout(), centre=centre)
     assert verify(net, patched, "auto", wrapper=OwnForward).module == "centre"
@@ -311,7 +300,6 @@ def test_a_subclass_a_wrapped_part_and_a_bare_model_can_be_verified(patched):
 
 
 @pytest.mark.distinct_devices
-@pytest.mark.slow
 def test_with_dp_patch_disabled_it_judges_stock(devices):
     assert dp_patch.verify(nn.DataParallel(layers(noise=DROPOUT["dropout"]), devices), rows())
     counts = model_with(lambda self, x: (put(self, "calls", self.calls + 1), x)[1], calls=0)
@@ -428,7 +416,6 @@ def test_a_model_that_casts_is_compared_in_float64_too(devices):
 
 @in_both_modes
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
-@pytest.mark.slow
 def test_weights_that_the_forward_casts_to_a_narrow_type_are_no_fault(devices, mode, dtype):
     def forward(self, x):
         return F.linear(x.to(dtype), self.layer.weight.to(dtype), self.layer.bias.to(dtype)).float()
@@ -450,7 +437,6 @@ def test_gradients_that_overflow_float16_are_compared_in_float64(devices):
 
 
 @in_both_modes
-@pytest.mark.slow
 def test_small_values_are_compared_at_their_own_scale(devices, mode):
     wrong = dp_patch.rowwise(lambda h: centre(h))
     assert not verify(model_with(lambda self, x: wrong(self.layer(x)) * 1e-9), devices, mode)
@@ -474,7 +460,6 @@ def test_a_recurrent_layer_s_dropout_is_no_difference_and_moves_no_generator(dev
 @pytest.mark.distinct_devices
 @pytest.mark.parametrize(("mode", "draw"), [("exact", torch.rand_like), ("replicas", F.dropout)])
 @pytest.mark.parametrize("is_reentrant", [True, False])
-@pytest.mark.slow
 def test_a_checkpoint_s_draws_are_repeated_and_hide_no_gradient(devices, mode, draw, is_reentrant):
     def noise(h):
         return checkpoint(lambda h: h * draw(h), h, use_reentrant=is_reentrant)
@@ -495,7 +480,6 @@ DRAWS_FROM_THE_BATCH = {
 
 
 @each("draw", DRAWS_FROM_THE_BATCH)
-@pytest.mark.slow
 def test_a_draw_that_depends_on_the_batch_does_not_pass_on_replicas(devices, draw):
     net = model_with(lambda self, x: draw(self.layer(x).detach()))
     assert not verify(net, devices, "replicas")
@@ -522,7 +506,6 @@ NO_NUMBERS = {
 
 @in_both_modes
 @each("case", NO_NUMBERS)
-@pytest.mark.slow
 def test_results_without_numbers_do_not_pass(devices, mode, case):
     assert_says(verify(model_with(case[0]), devices, mode), case[1])
 
@@ -555,7 +538,6 @@ HIDING_PLACES = {
 
 
 @each("hide", HIDING_PLACES)
-@pytest.mark.slow
 def test_results_are_compared_wherever_they_lie(devices, hide):
     for function, agrees in ((centre, True), (dp_patch.rowwise(lambda h: centre(h)), False)):
         returns = model_with(lambda self, x: (x, hide(self.function(self.layer(x)))), function=function)
@@ -564,7 +546,6 @@ def test_results_are_compared_wherever_they_lie(devices, hide):
 
 
 @in_both_modes
-@pytest.mark.slow
 def test_the_gradient_of_a_stored_loss_is_compared(devices, mode):
     wrong = dp_patch.rowwise(lambda h: CentresItsGradient.apply(h))
     net = model_with(lambda self, x: (put(self, "penalty", wrong(self.layer(x))), x)[1])
@@ -599,7 +580,6 @@ EDITS = {
 @pytest.mark.distinct_devices
 @pytest.mark.parametrize("extra_is_on_host", [False, True])
 @each("edit", EDITS)
-@pytest.mark.slow
 def test_edits_of_the_arguments_are_compared(devices, edit, extra_is_on_host):
     net = model_with(lambda self, batch: (edit[0](batch), self.layer(batch["x"]))[1])
     batch = {"x": rows(), "extra": rows().cpu() if extra_is_on_host else rows()}
@@ -611,7 +591,6 @@ def test_edits_of_the_arguments_are_compared(devices, edit, extra_is_on_host):
 
 @pytest.mark.distinct_devices
 @in_both_modes
-@pytest.mark.slow
 def test_a_model_that_calls_the_functional_form_is_compared_with_one_device(devices, mode):
     def build(**middle):
         return model_with(lambda self, x: data_parallel(self.main, x, devices), main=layers(**middle))
@@ -622,7 +601,6 @@ def test_a_model_that_calls_the_functional_form_is_compared_with_one_device(devi
 
 
 @pytest.mark.distinct_devices
-@pytest.mark.slow
 def test_a_call_that_has_no_run_on_one_device_or_none_on_several_does_not_pass(patched):
     def by_hand(self, x):
         replicas = nn.parallel.replicate(self.main, patched)
@@ -675,7 +653,6 @@ class CallsSuper(nn.DataParallel):
         (OwnForward, "does not call super().forward()", CallsSuper),
     ],
 )
-@pytest.mark.slow
 def test_a_wrapper_that_stays_on_replicas_is_told_what_to_change(devices, mode, wrapper, advice, mended):
     report = verify(layers(centre=centre), devices, mode, wrapper=wrapper)
     assert_says(report, "(replicas)", advice)
