@@ -246,3 +246,13 @@ def test_devices_overlap_unless_the_host_waits_for_each():
     product = 2 * 8192**3 / 1e13
     assert seconds(lambda y: y) == pytest.approx(product, rel=0.1)
     assert seconds(lambda y: y.sum().item()) == pytest.approx(2 * product, rel=0.1)
+
+
+def test_a_process_whose_last_step_is_a_backward_exits_cleanly():
+    """The long interval keeps the device's thread from the GIL. Without the wait at exit, about a third abort."""
+    code = (
+        "import sys, torch; sys.setswitchinterval(10); "
+        "(torch.ones(3, device='cuda', requires_grad=True) * 2).sum().backward()"
+    )
+    processes = [subprocess.Popen([sys.executable, "-c", code]) for _ in range(8)]
+    assert [process.wait() for process in processes] == [0] * 8

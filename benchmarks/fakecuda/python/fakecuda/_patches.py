@@ -1,5 +1,6 @@
 """Mends, at the end of `import torch`, the parts of torch that a CPU build leaves out for CUDA."""
 
+import atexit
 import warnings
 from typing import Any
 
@@ -22,10 +23,23 @@ def apply() -> None:
             _native.enable_constructor(tensor_type)
     _patch_storage()
     _patch_cudnn()
+    atexit.register(_wait_for_autograds_threads)
     if torch.distributed.is_available():
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # "overriding a previously registered kernel"
             _collectives.impl("allreduce_", _all_reduce_through_the_host, "CUDA")
+
+
+def _wait_for_autograds_threads() -> None:
+    """A device's thread lets go of its last backward after the caller has gone on, and needs the GIL for that.
+
+    If the interpreter has begun to shut down by then, the process aborts. So each thread gets one more backward, which
+    it starts only when it is done with that. This one goes straight to the engine, and so holds no Python object.
+    """
+    engine: Any = torch.autograd.Variable._execution_engine
+    for index in range(torch.cuda.device_count()) if torch.cuda.is_initialized() else ():
+        leaf = torch.zeros((), device=index, requires_grad=True)
+        engine.run_backward((leaf,), (leaf.detach(),), False, False, (), allow_unreachable=True, accumulate_grad=True)
 
 
 def _patch_storage() -> None:
