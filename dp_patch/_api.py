@@ -70,7 +70,7 @@ def explain(model: nn.Module) -> Report:
         >>> print(dp_patch.explain(model))
     """
     _require_module("explain", model)
-    model = model.module if isinstance(model, _torch.DataParallel) else model
+    model = _torch.model_in(model)
     paths = {id(module): path for path, module in _torch.named_modules(model)}
     logs = [(paths.get(id(record.source()), ""), record.log) for record in records_around(model)]
     idle = [

@@ -51,8 +51,7 @@ class Patches:
 
     def divert_function(self, function: Any, replacement: AnyFunction) -> FunctionType:
         """Like :meth:`wrap`, for every name of a function without a closure. Returns a copy of it as it was."""
-        original = FunctionType(function.__code__, function.__globals__, function.__name__, function.__defaults__)
-        original.__kwdefaults__ = function.__kwdefaults__
+        original = _python.copy_of_function(function)
         for field in ("__code__", "__kwdefaults__"):
             self.on_undo(functools.partial(setattr, function, field, getattr(function, field)))
         function.__kwdefaults__ = {"_diverted_to": functools.partial(replacement, original)}
@@ -94,58 +93,38 @@ class Patches:
         return wrapper
 
 
-class Trigger:
-    """Lets a lower layer say that the time has come for patches that only the patch table knows."""
-
-    def __init__(self) -> None:
-        self._pending: Callable[[], None] | None = None
-        self.has_fired = False
-        self._lock = _python.fork_safe_lock()
-
-    def arm(self, apply: Callable[[], None] | None) -> None:
-        with self._lock:
-            self._pending = apply
-
-    def fire(self) -> None:
-        """Run what it was armed with, once. Other threads wait for that."""
-        if self._pending is not None:
-            with self._lock:
-                if self._pending is not None:
-                    self._pending()
-                    self.has_fired = True
-                    self._pending = None
-
-
 class Span:
-    """Like :class:`Trigger`, for patches that are in force only while something holds them.
+    """Patches that are in force while something holds them. A lower layer says when, and the patch table which.
 
     Each method finishes what Ctrl-C has left half done.
     """
 
     def __init__(self) -> None:
+        self.holders: set[object] = set()
         self._patches = Patches()
         self._is_applied = False
         self._apply: Callable[[Patches], None] | None = None
         self._lock = _python.fork_safe_lock()
-        self._holders: set[object] = set()
 
     def arm(self, apply: Callable[[Patches], None] | None) -> None:
+        """Take the patches out. The next :meth:`hold` puts these in."""
         with self._lock:
             self._undo()
             self._apply = apply
 
-    def hold(self, holder: object) -> None:
+    def hold(self, holder: object = None) -> None:
+        """Other threads wait until the patches are in."""
         with self._lock:
-            self._holders.add(holder)
+            self.holders.add(holder)
             if self._apply is not None and not self._is_applied:
                 self._undo()
                 self._apply(self._patches)
                 self._is_applied = True
 
-    def let_go(self, holder: object) -> None:
+    def let_go(self, holder: object = None) -> None:
         with self._lock:
-            self._holders.discard(holder)
-            if not self._holders:
+            self.holders.discard(holder)
+            if not self.holders:
                 self._undo()
 
     def _undo(self) -> None:

@@ -1,12 +1,14 @@
 """Everything that dp_patch asks of CPython beyond the language."""
 
 import ctypes
+import functools
 import gc
 import os
 import sys
 import threading
+import traceback
 import weakref
-from collections.abc import Callable, Hashable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from types import FrameType, FunctionType, ModuleType
 from typing import Any, TypeAlias
 
@@ -20,33 +22,9 @@ bytes_at = ctypes.string_at  # `tolist` would take a hundred times as long over 
 collect_garbage = gc.collect
 
 
-def check() -> None:
-    """Raise unless this interpreter counts references, and lets an object's ``__dict__`` be of a subclass of dict."""
-    if sys.implementation.name != "cpython":
-        raise RuntimeError(f"dp_patch relies on CPython, and this is {sys.implementation.name}. Nothing was patched.")
-
-
-def failed(experiments: Iterable[Callable[[], bool]]) -> list[str]:
-    """The docstrings of those that do not return True."""
-
-    def succeeds(experiment: Callable[[], bool]) -> bool:
-        try:
-            return experiment()
-        except Exception:
-            return False
-
-    return [experiment.__doc__ or experiment.__name__ for experiment in experiments if not succeeds(experiment)]
-
-
 def callers() -> Iterator[FrameType]:
     """The frames of this thread, from that of the function that calls this."""
-    return _frames_from(sys._getframe(1))
-
-
-def _frames_from(frame: FrameType | None) -> Iterator[FrameType]:
-    while frame is not None:
-        yield frame
-        frame = frame.f_back
+    return (frame for frame, _ in traceback.walk_stack(sys._getframe(1)))
 
 
 def first_argument(frame: FrameType) -> Any:
@@ -57,6 +35,14 @@ def first_argument(frame: FrameType) -> Any:
 def functions_of(module: ModuleType) -> list[FunctionType]:
     """All that were defined in a module, also those to which only other libraries' wrappers still refer."""
     return [holder for holder in gc.get_referrers(vars(module)) if type(holder) is FunctionType]
+
+
+def copy_of_function(function: Any, closure: Any = None) -> FunctionType:
+    """With these cells in place of its own."""
+    copy = FunctionType(function.__code__, function.__globals__, None, function.__defaults__, closure)
+    copy.__kwdefaults__ = function.__kwdefaults__
+    del functools.update_wrapper(copy, function).__wrapped__
+    return copy
 
 
 def set_daemon_flag(thread: threading.Thread, is_daemon: bool) -> None:

@@ -26,10 +26,10 @@ def say(compose: Callable[[], str | None]) -> None:
 
 @functools.cache  # once, however often the option is set
 def say_if_nothing_was_shared_out() -> None:
-    say_unless(lambda record: record.has_shared_out(), _NOTHING_SHARED)
+    say_unless(lambda record: record.CallLog.any_has_shared_out, _NOTHING_SHARED)
 
 
-def say_unless(was_used: Callable[[Any], bool], message: str) -> None:
+def say_unless(was_used: Callable[[Any], object], message: str) -> None:
     """``was_used`` gets the module ``_record``, which cannot be imported before torch is."""
 
     @say

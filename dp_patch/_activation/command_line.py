@@ -7,7 +7,6 @@ import os
 import sys
 from collections import Counter
 from collections.abc import Callable
-from itertools import chain
 from types import ModuleType
 from typing import Any
 
@@ -54,13 +53,13 @@ def main() -> None:
     os.environ.update({**inherited, startup.SWITCH: "1"})
     if arguments.explain:
         logs: list[Any] = []
-        _once_torch_is_imported("dp_patch._record", lambda record: logs.append(record.keep_logs()))
-        at_exit.say(lambda: _describe([log for log in chain(*logs) if log.calls]))
+        _once_torch_is_imported("dp_patch._record", lambda record: setattr(record, "kept_logs", logs))
+        at_exit.say(lambda: _describe([log for log in logs if log.calls]))
     if arguments.verify:
         _once_torch_is_imported(_FIRST_CALLS, lambda first_calls: first_calls.start())
         at_exit.say(_unless_verified)
     if arguments.mode == "exact" and options.value_of("devices") is None:
-        at_exit.say_unless(lambda record: record.first_call.has_fired, _NO_WRAPPER)
+        at_exit.say_unless(lambda record: record.first_call.holders, _NO_WRAPPER)
     run()
 
 

@@ -5,7 +5,7 @@ import functools
 import inspect
 import sys
 from collections.abc import Callable, Sized
-from types import FunctionType, ModuleType
+from types import ModuleType
 from typing import Any, NamedTuple
 
 import wrapt
@@ -16,7 +16,7 @@ from dp_patch._choice import signs
 from dp_patch._common import warnings
 from dp_patch._exact import backward, checkpoints, encoders, entries, functions, recurrent, rowwise
 from dp_patch._exact.scope import current_mode, first_exact_call, inside_exact_call
-from dp_patch._patching import AnyFunction, Patches, without_our_wrapper
+from dp_patch._patching import AnyFunction, Patches, Span, without_our_wrapper
 from dp_patch._replicas import by_steps, gather, parameter, pool
 from dp_patch._replicas.run import workers
 from dp_patch._replicas.running import current_replica
@@ -66,9 +66,7 @@ def _set_code(patches: Patches, owner: Any, name: str, stand_in: Any) -> None:
             return
     if list(inspect.signature(function).parameters) != list(inspect.signature(stand_in).parameters):
         raise RuntimeError(f"dp_patch does not know this torch's {function.__qualname__}. Upgrade dp_patch.")
-    original = FunctionType(function.__code__, function.__globals__, function.__name__, function.__defaults__)
-    stand_in.original = functools.update_wrapper(original, function)
-    del vars(original)["__wrapped__"]
+    original = stand_in.original = _python.copy_of_function(function)
     vars(original)["is_copy"] = True
     patches.set(function, "__wrapped__", original)
     patches.on_undo(functools.partial(setattr, function, "__code__", function.__code__))
@@ -205,35 +203,34 @@ BY_TIME = {
 }
 TABLE = [patch for patches in BY_TIME.values() for patch in patches]
 
-_TRIGGERS = {
+_SPANS = {
+    When.ENABLE: Span(),
+    When.DEVICES: Span(),
     When.FIRST_SCRIPT: scripting.first_script,
     When.FIRST_CALL: _record.first_call,
     When.FIRST_EXACT_CALL: first_exact_call,
+    When.INSIDE_EXACT_CALL: inside_exact_call,
     When.VERIFY: first_calls.started,
 }
-_patches = {when: Patches() for when in When}
 
 
 def apply() -> None:
     # The names of later patches too, so that no program is refused in the middle of its run.
     names = [patch.name for patch in TABLE if patch.is_needed and patch.put not in (_add, _add_for_good)]
     _torch.require(name for name in names if _torch.COMPILER in sys.modules or not name.startswith(_torch.COMPILER))
-    _put_in(When.ENABLE, _patches[When.ENABLE])
-    for when, trigger in _TRIGGERS.items():
-        trigger.arm(functools.partial(_put_in, when, _patches[when]))
-    inside_exact_call.arm(_put_in_for_exact_call)
+    for when, span in _SPANS.items():
+        span.arm(functools.partial(_put_in, when))
+    _SPANS[When.ENABLE].hold()
     if first_calls.patches:
-        first_calls.started.fire()
-    workers.start()
+        first_calls.started.hold()
 
 
 def follow(devices: object) -> None:
     """Put in or take out the patch that depends on the option ``devices``."""
-    patches = _patches[When.DEVICES]
     if devices is None:
-        patches.undo()
-    elif not patches:
-        _put_in(When.DEVICES, patches)
+        _SPANS[When.DEVICES].let_go()
+    else:
+        _SPANS[When.DEVICES].hold()
 
 
 def undo() -> None:
@@ -242,19 +239,9 @@ def undo() -> None:
             pool.release_all()
             native.make_all_real()
         finally:
-            inside_exact_call.arm(None)
-            for trigger in _TRIGGERS.values():
-                trigger.arm(None)
-            for patches in reversed(_patches.values()):
-                patches.undo()
+            for span in reversed(_SPANS.values()):
+                span.arm(None)
             workers.stop()
-
-
-def _put_in_for_exact_call(patches: Patches) -> None:
-    _put_in(When.INSIDE_EXACT_CALL, patches)
-    rowwise.watch_modules(patches)
-    for put_in in _integrations.for_exact_calls:
-        put_in(patches)
 
 
 def _put_in(when: When, patches: Patches) -> None:
@@ -268,6 +255,9 @@ def _put_in(when: When, patches: Patches) -> None:
                 if patch.name.startswith(_WRAPPER):  # the program may have rebound that name to a subclass
                     owner = _torch.DataParallel
                 patch.put(patches, owner, name, patch.replacement)
+        if when is When.INSIDE_EXACT_CALL:
+            for put_in in rowwise.watch_modules, *_integrations.for_exact_calls:
+                put_in(patches)
     except BaseException:
         patches.undo()
         raise

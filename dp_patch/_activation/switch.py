@@ -131,7 +131,7 @@ def _switch_to(options: Mapping[str, Any] | None) -> None:
     global _patched
     with _lock:
         if options is None:
-            _options.put_in_force(None)
+            _options.current = None
             _integrations.deactivate()
             if _patched:
                 from dp_patch._activation import patch_table
@@ -139,13 +139,12 @@ def _switch_to(options: Mapping[str, Any] | None) -> None:
                 _patched = False
                 patch_table.undo()
             return
-        _python.check()
         _check_wrapt()
         if "torch" in sys.modules:
             _patch_torch(options)
         else:
             _await_torch()
-        _options.put_in_force(options)
+        _options.current = options
         _integrations.activate()
         if options["devices"] is not None:
             at_exit.say_if_nothing_was_shared_out()

@@ -19,10 +19,11 @@ from torch import nn
 from dp_patch import _torch
 from dp_patch._choice import kinds, signs, watch
 from dp_patch._choice.judge import Judge
-from dp_patch._choice.kinds import Kind
 from dp_patch._choice.trace import Step, Trace
 from dp_patch._choice.watch import TakenBack
 from dp_patch._common import options
+from dp_patch._common.cache import Cache
+from dp_patch._common.call_log import MOST_KINDS
 from dp_patch._common.lock import LOCK
 from dp_patch._common.placement import Placement, check_devices
 from dp_patch._common.warnings import Site, warn_once
@@ -35,7 +36,6 @@ from dp_patch._replicas.call import call as call_on_replicas
 from dp_patch._replicas.state import module_data
 from dp_patch._replicas.state.declarations import has_declarations
 
-_MOST_KINDS = 64
 _EXACT = "exact"
 _REPLICAS = "replicas"
 _DECLARED = "the model has a declaration"
@@ -53,7 +53,7 @@ class _Choices:
         revision: of the declarations, when they were last looked at.
     """
 
-    by_kind: dict[Kind, Trace | str] = field(default_factory=dict)
+    by_kind: Cache = field(default_factory=lambda: Cache(MOST_KINDS))
     words: set[str] = field(default_factory=set)
     for_shards: str | None = None
     tries_left: int = 8
@@ -178,7 +178,7 @@ def _take_verdict(call: _WrapperCall, judge: Judge, doubt: str | None = None) ->
         _choose(call, _REPLICAS, "its first call has shown that they give the same result", judge.trace)
     if judge.difference:
         warn_once(
-            Site(type(call.source), "", "forward"),
+            Site(type(call.source)),
             f"gives one device's result, which can differ from stock DataParallel's, because {judge.difference}",
             'If it is written for shards, mode="replicas" gives stock\'s. mode="exact" keeps this, and says nothing.',
             topic="differs from stock",
@@ -232,23 +232,17 @@ def _after_backward(choices: _Choices, record: Record, divides_by_devices: bool)
 
 
 def _choose(call: _WrapperCall, way: str, reason: str, trace: Trace | None = None) -> None:
-    by_kind = call.choices.by_kind
-    with LOCK:
-        by_kind[call.kind] = trace or way
-        if len(by_kind) > _MOST_KINDS:
-            del by_kind[next(iter(by_kind))]
+    call.choices.by_kind[call.kind] = trace or way
     _note(call, way, reason)
 
 
 def _note(call: _WrapperCall, way: str, reason: str) -> None:
-    ways = call.record.log.ways
-    if len(ways) < _MOST_KINDS or call.kind in ways:
-        ways[call.kind] = kinds.name_of(call.kind, *call.arguments), way, reason
+    call.record.log.ways[call.kind] = kinds.name_of(call.kind, *call.arguments), way, reason
 
 
 def _say_on_replicas(call: _WrapperCall, reason: str) -> None:
     warn_once(
-        Site(type(call.source), "", "forward"),
+        Site(type(call.source)),
         f"runs on replicas, which each see one shard as in stock, because {reason}",
         'If it is written for shards, mode="replicas" says so. For one device\'s result, use mode="exact".',
         topic="for shards",

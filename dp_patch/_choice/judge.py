@@ -38,7 +38,6 @@ from dp_patch._sharded.tensor import Cover, Sharded, attributes_of, is_stand_in,
 from dp_patch._transport.fingerprint import can_fingerprint
 
 _BACKWARDS = (Tensor.backward, torch.autograd.backward)
-_SET_DATA = Tensor.data.__set__  # type: ignore[attr-defined]
 _MEMORY = (Tensor.data_ptr, Tensor.untyped_storage, Tensor.storage_offset)
 _DRAWS = "it draws random numbers"
 _EDITS_SHARED = "it edits a tensor that all replicas would share"
@@ -200,7 +199,7 @@ class Judge:
         # The first three cannot be followed, yet need not mix rows. Those are found again where they are spread.
         if _torch.state_bytes(generator) != state_before:
             self._doubt(_DRAWS)
-        elif (function in HANDLERS and function != _SET_DATA) or function in _MEMORY:
+        elif (function in HANDLERS and function != _torch.set_data) or function in _MEMORY:
             self._doubt(f"it uses `{name_of(function)}`")
         elif axes is None and self._picks_own_rows(function, parents):
             self._doubt("it picks rows by their numbers")

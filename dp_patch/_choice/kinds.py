@@ -6,12 +6,12 @@ from operator import attrgetter
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from dp_patch import _torch
 from dp_patch._common.arguments import glance_at
 from dp_patch._common.placement import Placement
-from dp_patch._common.values import compound_mask, is_container, is_tensor, items_of
+from dp_patch._common.values import compound_mask, is_container, is_dict, is_tensor, items_of, lengths_on
 from dp_patch._exact.model import Model
 
 _DEEPEST = 8
@@ -81,11 +81,6 @@ def kind_of(model: Model, args: Any, kwargs: Any, placement: Placement, words: s
     return kind, next((length for length in lengths if length > 1), max(lengths, default=0))
 
 
-def lengths_on(dim: int, tensors: Iterable[Tensor]) -> list[int]:
-    """Of those tensors that have this axis."""
-    return [tensor.shape[dim] for tensor in tensors if not tensor.is_nested and -tensor.ndim <= dim < tensor.ndim]
-
-
 def name_of(kind: Kind, args: Any, kwargs: Any) -> str:
     """Such as ``training (Tensor, mixup=True)``."""
     words = ["training" if kind.training[0] else "evaluation", kind.grad_mode, "watched" if kind.watchers else ""]
@@ -143,5 +138,5 @@ def _form_of(value: Any, tensors: list[Any], depth: int) -> Hashable:
         return value if _is_flag(value) else id(type(value))
     items = items_of(value)
     forms = dict.fromkeys(_form_of(item, tensors, depth + 1) for item in compress(items, compound_mask(items)))
-    keys = tuple(compress(value, map(is_tensor, items))) if issubclass(type(value), dict) else ()
+    keys = tuple(compress(value, map(is_tensor, items))) if is_dict(value) else ()
     return id(type(value)), *forms, *keys

@@ -9,9 +9,10 @@ from torch import Tensor
 
 from dp_patch import _torch
 from dp_patch._choice.judge import Judge
-from dp_patch._choice.kinds import hooks_of, lengths_on
+from dp_patch._choice.kinds import hooks_of
 from dp_patch._common.arguments import tensors_among
 from dp_patch._common.placement import Placement
+from dp_patch._common.values import has_axis, lengths_on
 from dp_patch._common.walk import tensors_in
 from dp_patch._common.warnings import DataParallelWarning
 from dp_patch._exact.model import Model
@@ -36,7 +37,7 @@ def repeated_table(arguments: Any, placement: Placement) -> str | None:
     tensors = [
         tensor
         for tensor in tensors_in(arguments).values()
-        if lengths_on(dim, [tensor]) and is_dense(tensor) and tensor.numel()
+        if has_axis(tensor, dim) and is_dense(tensor) and tensor.numel()
     ]
     if len(set(lengths_on(dim, tensors)) - {1}) < 2:
         return None

@@ -21,6 +21,7 @@ from dp_patch._common.values import (
     is_atomic,
     is_bulk_without_tensors,
     is_container,
+    is_dict,
     is_mutable,
     is_tensor,
     items_of,
@@ -125,7 +126,7 @@ def glance_at(value: Any) -> Glance:
         else:
             patience -= 1
             if is_container(item):
-                pending.append(iter(item.values() if issubclass(type(item), dict) else item))
+                pending.append(iter(item.values() if is_dict(item) else item))
             elif dataclasses.is_dataclass(type(item)):
                 pending.append(iter(fields_of(item).values()))
     return Glance(list(found.values()), is_complete=not pending)

@@ -1,30 +1,41 @@
 """What happened in the calls of one wrapped module. It holds only numbers and words."""
 
-from collections.abc import Hashable
-from dataclasses import dataclass, field
+from collections import defaultdict
+
+from dp_patch._common.cache import Cache
+
+Place = tuple[str, str]  # the path of a module, and an operator or an attribute
+
+MOST_KINDS = 64  # of call, for one model
 
 
-@dataclass
 class CallLog:
-    title: str
-    calls: int = 0
-    cache_hits: int = 0
-    bytes_sent: int = 0
-    bytes_skipped: int = 0
-    exact_calls: int = 0
-    work: dict[tuple[int, str], float] = field(default_factory=dict)  # multiply-adds, by rank and device
-    gathers: dict[tuple[str, str], tuple[int, int]] = field(default_factory=dict)  # (module, operator) -> times, bytes
-    unshared: dict[tuple[str, str], tuple[int, int]] = field(default_factory=dict)  # the same -> times, multiply-adds
-    tallies: dict[Hashable, int] = field(default_factory=dict)  # the multiply-adds of calls that were watched once
-    # (module path, attribute) -> (rule, reason)
-    rows: dict[tuple[str, str], tuple[str, str]] = field(default_factory=dict)
-    ways: dict[Hashable, tuple[str, str, str]] = field(default_factory=dict)  # by kind of call: its name, its way, why
-    # by kind of exact call: how many devices pay, its name, how many are listed, and what would make more pay
-    device_counts: dict[Hashable, tuple[int, str, int, str]] = field(default_factory=dict)
+    """The figures behind ``explain``.
 
-    def add_work_alone(self, device_0: object, amount: float) -> None:
-        place = 0, str(device_0)
-        self.work[place] = self.work.get(place, 0) + amount
+    Attributes:
+        work: multiply-adds, by rank and device.
+        gathers: by module and operator: the times, and the bytes.
+        unshared: by the same: the times, and the multiply-adds.
+        tallies: the multiply-adds of calls that were watched once.
+        rows: by module and attribute: the rule, and the reason.
+        ways: by kind of call: its name, its way, and why.
+        device_counts: by kind of exact call: how many devices pay, its name, how many are listed, and what would make
+            more pay.
+    """
 
-    def has_shared_out(self) -> bool:
-        return self.calls > self.exact_calls or any(amount for (rank, _), amount in self.work.items() if rank)
+    calls = 0
+    exact_calls = 0
+    cache_hits = 0
+    bytes_sent = 0
+    bytes_skipped = 0
+    any_has_shared_out = False  # of all models: a call in this process has given work to a second device
+
+    def __init__(self, title: str) -> None:
+        self.title = title
+        self.work = defaultdict[tuple[int, str], float](float)
+        self.gathers: dict[Place, tuple[int, int]] = {}
+        self.unshared: dict[Place, tuple[int, int]] = {}
+        self.tallies = Cache(1024)
+        self.rows: dict[Place, tuple[str, str]] = {}
+        self.ways = Cache(MOST_KINDS)
+        self.device_counts = Cache(MOST_KINDS)

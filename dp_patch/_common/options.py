@@ -25,14 +25,14 @@ DEFAULTS: Mapping[str, Any] = {
 current: Mapping[str, Any] | None = None
 
 
-def put_in_force(options: Mapping[str, Any] | None) -> None:
-    global current
-    current = options
-
-
 def value_of(option: str) -> Any:
     """The value in force. Another thread may have called ``disable()`` a moment ago, and then it is the default."""
     return (current or DEFAULTS)[option]
+
+
+def is_like_stock() -> bool:
+    """Whether the mode asks for stock's draws, its collectives, and its zeros for a weight that goes unused."""
+    return bool(value_of("mode") == "replicas")
 
 
 def numbers_for_shares() -> tuple[float, ...]:

@@ -25,13 +25,14 @@ from dp_patch._common.values import (
     fill,
     identical,
     is_array,
+    is_dict,
     is_mutable,
     is_tensor,
 )
 
 _MOST_ITEMS = 50_000
 _CLASS_STATE = frozenset({int, float, bool, list, dict, set, defaultdict, deque, Counter})
-_TABLES = (_torch.PARAMETERS, _torch.BUFFERS, _torch.CHILDREN, _torch.NON_PERSISTENT, *_torch.HOOKS)
+_TABLES = (*_torch.REGISTRIES, _torch.NON_PERSISTENT, *_torch.HOOKS)
 _NO_STATE = frozenset({*_TABLES, *_torch.FLAT_WEIGHTS})
 # They never change, or belong to the program and not to a model.
 _NOT_ENTERED = (
@@ -101,9 +102,9 @@ class Snapshot:
         self.generators = Generators(device_0)
         modules = list(modules)
         # A lazy module cannot go back, and need not.
-        held = [self._enter_module(module) for module in modules if not _is_lazy(module)]
+        held = [self._enter_module(module) for module in modules if not _torch.is_lazy(module)]
         for state in classes:
-            held.append(contents := _contents_of(state))
+            held.append(contents := contents_of(state))
             self._contents.append((state, contents))
         self._enter(chain(values, *held), {*left_out, *map(id, modules)})
 
@@ -122,7 +123,7 @@ class Snapshot:
 
     def changes(self) -> list[tuple[Any, list[Any]]]:
         """Each container or object that has changed, with its earlier contents."""
-        return [(holder, before) for holder, before in self._contents if not _still_has(holder, before)]
+        return [(holder, before) for holder, before in self._contents if not still_has(holder, before)]
 
     def can_restore(self) -> bool:
         """Not after an edit of a tensor that had a history, since its graph has recorded that."""
@@ -130,7 +131,7 @@ class Snapshot:
 
     def restore(self) -> None:
         for holder, before in self.changes():
-            _refill(holder, before)
+            put_back(holder, before)
         for kept in reversed(self._kept):
             kept.restore()
         for tensor, gradient in self._gradients.items():
@@ -140,7 +141,7 @@ class Snapshot:
     def _enter_module(self, module: nn.Module) -> list[Any]:
         attributes = vars(module)
         tables = [table for table in map(attributes.get, _TABLES) if is_mutable(table)]
-        self._contents += [(table, _contents_of(table)) for table in (attributes, *tables)]
+        self._contents += [(table, contents_of(table)) for table in (attributes, *tables)]
         weights = (getattr(module, kind).values() for kind in (_torch.PARAMETERS, _torch.BUFFERS))
         return [*(value for name, value in attributes.items() if name not in _NO_STATE), *chain(*weights)]
 
@@ -178,7 +179,7 @@ class Snapshot:
         elif not (is_mutable(value) or is_array(value) or _is_written_in_python(kind)):
             self.blind_spot = f"the model or an argument holds a {kind.__name__}, in which an edit would not show"
             return ()
-        contents = _contents_of(holder := vars(value) if is_tensor(value) else value)
+        contents = contents_of(holder := vars(value) if is_tensor(value) else value)
         self._contents.append((holder, contents))
         return [*contents, vars(value)] if is_mutable(value) and kind.__dictoffset__ else contents
 
@@ -233,10 +234,6 @@ class Generators:
         return pickle.dumps(self._numpy and self._numpy.get_state(legacy=False))
 
 
-def _is_lazy(module: nn.Module) -> bool:
-    return isinstance(module, nn.modules.lazy.LazyModuleMixin) and module.has_uninitialized_params()
-
-
 def _size_of(value: Any) -> int:
     if is_array(value):
         return int(value.size)
@@ -251,14 +248,14 @@ def _is_written_in_python(kind: type) -> bool:
     return not has_native_base and bool(kind.__dictoffset__ or hasattr(kind, "__slots__"))
 
 
-def _contents_of(holder: Any) -> list[Any]:
-    if issubclass(type(holder), dict):
+def contents_of(holder: Any) -> list[Any]:
+    if is_dict(holder):
         return [*dict.keys(holder), *dict.values(holder)]
     if is_mutable(holder):
         return list(holder)
     if type(holder) is ClassState:
         return list(map(vars(holder.kind).get, holder.names))
-    return [holder.tobytes()] if is_array(holder) else _contents_of(fields_of(holder))
+    return [holder.tobytes()] if is_array(holder) else contents_of(fields_of(holder))
 
 
 def as_dict(contents: Sequence[Any]) -> dict[Any, Any]:
@@ -267,15 +264,15 @@ def as_dict(contents: Sequence[Any]) -> dict[Any, Any]:
     return dict(zip(contents[:middle], contents[middle:], strict=True))
 
 
-def _still_has(holder: Any, contents: list[Any]) -> bool:
-    now = _contents_of(holder)
+def still_has(holder: Any, contents: list[Any]) -> bool:
+    now = contents_of(holder)
     return identical(now, contents) or (is_array(holder) and now == contents)
 
 
-def _refill(holder: Any, contents: list[Any]) -> None:
+def put_back(holder: Any, contents: list[Any]) -> None:
     if is_mutable(holder):
         empty(holder)
-        fill(holder, as_dict(contents).items() if issubclass(type(holder), dict) else contents)
+        fill(holder, as_dict(contents).items() if is_dict(holder) else contents)
     elif is_array(holder):
         holder.flat = sys.modules["numpy"].frombuffer(contents[0], holder.dtype)
     elif type(holder) is ClassState:

@@ -55,6 +55,19 @@ def is_mutable(value: object) -> bool:
     return issubclass(type(value), _MUTABLE)
 
 
+def is_dict(value: object) -> bool:
+    return issubclass(type(value), dict)
+
+
+def has_axis(tensor: Tensor, axis: int) -> bool:
+    return not tensor.is_nested and -tensor.ndim <= axis < tensor.ndim
+
+
+def lengths_on(axis: int, tensors: Iterable[Tensor]) -> list[int]:
+    """Of those tensors that have this axis."""
+    return [tensor.shape[axis] for tensor in tensors if has_axis(tensor, axis)]
+
+
 def subclass_made_for(kind: type, mark: str) -> type | None:
     """The subclass whose attribute ``mark`` is this class. A cache would keep both alive, with all they close over."""
     subclasses: list[type] = type.__subclasses__(kind)
@@ -67,11 +80,11 @@ def is_array(value: object) -> bool:
 
 
 def keys_of(container: Any) -> Sequence[Any]:
-    return list(container) if issubclass(type(container), dict) else range(len(container))
+    return list(container) if is_dict(container) else range(len(container))
 
 
 def items_of(container: Any) -> list[Any]:
-    return list(container.values() if issubclass(type(container), dict) else container)
+    return list(container.values() if is_dict(container) else container)
 
 
 def compound_mask(values: Iterable[object]) -> Iterable[bool]:
@@ -194,7 +207,7 @@ def refill(container: Any, contents: Any) -> bool:
         return False
     if container is not contents:
         empty(container)
-        fill(container, contents.items() if issubclass(type(contents), dict) else contents)
+        fill(container, contents.items() if is_dict(contents) else contents)
     return True
 
 

@@ -16,6 +16,7 @@ from dp_patch._common.values import (
     is_atomic,
     is_bulk_without_tensors,
     is_container,
+    is_dict,
     is_mutable,
     is_tensor,
     items_of,
@@ -139,7 +140,7 @@ def zip_items(values: Sequence[Any]) -> dict[Any, tuple[Any, ...]] | None:
     """For containers of one type with the same keys: their items, by key. None for any other values."""
     if not (is_container(values[0]) and have_same_keys(values)):
         return None
-    if issubclass(type(values[0]), dict):
+    if is_dict(values[0]):
         return {key: tuple(container[key] for container in values) for key in values[0]}
     return dict(enumerate(zip(*values, strict=True)))
 
@@ -148,7 +149,7 @@ def have_same_keys(containers: Sequence[Any]) -> bool:
     first = containers[0]
     if any(type(other) is not type(first) or len(other) != len(first) for other in containers):
         return False
-    return not issubclass(type(first), dict) or all(other.keys() == first.keys() for other in containers)
+    return not is_dict(first) or all(other.keys() == first.keys() for other in containers)
 
 
 def zip_leaves(values: Sequence[Any], *, tuples_only: bool = False) -> Iterator[Sequence[Any]]:

@@ -25,8 +25,8 @@ class Site(NamedTuple):
     """One attribute of one module, in words that outlive the module."""
 
     owner: type
-    path: str  # of the module within the wrapped one, which itself has ""
-    name: str
+    path: str = ""  # of the module within the wrapped one
+    name: str = "forward"
 
     def __str__(self) -> str:
         qualified = f"{self.path}.{self.name}" if self.path else self.name
@@ -75,7 +75,7 @@ def warn_stays_on_replicas(kind: type, reason: str) -> None:
     """In exact mode, where the user expects one device's result."""
     if options.value_of("mode") == "exact":
         problem = f"stays on replicas in exact mode, because {reason}. What looks across the batch sees one shard"
-        warn_once(Site(kind, "", "forward"), problem, exact_remedy(), topic="stays on replicas")
+        warn_once(Site(kind), problem, exact_remedy(), topic="stays on replicas")
 
 
 @contextlib.contextmanager
@@ -113,10 +113,6 @@ def warn_once(site: Site, problem: str, remedy: str, *, topic: str = "") -> None
 
 def warn_guess(site: Site, problem: str, advice: str) -> None:
     warn_once(site, problem, f"{exact_remedy()} {advice}")
-
-
-def warn(message: str) -> None:
-    _now_or_later(lambda: warnings.warn(message, DataParallelWarning, stacklevel=_depth_of_caller()))
 
 
 def _now_or_later(announce: Callable[[], None]) -> None:

@@ -12,16 +12,10 @@ from torch.overrides import TorchFunctionMode
 from dp_patch import _torch
 from dp_patch._common.arguments import glance_at, map_and_list, map_arguments, replace_tensors, tensors_among
 from dp_patch._common.placement import Placement
+from dp_patch._common.snapshot import contents_of, put_back, still_has
 from dp_patch._common.values import (
-    MISSING,
-    empty,
-    fields_of,
-    fill,
-    identical,
-    is_container,
+    is_mutable,
     is_tensor,
-    items_of,
-    keys_of,
 )
 from dp_patch._sharded.operands import Keywords, find, map_operands
 from dp_patch._sharded.parts import IN_GRAPH
@@ -59,34 +53,18 @@ def on_device_0(
 def converted(args: Any, kwargs: Any, convert: Callable[[Tensor], Tensor]) -> Iterator[tuple[Any, Any]]:
     """Give the arguments with each tensor converted, and afterwards pass on the edits of copied containers."""
     moved, pairs = map_and_list(convert, (args, kwargs))
-    containers = [(original, copy, _contents_of(copy)) for original, copy in pairs if not is_tensor(copy)]
     originals = {id(copy): original for original, copy in pairs}
+    # A container may have attributes beside its items.
+    pairs += [
+        (vars(original), vars(copy)) for original, copy in pairs if is_mutable(copy) and type(copy).__dictoffset__
+    ]
+    holders = [(original, copy, contents_of(copy)) for original, copy in pairs if not is_tensor(copy)]
     try:
         yield moved
     finally:
-        for original, copy, before in containers:
-            _pass_edits_on(original, copy, before, originals)
-
-
-def _contents_of(value: Any) -> tuple[Any, ...]:
-    """The items and the fields of a container or a dataclass."""
-    items = dict(zip(keys_of(value), items_of(value), strict=True)) if is_container(value) else {}
-    return items, fields_of(value)
-
-
-def _pass_edits_on(original: Any, copy: Any, before: tuple[Any, ...], originals: dict[int, Any]) -> None:
-    """Edit ``original`` as the forward has edited ``copy``. What it has left alone stays where the caller had it."""
-    old_items, old_fields = before
-    items, fields = _contents_of(copy)
-    if list(items) != list(old_items) or not identical(items_of(items), items_of(old_items)):
-        values = [originals.get(id(item), item) for item in items.values()]
-        empty(original)
-        fill(original, zip(items, values, strict=True) if isinstance(original, dict) else values)
-    for name in old_fields.keys() - fields.keys():
-        object.__delattr__(original, name)
-    for name, value in fields.items():
-        if value is not old_fields.get(name, MISSING):
-            object.__setattr__(original, name, originals.get(id(value), value))
+        for original, copy, before in holders:
+            if not still_has(copy, before):  # what the forward has left alone stays where the caller had it
+                put_back(original, [originals.get(id(item), item) for item in contents_of(copy)])
 
 
 def edited_by(function: Any, args: Sequence[Any], kwargs: Keywords) -> list[Tensor]:

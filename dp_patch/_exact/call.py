@@ -34,7 +34,7 @@ _OFFER_OF_REPLICAS = (
 def open_call(model: Model, arguments: tuple[Any, Any], placement: Placement) -> Iterator[CallScope]:
     """Make the call's scope. Nothing is split or sent yet: operators ask the scope for that when they need it."""
     record = record_of(model.source)
-    first_exact_call.fire()  # which puts in the patches that only exact calls need
+    first_exact_call.hold()  # which puts in the patches that only exact calls need
     if not record.log.exact_calls:
         functions.rebind_early_names(model.modules.values())
     checkpoints.join_open_checkpoints(placement.devices)
@@ -72,7 +72,7 @@ def run_once(function: Function, args: Any, kwargs: Any, scope: CallScope, model
 
     scope.log.check_balance(scope.weights.needed, (args, kwargs, output))
     for topic, (problem, remedy) in scope.obstacles.items():
-        warn_once(Site(type(model.source), "", "forward"), problem, f"{remedy} {_OFFER_OF_REPLICAS}", topic=topic)
+        warn_once(Site(type(model.source)), problem, f"{remedy} {_OFFER_OF_REPLICAS}", topic=topic)
     return output
 
 
@@ -100,7 +100,7 @@ def run_alone(
     record = record_of(model.source)
     device_0 = placement.devices[0]
     record.note_call(set(model.modules), placement.devices, is_exact=True)
-    record.log.add_work_alone(device_0, chosen.expected_work())
+    record.log.work[0, str(device_0)] += chosen.expected_work()
     with record.lock:
         record.channel.free_copies()
         if torch.is_grad_enabled():

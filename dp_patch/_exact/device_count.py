@@ -16,7 +16,6 @@ from dp_patch._exact.scope import CallScope
 from dp_patch._record import record_of
 from dp_patch._transport.copies import bytes_in
 
-_MOST_KINDS = 64
 _MOST_GROWTH = 2  # a larger call is measured anew, since attention grows faster than its arguments
 
 _requires_grad = attrgetter("requires_grad")
@@ -111,12 +110,8 @@ class DeviceCount:
         # Under autocast, weights of 32 bits travel in 16.
         narrowing = 2 if counts.half > counts.single and any(w.dtype.itemsize == 4 for w in needed[:1]) else 1
         # The call's rows are in this figure too, as far as device 0 has them. Adam is yet to make its two moments.
-        occupied = getattr(torch, device_0.type).memory_allocated(device_0) + 3 * trained
-        estimates = self._record.estimates
-        if len(estimates) >= _MOST_KINDS:
-            estimates.clear()
-            self._record.log.device_counts.clear()
-        estimates[self._kind] = Estimate(
+        occupied = _torch.backend_of(device_0).memory_allocated(device_0) + 3 * trained
+        self._record.estimates[self._kind] = Estimate(
             counts,
             self._size,
             has_backward=self._with_grad,

@@ -8,6 +8,8 @@ from typing import NamedTuple
 
 import torch
 
+from dp_patch import _torch
+
 # Seconds of a current server CPU in a forward. Sharing adds a fixed time, and one for each device.
 _PLAIN_OPERATOR = 25e-6
 _SHARED_OPERATOR = 55e-6, 10e-6
@@ -50,7 +52,7 @@ class Device(NamedTuple):
 
     @classmethod
     def of(cls, device: torch.device) -> "Device":
-        found = getattr(torch, device.type).get_device_properties(device)
+        found = _torch.backend_of(device).get_device_properties(device)
         capability = found.major, found.minor
         single, half = _MULTIPLY_ADDS[max(known for known in _MULTIPLY_ADDS if known <= capability)]
         # torch 2.6 tells no clock rates, and a driver that does not know a figure tells zero.

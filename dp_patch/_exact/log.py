@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from dp_patch import _torch
 from dp_patch._common.arguments import tensors_among
-from dp_patch._common.call_log import CallLog
+from dp_patch._common.call_log import CallLog, Place
 from dp_patch._common.lock import LOCK
 from dp_patch._exact.estimate import Counts
 from dp_patch._sharded.partition import Partition, Tensors
@@ -25,9 +25,6 @@ _FLOOR_BYTES = 1 << 14
 # A call is lopsided once device 0 does this much of all the work on top of its share, and that is above a floor.
 _EXCESS = 1 / 6
 _FLOOR_WORK = 1 << 21
-_MOST_TALLIES = 1024
-
-Place = tuple[str, str]  # the path of a module, and an operator
 
 
 class WorkLog(Log):
@@ -110,8 +107,6 @@ class WorkLog(Log):
             return function(*args, **kwargs), known
         with Tally() as tally:
             result = function(*args, **kwargs)
-        if len(tallies) >= _MOST_TALLIES:
-            tallies.clear()
         self._watched.add(key)
         tallies[key] = tally.amount
         return result, tally.amount
@@ -150,16 +145,16 @@ class WorkLog(Log):
 
     def write(self) -> None:
         """Move the work that has been counted so far to the model's log, as each device's share."""
-        shares = [(rank, device, 0.0 if rank else self._unshared) for rank, device in enumerate(self._splitter.devices)]
-        for partition, amount in self._shared.items():
-            for rank, device, size in zip(partition.ranks, partition.places, partition.sizes, strict=True):
-                shares.append((rank, device, amount * size / partition.total))
-        self._shared.clear()
-        self._unshared = 0
         totals = self._call_log.work
         with LOCK:
-            for rank, device, share in shares:
-                totals[rank, str(device)] = totals.get((rank, str(device)), 0.0) + share
+            for rank, device in enumerate(self._splitter.devices):
+                totals[rank, str(device)] += 0 if rank else self._unshared
+            for partition, amount in self._shared.items():
+                CallLog.any_has_shared_out |= partition.device_count > 1
+                for rank, device, size in zip(partition.ranks, partition.places, partition.sizes, strict=True):
+                    totals[rank, str(device)] += amount * size / partition.total
+        self._shared.clear()
+        self._unshared = 0
 
     def _words_for(self, place: Place) -> str:
         return f"for `{place[1]}` in `{place[0] or self._call_log.title}`"

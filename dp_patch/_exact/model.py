@@ -1,17 +1,13 @@
 """What an exact call needs to know of a model's modules."""
 
-from collections.abc import Iterable
 from dataclasses import dataclass
 from operator import attrgetter
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from torch import Tensor, nn
 
 from dp_patch import _torch
-from dp_patch._sharded.tensor import is_stand_in, whole_of
-
-_parameters_of = attrgetter(_torch.PARAMETERS)
-_buffers_of = attrgetter(_torch.BUFFERS)
+from dp_patch._sharded.tensor import make_entries_whole
 
 
 class WeightsById(NamedTuple):
@@ -33,7 +29,9 @@ class Model:
     @classmethod
     def of(cls, source: nn.Module) -> "Model":
         modules = _torch.modules_by_id(source)
-        return cls(modules, _by_id(map(_parameters_of, modules.values())), _by_id(map(_buffers_of, modules.values())))
+        return cls(
+            modules, *(_torch.members_by_id(modules.values(), own) for own in (_torch.PARAMETERS, _torch.BUFFERS))
+        )
 
     @property
     def source(self) -> nn.Module:
@@ -54,11 +52,4 @@ class Model:
 
     def make_buffers_whole(self) -> None:
         """Gather each spread buffer, since ``state_dict``, ``to()`` and replicas hand buffers to native code."""
-        for table in filter(None, map(_buffers_of, self.modules.values())):
-            for name, buffer in table.items():
-                if is_stand_in(buffer):
-                    table[name] = whole_of(buffer)
-
-
-def _by_id(tables: Iterable[Any]) -> dict[int, Tensor]:
-    return {id(tensor): tensor for table in filter(None, tables) for tensor in table.values() if tensor is not None}
+        make_entries_whole(map(attrgetter(_torch.BUFFERS), self.modules.values()))

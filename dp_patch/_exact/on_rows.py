@@ -3,15 +3,15 @@
 from collections.abc import Sequence
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from dp_patch import _torch
 from dp_patch._common.arguments import map_arguments, tensors_among
+from dp_patch._common.values import has_axis
 from dp_patch._exact import entries, part_modules
 from dp_patch._exact.part_values import PartValues
-from dp_patch._exact.scope import CallScope, current_scope, paused
+from dp_patch._exact.scope import current_scope, paused
 from dp_patch._sharded import randomness
 from dp_patch._sharded.operands import Function, find, map_operands
 from dp_patch._sharded.partition import Partition, Tensors
@@ -47,7 +47,7 @@ def call_on_rows(function: Function, name: str, args: Any, kwargs: Any, module: 
         device = partition.places[index]
         local = copies[index].local(function) if copies else function
         given = map_arguments(lambda tensor: values.for_parts(tensor, is_argument=True)[index], (args, kwargs))
-        with getattr(torch, device.type).device(device.index), _OnDevice(values, index, numbers):
+        with _torch.on_device(device), _OnDevice(values, index, numbers):
             if index:
                 return local(*given[0], **given[1])
             result, amount = scope.log.tally(code, local, *given)
@@ -57,15 +57,11 @@ def call_on_rows(function: Function, name: str, args: Any, kwargs: Any, module: 
         return result
 
     with paused():
-        try:
-            for tensor in tensors:
-                values.for_parts(tensor, is_argument=True)
-            if members:
-                copies += [part_modules.ModuleCopies(members, values, index) for index in range(len(partition.ranks))]
-            results = randomness.draw_in_users_code(partition, run_part)
-        finally:
-            if isinstance(scope, CallScope):
-                scope.weights.expose()
+        for tensor in tensors:
+            values.for_parts(tensor, is_argument=True)
+        if members:
+            copies += [part_modules.ModuleCopies(members, values, index) for index in range(len(partition.ranks))]
+        results = randomness.draw_in_users_code(partition, run_part)
         values.write_back()
         result = values.joined(results)
         part_modules.write_back(members, copies, values)
@@ -90,7 +86,7 @@ def _sharing_of(tensors: Tensors, scope: Scope) -> tuple[int, Partition] | None:
             partition = splitter.partition_for(partition.total)
         return lead.axis, partition
     for tensor in tensors:
-        has_rows = -tensor.ndim <= dim < tensor.ndim and not scope.is_weight(tensor)
+        has_rows = has_axis(tensor, dim) and not scope.is_weight(tensor)
         if splitter and has_rows and tensor.device == splitter.devices[0] and tensor.shape[dim] in splitter.lengths:
             return dim % tensor.ndim, splitter.partition_for(tensor.shape[dim])
     return None

@@ -12,13 +12,12 @@ from typing import Any
 
 from torch import nn
 
-from dp_patch import _torch
+from dp_patch import _python, _torch
 from dp_patch._common.values import MISSING, identical, is_atomic, is_container, is_mutable, is_tensor
 from dp_patch._common.walk import TooLarge, map_leaves
 from dp_patch._exact.part_values import PartValues
 from dp_patch._sharded.tensor import is_stand_in
 
-_TABLES = (_torch.PARAMETERS, _torch.BUFFERS, _torch.CHILDREN)
 _SHARED = frozenset({*_torch.HOOKS, _torch.NON_PERSISTENT})
 
 
@@ -26,7 +25,7 @@ def members_to_copy(module: nn.Module) -> list[nn.Module] | None:
     """The modules of its tree. None if some weights do not exist yet, or are kept by TorchScript."""
     members = []
     for member in _torch.modules_of(module):
-        if isinstance(member, nn.modules.lazy.LazyModuleMixin) and member.has_uninitialized_params():
+        if _torch.is_lazy(member):
             return None
         if not _torch.is_scripted(type(member)):
             members.append(member)
@@ -45,7 +44,7 @@ class ModuleCopies:
         self.by_id = {id(member): object.__new__(type(member)) for member in members}
         for member, copy in zip(members, self.by_id.values(), strict=True):
             for name, value in list(vars(member).items()):
-                if name in _TABLES:
+                if name in _torch.REGISTRIES:
                     value = type(value)(zip(value, map(self.local, value.values()), strict=True))
                 elif name not in _SHARED:
                     value = self.local(value)
@@ -79,7 +78,7 @@ class ModuleCopies:
             return value if new is old else functools.partial(function, *args, **value.keywords)
         if type(value) is FunctionType and value.__closure__:
             closure = tuple(map(self._local_cell, value.__closure__))
-            return value if identical(closure, value.__closure__) else _with_closure(value, closure)
+            return value if identical(closure, value.__closure__) else _python.copy_of_function(value, closure)
         with contextlib.suppress(TooLarge):
             if is_container(value) and is_mutable(value):  # it may collect results, so it stays shared if it can
                 return map_leaves(value, lambda path, item: self.local(item) if self._is_member(item) else item)
@@ -123,11 +122,8 @@ def write_back(members: Sequence[nn.Module], parts: Sequence[ModuleCopies], valu
 
 
 def _tables_of(modules: Iterable[nn.Module]) -> list[dict[str, Any]]:
-    return [table for attributes in map(vars, modules) for table in (attributes, *map(attributes.__getitem__, _TABLES))]
-
-
-def _with_closure(function: FunctionType, closure: tuple[CellType, ...]) -> FunctionType:
-    copy = FunctionType(function.__code__, function.__globals__, function.__name__, function.__defaults__, closure)
-    copy.__kwdefaults__ = function.__kwdefaults__
-    copy.__dict__ = function.__dict__
-    return copy
+    return [
+        table
+        for attributes in map(vars, modules)
+        for table in (attributes, *map(attributes.__getitem__, _torch.REGISTRIES))
+    ]

@@ -13,7 +13,6 @@ from dp_patch import _torch
 from dp_patch._record import Record
 from dp_patch._transport.streams import is_capturing
 
-_MOST_PASSES = 8192
 _HOOKS = "under saved-tensor hooks"
 
 
@@ -40,8 +39,6 @@ class Pass:
             self._counts[self._start] = count
         if self.has_hooks:
             self._counts[self._start, _HOOKS] = count
-        while len(self._counts) > _MOST_PASSES:
-            self._counts.popitem(last=False)
 
     def _state(self) -> int | None:
         return None if self._generator is None else hash(_torch.state_bytes(self._generator))

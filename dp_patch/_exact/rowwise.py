@@ -52,7 +52,7 @@ def rowwise(function: Declared) -> Declared:
         declared_classes.add(function)
         return function
     if issubclass(function if isinstance(function, type) else type(function), nn.Module):
-        _declare_module(function.module if isinstance(function, _torch.DataParallel) else function)
+        _declare_module(_torch.model_in(function))
         return function
     if not callable(function):
         raise TypeError(

@@ -17,7 +17,7 @@ from dp_patch._exact.derived import Derived
 from dp_patch._exact.log import WorkLog
 from dp_patch._exact.model import Model
 from dp_patch._exact.weights import Weights
-from dp_patch._patching import Span, Trigger
+from dp_patch._patching import Span
 from dp_patch._record import Record
 from dp_patch._sharded import dispatch, movement
 from dp_patch._sharded.filling import NewTensors
@@ -29,7 +29,7 @@ from dp_patch._transport.link import copy_to
 from dp_patch._transport.streams import CurrentStreams
 
 # The patches that only exact calls need, and those that must not outlast one.
-first_exact_call = Trigger()
+first_exact_call = Span()
 inside_exact_call = Span()
 
 
@@ -76,7 +76,7 @@ class CallScope(Scope):
         self._entries.append(None)
         try:
             inside_exact_call.hold(mode)
-            with getattr(torch, device_0.type).device(device_0.index):
+            with _torch.on_device(device_0):
                 try:
                     _torch.push_function_mode(mode)
                     yield

@@ -20,7 +20,7 @@ from dp_patch._transport.channel import Transport
 from dp_patch._transport.copies import bytes_in, send_aligned
 from dp_patch._transport.fingerprint import can_fingerprint
 from dp_patch._transport.kept import Kept, Linked
-from dp_patch._transport.schedule import Entry, Needs
+from dp_patch._transport.schedule import Entry, Needs, schedule_for
 from dp_patch._transport.shipment import Shipment
 
 _SMALLEST_BUCKET = 1 << 16
@@ -79,7 +79,7 @@ class Sender:
         self._weight_for = weights.all.__getitem__
         self._devices = devices
         self._needed = needed
-        self.schedule = transport.channel.schedules.schedule_for(entry, weights.all, transport.staying)
+        self.schedule = schedule_for(transport.channel.needs.get(entry, {}), weights.all, transport.staying)
         self.overlaps = transport.overlaps and self.schedule.size > packing.ONE_BUCKET_BYTES
         self.sent: dict[int, Sent] = {}
         self.by_storage: dict[int | None, list[int]] = defaultdict(list)

@@ -10,13 +10,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from dp_patch import _torch
 from dp_patch._common.values import MISSING, is_container, is_tensor
 from dp_patch._exact.passes import Pass
 from dp_patch._record import Record, find_record
 from dp_patch._sharded.dispatch import gathers_operands
 
 _CALLS = 32  # then the choice is made anew, since the model may have changed
-_MOST_FORMS = 256
 
 
 def form_of(module: nn.Module, args: Any, kwargs: Any, device_0: torch.device, *others: Hashable) -> Hashable | None:
@@ -45,8 +45,6 @@ def form_of(module: nn.Module, args: Any, kwargs: Any, device_0: torch.device, *
 def allow(record: Record, form: Hashable | None, work: float) -> None:
     """For the next calls of this form, each of which has about so many multiply-adds."""
     if form is not None:
-        if len(record.shortcuts) >= _MOST_FORMS:
-            record.shortcuts.clear()
         record.shortcuts[form] = _CALLS, work
 
 
@@ -64,7 +62,7 @@ def call(
     if this_pass.has_hooks or this_pass.earlier_count not in (None, 1):
         return MISSING
     record.shortcuts[form] = calls_left - 1, work
-    record.log.add_work_alone(device_0, work)
+    record.log.work[0, str(device_0)] += work
     record.log.calls += 1
     record.log.exact_calls += 1
     try:
@@ -76,7 +74,7 @@ def call(
 def run_on(device_0: torch.device, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
     token = gathers_operands.set(True)
     try:
-        with getattr(torch, device_0.type).device(device_0.index):
+        with _torch.on_device(device_0):
             return function(*args, **kwargs)
     finally:
         gathers_operands.reset(token)

@@ -164,11 +164,6 @@ class Weights:
                 self._columns = {id(source): column for column, source in enumerate(sources)}
         return self._reduction if self._columns.keys() >= set(keys) else None
 
-    def expose(self) -> None:
-        """Take note that the program's own code has had copies, and not only torch's operators."""
-        if self.transport and self.transport.kept:
-            self.transport.kept.expose()
-
     def note_write(self, storage: int | None, tensor: Tensor) -> None:
         """Step 7 of the note: for the tensor itself if it is a weight, and for all weights on that memory."""
         if self.transport is None:
@@ -228,7 +223,7 @@ class Weights:
         if self.transport is not None:
             self._sender.settle()
         if self._entry is not None:
-            self.channel.schedules.note(self._entry, dict(self._needed))
+            self.channel.needs[self._entry] = dict(self._needed)
 
     def clear(self) -> None:
         """Let go of all copies, as after the backward that has run a part of the call again."""

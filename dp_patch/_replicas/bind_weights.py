@@ -9,11 +9,12 @@ import torch
 from torch import Tensor
 
 from dp_patch import _torch
+from dp_patch._common import options
 from dp_patch._replicas import parameter
 from dp_patch._replicas.replica_set import ReplicaSet
 from dp_patch._transport.channel import Transport
 from dp_patch._transport.copies import with_own_storage
-from dp_patch._transport.link import are_replicas_like_stock, link
+from dp_patch._transport.link import link
 
 _requires_grad = attrgetter("requires_grad")
 _is_leaf = attrgetter("is_leaf")
@@ -70,7 +71,7 @@ def _buffers(replica_set: ReplicaSet, transport: Transport) -> list[list[Tensor]
 
 
 def _link_plainly(sources: Sequence[Tensor], rows: Sequence[Sequence[Tensor]]) -> list[Sequence[Tensor]]:
-    return link(sources, rows, None, like_stock=are_replicas_like_stock())
+    return link(sources, rows, None, like_stock=options.is_like_stock())
 
 
 def _connect(sources: Sequence[Tensor], rows: list[list[Tensor]], link_leaves: Callable[..., Any]) -> None:

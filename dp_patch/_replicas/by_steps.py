@@ -255,7 +255,7 @@ def _check_origin(source: nn.Module, replicas: Sequence[nn.Module] | None) -> No
     """A subclass or another library may make replicas without ever calling torch's ``replicate``."""
     if replicas and options.current is not None and replicas[0] is not source and not _sets_of(replicas):
         problem = "runs on replicas that were not made by torch.nn.parallel.replicate, so what it writes is dropped"
-        warn_once(Site(type(source), "", "forward"), problem, "Let that function make them.")
+        warn_once(Site(type(source)), problem, "Let that function make them.")
 
 
 def _noted(shards: list[Any], dim: int) -> list[Any]:

@@ -16,6 +16,7 @@ from typing import Any, NamedTuple
 import torch
 
 from dp_patch import _python, _torch
+from dp_patch._common.cache import Cache
 from dp_patch._common.values import (
     compound_mask,
     empty,
@@ -35,13 +36,8 @@ from dp_patch._replicas.running import current_replica
 # What holds one of these runs the training, and must see every replica's calls, even if it holds the model too.
 _TRAINING = (torch.optim.Optimizer, _torch.DataParallel, torch.utils.data.DataLoader)
 _LONG = 64
-_MOST_REMEMBERED = 256
 _MARKED = 512  # parts at each end of a long container
 
-# How far long containers have been searched in vain, so that a later search starts there. A hook for one step often
-# closes over the results of all steps so far. By id, and keeping nothing alive: the number of parts, their marks, and
-# the ids of all that was found in them.
-Searches = dict[int, tuple[int, list[int], set[int]]]
 
 Contents = Sequence[Any]  # what an object holds directly: its *parts*
 
@@ -70,12 +66,8 @@ def _proxy_parts(proxy: Any) -> Contents:
 
 
 def _make_function(original: FunctionType, parts: Contents) -> Callable[..., Any]:
-    closure, defaults, keyword_defaults, attributes = parts
-    function = FunctionType(original.__code__, original.__globals__, original.__name__, defaults, closure)
-    function.__kwdefaults__ = keyword_defaults
-    function.__dict__ = attributes
-    for name in ("__qualname__", "__module__", "__doc__"):
-        setattr(function, name, getattr(original, name))
+    function = _python.copy_of_function(original, closure=parts[0])
+    function.__defaults__, function.__kwdefaults__, function.__dict__ = parts[1:]
     return _taking_turns(function) if _torch.is_compiled(original) else function
 
 
@@ -209,7 +201,9 @@ class Tracer:
         is_member: recognises the ends of the ways.
         helpers: the ids of the ordinary objects to look into.
         known: the ids of objects that are not looked into.
-        searched: for skipping the earlier parts of long containers. It is kept up to date.
+        searched: how far long containers have been searched in vain, since a hook for one step often closes over the
+            results of all steps so far. It is kept up to date. By id, and keeping nothing alive: the number of parts,
+            their marks, and the ids of all that was found in them.
 
     Attributes:
         route: the objects that lead to the model, by id.
@@ -221,7 +215,7 @@ class Tracer:
         is_member: Callable[[object], bool],
         helpers: Collection[int] = (),
         known: Collection[int] = (),
-        searched: Searches | None = None,
+        searched: Cache | None = None,
     ) -> None:
         self._is_member = is_member
         self._helpers = set(helpers)
@@ -302,8 +296,6 @@ class Tracer:
             if searched is not None and key not in self.route:
                 search[2].update(map(id, islice(reachable(news, self._parts_of, MAX_ITEMS + 1), 1, None)))
                 searched[key] = search
-        if searched and len(searched) > _MOST_REMEMBERED:
-            searched.clear()
 
     def _parts_of(self, value: Any) -> Contents:
         kind = _kind_of(value, self._helpers)

@@ -19,7 +19,7 @@ from dp_patch._replicas.references import Translator
 from dp_patch._replicas.replica_dicts import Parameters, ReplicaDict
 from dp_patch._replicas.state.compare import equal_constants
 from dp_patch._replicas.tables import Key, Table, TableLayout, TableWatch, changed_values, differing_names
-from dp_patch._replicas.tracker import BOOKKEEPING, REGISTRIES, TABLES, SourceState
+from dp_patch._replicas.tracker import BOOKKEEPING, TABLES, SourceState
 
 # The tables of which each module of a replica has its own, with their types.
 _OWN_TABLES: dict[str, type] = {
@@ -249,7 +249,7 @@ class Replica:
         for kind in _torch.HOOKS:
             if made.get(kind) is not original.get(kind):
                 _replace_contents(self.tables[kind][position], made.get(kind, {}))
-        for kind in REGISTRIES:
+        for kind in _torch.REGISTRIES:
             self.tables[kind][position].update(item for item in made[kind].items() if item[0] not in original[kind])
         self._mirror_module(position, made | {_torch.PARAMETERS: original[_torch.PARAMETERS]})
         object.__setattr__(replica, "__dict__", self.dicts[position])
@@ -259,7 +259,7 @@ class Replica:
         replica = self.modules[position]
         if id(replica) not in self.index or type(replica).__setattr__ is nn.Module.__setattr__:  # type: ignore[comparison-overlap]
             return
-        members = {name: member for kind in REGISTRIES for name, member in self.tables[kind][position].items()}
+        members = {name: member for kind in _torch.REGISTRIES for name, member in self.tables[kind][position].items()}
         if position in self._layout.scripted:
             for name, child in self.tables[_torch.CHILDREN][position].items():
                 getattr(replica, _torch.CHILDREN)[name] = child

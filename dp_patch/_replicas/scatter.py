@@ -13,7 +13,7 @@ from torch.nn.parallel import comm
 from dp_patch import _torch
 from dp_patch._common import options
 from dp_patch._common.placement import Placement, check_devices
-from dp_patch._common.values import Path, is_tensor
+from dp_patch._common.values import Path, has_axis, is_tensor, lengths_on
 from dp_patch._common.walk import TooLarge, map_leaves, tensors_in, zip_leaves
 from dp_patch._common.warnings import add_note, exact_remedy, warn_once
 from dp_patch._patching import without_our_wrapper
@@ -52,7 +52,7 @@ def warn_if_nothing_was_split(replica_set: ReplicaSet, shards: PerReplica, outpu
         return
     with contextlib.suppress(TooLarge):
         alike = (equal_constants(own) or (is_tensor(own[0]) and not own[0].ndim) for own in zip_leaves(shards))
-        if options.value_of("mode") == "replicas" and all(alike):
+        if options.is_like_stock() and all(alike):
             problem = f"ran on {len(shards)} devices, each with the same arguments, since none of them could be split"
             remedy = f"The outputs are repeated that often. {exact_remedy()}"
             warn_once(replica_set.site(), problem, remedy, topic="unsplit")
@@ -68,8 +68,8 @@ def needs_only_copying(tensors: Sequence[Any]) -> bool:
 
 def _common_rows(args: Sequence[Any], dim: int) -> int:
     """The length of these, if all are plain tensors of one length. Otherwise 0."""
-    is_plain = all(type(own) is Tensor and not own.is_nested and -own.ndim <= dim < own.ndim for own in args)
-    lengths = {own.shape[dim] for own in args} if is_plain else set[int]()
+    is_plain = all(type(own) is Tensor and has_axis(own, dim) for own in args)
+    lengths = set(lengths_on(dim, args) if is_plain else ())
     return lengths.pop() if len(lengths) == 1 else 0
 
 
@@ -85,7 +85,7 @@ def split(
 ) -> list[Any]:
     """``stock(value, targets, dim)``, with what torch would refuse or cut wrongly put right first."""
     tensors = {path: tensor for path, tensor in tensors_in(value).items() if not tensor.is_nested}
-    rows = {path: tensor.shape[dim] for path, tensor in tensors.items() if -tensor.ndim <= dim < tensor.ndim}
+    rows = {path: tensor.shape[dim] for path, tensor in tensors.items() if has_axis(tensor, dim)}
     shards, replaced = _plan({path: tensors[path] for path in rows if rows[path]}, len(targets), dim, describe)
     scalars = {path: _Scalar(tensor) for path, tensor in tensors.items() if not tensor.ndim}
     if replaced or scalars:

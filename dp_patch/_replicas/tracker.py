@@ -17,11 +17,12 @@ import torch
 from torch import nn
 
 from dp_patch import _torch
+from dp_patch._common.cache import Cache
 from dp_patch._common.values import MISSING, compound_mask, is_atomic, is_container, is_mutable, is_tensor
 from dp_patch._common.walk import TooLarge, visit, warn_too_large
 from dp_patch._common.warnings import Site
 from dp_patch._replicas.layout import ModuleLayout, attributes_of, table_of
-from dp_patch._replicas.references import Searches, Tracer, is_helper
+from dp_patch._replicas.references import Tracer, is_helper
 from dp_patch._replicas.state import module_data
 from dp_patch._replicas.state.declarations import rules_for
 from dp_patch._replicas.state.rules import AUTO, Rule
@@ -34,10 +35,9 @@ from dp_patch._replicas.tables import (
     differing_names,
     filled_copies,
 )
-from dp_patch._sharded.tensor import has_stand_in, whole_of
+from dp_patch._sharded.tensor import has_stand_in, make_entries_whole
 
-REGISTRIES = (_torch.CHILDREN, _torch.PARAMETERS, _torch.BUFFERS)
-TABLES = (*REGISTRIES, *_torch.HOOKS)
+TABLES = (*_torch.REGISTRIES, *_torch.HOOKS)
 # Every replica has its own of these. They are never sent or copied back as attributes.
 BOOKKEEPING = {*TABLES, _torch.NON_PERSISTENT, _torch.FORMER_PARAMETERS, _torch.IS_REPLICA, *_torch.FLAT_WEIGHTS}
 
@@ -133,8 +133,8 @@ class SourceTracker:
         self.shared: dict[Key, Any] = {}
         self.unchecked: set[Key] = set()
         self.dead_ends: dict[int, Any] = {}
-        self.searched: Searches = {}
-        self.own_searched: Searches = {}
+        self.searched = Cache(256)
+        self.own_searched = Cache(256)
         self.compared_edits: set[tuple[Key, bool]] = set()
         self._names: list[tuple[str, ...]] = []  # in each dict of `attributes`
         self._needs: dict[Key, Needs] = {}
@@ -149,7 +149,7 @@ class SourceTracker:
         if list(map(type, modules)) != self.layout.kinds:
             return None
         changes = self._copy_changed_attributes(modules)
-        children, parameters, buffers = (self._registry(modules, kind) for kind in REGISTRIES)
+        children, parameters, buffers = (self._registry(modules, kind) for kind in _torch.REGISTRIES)
         if not self.layout.children.fits(children):
             return None
         self._update_layouts(parameters, buffers)
@@ -240,8 +240,7 @@ class SourceTracker:
             self.parameter_layout = TableLayout(parameters)
             self.look_at_everything_again()
         if has_stand_in(all_values(filter(None, buffers))):  # an exact call has left it, and native code will send it
-            for table in buffers:
-                table.update({name: whole_of(buffer) for name, buffer in table.items()})
+            make_entries_whole(buffers)
         if not self.buffer_layout.fits(buffers):
             layout = TableLayout(buffers)
             if layout.places.keys() != self.buffer_layout.places.keys():

@@ -21,6 +21,7 @@ import torch
 from torch import Tensor, nn
 
 from dp_patch import _torch
+from dp_patch._common.cache import Cache
 from dp_patch._sharded import geometry, native, subclasses
 from dp_patch._sharded.operands import (
     Keywords,
@@ -44,7 +45,6 @@ from dp_patch._sharded.work import Tally, may_multiply
 from dp_patch._transport.faults import is_fault_of_machine
 
 _ORDINARY = frozenset({Sharded, Tensor, nn.Parameter})
-MOST_DECISIONS = 4096  # a model needs some hundred for each shape of batch
 _NOT_RUN = object()
 _TRANSFORM = (
     "runs under a torch.func transform or with forward-mode derivatives, which an exact call leaves on one device",
@@ -88,7 +88,7 @@ class _Decision:
 
 
 _UNKNOWN = _Decision()  # for a call with a keyword that its rule does not know
-_decisions: dict[tuple[Any, ...], _Decision] = {}
+_decisions = Cache(4096)  # by their keys. A model needs some hundred for each shape of batch.
 
 # True in a call on device 0 alone. A spread argument or cache would else spread all that is computed from it.
 gathers_operands = contextvars.ContextVar("gathers_operands", default=False)
@@ -147,8 +147,6 @@ def run_operator(function: Any, types: Any, args: Sequence[Any], kwargs: Keyword
         with _torch.outside_selective_checkpoints():
             decision = _decide(call, rule, newest)
         if can_keep(key):
-            if len(_decisions) >= MOST_DECISIONS:
-                _decisions.clear()
             _decisions[key] = decision
         else:
             decision.is_repeatable = False  # such an argument may have changed by then

@@ -15,7 +15,7 @@ from torch import Tensor
 from dp_patch import _sharded, _torch
 from dp_patch._sharded.operands import Keywords, replace
 from dp_patch._sharded.partition import Partition, Tensors
-from dp_patch._sharded.tensor import Cover, Sharded, blank_cover, from_parts, parts_of, put_over
+from dp_patch._sharded.tensor import Cover, blank_cover, parts_of, put_over, spread_copy
 
 
 class _View(NamedTuple):
@@ -78,8 +78,8 @@ class NewTensors:
         axes = list(zip(base.shape, base.stride(), strict=True))
         if rows not in axes:
             return False
-        with _torch.outside_selective_checkpoints():
-            replacements = [(base, _spread_copy(base, axes.index(rows), partition))]
+        with _torch.outside_selective_checkpoints(), torch.inference_mode(base.is_inference()):
+            replacements = [(base, spread_copy(base, axes.index(rows), partition))]
             if view:
                 args = replacements[0][1], *view.args[1:]
                 replacements.append((tensor, _sharded.dispatch.run_operator(view.function, (), args, view.kwargs)))
@@ -90,9 +90,3 @@ class NewTensors:
             _torch.exchange(old, blank_cover(Cover, new))
             put_over(old, new)  # type: ignore[arg-type]
         return True
-
-
-def _spread_copy(tensor: Tensor, axis: int, partition: Partition) -> Sharded:
-    with torch.inference_mode(tensor.is_inference()):
-        rows = zip(tensor.split_with_sizes(partition.sizes, axis), partition.places, strict=True)
-        return from_parts([part.to(device, copy=True) for part, device in rows], axis, partition)

@@ -160,7 +160,7 @@ def _set_data(call: OperatorCall, tensor: Tensor, values: Tensor) -> None:
             _torch.set_data(part, new_rows)
 
 
-HANDLERS[_TENSOR.data.__set__] = _set_data
+HANDLERS[_torch.set_data] = _set_data
 
 
 @_handles(Tensor.retain_grad)

@@ -51,6 +51,12 @@ class _Cut(_torch.OwnFunction):
         return total, None, None
 
 
+def copied_rows(tensor: Tensor, axis: int, partition: Partition) -> Tensors:
+    """Like :func:`cut`, but each part has memory of its own, and may be edited."""
+    rows = zip(tensor.split_with_sizes(partition.sizes, axis), partition.places, strict=True)
+    return [part.to(device, copy=True) for part, device in rows]
+
+
 def repeat_edit(edited: Tensor, copy: Tensor) -> None:
     """Give a copy the values of the edited tensor, and leave its version alone. See Note [Hidden edits]."""
     is_alias = copy.device == edited.device and _torch.storage_key(copy) == _torch.storage_key(edited)

@@ -7,6 +7,7 @@ from typing import Any
 from torch import Tensor
 
 from dp_patch._common.arguments import glance_at
+from dp_patch._common.values import has_axis, lengths_on
 from dp_patch._sharded.operands import Operand
 from dp_patch._sharded.partition import Partition, Partitioner
 
@@ -91,20 +92,17 @@ _interned = functools.lru_cache(maxsize=1024)(Splitter)
 
 def splitter_for(partitioner: Partitioner, dim: int, args: Sequence[Any], kwargs: dict[str, Any]) -> Splitter:
     """The splitter for a call with these arguments."""
-    given = [(value, _having_axis(glance_at(value).tensors, dim)) for value in (*args, *kwargs.values())]
+    given = [(value, glance_at(value).tensors) for value in (*args, *kwargs.values())]
     lengths = tuple(dict.fromkeys(length for value, tensors in given for length in _lengths_of(value, tensors, dim)))
     is_uneven = dim == 0 and any(length > 1 and not partitioner.divide(length).is_even for length in lengths)
-    seconds = [tensor.shape[1] for _, tensors in given for tensor in _having_axis(tensors, 1)] if is_uneven else ()
+    seconds = [length for _, tensors in given for length in lengths_on(1, tensors)] if is_uneven else ()
     return _interned(partitioner, dim, lengths, tuple(dict.fromkeys(length for length in seconds if length > 1)))
-
-
-def _having_axis(tensors: Sequence[Tensor], axis: int) -> list[Tensor]:
-    return [tensor for tensor in tensors if -tensor.ndim <= axis < tensor.ndim and not tensor.is_nested]
 
 
 def _lengths_of(argument: Any, tensors: Sequence[Tensor], dim: int) -> Iterator[int]:
     """What one argument suggests as the batch size. A list may be one of batches, or one of samples."""
-    lengths = dict.fromkeys(tensor.shape[dim] for tensor in tensors)
+    tensors = [tensor for tensor in tensors if has_axis(tensor, dim)]
+    lengths = dict.fromkeys(lengths_on(dim, tensors))
     may_be_samples = isinstance(argument, list | tuple) and 2 < len(argument) <= len(tensors)
     is_ragged = may_be_samples and len(lengths) > 1 and all(isinstance(item, Tensor) for item in argument)
     if not (is_ragged and len({tensor.shape[1:] for tensor in tensors}) == 1):

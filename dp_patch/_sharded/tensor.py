@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from dp_patch import _sharded, _torch  # its neighbours import this module, so they are looked up late
-from dp_patch._sharded import geometry
+from dp_patch._sharded import geometry, movement
 from dp_patch._sharded.partition import Partition, Tensors
 from dp_patch._sharded.parts import Parts
 
@@ -258,6 +258,11 @@ def from_parts(tensors: Tensors, axis: int, partition: Partition) -> Sharded:
     return wrap(Parts(tensors, geometry.layout_of_parts(tensors, axis, partition)))
 
 
+def spread_copy(tensor: Tensor, axis: int, partition: Partition) -> Sharded:
+    """Of a tensor that device 0 has computed, so that the operators after it run on parts."""
+    return from_parts(movement.copied_rows(tensor, axis, partition), axis, partition)
+
+
 def parts_of(value: object) -> Parts | None:
     """Its parts, if this is a tensor that is still spread."""
     return value._parts if type(value) is Sharded and value._parts.whole is None else None
@@ -269,6 +274,14 @@ def whole_of(value: Any) -> Any:
         return value
     value._parts.make_whole()
     return value._in_own_class(value._parts.whole)
+
+
+def make_entries_whole(tables: Iterable[Any]) -> None:
+    """Put the real tensor in the place of each spread one in these dicts."""
+    for table in filter(None, tables):
+        for name, value in table.items():
+            if issubclass(type(value), StandIn):
+                table[name] = whole_of(value)
 
 
 def whole_for_tracer(tensor: StandIn) -> Tensor:

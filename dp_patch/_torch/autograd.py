@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from torch.utils import checkpoint
 
 from dp_patch import _python
-from dp_patch._torch.modes import keeping_history, natively, outside_dispatch_modes
+from dp_patch._torch.modes import Context, keeping_history, natively, outside_dispatch_modes
 from dp_patch._torch.tensors import count_owners, set_data
 
 _C: Any = torch._C
@@ -71,7 +71,7 @@ def is_in_unseen_function() -> bool:
     return not (_C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
 
 
-def seen_function() -> contextlib.AbstractContextManager[Any]:
+def seen_function() -> Context:
     return torch.autograd.forward_ad._set_fwd_grad_enabled(True)
 
 
@@ -168,16 +168,11 @@ def map_unpack_hooks(function: Callable[[Any], Any]) -> None:
             _C._autograd._push_saved_tensors_default_hooks(*pair)
 
 
-@contextlib.contextmanager
-def outside_saved_tensor_hooks() -> Iterator[None]:
-    """For a graph that is no part of the program's, which a checkpoint around it must not count."""
-    with contextlib.ExitStack() as stack:
-        if _top_hooks is None and has_saved_tensor_hooks():  # they cannot be taken off, but only the innermost applies
-            stack.enter_context(torch.autograd.graph.saved_tensors_hooks(_pack_with_version, _unpack_if_unedited))
-        while _top_hooks and (pair := _top_hooks(True)):
-            _C._autograd._pop_saved_tensors_default_hooks()
-            stack.callback(_C._autograd._push_saved_tensors_default_hooks, *pair)
-        yield
+def outside_saved_tensor_hooks() -> Context:
+    """For a graph that is no part of the program's, which a checkpoint must not count. Only the innermost apply."""
+    if has_saved_tensor_hooks():
+        return torch.autograd.graph.saved_tensors_hooks(_pack_with_version, _unpack_if_unedited)
+    return contextlib.nullcontext()
 
 
 def _pack_with_version(tensor: Tensor) -> tuple[Tensor, int]:

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from dp_patch import _python
+from dp_patch._torch.modes import Context
 from dp_patch._torch.modules import parallel_module
 
 _C: Any = torch._C
@@ -35,7 +36,7 @@ def in_turn(devices: Sequence[torch.device], pending: Iterator[Any]) -> list[Any
     """
     if not devices:
         return []
-    backend = _backend_of(devices[0])
+    backend = backend_of(devices[0])
     exchange = backend._exchange_device
     earlier = exchange(devices[0].index)
     try:
@@ -49,18 +50,17 @@ def in_turn(devices: Sequence[torch.device], pending: Iterator[Any]) -> list[Any
 
 
 @functools.cache
-def _backend_of(device: torch.device) -> Any:
+def backend_of(device: torch.device) -> Any:
     return getattr(torch, device.type)  # `type` builds its string anew each time
+
+
+def on_device(device: torch.device) -> Any:
+    """Makes it the current one for a block."""
+    return backend_of(device).device(device.index)
 
 
 def count_devices(kind: str) -> int:
     return getattr(torch, kind).device_count()  # type: ignore[no-any-return]
-
-
-def warn_of_imbalance(devices: Sequence[torch.device]) -> None:
-    """Stock's warning about GPUs that differ in memory or cores."""
-    if len(devices) > 1 and devices[0].type == "cuda":
-        parallel_module("data_parallel")._check_balance(devices)
 
 
 def output_index_of(entry: Any, device_0: torch.device) -> int:
@@ -81,11 +81,6 @@ def autocast_state(device_type: str) -> tuple[bool, torch.dtype]:
     return torch.is_autocast_enabled(device_type), torch.get_autocast_dtype(device_type)
 
 
-def set_autocast_dtype(device_type: str, dtype: torch.dtype) -> None:
-    """Set the dtype that this thread's ``torch.autocast`` takes when it is given none."""
-    torch.set_autocast_dtype(device_type, dtype)
-
-
 def is_distributed() -> bool:
     return torch.distributed.is_available() and torch.distributed.is_initialized()
 
@@ -100,7 +95,7 @@ def may_use_tf32(modules: Iterable[nn.Module], device: torch.device) -> bool:
         return True
 
 
-def profiled(name: str) -> contextlib.AbstractContextManager[Any]:
+def profiled(name: str) -> Context:
     """``record_function``, which is not free, only while a profiler is listening."""
     return (
         torch.autograd.profiler.record_function(name)
@@ -132,7 +127,7 @@ def is_device_error(error: BaseException) -> bool:
 
 
 def generator_of(device: torch.device) -> torch.Generator:
-    return getattr(torch, device.type).default_generators[device.index]  # type: ignore[no-any-return]
+    return backend_of(device).default_generators[device.index]  # type: ignore[no-any-return]
 
 
 def exchange_states(first: torch.Generator, second: torch.Generator) -> None:
@@ -179,13 +174,11 @@ def state_bytes(generator: torch.Generator) -> bytes:
     return _python.bytes_at(state.data_ptr(), state.numel())
 
 
-def ignoring_subclasses() -> contextlib.AbstractContextManager[None]:
-    """Torch's own copies between devices are plain tensors, and ask no class's ``__torch_function__``."""
-    return _C.DisableTorchFunctionSubclass()  # type: ignore[no-any-return]
+# Torch's own copies between devices are plain tensors, and ask no class's `__torch_function__`.
+ignoring_subclasses = _C.DisableTorchFunctionSubclass
 
 
-def has_nccl() -> bool:
-    return hasattr(_C, "_nccl_all_reduce")
+HAS_NCCL = hasattr(_C, "_nccl_all_reduce")
 
 
 # NCCL hangs if two threads start their collectives on the devices in different orders.

@@ -8,7 +8,6 @@ from typing import Any
 import torch
 from torch import nn
 
-from dp_patch import _python
 from dp_patch._torch.autograd import (
     OwnFunction,
     gradient_of,
@@ -18,7 +17,7 @@ from dp_patch._torch.autograd import (
     set_gradient,
 )
 from dp_patch._torch.modes import natively, outside_inference_mode
-from dp_patch._torch.modules import BUFFERS, CHILDREN, FORWARD_HOOKS, NON_PERSISTENT, PARAMETERS
+from dp_patch._torch.modules import FORWARD_HOOKS, NON_PERSISTENT, REGISTRIES
 from dp_patch._torch.tensors import count_owners
 
 _REQUIRED = (
@@ -51,8 +50,6 @@ _REQUIRED = (
     "torch:Tensor._version",
     "torch:_foreach_add_",
     "torch:_foreach_copy_",
-    "torch:_foreach_mul",
-    "torch:_foreach_norm",
     "torch:_has_compatible_shallow_copy_type",
     "torch:_int_mm",
     "torch:accelerator",
@@ -92,7 +89,7 @@ _REQUIRED = (
 def check() -> None:
     """Raise unless this torch has all we rely on. Its version number plays no part."""
     require(_REQUIRED)
-    tables = (PARAMETERS, BUFFERS, CHILDREN, NON_PERSISTENT, *FORWARD_HOOKS)
+    tables = (*REGISTRIES, NON_PERSISTENT, *FORWARD_HOOKS)
     _refuse_for([f"torch.nn.Module.{name}" for name in tables if name not in vars(nn.Module())])
     _refuse_for(_failed_experiments())
 
@@ -113,8 +110,9 @@ def _refuse_for(missing: list[str]) -> None:
 @functools.cache
 def _failed_experiments() -> list[str]:
     """A name may stay while its meaning changes. With these, that would change a result and raise nothing."""
+    experiments = _counts_saved_tensors, _sees_shared_gradients, _marks_function_forwards
     with natively(), outside_inference_mode(grad=True):
-        return _python.failed([_counts_saved_tensors, _sees_shared_gradients, _marks_function_forwards])
+        return [str(experiment.__doc__) for experiment in experiments if not experiment()]
 
 
 def _counts_saved_tensors() -> bool:

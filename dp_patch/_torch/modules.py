@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from dp_patch import _python
 
 PARAMETERS, BUFFERS, CHILDREN = "_parameters", "_buffers", "_modules"
+REGISTRIES = (CHILDREN, PARAMETERS, BUFFERS)
 FORMER_PARAMETERS = "_former_parameters"
 NON_PERSISTENT = "_non_persistent_buffers_set"
 IS_REPLICA = "_is_replica"
@@ -50,6 +51,16 @@ def parallel_module(name: str) -> Any:
     return sys.modules[f"torch.nn.parallel.{name}"]
 
 
+def model_in(module: Any) -> Any:
+    """What a ``DataParallel`` wraps. Anything else is returned as it is."""
+    return module.module if isinstance(module, DataParallel) else module
+
+
+def is_lazy(module: nn.Module) -> bool:
+    """Whether some of its weights do not exist yet."""
+    return isinstance(module, nn.modules.lazy.LazyModuleMixin) and module.has_uninitialized_params()
+
+
 def is_stock(function: Any) -> bool:
     """Whether this is one of the functions of ``torch.nn.parallel`` itself, with nobody's wrapper around it."""
     return type(function) is FunctionType and function.__globals__.get("__package__") == "torch.nn.parallel"
@@ -66,8 +77,7 @@ def overrides_replication(kind: type[nn.Module]) -> bool:
     return method is not nn.Module._replicate_for_data_parallel and method.__module__ != "torch.fx.graph_module"
 
 
-def replicate_one(module: nn.Module) -> nn.Module:
-    return module._replicate_for_data_parallel()  # type: ignore[no-any-return]
+replicate_one = operator.methodcaller(REPLICATE)
 
 
 def never_resizes_buffers(kind: type[nn.Module]) -> bool:

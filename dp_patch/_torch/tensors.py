@@ -122,8 +122,7 @@ def storage_keys(tensors: Sequence[Tensor]) -> list[int | None]:
         return list(map(storage_key, tensors))
 
 
-def set_data(tensor: Tensor, values: Tensor) -> None:
-    Tensor.data.__set__(tensor, values)  # type: ignore[attr-defined]
+set_data = Tensor.data.__set__  # type: ignore[attr-defined]
 
 
 def renew_accumulator(leaf: Tensor) -> None:
@@ -147,16 +146,13 @@ def native_attribute(tensor: Tensor, name: str) -> Any:
         return getattr(Tensor, name).__get__(tensor)
 
 
-def add_in_place(tensors: list[Tensor], others: list[Tensor]) -> None:
-    torch._foreach_add_(tensors, others)
+add_in_place = torch._foreach_add_
 
 
 def copies_of(tensors: list[Tensor], dtypes: list[torch.dtype]) -> list[Tensor]:
     """A copy of each in its dtype, in few kernels."""
-    if not tensors or any(tensor.is_sparse for tensor in tensors):
+    if any(tensor.is_sparse for tensor in tensors):
         return [tensor.to(dtype).clone() for tensor, dtype in zip(tensors, dtypes, strict=True)]
-    if [tensor.dtype for tensor in tensors] == dtypes:
-        return list(torch._foreach_mul(tensors, 1))
     copies = [torch.empty_like(tensor, dtype=dtype) for tensor, dtype in zip(tensors, dtypes, strict=True)]
     copy_each(copies, tensors)
     return copies
@@ -178,9 +174,8 @@ def copy_each(targets: Sequence[Tensor], tensors: Sequence[Tensor]) -> None:
 _COMMON_DTYPES = frozenset({torch.float32, torch.float16, torch.bfloat16, torch.float64})
 
 
-def flattened(tensors: Sequence[Tensor]) -> Tensor:
-    """The numbers of all in one row. For a single tensor that is a view."""
-    return torch._utils._flatten_dense_tensors(tensors)  # type: ignore[no-any-return]
+# The numbers of all in one row. For a single tensor that is a view.
+flattened: Callable[[Sequence[Tensor]], Tensor] = torch._utils._flatten_dense_tensors
 
 
 def aliases_in(

@@ -3,7 +3,8 @@
 ``Module.parameters()`` and its kin will not do: a model may override them, or hide one behind an attribute.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from operator import attrgetter
 
 from torch import Tensor, nn
 
@@ -57,11 +58,16 @@ def own_weights(module: nn.Module, tables: Sequence[str] = (PARAMETERS, BUFFERS)
     return {name: tensor for name, tensor in entries if tensor is not None}
 
 
+def members_by_id(modules: Iterable[nn.Module], table: str) -> dict[int, Tensor]:
+    """The parameters or the buffers of these modules, each once."""
+    filled = filter(None, map(attrgetter(table), modules))
+    return {id(tensor): tensor for own in filled for tensor in own.values() if tensor is not None}
+
+
 def weights_of(root: nn.Module, tables: Sequence[str] = (PARAMETERS, BUFFERS)) -> list[Tensor]:
     """Each parameter of the tree once, and then each buffer."""
     modules = modules_of(root)
-    tensors = (tensor for table in tables for module in modules for tensor in getattr(module, table).values())
-    return list({id(tensor): tensor for tensor in tensors if tensor is not None}.values())
+    return [tensor for table in tables for tensor in members_by_id(modules, table).values()]
 
 
 def parameters_of(root: nn.Module) -> list[Tensor]:

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from dp_patch import _python, _torch
 from dp_patch._common import options
+from dp_patch._common.cache import Cache
 from dp_patch._common.call_log import CallLog
 from dp_patch._common.warnings import add_note
 from dp_patch._transport import packing
@@ -23,10 +24,9 @@ from dp_patch._transport.faults import transfer
 from dp_patch._transport.fingerprint import can_fingerprint
 from dp_patch._transport.held import HeldGradients
 from dp_patch._transport.kept import Kept, KeptCopies
-from dp_patch._transport.link import Route, are_replicas_like_stock, link
+from dp_patch._transport.link import Route, link
 from dp_patch._transport.packing import ByDevice, Devices
 from dp_patch._transport.reduction import Reduction
-from dp_patch._transport.schedule import Schedules
 from dp_patch._transport.streams import is_capturing
 
 # Fewer bytes are sent in about the time that it takes to start the kernels of a check and wait for them.
@@ -106,7 +106,6 @@ class Transport:
         """For replicas: copies of all parameters for each device after the first, aligned as stock's would be."""
         if self.kept is None or len(devices) == 1:
             return self.send_buffers(sources, devices)
-        self.kept.expose()
         found = self.check_kept()
         others = len(devices) - 1
         offsets = dict(zip(map(id, sources), offsets_in_stock(sources), strict=True))
@@ -146,7 +145,7 @@ class Transport:
 
     def link_parameters(self, sources: Sequence[Tensor], rows: ByDevice) -> ByDevice:
         """For replicas: connect each device's copies to leaves."""
-        like_stock = are_replicas_like_stock()
+        like_stock = options.is_like_stock()
         is_large = len(rows) > 1 and bytes_in(sources) > packing.ONE_BUCKET_BYTES
         if not (self.overlaps and is_large and all(map(can_fingerprint, sources))):
             return link(sources, rows, self.route, like_stock=like_stock)
@@ -172,7 +171,7 @@ class Channel:
         self.lock = _python.fork_safe_lock()  # see Note [The order of locks]
         self.held = HeldGradients()
         self.log = log
-        self.schedules = Schedules()
+        self.needs = Cache(16)  # of the last exact call, for each way in which one has begun
         self.accumulation = Accumulation()
         self._kept: KeptCopies | None = None
         self._restless = _Restless()
@@ -194,7 +193,7 @@ class Channel:
         if differentiable:
             self.follow_resized(parameters)
             # DDP around a wrapper reads gradients in C++, which would not deliver what was held in vain.
-            if options.value_of("mode") != "replicas" and not (is_captured or _torch.is_distributed()):
+            if not (options.is_like_stock() or is_captured or _torch.is_distributed()):
                 no_sync |= self.accumulation.goes_on_after(list(filter(_requires_grad, parameters)))
         # A window lasts until a call outside `no_sync` whose backward can deliver. An evaluation does not close it.
         in_window = no_sync or self._in_window or bool(self.held)

@@ -83,7 +83,7 @@ class Plan:
         """One int64 for each entry of ``order``. The tensors are on one device, and are cast to the plan's dtypes."""
         device = tensors[0].device
         # The current device picks the kernels.
-        guard = contextlib.nullcontext() if device.index is None else getattr(torch, device.type).device(device.index)
+        guard = contextlib.nullcontext() if device.index is None else _torch.on_device(device)
         with guard, _torch.outside_inference_mode(grad=False), torch.autocast(device.type, enabled=False):
             if device not in self._constants:
                 self._constants[device] = self._new_constants(device)

@@ -13,7 +13,6 @@ import torch
 from torch import Tensor
 
 from dp_patch import _torch
-from dp_patch._common import options
 from dp_patch._transport.copies import moved
 from dp_patch._transport.held import HeldGradients, Place
 from dp_patch._transport.kept import KeptCopies
@@ -68,7 +67,7 @@ class WayBack:
         by_place = dict(zip(enumerate(self.devices), rows, strict=True))
         if self.route is not None and self.route.take(nodes, by_place):
             like_stock = False  # some rows now lack weights
-        if not _torch.has_nccl() and len(set(self.devices)) == len(rows):
+        if not _torch.HAS_NCCL and len(set(self.devices)) == len(rows):
             like_stock = False  # torch would warn, and then add in the same order as we do
         totals = (reduce_add if like_stock else add_up)(list(by_place.values()), self.devices[0])
         # The engine would cast those of 16-bit copies too, but into new memory that the next line could not protect.
@@ -107,14 +106,6 @@ def link(
     """Give ``rows`` a common graph node. Each is one device's copies of ``sources``, and device 0's comes first."""
     linked = _Link.apply(rows, route, like_stock, *sources)
     return [linked[start : start + len(sources)] for start in range(0, len(linked), len(sources))]
-
-
-def are_replicas_like_stock() -> bool:
-    """Whether replicas use stock's collectives, and all their weights get a gradient once backward reaches any.
-
-    On one device an unused weight keeps None, and so an optimizer neither decays it nor moves it by its momentum.
-    """
-    return bool(options.value_of("mode") == "replicas")
 
 
 def copy_to(tensor: Tensor, devices: Devices) -> Sequence[Tensor]:

@@ -14,8 +14,6 @@ Needs = dict[int, torch.dtype | None]
 # How a call began: with the weight of this id, under autocast to this dtype.
 Entry = tuple[int, torch.dtype | None]
 
-_MOST_ENTRY_POINTS = 16
-
 
 class Schedule(NamedTuple):
     """The buckets in which a call expects to send its weights, as ids. A wrong one costs bytes and time, and no more.
@@ -31,29 +29,17 @@ class Schedule(NamedTuple):
     size: int
 
 
-class Schedules:
-    """One model's schedules, by the way in which a call begins."""
-
-    def __init__(self) -> None:
-        self._needs: dict[Entry, Needs] = {}
-
-    def note(self, entry: Entry, needs: Needs) -> None:
-        if len(self._needs) >= _MOST_ENTRY_POINTS and entry not in self._needs:
-            self._needs = {}
-        self._needs[entry] = needs
-
-    def schedule_for(self, entry: Entry, weights: Mapping[int, Tensor], staying: set[int]) -> Schedule:
-        """From the needs of the last call that began there. ``staying`` are the ids of weights that will be kept."""
-        needs = self._needs.get(entry, {})
-        sources = {key: weights[key] for key in needs if key in weights and can_fingerprint(weights[key])}
-        casts: Needs = {}
-        kinds = []
-        sizes = []
-        for key, source in sources.items():
-            cast = casts[key] = needs[key] if source.dtype is torch.float32 else None
-            kinds.append((source.dtype, source.requires_grad, cast, key in staying))
-            sizes.append(source.numel() * (cast or source.dtype).itemsize)
-        keys = list(sources)
-        buckets = [[keys[place] for place in places] for places in packing.buckets_of(tuple(kinds), tuple(sizes))]
-        bucket_of = {key: bucket for bucket in buckets for key in bucket}
-        return Schedule(buckets, bucket_of, casts, sum(source.nbytes for source in sources.values()))
+def schedule_for(needs: Needs, weights: Mapping[int, Tensor], staying: set[int]) -> Schedule:
+    """From the needs of the last call that began alike. ``staying`` are the ids of weights that will be kept."""
+    sources = {key: weights[key] for key in needs if key in weights and can_fingerprint(weights[key])}
+    casts: Needs = {}
+    kinds = []
+    sizes = []
+    for key, source in sources.items():
+        cast = casts[key] = needs[key] if source.dtype is torch.float32 else None
+        kinds.append((source.dtype, source.requires_grad, cast, key in staying))
+        sizes.append(source.numel() * (cast or source.dtype).itemsize)
+    keys = list(sources)
+    buckets = [[keys[place] for place in places] for places in packing.buckets_of(tuple(kinds), tuple(sizes))]
+    bucket_of = {key: bucket for bucket in buckets for key in bucket}
+    return Schedule(buckets, bucket_of, casts, sum(source.nbytes for source in sources.values()))

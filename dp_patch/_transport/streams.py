@@ -32,7 +32,7 @@ def current_stream(device: torch.device) -> Any:
 
 def is_capturing(device: torch.device) -> bool:
     """Whether this thread is recording a CUDA graph."""
-    ask = getattr(getattr(torch, device.type), "is_current_stream_capturing", None)
+    ask = getattr(_torch.backend_of(device), "is_current_stream_capturing", None)
     return ask is not None and bool(ask())
 
 
@@ -51,7 +51,7 @@ class CurrentStreams:
 
     def __init__(self, devices: Iterable[torch.device]) -> None:
         devices = list(dict.fromkeys(devices))
-        self._backend = getattr(torch, devices[0].type)
+        self._backend = _torch.backend_of(devices[0])
         self._indices = [device.index for device in devices]
         self._streams = self._now()
 
@@ -135,7 +135,7 @@ def pass_along(chain: Sequence[Loan], *, adds: bool) -> None:
         return
     devices = [loan.buffer.device for loan in chain]
     pieces = zip(*(loan.buffer.chunk(count) for loan in chain), strict=True)
-    backend = getattr(torch, devices[0].type)
+    backend = _torch.backend_of(devices[0])
     earlier = list(map(current_stream, devices))
     lanes: dict[int, list[Any]] = {}
     with backend.device(devices[0].index):  # setting a stream changes the current device
@@ -177,7 +177,7 @@ def lend_to_default_stream(gradients: Iterable[Tensor], device: torch.device) ->
 
     A program that leaves its stream to log or clip them waits for that stream, but rarely tells the allocator.
     """
-    backend = getattr(torch, device.type)
+    backend = _torch.backend_of(device)
     default = backend.default_stream(device)
     if backend.current_stream(device) != default:
         for gradient in gradients:

@@ -12,6 +12,7 @@ from dp_patch._choice import choose
 from dp_patch._common import options
 from dp_patch._common.arguments import tensors_among
 from dp_patch._common.placement import Placement
+from dp_patch._common.values import lengths_on
 from dp_patch._exact.arguments import on_device_0
 from dp_patch._patching import AnyFunction, Patches
 from dp_patch._replicas.run import jobs
@@ -42,9 +43,7 @@ class ComparedCall(NamedTuple):
     is_wrapped_by_us: bool = False
 
     def has_one_row(self) -> bool:
-        dim = self.placement.dim
-        tensors = [tensor for tensor in tensors_among((self.args, self.kwargs)) if -tensor.ndim <= dim < tensor.ndim]
-        return bool(tensors) and all(not tensor.is_nested and tensor.shape[dim] <= 1 for tensor in tensors)
+        return max(lengths_on(self.placement.dim, tensors_among((self.args, self.kwargs))), default=2) < 2
 
 
 def call_of(model: nn.Module, args: Any, kwargs: Any) -> ComparedCall:

@@ -16,7 +16,6 @@ from dp_patch._common.walk import TooLarge, tensors_in
 from dp_patch._replicas.references import Tracer, Translator
 from dp_patch._replicas.state.hidden import hidden_in
 from dp_patch._replicas.state.module_data import stored_of
-from dp_patch._replicas.tracker import REGISTRIES
 from dp_patch._verify.calls import ComparedCall, NotCompared
 
 _LAST_DIGIT = 1e-7  # of float32
@@ -130,5 +129,5 @@ def _lead_closures_to_the_copy(modules: list[nn.Module], memo: dict[int, Any]) -
     for attributes in map(vars, modules):
         for name, value in list(attributes.items()):
             with contextlib.suppress(TooLarge):
-                if name not in REGISTRIES and tracer.trace(value):
+                if name not in _torch.REGISTRIES and tracer.trace(value):
                     attributes[name] = translator.translate(value, tracer)

@@ -17,14 +17,14 @@ from dp_patch._common import options, warnings
 from dp_patch._common.placement import Placement
 from dp_patch._exact.model import Model
 from dp_patch._exact.scope import current_mode
-from dp_patch._patching import AnyFunction, Patches, Trigger
+from dp_patch._patching import AnyFunction, Patches, Span
 from dp_patch._replicas.running import current_replica
 from dp_patch._verify.calls import ComparedCall, as_learned, call_of, wrap_ways_to_devices
 from dp_patch._verify.check import check
 from dp_patch._wrapper import forward, methods, ways, without_wrapper
 
 # The one name of torch that it patches is in the table of patches, since `disable()` has to restore that.
-started = Trigger()
+started = Span()
 patches = Patches()
 has_verified = False
 
@@ -35,7 +35,7 @@ def start() -> None:
     """Turn ``--verify`` on for the rest of the process."""
     wrap_ways_to_devices(patches, _run_on_devices)
     patches.wrap(without_wrapper, "share_out", _share_out)
-    started.fire()
+    started.hold()
 
 
 @_torch.hidden_from_compiler

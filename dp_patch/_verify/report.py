@@ -117,7 +117,7 @@ def some(places: list[Place]) -> str:
 
 
 def _title(call: ComparedCall) -> str:
-    model = call.model.module if isinstance(call.model, _torch.DataParallel) else call.model
+    model = _torch.model_in(call.model)
     return f"dp_patch.verify, {type(model).__name__}.{call.name}"
 
 

@@ -71,7 +71,7 @@ class Trace:
 
 def named_modules(model: nn.Module) -> list[tuple[str, nn.Module]]:
     """The modules by their paths within the wrapped module. Wrappers are left out."""
-    inner = model.module if isinstance(model, _torch.DataParallel) else model
+    inner = _torch.model_in(model)
     return [
         (path, module) for path, module in _torch.named_modules(inner) if not isinstance(module, _torch.DataParallel)
     ]

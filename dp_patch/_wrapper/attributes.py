@@ -148,7 +148,7 @@ def _owner_of(wrapper: Any, name: str) -> Any:
     attributes = vars(wrapper)
     if model is None or name in attributes or _torch.IS_REPLICA in attributes:
         return None
-    is_registered = any(name in attributes[table] for table in (_torch.PARAMETERS, _torch.BUFFERS, _torch.CHILDREN))
+    is_registered = any(name in attributes[table] for table in _torch.REGISTRIES)
     is_the_models = inspect.getattr_static(model, name, MISSING) is not MISSING or hasattr(model, name)
     return model if is_the_models and not is_registered and not _is_assigning_itself(wrapper) else None
 

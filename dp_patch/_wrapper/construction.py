@@ -6,7 +6,6 @@ from typing import Any
 
 from torch import nn
 
-from dp_patch import _torch
 from dp_patch._patching import AnyFunction
 from dp_patch._wrapper import machine
 
@@ -19,7 +18,6 @@ def initialize(wrapped: AnyFunction, wrapper: Any, /, *args: Any, **kwargs: Any)
         devices = machine.listed_placement(wrapper).devices if "src_device_obj" in vars(wrapper) else ()
         if all(map(machine.exists, devices)):
             raise
-        _torch.warn_of_imbalance(list(filter(machine.exists, devices)))
     except AttributeError:
         if "module" not in vars(wrapper):  # a module would be among its children
             raise

@@ -89,7 +89,7 @@ def _home_of(model: nn.Module, expected: torch.device) -> torch.device | None:
 
 def warn_of_changes(listed: Placement, placement: Placement, model: nn.Module) -> None:
     """Say once, for each cause, why the call does not run as listed."""
-    site = Site(type(model), "", "forward")
+    site = Site(type(model))
     warn_of_missing(listed.devices, model)
     output = _torch.output_index_of(listed.output_device, listed.devices[0])
     if output != listed.devices[0].index and placement.output_device is None:
@@ -106,7 +106,7 @@ def warn_of_missing(devices: Sequence[torch.device], model: nn.Module) -> None:
     if missing := [device.index for device in devices if not exists(device)]:
         problem = f"leaves out {missing} of device_ids={[device.index for device in devices]}, which this machine lacks"
         remedy = "Wrap the model again, with ids that the machine has or with none."
-        warn_once(Site(type(model), "", "forward"), problem, remedy, topic="missing")
+        warn_once(Site(type(model)), problem, remedy, topic="missing")
 
 
 @contextlib.contextmanager

@@ -6,15 +6,15 @@ from typing import Any
 from torch import nn
 
 from dp_patch import _torch
-from dp_patch._patching import AnyFunction, Trigger
+from dp_patch._patching import AnyFunction, Span
 from dp_patch._wrapper.one_device import has_own_scatter
 
-first_script = Trigger()
+first_script = Span()
 
 
 def prepare(wrapper: Any) -> Any:
     """The wrapper's ``__prepare_scriptable__``. torch would leave another result in the wrapper's parent for good."""
-    first_script.fire()
+    first_script.hold()
     return wrapper
 
 

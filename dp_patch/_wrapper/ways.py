@@ -41,7 +41,7 @@ def of_step(*, is_for_shards: bool = False, is_manual: bool = False) -> Way:
     """
     if is_manual:
         return "exact"
-    if is_for_shards or options.current is None or options.value_of("mode") == "replicas":
+    if is_for_shards or options.current is None or options.is_like_stock():
         return "replicas"
     return "exact"
 

@@ -29,7 +29,7 @@ from dp_patch._replicas.running import current_replica
 from dp_patch._transport.streams import is_capturing
 from dp_patch._wrapper import earlier_calls, machine
 
-_EVERY_MODEL = Site(nn.Module, "", "forward")  # so that what concerns the process is said once
+_EVERY_MODEL = Site(nn.Module)  # so that what concerns the process is said once
 
 
 class _Thread(threading.local):
@@ -154,7 +154,7 @@ def _is_free_to_share(module: nn.Module, placement: Placement) -> bool:
 
 
 def _warn_of_compiled(module: nn.Module) -> None:
-    site = Site(type(getattr(module, "_orig_mod", module)), "", "forward")
+    site = Site(type(getattr(module, "_orig_mod", module)))
     # All TorchScript modules have one class.
     what = f"the TorchScript of {module.original_name}" if _torch.is_scripted(site.owner) else "compiled"
     if not was_announced(site, what) and not _holds_wrapper(Model.of(module)):
@@ -180,7 +180,7 @@ def _listed_devices(module: nn.Module, home: torch.device) -> Sequence[torch.dev
     if ids != options.ALL and (missing := [index for index in ids if index >= count]):
         problem = f"leaves out {missing} of devices={list(ids)}, which this machine lacks"
         warn_once(
-            Site(type(module), "", "forward"),
+            Site(type(module)),
             problem,
             "List only ids that the machine has, or use 'all'.",
             topic=f"lacks {missing}",

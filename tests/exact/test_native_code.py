@@ -273,7 +273,7 @@ def label(x):
     return torch.Tensor._make_subclass(Labelled, x) * 2
 
 with dp_patch.enabled():
-    first_call.fire()  # simulated devices would import the compiler before this
+    first_call.hold()  # simulated devices would import the compiler before this
     import torch._dynamo
 if "torch._dynamo.polyfills.tensor" in sys.modules:
     assert type(torch.compile(label, backend="eager", fullgraph=True)(torch.ones(2))) is Labelled

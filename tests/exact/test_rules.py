@@ -12,6 +12,7 @@ from helpers import WIDTH, rows
 from torch import nn
 
 import dp_patch
+from dp_patch._common.cache import Cache
 from dp_patch._sharded import dispatch, table
 
 
@@ -68,7 +69,7 @@ def test_a_plan_serves_every_layer_and_every_call_with_those_shapes(exact, asked
 
 
 def test_shapes_that_always_change_do_not_fill_the_memory(exact, asked, monkeypatch):
-    monkeypatch.setattr(dispatch, "MOST_DECISIONS", 20)
+    monkeypatch.setattr(dispatch, "_decisions", Cache(20))
     model = nn.DataParallel(with_head(lambda self, x: [torch.mul(self.layer(x), 2) for _ in range(9)]), exact)
     for count in range(4, 44):
         model(rows(count))
@@ -108,8 +109,6 @@ PRODUCTS = {
     "inner": torch.inner,
     "linalg.matmul": torch.linalg.matmul,
     "linalg.multi_dot": lambda h, w: torch.linalg.multi_dot([h, w[:, :1]]),
-    "addbmm": lambda h, w: torch.addbmm(w[0], h.expand(2, -1, -1), w.expand(2, -1, -1)),
-    "conv_tbc": lambda h, w: torch.conv_tbc(h.expand(3, -1, -1).contiguous(), w[None], w[0]),
     "convolution": lambda h, w: torch.convolution(as_signal(h), w[:3, None, :2].mT, None, [1], [0], [1], False, [0], 1),
     "transposed convolution": lambda h, w: torch.convolution(
         as_signal(h), w[:2, None, :3], None, [2], [0], [1], True, [1], 1

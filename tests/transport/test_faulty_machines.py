@@ -66,7 +66,7 @@ def test_an_exact_call_starts_no_collective_where_wrappers_run_on_replicas(devic
 
 @pytest.mark.distinct_devices
 def test_replicas_by_request_keep_stocks_reduction(devices, collectives, monkeypatch):
-    monkeypatch.setattr(_torch, "has_nccl", lambda: True)
+    monkeypatch.setattr(_torch, "HAS_NCCL", True)
 
     def script(wrap):
         collectives.clear()

@@ -4,7 +4,6 @@ import copy
 import dataclasses
 import io
 import pickle
-import types
 import warnings
 from collections import OrderedDict
 
@@ -234,17 +233,6 @@ def test_a_subclass_s_forward_does_without_the_last_ids(by_default):
             return self.gather(self.parallel_apply(replicas, inputs, kwargs), self.output_device)
 
     assert_trains_like_the_model(Own(plain(), [*by_default, ABSENT]), rows(), warns=["leaves out"])
-
-
-def test_unequal_devices_are_still_pointed_out(by_default, monkeypatch):
-    real = torch.cuda.get_device_properties
-
-    def properties(index):
-        return real(index) and types.SimpleNamespace(total_memory=1 + 9 * index, multi_processor_count=1)
-
-    monkeypatch.setattr(torch.cuda, "get_device_properties", properties)
-    with pytest.warns(UserWarning, match="imbalance"):
-        nn.DataParallel(plain(), [*by_default, ABSENT])
 
 
 @pytest.mark.parametrize("ids", [[0], [0, 1]], ids=str)

@@ -144,7 +144,7 @@ def _way_for(trainer: Any, wrapper: Any, state: _TrainerState) -> _Way:
     if _uses_liger(trainer):
         problem = f"uses Liger's kernels. So the Trainer runs it on replicas, {_ONE_SHARD}"
         remedy = 'For one device\'s result, declare their layers with dp_patch.rowwise(), and use mode="exact".'
-        warn_once(Site(type(wrapper.module), "", "forward"), problem, remedy, topic="Liger")
+        warn_once(Site(type(wrapper.module)), problem, remedy, topic="Liger")
         return _Way.FOR_KERNELS
     return _Way.EXACT
 
@@ -185,7 +185,7 @@ def _snapshot_of(model: Any, device_0: torch.device) -> Snapshot:
 
 def _first_step(step: AnyFunction, trainer: Any, state: _TrainerState, args: Any, kwargs: Any) -> Any:
     """Try exact calls. If a native kernel is refused their tensors, take the step back and repeat it on replicas."""
-    model = trainer.model.module if isinstance(trainer.model, DataParallel) else trainer.model
+    model = _torch.model_in(trainer.model)
     snapshot = _snapshot_of(model, trainer.args.device)
     try:  # on copies of the inputs, from which a step may pop the labels
         return step(*map(_copy_of_inputs, args), **{key: _copy_of_inputs(value) for key, value in kwargs.items()})
@@ -210,7 +210,7 @@ def _first_step(step: AnyFunction, trainer: Any, state: _TrainerState, args: Any
         "calls a native kernel that cannot take the tensors of an exact call. So the Trainer has repeated its step on "
         f"replicas and stays there, {_ONE_SHARD}"
     )
-    warn_once(Site(type(model), "", "forward"), problem, _DECLARE, topic="native kernel")
+    warn_once(Site(type(model)), problem, _DECLARE, topic="native kernel")
     return result
 
 

@@ -69,7 +69,7 @@ class Forwards:
             current.replica = replica
             with contextlib.ExitStack() as stack:
                 if is_here:  # the calling thread gets its current device back afterwards
-                    stack.enter_context(getattr(torch, device.type).device(device.index))
+                    stack.enter_context(_torch.on_device(device))
                 self._take_on_settings(number, stack)
                 self.outputs[number] = forward() if is_here else _python.watched_like_a_new_thread(forward)
         except Exception as error:
@@ -92,7 +92,7 @@ class Forwards:
             stack.enter_context(_torch.with_default_device(own_default))
         torch.set_autocast_cache_enabled(self._autocast_cache)
         for kind, (enabled, dtype) in self._autocast.items():
-            _torch.set_autocast_dtype(kind, dtype)  # a bare `torch.autocast` in the forward starts from it
+            torch.set_autocast_dtype(kind, dtype)  # a bare `torch.autocast` in the forward starts from it
             if enabled or torch.is_autocast_enabled(kind):
                 stack.enter_context(torch.autocast(kind, dtype, enabled))
 

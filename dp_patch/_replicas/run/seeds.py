@@ -27,7 +27,7 @@ def give_own_seeds(devices: Devices) -> None:
     Seeds are compared and not states: a device that is ahead only draws now what the others will draw later.
     The new seed depends on nothing but the earlier device's state and this one's number, so a seeded run repeats.
     """
-    if options.value_of("mode") == "replicas" or is_capturing(devices[0]):  # torch cannot seed during a capture
+    if options.is_like_stock() or is_capturing(devices[0]):  # torch cannot seed during a capture
         return
     by_seed: dict[int, torch.Generator] = {}
     for device in dict.fromkeys(devices):
@@ -43,7 +43,7 @@ def seeded(replica_set: ReplicaSet, devices: Devices) -> Iterator[None]:
     """For a block in which replicas of this set run on these devices."""
     give_own_seeds([*replica_set.devices, *devices])  # they may be only the later ones of their set
     calls = replica_set.log.calls
-    is_due = options.value_of("mode") == "replicas" and (calls <= _EVERY or calls % _EVERY == 0)
+    is_due = options.is_like_stock() and (calls <= _EVERY or calls % _EVERY == 0)
     generators = list(map(_torch.generator_of, dict.fromkeys(devices)))[:2] if is_due else []
     before = list(map(_torch.state_bytes, generators))
     yield

@@ -20,6 +20,7 @@ from queue import SimpleQueue
 import torch
 
 from dp_patch import _python, _torch
+from dp_patch._common import options
 
 Job = Callable[[], object]  # must not raise
 
@@ -48,7 +49,6 @@ class _Worker(threading.Thread):
 
 # There is no lock, which Ctrl-C could leave held. Whoever takes a worker off its list owns it.
 _idle: defaultdict[torch.device, list[_Worker]] = defaultdict(list)
-_keeps_workers = False
 
 
 def run_all(jobs: list[Job], devices: Sequence[torch.device], meanwhile: Sequence[Job]) -> None:
@@ -70,8 +70,8 @@ def run_all(jobs: list[Job], devices: Sequence[torch.device], meanwhile: Sequenc
     finally:
         for worker in workers:  # after Ctrl-C, these end when their job does
             worker.inbox.put(None)
-    if not _keeps_workers:
-        _end_idle_workers()
+    if options.current is None:  # another thread has called `disable()` meanwhile
+        stop()
 
 
 def _take(device: torch.device) -> _Worker:
@@ -82,19 +82,8 @@ def _take(device: torch.device) -> _Worker:
         return _Worker(device)
 
 
-def start() -> None:
-    global _keeps_workers
-    _keeps_workers = True
-
-
 def stop() -> None:
-    """End the idle threads now, and the busy ones when their call is done."""
-    global _keeps_workers
-    _keeps_workers = False
-    _end_idle_workers()
-
-
-def _end_idle_workers() -> None:
+    """End the idle threads."""
     for idle in list(_idle.values()):
         with contextlib.suppress(IndexError):
             while worker := idle.pop():

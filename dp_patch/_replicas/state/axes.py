@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
-from dp_patch._common.values import Path
+from dp_patch._common.values import Path, has_axis
 from dp_patch._common.walk import tensors_in
 from dp_patch._common.warnings import Site, warn_guess
 from dp_patch._replicas.state.batch import Batch, Sizes
@@ -110,7 +110,7 @@ def sizes_along(parts: Sequence[Tensor], axis: int) -> Sizes | None:
 
 
 def existing_axis(tensor: Tensor, dim: int, site: Site) -> int:
-    if not -tensor.ndim <= dim < tensor.ndim:
+    if not has_axis(tensor, dim):
         raise split_error(site, dim, f"a tensor of shape {tuple(tensor.shape)} has no such axis")
     return dim % tensor.ndim
 

@@ -29,7 +29,7 @@ def declare(module_or_class: nn.Module | type[nn.Module], /, **rules: str | Spli
     Example:
         >>> dp_patch.declare(net, rows="sum", hidden=dp_patch.Split(dim=1))
     """
-    target = module_or_class.module if isinstance(module_or_class, _torch.DataParallel) else module_or_class
+    target = _torch.model_in(module_or_class)
     if not issubclass(target if isinstance(target, type) else type(target), nn.Module):
         names = ", ".join(f"`{name}`" for name in rules) or "rules"
         raise TypeError(f"Cannot declare {names} on {target!r:.60}. Pass the nn.Module that owns it, or its class.")
@@ -67,7 +67,7 @@ def unmatched(model: nn.Module) -> Iterator[tuple[str, str, Rule]]:
 
 
 def _has(module: nn.Module, name: str) -> bool:
-    tables = (vars(module).get(kind, ()) for kind in (_torch.PARAMETERS, _torch.BUFFERS, _torch.CHILDREN))
+    tables = (vars(module).get(kind, ()) for kind in _torch.REGISTRIES)
     return name in vars(module) or hasattr(type(module), name) or any(name in table for table in tables)
 
 

@@ -17,6 +17,7 @@ from dp_patch._common.values import (
     identical,
     is_array,
     is_container,
+    is_dict,
     is_mutable,
     is_tensor,
 )
@@ -102,7 +103,7 @@ class ContentWatch:
 
     def __init__(self, values: Sequence[Any] = (), earlier: "ContentWatch | None" = None) -> None:
         self._lists: list[list[Any]] = [value for value in values if issubclass(type(value), list)]
-        self._dicts: list[dict[Any, Any]] = [value for value in values if issubclass(type(value), dict)]
+        self._dicts: list[dict[Any, Any]] = [value for value in values if is_dict(value)]
         self._tensors: list[Tensor] = [value for value in values if is_tensor(value) and not value.is_inference()]
         if earlier:
             self._lists += earlier._lists
@@ -123,7 +124,7 @@ class ContentWatch:
 
 
 def _contents(value: Any, opens: bool) -> Sequence[Any]:
-    if issubclass(type(value), dict):
+    if is_dict(value):
         return flat_items(value)
     if is_container(value) or is_mutable(value) or type(value) is CellType:
         return parts_of(value)

@@ -8,7 +8,7 @@ from typing import Any
 from torch import nn
 
 from dp_patch import _torch
-from dp_patch._common.values import fields_of, identical, is_atomic, is_container, is_tensor, put, rebuild
+from dp_patch._common.values import fields_of, identical, is_atomic, is_container, is_dict, is_tensor, put, rebuild
 from dp_patch._common.walk import Budget, TooLarge
 
 _OBJECT_DEPTH = 2  # an object further in is more likely a framework's than a cache
@@ -54,8 +54,7 @@ class _Cloner:
         entries: dict[Any, Any]
         write: Callable[[Any, Any, Any], None]
         if is_container(value) or type(value) is deque:
-            is_dict = issubclass(type(value), dict)
-            pairs = reversed(dict.items(value)) if is_dict else zip(count(len(value) - 1, -1), reversed(value))
+            pairs = reversed(dict.items(value)) if is_dict(value) else zip(count(len(value) - 1, -1), reversed(value))
             entries = dict(islice(pairs, self._newest))
             write = put
         elif depth < _OBJECT_DEPTH and not issubclass(type(value), nn.Module):

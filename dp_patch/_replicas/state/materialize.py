@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from dp_patch._common.values import MISSING, refill
 from dp_patch._common.walk import TooLarge, map_tensors
-from dp_patch._common.warnings import Site, warn
+from dp_patch._common.warnings import Site, warn_once
 from dp_patch._replicas.state import module_data
 from dp_patch._sharded.tensor import Sharded, is_stand_in, whole_of
 
@@ -49,6 +49,6 @@ def _plain(tensor: Any, site: Site, detach: bool) -> Tensor:
     try:
         whole: Tensor = whole_of(tensor)
     except Exception as error:  # such as out of memory. The other attributes must still be made plain.
-        warn(f"{site} could not be merged ({error!r}), and keeps only device 0's value.")
+        warn_once(site, f"could not be merged ({error!r})", "It keeps only device 0's value.", topic="merge")
         whole = tensor._parts.tensors[0]
     return whole.detach() if detach and not whole.is_leaf else whole

@@ -16,6 +16,7 @@ from dp_patch._common.values import (
     identical,
     is_atomic,
     is_container,
+    is_dict,
     is_mutable,
     is_tensor,
     items_of,
@@ -242,4 +243,4 @@ def _are_atomic(values: Sequence[Any]) -> bool:
 
 
 def _items_for(keys: Sequence[Any], container: Any) -> list[Any]:
-    return list(map(container.__getitem__, keys)) if issubclass(type(container), dict) else list(container)
+    return list(map(container.__getitem__, keys)) if is_dict(container) else list(container)

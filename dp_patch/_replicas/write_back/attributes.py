@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from dp_patch import _torch
-from dp_patch._common.values import MISSING, Path, identical, is_atomic, is_mutable, is_tensor, refill
+from dp_patch._common.values import MISSING, Path, has_axis, identical, is_atomic, is_mutable, is_tensor, refill
 from dp_patch._common.walk import TooLarge, map_tensors, tensors_in, visit, warn_too_large
 from dp_patch._replicas.layout import attributes_of
 from dp_patch._replicas.references import Tracer
@@ -21,7 +21,7 @@ from dp_patch._replicas.state.inference import clone_inference_tensors
 from dp_patch._replicas.state.merge import MergeContext, Merger, announce_guesses
 from dp_patch._replicas.state.stored import StoredValue
 from dp_patch._replicas.tables import Key
-from dp_patch._replicas.tracker import BOOKKEEPING, REGISTRIES
+from dp_patch._replicas.tracker import BOOKKEEPING
 from dp_patch._replicas.write_back import lost_writes
 from dp_patch._replicas.write_back.buffers import BufferWrites
 from dp_patch._replicas.write_back.translation import is_dropped_for_vmap, to_source
@@ -74,7 +74,7 @@ class AttributeWrites:
         for rank, replica in enumerate(self._replicas):
             presets = {} if rank in writers else replica_set.presets[rank]
             values.append(presets.get(key, dict.get(replica.dicts[position], name, MISSING)))
-        if any(name in self._replicas[0].tables[kind][position] for kind in REGISTRIES):
+        if any(name in self._replicas[0].tables[kind][position] for kind in _torch.REGISTRIES):
             self._plan_registered(key, values[0])
             return
         parts = [to_source(replica_set, replica, own, key) for replica, own in zip(self._replicas, values, strict=True)]
@@ -177,7 +177,7 @@ class AttributeWrites:
         if weight is None or 0 in tensor.stride():
             return False
         dim = self._set.batch.dim
-        if tensor.ndim != weight.ndim or not -tensor.ndim <= dim < tensor.ndim:
+        if tensor.ndim != weight.ndim or not has_axis(tensor, dim):
             return True
         sizes = self._set.batch.split_of(weight.shape[dim]) or ()
         return len(sizes) < 2 or tensor.shape[dim] != sizes[0]

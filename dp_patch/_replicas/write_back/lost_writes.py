@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from dp_patch import _torch
-from dp_patch._common.values import Path, is_tensor
+from dp_patch._common.values import Path, is_dict, is_tensor
 from dp_patch._common.warnings import exact_remedy, warn_guess, warn_once
 from dp_patch._replicas.replica_set import ReplicaSet, SentValue
 from dp_patch._replicas.running import RunningReplica
@@ -134,7 +134,7 @@ def check_shared_dicts(replica_set: ReplicaSet) -> None:
 
 def _overwritable(value: Any, path: Path) -> Iterator[tuple[Path, Tensor]]:
     """The newest tensors in a dict, with the keys that lead to them."""
-    if issubclass(type(value), dict) and len(path) < _DEPTH:
+    if is_dict(value) and len(path) < _DEPTH:
         for name, item in list(islice(reversed(dict.items(value)), _NEWEST_ENTRIES >> 4 * len(path))):
             yield from _overwritable(item, (*path, *name) if type(name) is tuple and name else (*path, name))
     elif path:

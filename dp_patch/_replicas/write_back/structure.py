@@ -13,7 +13,7 @@ from dp_patch._replicas.replica import Changes
 from dp_patch._replicas.replica_set import ReplicaSet
 from dp_patch._replicas.state.inference import clone_inference_tensors
 from dp_patch._replicas.tables import Key, Table, differing_names
-from dp_patch._replicas.tracker import BOOKKEEPING, REGISTRIES, TABLES
+from dp_patch._replicas.tracker import BOOKKEEPING, TABLES
 from dp_patch._replicas.write_back.translation import to_source
 
 
@@ -38,16 +38,16 @@ def _plan_table(replica_set: ReplicaSet, kind: str, position: int, before: Table
     table = attributes[kind]
     now = replica_set.first.tables[kind][position]
     for name in differing_names(now, before):
-        key = position, name if kind in REGISTRIES else kind.strip("_").replace("_", " ")
+        key = position, name if kind in _torch.REGISTRIES else kind.strip("_").replace("_", " ")
         if replica_set.rule(key).shared or not _is_as_sent(replica_set, table, before, name):
             continue
         if name not in now:
             replica_set.plan(table.pop, name, None)
             continue
         value = _take_over(replica_set, now[name], key)
-        if kind in REGISTRIES or kind in _torch.FORWARD_HOOKS:
+        if kind in _torch.REGISTRIES or kind in _torch.FORWARD_HOOKS:
             replica_set.note(key, "registered by device 0", "adopt")
-        is_registered = kind not in REGISTRIES or _fits(replica_set, value, key)
+        is_registered = kind not in _torch.REGISTRIES or _fits(replica_set, value, key)
         replica_set.plan((table if is_registered else attributes).__setitem__, name, value)
     replica_set.plan(_reorder, table, list(now))
 

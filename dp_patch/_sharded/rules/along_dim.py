@@ -6,8 +6,9 @@ from typing import Any
 
 from dp_patch._sharded.operation import EVERYWHERE, Key, Operation
 from dp_patch._sharded.plans import NoRule, OperatorCall, Plan
-from dp_patch._sharded.rules.helpers import call_once, spread_like
+from dp_patch._sharded.rules.helpers import call_once
 from dp_patch._sharded.table import all_but, define, dims_of, ndim_of, rule
+from dp_patch._sharded.tensor import spread_copy
 
 
 def along(operation: Operation, default: Any = None, name: str = "dim", matching: str = "", whole: str = "") -> Plan:
@@ -63,7 +64,7 @@ def _sort(operation: Operation) -> Plan:
     def plan(call: OperatorCall) -> Any:
         """Sorted ids, such as the tokens' experts, go on to pick rows of weights. So they are spread again."""
         result = call_once(operation, lambda ids: call.gathered(call[ids]))
-        return type(result)((spread_like(result.values, layout), result.indices))
+        return type(result)((spread_copy(result.values, 0, layout.partition), result.indices))
 
     return plan
 

@@ -1,10 +1,10 @@
 """Batch norm in training, with the whole batch's statistics.
 
 It runs on the kernels of ``SyncBatchNorm``, with one exchange through device 0 in each direction. Those have no
-derivatives themselves, so a backward that builds a graph gets the same from ordinary operators.
+derivatives themselves, so a backward that builds a graph gathers the batch.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -14,7 +14,7 @@ from dp_patch import _torch
 from dp_patch._sharded import movement
 from dp_patch._sharded.geometry import Layout
 from dp_patch._sharded.partition import Partition
-from dp_patch._sharded.rules.reductions import moments
+from dp_patch._sharded.rules.helpers import in_pieces
 from dp_patch._sharded.scope import Scope
 from dp_patch._transport.streams import CurrentStreams
 
@@ -25,11 +25,6 @@ class Settings(NamedTuple):
     layout: Layout  # of the input
     momentum: float
     eps: float
-
-    @property
-    def count(self) -> int:  # type: ignore[override]
-        """How many values each channel has in the whole batch."""
-        return self.layout.shape.numel() // self.layout.shape[1]
 
 
 def dtype_of_statistics(dtype: torch.dtype) -> torch.dtype:
@@ -58,7 +53,8 @@ def normalize(
     memory_format = _format_of(parts[partition.longest])
     parts = [part.contiguous(memory_format=memory_format) for part in parts]
     streams = CurrentStreams(partition.devices)
-    counts = scope.once(_counts, partition, settings.count, dtype_of_statistics(settings.layout.dtype), streams)
+    count = settings.layout.shape.numel() // settings.layout.shape[1]
+    counts = scope.once(_counts, partition, count, dtype_of_statistics(settings.layout.dtype), streams)
     context = settings, memory_format, streams, *counts
     return _torch.apply_outside_transforms(_Synchronized, context, running, *affine, *parts)  # type: ignore[no-any-return]
 
@@ -107,7 +103,7 @@ class _Synchronized(_torch.OwnFunction):
             if not rows:
                 return (None,) * (4 + len(parts))
             if torch.is_grad_enabled() or _torch.is_batched(rows[0]):
-                for_weight, for_bias, for_parts = _differentiate_composed(rows, parts, weight, settings)
+                for_weight, for_bias, for_parts = _differentiate_gathered(rows, parts, weight, messages[0], settings)
             else:
                 with _torch.below_autograd():
                     rows = [row.contiguous(memory_format=memory_format) for row in rows]
@@ -168,26 +164,21 @@ def _differentiate(
     return deviations * inverse_std.to(partition.device_0), for_bias, for_parts
 
 
-def _differentiate_composed(
-    rows: Sequence[Tensor], parts: Sequence[Tensor], weight: Tensor | None, settings: Settings
+def _differentiate_gathered(
+    rows: Sequence[Tensor],
+    parts: Sequence[Tensor],
+    weight: Tensor | None,
+    message: Sequence[Tensor],
+    settings: Settings,
 ) -> tuple[Tensor, Tensor, list[Tensor]]:
-    """Like :func:`_differentiate`, in operators that have derivatives themselves."""
+    """Like :func:`_differentiate`, by one device's kernel, which has a derivative itself."""
+    axis = settings.layout.axis
     partition = settings.layout.partition
-    dims = [0, *range(2, parts[0].ndim)]
-    variance, mean = moments(parts, partition, dims)
-    inverse_std = (variance + settings.eps).rsqrt()
-    scale = inverse_std if weight is None else inverse_std * weight.view_as(mean)
-    normalized = [(part - mean.to(part.device)) * inverse_std.to(part.device) for part in parts]
-
-    def total(terms: Iterable[Tensor]) -> Tensor:
-        sums = _torch.in_turn(partition.places, (term.sum(dims, keepdim=True) for term in terms))
-        return movement.stacked(sums, partition.device_0).sum(0)
-
-    rows = [row.to(mean.dtype) for row in rows]
-    for_bias = total(rows)
-    for_weight = total(map(torch.mul, rows, normalized))
-    for_parts = []
-    for row, values, device in zip(rows, normalized, partition.places, strict=True):
-        through_statistics = (for_bias.to(device) + values * for_weight.to(device)) / settings.count
-        for_parts.append((row - through_statistics) * scale.to(device))
-    return for_weight.reshape(-1), for_bias.reshape(-1), for_parts  # batched gradients have no `flatten`
+    device_0 = partition.device_0
+    gradient, whole = (torch.cat([own.to(device_0) for own in column], axis) for column in (rows, parts))
+    ones, _, mean, inverse_std = (row.to(device_0) for row in message)
+    scale = ones if weight is None else weight.to(mean.dtype)
+    for_whole, for_weight, for_bias = torch.ops.aten.native_batch_norm_backward(
+        gradient, whole, scale, None, None, mean, inverse_std, True, settings.eps, [True] * 3
+    )
+    return for_weight, for_bias, in_pieces(for_whole, partition.sizes, partition, axis)

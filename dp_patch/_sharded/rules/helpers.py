@@ -5,12 +5,10 @@ from typing import Any
 
 from torch import Tensor
 
-from dp_patch._sharded.geometry import Layout
 from dp_patch._sharded.operands import Operand, find, replace
 from dp_patch._sharded.operation import EVERYWHERE, Axes, Key, Operation
 from dp_patch._sharded.partition import Partition
 from dp_patch._sharded.plans import Sharing
-from dp_patch._sharded.tensor import from_parts
 
 # The traits of an operator that is worth splitting for, and that autocast runs in its lower precision.
 AUTOCAST_PRODUCT = {"is_costly": True, "autocasts": True}
@@ -40,10 +38,3 @@ def call_once(operation: Operation, tensor_for: Callable[[Operand], Tensor]) -> 
 def in_pieces(tensor: Tensor, sizes: Sequence[int], partition: Partition, axis: int = 0) -> list[Tensor]:
     """A piece of a plain tensor on each part's device, where the data decides how long the pieces are."""
     return list(map(Tensor.to, tensor.split_with_sizes(sizes, axis), partition.places))
-
-
-def spread_like(tensor: Tensor, layout: Layout) -> Tensor:
-    """A spread copy of a result that device 0 has computed, so that the operators after it stay on the parts."""
-    partition = layout.partition
-    rows = zip(tensor.split_with_sizes(partition.sizes, layout.axis), partition.places, strict=True)
-    return from_parts([row.to(device, copy=True) for row, device in rows], layout.axis, partition)

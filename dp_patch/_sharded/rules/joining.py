@@ -133,11 +133,3 @@ def _repeat_interleave(operation: Operation) -> Plan:
         raise NoRule
     operation.set(0, OwnParts(operation.get(0).slot))
     return operation.assembled(Sharing(dim, partition))
-
-
-@rule("hstack vstack", "tensors")
-def _stack_along(operation: Operation) -> Plan:
-    operands = operation.get(0)
-    if any(operand.ndim < 2 for operand in operands):
-        raise NoRule
-    return lambda call: call.dispatch(torch.cat, call[operands], int(call.function is torch.hstack))

@@ -12,7 +12,7 @@ from dp_patch._sharded.rules.reductions import widened
 from dp_patch._sharded.table import Apply, all_but, leading, rule
 
 
-def _reduced(operation: Operation, unreduced: Apply, count: Plan | None = None) -> Plan:
+def _reduced(operation: Operation, unreduced: Apply = pointwise, count: Plan | None = None) -> Plan:
     """Plan the unreduced losses by a rule, and reduce them.
 
     Args:
@@ -39,7 +39,7 @@ def _reduced(operation: Operation, unreduced: Apply, count: Plan | None = None) 
 def _binary(operation: Operation) -> Plan:
     if operation.get(0).shape != operation.get("target").shape:
         raise NoRule
-    return _reduced(operation, pointwise)
+    return _reduced(operation)
 
 
 @rule(
@@ -50,13 +50,13 @@ def _elementwise(operation: Operation) -> Plan:
     """With a weight, each divides by something else. Each also has its own way with operands of other shapes."""
     if operation.get("weight") is not None or len({operand.shape for operand in operation.operands}) > 1:
         raise NoRule
-    return _reduced(operation, pointwise)
+    return _reduced(operation)
 
 
 @rule("F.kl_div")
 def _kl_div(operation: Operation) -> Plan:
     if operation.get("reduction") != "batchmean":
-        return _reduced(operation, pointwise)
+        return _reduced(operation)
     rows = operation.get(0).shape[0] if operation.get(0).ndim else 1
     operation.set("reduction", "mean")
     return _reduced(operation, pointwise, lambda call: rows)
@@ -87,11 +87,14 @@ def _over_classes(operation: Operation) -> Plan:
     return _reduced(operation, lambda _: operation.share(axes), None if has_probabilities else counted)
 
 
-@rule("F.multi_margin_loss F.multilabel_margin_loss F.cosine_embedding_loss F.triplet_margin_loss")
+@rule(
+    "F.multi_margin_loss F.multilabel_margin_loss F.cosine_embedding_loss F.triplet_margin_loss "
+    "F.triplet_margin_with_distance_loss"
+)
 def _by_sample(operation: Operation) -> Plan:
     """Each operand but the classes' weights has a row for each sample, and there is a loss for each."""
     first = operation.get(0)
-    if first.ndim != 2:
+    if first.ndim != 2 or operation.get("distance_function") is not None:  # which may look across the batch
         raise NoRule
     axes: dict[Key, Axes] = {0: (0, None), "weight": EVERYWHERE}
     for name in ("target", "input2", "positive", "negative"):
@@ -100,27 +103,6 @@ def _by_sample(operation: Operation) -> Plan:
                 raise NoRule
             axes[name] = leading(operand.ndim, 1)
     return _reduced(operation, lambda _: operation.share(axes))
-
-
-@rule("F.triplet_margin_with_distance_loss")
-def _triplets(operation: Operation) -> Plan:
-    distance = operation.get("distance_function")
-    margin = operation.get("margin")
-    if distance is None:
-        return _by_sample(operation)
-    if margin <= 0 or len({operand.ndim for operand in operation.operands}) > 1:
-        raise NoRule
-
-    def losses(call: OperatorCall) -> Any:
-        """The user's function may look across the batch, so it gets the spread tensors themselves."""
-        anchor, positive, negative = call.tensors
-        near = distance(anchor, positive)
-        far = distance(anchor, negative)
-        if operation.get("swap"):
-            far = torch.minimum(far, distance(positive, negative))
-        return (margin + near - far).clamp_min(0)
-
-    return _reduced(operation, lambda _: losses)
 
 
 @rule("F.ctc_loss")

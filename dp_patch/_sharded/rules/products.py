@@ -80,13 +80,6 @@ def _product(operation: Operation) -> Plan:
     return operation.share(axes, broadcasts=True, optional=operation.terms == 1)
 
 
-@rule("addbmm", "input batch1 batch2 * beta alpha", **AUTOCAST_PRODUCT)
-def _added_products(operation: Operation) -> Plan:
-    operation.terms = math.prod(operation.get(2).shape[:2])
-    added = broadcast(operation.get(0).ndim, 2)
-    return operation.share({0: added, 1: (None, 0, None), 2: (None, None, 1)}, broadcasts=True)
-
-
 @rule(_torch.GROUPED_PRODUCT, "input mat2 offs bias out_dtype", is_costly=True)
 def grouped_product(operation: Operation) -> Plan:
     """Rows that are sorted by expert, each times its expert's matrix. ``offs`` has the end of each expert's rows."""

@@ -50,7 +50,7 @@ define(
     "Tensor.item Tensor.__bool__ Tensor.__int__ Tensor.__float__ Tensor.__index__ Tensor.__complex__ "
     "Tensor.__format__ Tensor.__repr__ Tensor.__contains__ Tensor.__reversed__ is_nonzero equal allclose result_type "
     "is_same_size unique unique_consecutive bincount histc trace dot vdot kron diag quantile pdist "
-    "take nonzero argwhere",
+    "take nonzero argwhere diag_embed hstack vstack",
     "input other * rtol atol equal_nan weights minlength bins min max dim as_tuple",
     no_rule,
 )

@@ -20,10 +20,10 @@ from dp_patch._sharded.operands import find
 from dp_patch._sharded.operation import Operation
 from dp_patch._sharded.plans import Assemble, Computed, NoRule, OperatorCall, Plan, Sharing, first_operand
 from dp_patch._sharded.rules.along_dim import along
-from dp_patch._sharded.rules.helpers import call_once, spread_like
+from dp_patch._sharded.rules.helpers import call_once
 from dp_patch._sharded.rules.pointwise import pointwise
 from dp_patch._sharded.table import all_but, leading, rule
-from dp_patch._sharded.tensor import from_parts
+from dp_patch._sharded.tensor import from_parts, spread_copy
 
 _PLAIN_DROPOUTS = (F.dropout, torch.dropout, torch.dropout_)
 
@@ -145,7 +145,7 @@ def _like(operation: Operation) -> Plan:
         noise = _noise(operation, call)
         if noise.requires_grad or noise.device != layout.partition.device_0:
             return noise
-        return spread_like(noise, layout)
+        return spread_copy(noise, layout.axis, layout.partition)
 
     return plan
 

@@ -1,7 +1,6 @@
 """Operators that act on the last axes: convolutions, pooling, padding and resampling."""
 
 import math
-from typing import Any
 
 from dp_patch._sharded.operands import Operand, find
 from dp_patch._sharded.operation import EVERYWHERE, Key, Operation
@@ -51,22 +50,6 @@ def _by_groups(operation: Operation, groups: Partition, channels: int) -> Plan:
     return operation.on_parts(groups, Assemble(1, in_groups(channels)))
 
 
-@rule("conv_tbc", "input weight bias pad", **AUTOCAST_PRODUCT)
-def _time_first_convolution(operation: Operation) -> Plan:
-    if not operation.args:
-        raise NoRule
-    operation.terms = math.prod(operation.get("weight").shape[:2])
-    function = operation.function
-
-    def on_contiguous(part: Any, *args: Any, **kwargs: Any) -> Any:
-        """The kernel takes nothing else. Backward through the flat view makes the gradient so too."""
-        result = function(part.contiguous(), *args, **kwargs)
-        return result.view(-1).view(result.shape)
-
-    operation.function = on_contiguous
-    return operation.share({0: (None, 1, None), **WEIGHT_AND_BIAS})
-
-
 def _last(count: int, matching: Key = 0, whole: Key = 0) -> Apply:
     """The rule for an operator that looks across the last ``count`` axes of its input.
 
@@ -98,13 +81,6 @@ define("det logdet inverse matrix_exp linalg.det linalg.inv linalg.cholesky lina
 define("torch.stft Tensor.stft", "", _last(1, whole="window"))
 define("bucketize", "input boundaries * out_int32 right", _last(0, whole=1))
 define("isin", "elements test_elements * assume_unique invert", _last(0, whole=1))
-
-
-@rule("diag_embed")
-def _diagonal_matrices(operation: Operation) -> Plan:
-    if len(operation.args) > 1:  # which may put the new axes elsewhere
-        raise NoRule
-    return _last(1)(operation)
 
 
 @rule("F.interpolate F.local_response_norm channel_shuffle native_channel_shuffle F.grid_sample", "input groups")
