@@ -7,6 +7,7 @@ from torch import nn
 
 from dp_patch import _torch
 from dp_patch._common import warnings
+from dp_patch._common.arguments import Arguments
 from dp_patch._common.values import MISSING
 from dp_patch._common.walk import TooLarge
 from dp_patch._common.warnings import Site
@@ -107,7 +108,7 @@ def verify(model: nn.Module, /, *args: Any, **kwargs: Any) -> Verdict:
         >>> assert report, report
     """
     _require_module("verify", model)
-    return check(call_of(model, args, kwargs))
+    return check(call_of(model, Arguments(args, kwargs)))
 
 
 def _require_module(function: str, value: object) -> None:

@@ -22,6 +22,7 @@ from dp_patch._choice.judge import Judge
 from dp_patch._choice.trace import Step, Trace
 from dp_patch._choice.watch import TakenBack
 from dp_patch._common import options
+from dp_patch._common.arguments import Arguments
 from dp_patch._common.cache import Cache
 from dp_patch._common.call_log import MOST_KINDS
 from dp_patch._common.lock import LOCK
@@ -63,21 +64,21 @@ class _Choices:
 class _WrapperCall:
     """One call of a plain wrapper, with what is known of its model."""
 
-    def __init__(self, source: nn.Module, args: Any, kwargs: Any, placement: Placement) -> None:
+    def __init__(self, source: nn.Module, arguments: Arguments, placement: Placement) -> None:
         self.source = source
         self.model = Model.of(source)
-        self.arguments = args, kwargs
+        self.arguments = arguments
         self.placement = placement
         self.record = record_of(source)
         with LOCK:
             holder = module_data.holder_of(source)
             holder.choices = holder.choices or _Choices()
         self.choices: _Choices = holder.choices
-        self.kind, self.rows = kinds.kind_of(self.model, args, kwargs, placement, self.choices.words)
+        self.kind, self.rows = kinds.kind_of(self.model, arguments, placement, self.choices.words)
 
 
-def call(source: nn.Module, args: Any, kwargs: Any, placement: Placement) -> Any:
-    call = _WrapperCall(source, args, kwargs, placement)
+def call(source: nn.Module, arguments: Arguments, placement: Placement) -> Any:
+    call = _WrapperCall(source, arguments, placement)
     if reason := _always_for_shards(call):
         _note(call, _REPLICAS, reason)
         if reason is not _DECLARED:
@@ -86,7 +87,7 @@ def call(source: nn.Module, args: Any, kwargs: Any, placement: Placement) -> Any
     choice = call.choices.by_kind.get(call.kind)
     if choice is _REPLICAS:
         return _on_replicas(call)
-    chosen = DeviceCount(call.model, args, kwargs, placement)
+    chosen = DeviceCount(call.model, arguments, placement)
     is_on_fewer = chosen.count < len(placement.devices)
     if choice is None:
         can_be_judged = call.rows != 1 and not (is_on_fewer and chosen.this_pass.earlier_count)
@@ -96,13 +97,13 @@ def call(source: nn.Module, args: Any, kwargs: Any, placement: Placement) -> Any
         return _exactly(call, chosen)
     if call.rows > choice.rows and (choice.depends_on_size or not choice.was_repeated):
         return _judged_again(call)  # a replica shows what the forward does with fewer rows, and not with more
-    output = watch.call(source, args, kwargs, placement, choice, call.record.log)
+    output = watch.call(source, arguments, placement, choice, call.record.log)
     return _judged_again(call, output) if type(output) is TakenBack else output
 
 
-def is_for_shards(source: nn.Module, args: Any, kwargs: Any, placement: Placement) -> bool:
+def is_for_shards(source: nn.Module, arguments: Arguments, placement: Placement) -> bool:
     """Whether earlier calls or declarations have shown that this call is written for shards."""
-    call = _WrapperCall(source, args, kwargs, placement)
+    call = _WrapperCall(source, arguments, placement)
     return bool(_always_for_shards(call) or call.choices.by_kind.get(call.kind) is _REPLICAS)
 
 
@@ -195,19 +196,19 @@ def _has_lone_row(call: _WrapperCall) -> bool:
 
 
 def _on_replicas(call: _WrapperCall) -> Any:
-    return call_on_replicas(call.source, None, *call.arguments, call.placement)
+    return call_on_replicas(call.source, None, call.arguments, call.placement)
 
 
 def _exactly(call: _WrapperCall, chosen: DeviceCount) -> Any:
     placement = call.placement._replace(output_device=None)
-    with _arguments_on_device_0(call) as (args, kwargs):
-        output = exact_call(call.model, call.source, args, kwargs, placement, chosen)
+    with _arguments_on_device_0(call) as arguments:
+        output = exact_call(call.model, call.source, arguments, placement, chosen)
     return _returned(call, output)
 
 
 def _arguments_on_device_0(call: _WrapperCall) -> Any:
     check_devices(call.model.weights(), call.placement.devices[0])
-    return on_device_0(*call.arguments, call.placement.devices[0])
+    return on_device_0(call.arguments, call.placement.devices[0])
 
 
 def _returned(call: _WrapperCall, output: Any) -> Any:
@@ -237,7 +238,7 @@ def _choose(call: _WrapperCall, way: str, reason: str, trace: Trace | None = Non
 
 
 def _note(call: _WrapperCall, way: str, reason: str) -> None:
-    call.record.log.ways[call.kind] = kinds.name_of(call.kind, *call.arguments), way, reason
+    call.record.log.ways[call.kind] = kinds.name_of(call.kind, call.arguments), way, reason
 
 
 def _say_on_replicas(call: _WrapperCall, reason: str) -> None:

@@ -17,7 +17,7 @@ from dp_patch._choice.kinds import has_torchs_hook
 from dp_patch._choice.rows import RowTracker, sources_of
 from dp_patch._choice.surroundings import state_beside
 from dp_patch._choice.trace import UNKNOWN, Origins, Place, Result, Step, Trace, ancestors_of
-from dp_patch._common.arguments import tensors_among
+from dp_patch._common.arguments import Arguments, tensors_among
 from dp_patch._common.placement import Placement
 from dp_patch._common.snapshot import Snapshot, as_dict, classes_with_state
 from dp_patch._common.values import MISSING, Path, is_tensor
@@ -68,7 +68,7 @@ class Judge:
         snapshot: takes the call back.
     """
 
-    def __init__(self, model: Model, arguments: tuple[Any, Any], rows: int, placement: Placement) -> None:
+    def __init__(self, model: Model, arguments: Arguments, rows: int, placement: Placement) -> None:
         self.trace = Trace(rows)
         self.difference: str | None = None
         self.reads_arguments = self.has_met_strangers = self.returns_rows = False
@@ -94,9 +94,9 @@ class Judge:
         """The output, which may be spread."""
         beside = state_beside(self._modules)
         self._origins.count_holders()
-        chosen = DeviceCount(self._model, *self._arguments, self._placement, uses_all=True)
+        chosen = DeviceCount(self._model, self._arguments, self._placement, uses_all=True)
         # In a list, so that counting the references to it can tell whether the program has kept it.
-        output = [exact_call(self._model, self._forward, *self._arguments, self._placement, chosen)]
+        output = [exact_call(self._model, self._forward, self._arguments, self._placement, chosen)]
         self._judge_writes(output[0], self._judge_output(output[0]))
         if self.snapshot.generators.have_moved():
             self._doubt(_DRAWS)

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from dp_patch import _torch
-from dp_patch._common.arguments import glance_at
+from dp_patch._common.arguments import Arguments, glance_at
 from dp_patch._common.placement import Placement
 from dp_patch._common.values import compound_mask, is_container, is_dict, is_tensor, items_of, lengths_on
 from dp_patch._exact.model import Model
@@ -48,7 +48,7 @@ class Kind(NamedTuple):
         return "replicas would each copy a large Python argument" if _BULKY in self.arguments else None
 
 
-def kind_of(model: Model, args: Any, kwargs: Any, placement: Placement, words: set[str]) -> tuple[Kind, int]:
+def kind_of(model: Model, arguments: Arguments, placement: Placement, words: set[str]) -> tuple[Kind, int]:
     """The kind of a call, and its number of rows, which is 0 without a tensor that has the wrapper's ``dim``.
 
     Args:
@@ -56,7 +56,7 @@ def kind_of(model: Model, args: Any, kwargs: Any, placement: Placement, words: s
     """
     tensors: list[Any] = []
     forms: list[Hashable] = []
-    for value in (*args, *kwargs.values()):
+    for value in arguments.values():
         if type(value) is str and value.isidentifier() and (value in words or len(words) < _MOST_WORDS):
             words.add(value)
             forms.append(value)
@@ -71,7 +71,7 @@ def kind_of(model: Model, args: Any, kwargs: Any, placement: Placement, words: s
     kind = Kind(
         tuple(map(_training, modules)),
         "inference_mode" if torch.is_inference_mode_enabled() else grad_mode,
-        (*forms, *kwargs),
+        (*forms, *arguments.kwargs),
         len(set(lengths)) == 1 and len(set(map(id, tensors))) == len(tensors),
         (*map(_code_of, hooks_of(modules)), *_watchers_of_thread()),
         len(model.parameters),
@@ -81,11 +81,11 @@ def kind_of(model: Model, args: Any, kwargs: Any, placement: Placement, words: s
     return kind, next((length for length in lengths if length > 1), max(lengths, default=0))
 
 
-def name_of(kind: Kind, args: Any, kwargs: Any) -> str:
+def name_of(kind: Kind, arguments: Arguments) -> str:
     """Such as ``training (Tensor, mixup=True)``."""
     words = ["training" if kind.training[0] else "evaluation", kind.grad_mode, "watched" if kind.watchers else ""]
-    arguments = [*map(_word_for, args), *(f"{name}={_word_for(value)}" for name, value in kwargs.items())]
-    return f"{', '.join(filter(None, words))} ({', '.join(arguments)})"
+    named = (f"{name}={_word_for(value)}" for name, value in arguments.kwargs.items())
+    return f"{', '.join(filter(None, words))} ({', '.join([*map(_word_for, arguments.args), *named])})"
 
 
 def hooks_of(modules: Iterable[nn.Module]) -> list[Any]:

@@ -10,7 +10,7 @@ from torch import Tensor
 from dp_patch import _torch
 from dp_patch._choice.judge import Judge
 from dp_patch._choice.kinds import hooks_of
-from dp_patch._common.arguments import tensors_among
+from dp_patch._common.arguments import Arguments, tensors_among
 from dp_patch._common.placement import Placement
 from dp_patch._common.values import has_axis, lengths_on
 from dp_patch._common.walk import tensors_in
@@ -62,13 +62,13 @@ def after_first_call(judge: Judge, model: Model, arguments: Any, output: Any, pl
             return "it returns one row for a batch that has a row for each device"
         if judge.has_met_strangers and hooks_of(model.modules.values()):
             return "a hook puts one shard's rows in the place of the batch's"
-    if judge.trace.arguments and not judge.reads_arguments and _has_list_of(count, *arguments):
+    if judge.trace.arguments and not judge.reads_arguments and _has_list_of(count, arguments):
         return "it reads none of its tensor arguments, and gets a list with an item for each device"
     return None
 
 
-def _has_list_of(count: int, args: Any, kwargs: Any) -> bool:
-    values = [*args, *kwargs.values()]
+def _has_list_of(count: int, arguments: Arguments) -> bool:
+    values = arguments.values()
     values += [item for value in values if isinstance(value, dict) for item in value.values()]
     return any(isinstance(value, list | tuple) and len(value) == count for value in values)
 

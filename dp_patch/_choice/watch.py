@@ -17,6 +17,7 @@ from dp_patch._choice.judge import Assignment, results_of, tensors_at_ends, writ
 from dp_patch._choice.lengths import Lengths
 from dp_patch._choice.trace import UNKNOWN, Description, Origins, Result, Step, Trace, Write, Writes
 from dp_patch._common import warnings
+from dp_patch._common.arguments import Arguments
 from dp_patch._common.call_log import CallLog
 from dp_patch._common.placement import Placement
 from dp_patch._common.snapshot import Snapshot
@@ -49,13 +50,13 @@ class _Stop(BaseException):
     """Ends a replica's forward, past the program's ``except Exception``."""
 
 
-def call(source: nn.Module, args: Any, kwargs: Any, placement: Placement, judged: Trace, log: CallLog) -> Any:
+def call(source: nn.Module, arguments: Arguments, placement: Placement, judged: Trace, log: CallLog) -> Any:
     """The output of the call on replicas, or :class:`TakenBack` if they do anything that the judged call has not."""
     watch = _Watch(judged)
     counts = log.calls, log.cache_hits
     try:
         with warnings.rehearsal():  # nothing is guessed, so there is nothing to warn of
-            output = call_on_replicas(source, None, args, kwargs, placement, watch.run)
+            output = call_on_replicas(source, None, arguments, placement, watch.run)
     except (Exception, _Stop) as error:
         # An exact call may need less memory. The machine's other faults it would only hide.
         if watch.has_passed or (is_fault_of_machine(error) and not _torch.is_out_of_memory(error)):
@@ -67,7 +68,7 @@ def call(source: nn.Module, args: Any, kwargs: Any, placement: Placement, judged
     if judged.aliases:
         # Scatter and gather copy. On one device, an attribute that was given an argument or an output is that tensor.
         modules = _torch.modules_of(source)
-        tensors = tensors_at_ends((args, kwargs), output)
+        tensors = tensors_at_ends(arguments, output)
         for (position, name, _), number in judged.aliases.items():
             if tensors[number].device == placement.devices[0]:
                 vars(modules[position])[name] = tensors[number]

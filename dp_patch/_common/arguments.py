@@ -34,6 +34,19 @@ _DEEPEST = 16
 _PATIENCE = 256  # a glance ends after this many items running that are no tensors
 
 
+class Arguments(NamedTuple):
+    """Those of one call."""
+
+    args: Any
+    kwargs: Any
+
+    def values(self) -> list[Any]:
+        return [*self.args, *self.kwargs.values()]
+
+    def pass_to(self, function: Callable[..., Any]) -> Any:
+        return function(*self.args, **self.kwargs)
+
+
 def map_arguments(function: Callable[[Tensor], Tensor], value: Any, *, in_objects: bool = False) -> Any:
     """Apply ``function`` to the tensors in containers and dataclasses, and with ``in_objects`` in other objects too.
 

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from dp_patch import _torch
-from dp_patch._common.arguments import glance_at, map_and_list, map_arguments, replace_tensors, tensors_among
+from dp_patch._common.arguments import Arguments, glance_at, map_and_list, map_arguments, replace_tensors, tensors_among
 from dp_patch._common.placement import Placement
 from dp_patch._common.snapshot import contents_of, put_back, still_has
 from dp_patch._common.values import (
@@ -32,27 +32,25 @@ _IN_PLACE = re.compile(r"__setitem__|__set__|__i(?!nt|nvert|ndex|ter)\w+__|\w*[^
 
 
 @contextlib.contextmanager
-def on_device_0(
-    args: Any, kwargs: Any, device_0: torch.device, *, moves_all: bool = False
-) -> Iterator[tuple[Any, Any]]:
+def on_device_0(arguments: Arguments, device_0: torch.device, *, moves_all: bool = False) -> Iterator[Arguments]:
     """Give the arguments with their tensors on device 0, and afterwards pass on the edits of copied containers.
 
     A CPU tensor beside one on a GPU is likely to be meant for the CPU, as lengths are. It moves only when it has to.
     """
-    devices = {tensor.device for tensor in tensors_among((args, kwargs))}
+    devices = {tensor.device for tensor in tensors_among(arguments)}
     keeps_host = not moves_all and any(device.type == device_0.type for device in devices)
     stay = {device_0, torch.device("cpu")} if keeps_host else {device_0}
     if devices <= stay:
-        yield args, kwargs
+        yield arguments
         return
-    with converted(args, kwargs, lambda tensor: tensor if tensor.device in stay else tensor.to(device_0)) as moved:
+    with converted(arguments, lambda tensor: tensor if tensor.device in stay else tensor.to(device_0)) as moved:
         yield moved
 
 
 @contextlib.contextmanager
-def converted(args: Any, kwargs: Any, convert: Callable[[Tensor], Tensor]) -> Iterator[tuple[Any, Any]]:
+def converted(arguments: Arguments, convert: Callable[[Tensor], Tensor]) -> Iterator[Arguments]:
     """Give the arguments with each tensor converted, and afterwards pass on the edits of copied containers."""
-    moved, pairs = map_and_list(convert, (args, kwargs))
+    moved, pairs = map_and_list(convert, arguments)
     originals = {id(copy): original for original, copy in pairs}
     # A container may have attributes beside its items.
     pairs += [

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from dp_patch import _torch
-from dp_patch._common.arguments import map_arguments
+from dp_patch._common.arguments import Arguments, map_arguments
 from dp_patch._common.placement import Placement
 from dp_patch._common.warnings import Site, add_note, warn_once
 from dp_patch._exact import checkpoints, entries, functions, shortcut
@@ -31,7 +31,7 @@ _OFFER_OF_REPLICAS = (
 
 
 @contextlib.contextmanager
-def open_call(model: Model, arguments: tuple[Any, Any], placement: Placement) -> Iterator[CallScope]:
+def open_call(model: Model, arguments: Arguments, placement: Placement) -> Iterator[CallScope]:
     """Make the call's scope. Nothing is split or sent yet: operators ask the scope for that when they need it."""
     record = record_of(model.source)
     first_exact_call.hold()  # which puts in the patches that only exact calls need
@@ -51,7 +51,7 @@ def open_call(model: Model, arguments: tuple[Any, Any], placement: Placement) ->
         model.make_buffers_whole()
 
 
-def run_once(function: Function, args: Any, kwargs: Any, scope: CallScope, model: Model) -> Any:
+def run_once(function: Function, arguments: Arguments, scope: CallScope, model: Model) -> Any:
     """Call the user's function with the scope active, and warn of what has kept its work from being shared out."""
     obstacle = _obstacle_in(model)
     # As under a reentrant checkpoint, whose outputs get their graph in C++, and so have to be plain.
@@ -60,9 +60,9 @@ def run_once(function: Function, args: Any, kwargs: Any, scope: CallScope, model
         with scope.active(), _torch.seen_function() if is_in_function else contextlib.nullcontext():
             if obstacle:
                 scope.log.add_obstacle("obstacle", *obstacle)
-                output = entries.run_whole("the call", function, args, kwargs, code=model.source)
+                output = entries.run_whole("the call", function, arguments, code=model.source)
             else:
-                output = function(*args, **kwargs)
+                output = arguments.pass_to(function)
     except RuntimeError as error:
         if any(refusal in str(error) for refusal in _torch.REFUSALS):
             add_note(error, NO_MEMORY)
@@ -70,7 +70,7 @@ def run_once(function: Function, args: Any, kwargs: Any, scope: CallScope, model
     if is_in_function:
         output = map_arguments(whole_of, output, in_objects=True)
 
-    scope.log.check_balance(scope.weights.needed, (args, kwargs, output))
+    scope.log.check_balance(scope.weights.needed, (arguments, output))
     for topic, (problem, remedy) in scope.obstacles.items():
         warn_once(Site(type(model.source)), problem, f"{remedy} {_OFFER_OF_REPLICAS}", topic=topic)
     return output
@@ -93,9 +93,7 @@ def _obstacle_in(model: Model) -> tuple[str, str] | None:
     return None
 
 
-def run_alone(
-    model: Model, function: Function, args: Any, kwargs: Any, placement: Placement, chosen: DeviceCount
-) -> Any:
+def run_alone(model: Model, function: Function, arguments: Arguments, placement: Placement, chosen: DeviceCount) -> Any:
     """On device 0. Nothing watches its operators, unless a CPU tensor may have to be moved for one."""
     record = record_of(model.source)
     device_0 = placement.devices[0]
@@ -107,26 +105,25 @@ def run_alone(
             record.channel.follow_resized(model.parameters.values())
     if chosen.this_pass.earlier_count is None:
         shortcut.allow(record, placement.form, chosen.expected_work())
-    with MovingHostTensors() if may_hold_host_tensors((args, kwargs)) else contextlib.nullcontext():
-        return shortcut.run_on(device_0, function, args, kwargs)
+    with MovingHostTensors() if may_hold_host_tensors(arguments) else contextlib.nullcontext():
+        return shortcut.run_on(device_0, function, arguments)
 
 
 def call(
     model: Model,
     function: Function,
-    args: Any,
-    kwargs: Any,
+    arguments: Arguments,
     placement: Placement,
     chosen: DeviceCount | None = None,
 ) -> Any:
-    """``function(*args, **kwargs)``, once, with the model's work shared out among as many devices as pay."""
-    chosen = chosen or DeviceCount(model, args, kwargs, placement)
+    """Call the function once, with the model's work shared out among as many devices as pay."""
+    chosen = chosen or DeviceCount(model, arguments, placement)
     try:
         if chosen.count == 1:
-            output = run_alone(model, function, args, kwargs, placement, chosen)
+            output = run_alone(model, function, arguments, placement, chosen)
         else:
-            with open_call(model, (args, kwargs), placement.on_first(chosen.count)) as scope:
-                output = run_once(function, args, kwargs, scope, model)
+            with open_call(model, arguments, placement.on_first(chosen.count)) as scope:
+                output = run_once(function, arguments, scope, model)
                 close_window(scope.weights, output)
                 chosen.learn_from(scope)
     finally:

@@ -1,13 +1,12 @@
 """On how many of its devices an exact call runs: as many as pay. The first of each kind uses all, and is measured."""
 
 from operator import attrgetter
-from typing import Any
 
 import torch
 
 from dp_patch import _torch
 from dp_patch._common import options, warnings
-from dp_patch._common.arguments import glance_at
+from dp_patch._common.arguments import Arguments, glance_at
 from dp_patch._common.placement import Placement
 from dp_patch._exact.estimate import Device, Estimate
 from dp_patch._exact.model import Model
@@ -31,8 +30,7 @@ class DeviceCount:
     def __init__(
         self,
         model: Model,
-        args: Any,
-        kwargs: Any,
+        arguments: Arguments,
         placement: Placement,
         *,
         method: str = "forward",
@@ -43,7 +41,7 @@ class DeviceCount:
         self._record = record
         self._model = model
         self._devices = devices
-        self._size = _size_of(args, kwargs)
+        self._size = _size_of(arguments)
         self._method = method
         self._with_grad = torch.is_grad_enabled()
         self._trained = list(filter(_requires_grad, model.parameters.values())) if self._with_grad else []
@@ -122,11 +120,11 @@ class DeviceCount:
         )
 
 
-def _size_of(args: Any, kwargs: Any) -> int:
+def _size_of(arguments: Arguments) -> int:
     """The number of values among the arguments. Without tensors, as in ``sample(64)``, numbers and lengths stand in."""
-    if tensors := glance_at((args, kwargs)).tensors:
+    if tensors := glance_at(arguments).tensors:
         return max(1, sum(tensor.numel() for tensor in tensors))
-    values = *args, *kwargs.values()
+    values = arguments.values()
     numbers = [abs(value) for value in values if type(value) is int]
     lengths = [len(value) for value in values if type(value) in (list, tuple)]
     return max([1, *numbers, *lengths])

@@ -8,7 +8,7 @@ from typing import Any
 from torch import Tensor
 
 from dp_patch import _torch
-from dp_patch._common.arguments import map_arguments, tensors_among
+from dp_patch._common.arguments import Arguments, map_arguments, tensors_among
 from dp_patch._exact.scope import current_mode, current_scope, paused
 from dp_patch._sharded.dispatch import make_whole
 from dp_patch._sharded.operands import Function, find
@@ -27,7 +27,7 @@ from dp_patch._sharded.tensor import (
 _compiling_in = contextvars.ContextVar("dp_patch_compiling_in", default=OUTSIDE)
 
 
-def run_whole(operator: object, function: Function, args: Any, kwargs: Any, *, code: object = None) -> Any:
+def run_whole(operator: object, function: Function, arguments: Arguments, *, code: object = None) -> Any:
     """Run code that cannot take spread tensors, and whose edits we do not see.
 
     Args:
@@ -35,10 +35,10 @@ def run_whole(operator: object, function: Function, args: Any, kwargs: Any, *, c
     """
     scope = current_scope()
     with paused():
-        args, kwargs = map_arguments(lambda tensor: make_whole(tensor, operator, scope), (args, kwargs))
-        tensors = tensors_among((args, kwargs))
+        arguments = map_arguments(lambda tensor: make_whole(tensor, operator, scope), arguments)
+        tensors = tensors_among(arguments)
         try:
-            result, amount = scope.log.tally(code, function, args, kwargs)
+            result, amount = scope.log.tally(code, function, arguments)
             scope.log.add_unshared(amount, operator, tensors)
             return result
         finally:
@@ -48,7 +48,7 @@ def run_whole(operator: object, function: Function, args: Any, kwargs: Any, *, c
 def enter_native(wrapped: Function, /, *args: Any, **kwargs: Any) -> Any:
     """Give whole tensors to a function that reads or keeps its arguments without asking their class."""
     if current_mode() or (live and has_stand_in(find((args, kwargs), Tensor))):
-        return run_whole(wrapped, wrapped, args, kwargs)
+        return run_whole(wrapped, wrapped, Arguments(args, kwargs))
     return wrapped(*args, **kwargs)
 
 
@@ -76,7 +76,7 @@ def enter_script(wrapped: Function, script: Any, /, *args: Any, **kwargs: Any) -
             arg.new_zeros(()).expand(arg.shape) if place in measured and parts_of(arg) else arg
             for place, arg in enumerate(args)
         )
-    return run_whole(f"TorchScript {script.name}", wrapped, (script, *args), kwargs, code=script)
+    return run_whole(f"TorchScript {script.name}", wrapped, Arguments((script, *args), kwargs), code=script)
 
 
 def enter_transform(wrapped: Function, tensor: Any, /, *args: Any, **kwargs: Any) -> Any:

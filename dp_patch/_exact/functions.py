@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from torch.autograd.function import FunctionCtx
 
 from dp_patch import _torch
+from dp_patch._common.arguments import Arguments
 from dp_patch._exact import checkpoints, entries, on_rows, rowwise
 from dp_patch._exact.scope import current_scope, paused, resumption
 from dp_patch._sharded.geometry import Layout
@@ -72,7 +73,7 @@ def _apply(native: Function, function: Any, args: Sequence[Any], kwargs: Keyword
     if scope is OUTSIDE and not (live and has_stand_in(find((args, kwargs), Tensor))):
         return _refusing_spread(function, native(*args, **kwargs))
     if function in rowwise.declared_classes:
-        return on_rows.call_on_rows(native, function.__name__, args, kwargs)
+        return on_rows.call_on_rows(native, function.__name__, Arguments(args, kwargs))
     is_checkpoint = function.__module__ == "torch.utils.checkpoint"
     if is_checkpoint and function.__name__ != "CheckpointFunction":
         with paused():
@@ -85,7 +86,7 @@ def _apply(native: Function, function: Any, args: Sequence[Any], kwargs: Keyword
     # torch's own call native code, or expect to be the node that their outputs name.
     is_from_torch = function.__module__.startswith("torch.") and not is_checkpoint
     if kwargs or _torch.is_transforming() or is_from_torch:
-        return entries.run_whole(function.__name__, native, args, kwargs, code=function)
+        return entries.run_whole(function.__name__, native, Arguments(args, kwargs), code=function)
     result = _Application(function, scope, list(map(without_cover, args))).run()
     for output in find(result, Tensor):  # its history is now the function's, whichever steps the forward took
         scope.note_watched(output)

@@ -9,7 +9,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from dp_patch import _torch
-from dp_patch._common.arguments import tensors_among
+from dp_patch._common.arguments import Arguments, tensors_among
 from dp_patch._common.call_log import CallLog, Place
 from dp_patch._common.lock import LOCK
 from dp_patch._exact.estimate import Counts
@@ -94,19 +94,19 @@ class WorkLog(Log):
     def add_obstacle(self, topic: str, problem: str, remedy: str) -> None:
         self.obstacles.setdefault(topic, (problem, remedy))
 
-    def tally(self, code: object, function: Callable[..., Any], args: Any, kwargs: Any) -> tuple[Any, int]:
+    def tally(self, code: object, function: Callable[..., Any], arguments: Arguments) -> tuple[Any, int]:
         """Watching is slow, so only the first call that runs this code on these shapes does it.
 
         That call does it every time, or a checkpoint's second run might save other tensors than its first.
         """
         if code is None or not _torch.can_watch(code):
-            return function(*args, **kwargs), 0
+            return arguments.pass_to(function), 0
         tallies = self._call_log.tallies
-        key = id(code), *(tensor.shape for tensor in tensors_among((args, kwargs)) if not tensor.is_nested)
+        key = id(code), *(tensor.shape for tensor in tensors_among(arguments) if not tensor.is_nested)
         if (known := tallies.get(key)) is not None and key not in self._watched:
-            return function(*args, **kwargs), known
+            return arguments.pass_to(function), known
         with Tally() as tally:
-            result = function(*args, **kwargs)
+            result = arguments.pass_to(function)
         self._watched.add(key)
         tallies[key] = tally.amount
         return result, tally.amount

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from dp_patch import _torch
-from dp_patch._common.arguments import map_arguments, tensors_among
+from dp_patch._common.arguments import Arguments, map_arguments, tensors_among
 from dp_patch._common.values import has_axis
 from dp_patch._exact import entries, part_modules
 from dp_patch._exact.part_values import PartValues
@@ -23,7 +23,7 @@ from dp_patch._transport.copies import bytes_in
 _GET_DATA = Tensor.data.__get__  # type: ignore[attr-defined]
 
 
-def call_on_rows(function: Function, name: str, args: Any, kwargs: Any, module: nn.Module | None = None) -> Any:
+def call_on_rows(function: Function, name: str, arguments: Arguments, module: nn.Module | None = None) -> Any:
     """Call a declared function on each device's rows, or on whole tensors if there are no rows to share out.
 
     Args:
@@ -33,11 +33,11 @@ def call_on_rows(function: Function, name: str, args: Any, kwargs: Any, module: 
     # What stays the same from call to call, as a bound method does not.
     code = getattr(function, "__self__", function) if module is None else module
     with paused():
-        tensors = tensors_among((args, kwargs))
+        tensors = tensors_among(arguments)
         sharing = _sharing_of(tensors, scope)
         members = [] if module is None else part_modules.members_to_copy(module)
     if sharing is None or members is None:
-        return entries.run_whole(name, function, args, kwargs, code=code)
+        return entries.run_whole(name, function, arguments, code=code)
 
     axis, partition = sharing
     values = PartValues(name, scope, axis, partition)
@@ -46,11 +46,11 @@ def call_on_rows(function: Function, name: str, args: Any, kwargs: Any, module: 
     def run_part(index: int, numbers: randomness.Numbers) -> Any:
         device = partition.places[index]
         local = copies[index].local(function) if copies else function
-        given = map_arguments(lambda tensor: values.for_parts(tensor, is_argument=True)[index], (args, kwargs))
+        given = map_arguments(lambda tensor: values.for_parts(tensor, is_argument=True)[index], arguments)
         with _torch.on_device(device), _OnDevice(values, index, numbers):
             if index:
-                return local(*given[0], **given[1])
-            result, amount = scope.log.tally(code, local, *given)
+                return given.pass_to(local)
+            result, amount = scope.log.tally(code, local, given)
         # The first part's work stands for that of all.
         is_half = tensors[0].dtype.itemsize <= 2
         scope.log.add_operator(bytes_in(tensors), amount * partition.total // partition.sizes[0], is_half, partition)

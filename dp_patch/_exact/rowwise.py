@@ -13,6 +13,7 @@ import torch
 from torch import nn
 
 from dp_patch import _torch
+from dp_patch._common.arguments import Arguments
 from dp_patch._common.marks import is_marked_rowwise, mark_rowwise
 from dp_patch._exact.on_rows import call_on_rows
 from dp_patch._exact.scope import current_scope
@@ -97,7 +98,7 @@ def _call(function: Function, /, *args: Any, **kwargs: Any) -> Any:
             module = args[0]
             function = types.MethodType(function, module)
             args = args[1:]
-    return call_on_rows(function, name, args, kwargs, module)
+    return call_on_rows(function, name, Arguments(args, kwargs), module)
 
 
 def _declare_module(target: Any) -> None:
@@ -146,14 +147,14 @@ def _watch(kind: type, patches: Patches) -> None:
             if compiled and (is_marked or (kind in declared_classes and type(module).forward is forward)):
                 return _run_module(module, compiled, *args, **kwargs)
             if is_marked and "forward" in vars(module):
-                return _call_with_own_forward(module, stock_call, args, kwargs)
+                return _call_with_own_forward(module, stock_call, *args, **kwargs)
         return stock_call(module, *args, **kwargs)
 
     patches.set(kind, "forward", forward)
     patches.set(kind, "__call__", call)
 
 
-def _call_with_own_forward(module: nn.Module, call: Function, args: Any, kwargs: Any) -> Any:
+def _call_with_own_forward(module: nn.Module, call: Function, /, *args: Any, **kwargs: Any) -> Any:
     """Call an instance that has a ``forward`` of its own, as a compiled one has. Its hooks get the whole batch."""
     attributes = vars(module)
     own = attributes["forward"]
@@ -170,4 +171,4 @@ def _call_with_own_forward(module: nn.Module, call: Function, args: Any, kwargs:
 def _run_module(module: nn.Module, forward: Function, /, *args: Any, **kwargs: Any) -> Any:
     if current_scope() is OUTSIDE:
         return forward(*args, **kwargs)
-    return call_on_rows(forward, type(module).__name__, args, kwargs, module)
+    return call_on_rows(forward, type(module).__name__, Arguments(args, kwargs), module)

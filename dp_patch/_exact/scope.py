@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from dp_patch import _torch
+from dp_patch._common.arguments import Arguments
 from dp_patch._common.placement import Placement
 from dp_patch._exact.arguments import host_operands_moved, may_hold_host_tensors
 from dp_patch._exact.copies import Copies
@@ -49,9 +50,9 @@ class CallScope(Scope):
     has_run_unseen_code = False
     may_move_in_backward = False
 
-    def __init__(self, model: Model, record: Record, arguments: tuple[Any, Any], placement: Placement) -> None:
+    def __init__(self, model: Model, record: Record, arguments: Arguments, placement: Placement) -> None:
         devices = placement.devices
-        self.splitter = splitter_for(partitioner_for(devices, placement.shares()), placement.dim, *arguments)
+        self.splitter = splitter_for(partitioner_for(devices, placement.shares()), placement.dim, arguments)
         self.moves_host_tensors = may_hold_host_tensors(arguments)
         self.dispatch: Callable[..., Any] = dispatch.run_operator
 

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from dp_patch import _torch
+from dp_patch._common.arguments import Arguments
 from dp_patch._common.values import MISSING, is_container, is_tensor
 from dp_patch._exact.passes import Pass
 from dp_patch._record import Record, find_record
@@ -19,11 +20,11 @@ from dp_patch._sharded.dispatch import gathers_operands
 _CALLS = 32  # then the choice is made anew, since the model may have changed
 
 
-def form_of(module: nn.Module, args: Any, kwargs: Any, device_0: torch.device, *others: Hashable) -> Hashable | None:
+def form_of(module: nn.Module, arguments: Arguments, device_0: torch.device, *others: Hashable) -> Hashable | None:
     """What calls have in common that one choice serves. None unless all arguments can be passed as they are."""
     forms: list[Hashable] = []
     has_tensor = False
-    for value in (*args, *kwargs.values()):
+    for value in arguments.values():
         kind = type(value)
         if kind is Tensor and value.device == device_0:
             has_tensor = True
@@ -39,7 +40,7 @@ def form_of(module: nn.Module, args: Any, kwargs: Any, device_0: torch.device, *
     if not has_tensor:
         return None
     modes = module.training, torch.is_grad_enabled(), torch.is_autocast_enabled(device_0.type)
-    return *forms, *kwargs, modes, device_0, others
+    return *forms, *arguments.kwargs, modes, device_0, others
 
 
 def allow(record: Record, form: Hashable | None, work: float) -> None:
@@ -49,7 +50,7 @@ def allow(record: Record, form: Hashable | None, work: float) -> None:
 
 
 def call(
-    module: nn.Module, function: Callable[..., Any], args: Any, kwargs: Any, form: Hashable, device_0: torch.device
+    module: nn.Module, function: Callable[..., Any], arguments: Arguments, form: Hashable, device_0: torch.device
 ) -> Any:
     """The output, or ``MISSING`` if the call has to go the long way."""
     record = find_record(module)
@@ -66,15 +67,15 @@ def call(
     record.log.calls += 1
     record.log.exact_calls += 1
     try:
-        return run_on(device_0, function, args, kwargs)
+        return run_on(device_0, function, arguments)
     finally:
         this_pass.finish(1)
 
 
-def run_on(device_0: torch.device, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+def run_on(device_0: torch.device, function: Callable[..., Any], arguments: Arguments) -> Any:
     token = gathers_operands.set(True)
     try:
         with _torch.on_device(device_0):
-            return function(*args, **kwargs)
+            return arguments.pass_to(function)
     finally:
         gathers_operands.reset(token)

@@ -6,20 +6,15 @@ There is one queue for logging and metrics alike, because a logged metric is rea
 import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from dp_patch._common.arguments import map_arguments, tensors_among
+from dp_patch._common.arguments import Arguments, map_arguments, tensors_among
 from dp_patch._common.values import moved_to
 from dp_patch._replicas.running import RunningReplica
 from dp_patch._replicas.state.batch import Batch
-
-
-class Arguments(NamedTuple):
-    args: tuple[Any, ...]
-    kwargs: dict[str, Any]
 
 
 def moved(value: Any, device: torch.device) -> Any:

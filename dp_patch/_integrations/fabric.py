@@ -5,6 +5,7 @@ import importlib
 from types import ModuleType
 from typing import Any
 
+from dp_patch._common.arguments import Arguments
 from dp_patch._integrations import lightning_devices
 from dp_patch._patching import AnyFunction, Patches
 from dp_patch._torch import DataParallel
@@ -36,8 +37,8 @@ def _forward(wrapped: AnyFunction, module: Any, /, *args: Any, **kwargs: Any) ->
     return wrapped(module, *args, **kwargs)
 
 
-def _drive_forward(wrapper: Any, args: Any, kwargs: Any) -> Any:
-    return forward.run_forward(wrapper, args, kwargs, ways.of_step())
+def _drive_forward(wrapper: Any, arguments: Arguments) -> Any:
+    return forward.run_forward(wrapper, arguments, ways.of_step())
 
 
 def _redirect(wrapped: AnyFunction, module: Any, /, method_name: str) -> Any:
@@ -46,10 +47,10 @@ def _redirect(wrapped: AnyFunction, module: Any, /, method_name: str) -> Any:
     if wrapper is None or wrapper is module._original_module:
         return wrapped(module, method_name)
 
-    def drive(wrapper: Any, args: Any, kwargs: Any) -> Any:
+    def drive(wrapper: Any, arguments: Arguments) -> Any:
         forward.drivers[wrapper] = _drive_forward  # the method may call the model
         placement = machine.placement_for_method(wrapper)
-        return methods.run_step(wrapper.module, args, kwargs, placement, ways.of_step(), name=method_name)
+        return methods.run_step(wrapper.module, arguments, placement, ways.of_step(), name=method_name)
 
     def call(*args: Any, **kwargs: Any) -> Any:
         forward.drivers[wrapper] = drive

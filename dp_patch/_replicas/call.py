@@ -5,6 +5,7 @@ from typing import Any
 
 from torch import nn
 
+from dp_patch._common.arguments import Arguments
 from dp_patch._common.placement import Placement
 from dp_patch._common.warnings import EXACT_REMEDY, advising
 from dp_patch._replicas.bind_weights import bind_weights
@@ -21,8 +22,7 @@ from dp_patch._replicas.write_back import record_baseline, write_back
 def call(
     source: nn.Module,
     function: Callable[..., Any] | None,
-    args: Any,
-    kwargs: Any,
+    arguments: Arguments,
     placement: Placement,
     run: Callable[..., Any] = run,
 ) -> Any:
@@ -30,7 +30,7 @@ def call(
 
     A watched call passes a ``run`` of its own, which holds the forwards to the judged call.
     """
-    shards, batch = scatter(source, args, kwargs, placement)
+    shards, batch = scatter(source, arguments, placement)
     with pool_of(source).borrow(source, batch, placement) as replica_set:  # on an error, drops their writes
         mirror_source(replica_set)
         bind_weights(replica_set)

@@ -12,6 +12,7 @@ from torch.nn.parallel import comm
 
 from dp_patch import _torch
 from dp_patch._common import options
+from dp_patch._common.arguments import Arguments
 from dp_patch._common.placement import Placement, check_devices
 from dp_patch._common.values import Path, has_axis, is_tensor, lengths_on
 from dp_patch._common.walk import TooLarge, map_leaves, tensors_in, zip_leaves
@@ -23,8 +24,9 @@ from dp_patch._replicas.state.compare import equal_constants
 from dp_patch._transport.faults import check_copies
 
 
-def scatter(source: nn.Module, args: Any, kwargs: Any, placement: Placement) -> tuple[list[Shard], Batch]:
+def scatter(source: nn.Module, arguments: Arguments, placement: Placement) -> tuple[list[Shard], Batch]:
     """Each replica's arguments, and how they were divided."""
+    args, kwargs = arguments
     devices = placement.devices
     dim = placement.dim
     check_copies(*devices, _torch.output_device_of(placement.output_device, devices[0]))

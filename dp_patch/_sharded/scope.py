@@ -5,6 +5,7 @@ from typing import Any, TypeVar
 
 from torch import Tensor, nn
 
+from dp_patch._common.arguments import Arguments
 from dp_patch._sharded import movement
 from dp_patch._sharded.filling import NewTensors
 from dp_patch._sharded.partition import Partition, Tensors
@@ -36,9 +37,9 @@ class Log:
     def add_obstacle(self, topic: str, problem: str, remedy: str) -> None:
         """Have the call warn, when it ends, that something has kept its work from being shared out."""
 
-    def tally(self, code: object, function: Callable[..., Any], args: Any, kwargs: Any) -> tuple[Any, int]:
+    def tally(self, code: object, function: Callable[..., Any], arguments: Arguments) -> tuple[Any, int]:
         """The function's result, and its multiply-adds. ``code`` is a lasting object that stands for it."""
-        return function(*args, **kwargs), 0
+        return arguments.pass_to(function), 0
 
 
 class Scope:

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
-from dp_patch._common.arguments import glance_at
+from dp_patch._common.arguments import Arguments, glance_at
 from dp_patch._common.values import has_axis, lengths_on
 from dp_patch._sharded.operands import Operand
 from dp_patch._sharded.partition import Partition, Partitioner
@@ -90,9 +90,9 @@ class Splitter:
 _interned = functools.lru_cache(maxsize=1024)(Splitter)
 
 
-def splitter_for(partitioner: Partitioner, dim: int, args: Sequence[Any], kwargs: dict[str, Any]) -> Splitter:
+def splitter_for(partitioner: Partitioner, dim: int, arguments: Arguments) -> Splitter:
     """The splitter for a call with these arguments."""
-    given = [(value, glance_at(value).tensors) for value in (*args, *kwargs.values())]
+    given = [(value, glance_at(value).tensors) for value in arguments.values()]
     lengths = tuple(dict.fromkeys(length for value, tensors in given for length in _lengths_of(value, tensors, dim)))
     is_uneven = dim == 0 and any(length > 1 and not partitioner.divide(length).is_even for length in lengths)
     seconds = [length for _, tensors in given for length in lengths_on(1, tensors)] if is_uneven else ()

@@ -54,7 +54,7 @@ def _compare(call: ComparedCall) -> Verdict:
             "Verify that part: dp_patch.verify(nn.DataParallel(part), ...)."
         )
     if call.is_wrapped_by_us and expected.calls_kept > 1:  # it calls `data_parallel`, and needs no wrapper of ours
-        call = call._replace(run=lambda wrapper, args, kwargs: wrapper.module(*args, **kwargs))
+        call = call._replace(run=lambda wrapper, arguments: arguments.pass_to(wrapper.module))
     try:
         first = Pair(expected, Trial(call, on_all=True))
     except Exception as error:

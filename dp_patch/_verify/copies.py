@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from dp_patch import _python, _torch
-from dp_patch._common.arguments import map_arguments
+from dp_patch._common.arguments import Arguments, map_arguments
 from dp_patch._common.values import is_tensor
 from dp_patch._common.walk import TooLarge, tensors_in
 from dp_patch._replicas.references import Tracer, Translator
@@ -30,13 +30,13 @@ shared_names: set[str] = set()  # of attributes that hold a framework's run, whi
 _copies: weakref.WeakSet[nn.Module] = weakref.WeakSet()
 
 
-def copy_of(call: ComparedCall) -> tuple[nn.Module, Any, Any]:
+def copy_of(call: ComparedCall) -> tuple[nn.Module, Arguments]:
     """Deep copies of the model and the arguments, without graphs, in which closures point at the copy too."""
     free_copies()
     modules = _torch.modules_of(call.model)
     memo: dict[int, Any] = {}
     with _torch.outside_inference_mode(grad=False):
-        for tensor in _tensors_with_graph((call.args, call.kwargs)):
+        for tensor in _tensors_with_graph(call.arguments):
             with torch.enable_grad():  # it stays an inner node, which the forward may edit in place
                 memo[id(tensor)] = tensor.detach().clone().requires_grad_().clone()
         for module in modules:
@@ -44,7 +44,7 @@ def copy_of(call: ComparedCall) -> tuple[nn.Module, Any, Any]:
             if isinstance(module, tuple(completers)):
                 memo.update((id(value), value) for value in map(vars(module).get, shared_names))
         try:
-            model, args, kwargs = copy.deepcopy((call.model, call.args, call.kwargs), memo)
+            model, arguments = copy.deepcopy((call.model, call.arguments), memo)
         except Exception as error:
             raise NotCompared(_CANNOT_COPY) from error
         if not _torch.modules_by_id(model).keys().isdisjoint(map(id, modules)):
@@ -65,7 +65,7 @@ def copy_of(call: ComparedCall) -> tuple[nn.Module, Any, Any]:
         for kind, complete in completers.items():
             if isinstance(module, kind):
                 complete(module, copied, call)
-    return model, args, kwargs
+    return model, arguments
 
 
 def free_copies() -> None:

@@ -14,6 +14,7 @@ from torch import nn
 
 from dp_patch import _torch
 from dp_patch._common import options, warnings
+from dp_patch._common.arguments import Arguments
 from dp_patch._common.placement import Placement
 from dp_patch._exact.model import Model
 from dp_patch._exact.scope import current_mode
@@ -42,35 +43,34 @@ def start() -> None:
 def call_wrapper(wrapper: Any, /, *args: Any, **kwargs: Any) -> Any:
     """Replace ``DataParallel.__call__``, for the subclasses whose own forward or steps may never come by ours."""
     if _is_watching() and ways.overrides(wrapper, "forward", *ways.STEPS):
-        _verify_if_first(wrapper.module, call_of(wrapper, args, kwargs))
+        _verify_if_first(wrapper.module, call_of(wrapper, Arguments(args, kwargs)))
     return super(_torch.DataParallel, wrapper).__call__(*args, **kwargs)
 
 
 def _run_on_devices(
     wrapped: AnyFunction,
     model: nn.Module,
-    args: Any,
-    kwargs: Any,
+    arguments: Arguments,
     placement: Placement,
     way: ways.Way,
     **step: Any,
 ) -> Any:
     if _is_watching():
-        learned = as_learned(way, model, args, kwargs, placement)
+        learned = as_learned(way, model, arguments, placement)
 
-        def run(copy: nn.Module, args: Any, kwargs: Any) -> Any:
+        def run(copy: nn.Module, arguments: Arguments) -> Any:
             # Not `wrapped`, since the run on one device wraps these functions once more.
             function = methods.run_step if step else forward.run_on_devices
-            return function(copy, args, kwargs, placement, learned, **step)
+            return function(copy, arguments, placement, learned, **step)
 
-        _verify_if_first(model, ComparedCall(model, args, kwargs, placement, learned, run, step.get("name", "forward")))
-    return wrapped(model, args, kwargs, placement, way, **step)
+        _verify_if_first(model, ComparedCall(model, arguments, placement, learned, run, step.get("name", "forward")))
+    return wrapped(model, arguments, placement, way, **step)
 
 
-def _share_out(wrapped: AnyFunction, model: Model, args: Any, kwargs: Any, *how: Any) -> Any:
+def _share_out(wrapped: AnyFunction, model: Model, arguments: Arguments, *how: Any) -> Any:
     if _is_watching():
-        _verify_if_first(model.source, call_of(model.source, args, kwargs))
-    return wrapped(model, args, kwargs, *how)
+        _verify_if_first(model.source, call_of(model.source, arguments))
+    return wrapped(model, arguments, *how)
 
 
 def _is_watching() -> bool:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from dp_patch import _torch
-from dp_patch._common.arguments import tensors_among
+from dp_patch._common.arguments import Arguments, tensors_among
 from dp_patch._common.snapshot import Generators
 from dp_patch._common.values import MISSING, is_tensor
 from dp_patch._patching import AnyFunction
@@ -62,25 +62,25 @@ class Trial:
         self._operators = functools.partial(WithoutDropout, call.placement.devices, seed is not None, stack)
         device_0 = call.placement.devices[0]
 
-        model, args, kwargs = copies.copy_of(call)
-        given = tensors_among((args, kwargs), in_objects=True)
+        model, arguments = copies.copy_of(call)
+        given = tensors_among(arguments, in_objects=True)
         inputs = [(_torch.leaves_behind([tensor]) or [tensor])[0] for tensor in given if tensor.requires_grad]
         with stack:
             stack.callback(Generators(*call.placement.devices).restore)
             stack.callback(torch.clear_autocast_cache)  # which would keep the copy's weights
             stack.callback(jobs.observer.reset, jobs.observer.set(self._run_replica))
             if seed is not None:
-                args, kwargs = copies.in_float64(model, (args, kwargs), seed)
+                arguments = copies.in_float64(model, arguments, seed)
                 stack.enter_context(torch.autocast(device_0.type, enabled=False))
-            before = _frozen(_state_of(model, args, kwargs))
+            before = _frozen(_state_of(model, arguments))
             self.trace = trace.Trace(model if seed == TRACED_SEED else nn.Module(), device_0)
             stack.enter_context(without_wrapper.sharing(on_all))
             kept = [] if on_all else keep_on_one_device(model, stack)
             with self._operators():
-                output = call.run(model, args, kwargs)
+                output = call.run(model, arguments)
             self.calls_kept = len(kept)
             self.trace.note_draws()
-            results = {Place("outputs", "output"): output} | _state_of(model, args, kwargs)
+            results = {Place("outputs", "output"): output} | _state_of(model, arguments)
             self.results = _frozen(results | _gradients_of(model, inputs))  # the call may have run a backward itself
             if torch.is_grad_enabled():
                 with torch.autocast(device_0.type, enabled=False), self._operators():
@@ -157,9 +157,12 @@ class Pair:
         return value, expected
 
 
-def _state_of(model: nn.Module, args: Any, kwargs: Any) -> Results:
+def _state_of(model: nn.Module, arguments: Arguments) -> Results:
     """All that a call may edit: its arguments, and the model's weights and attributes."""
-    state = {Place("arguments", f"argument {key}"): value for key, value in (*enumerate(args), *kwargs.items())}
+    state = {
+        Place("arguments", f"argument {key}"): value
+        for key, value in (*enumerate(arguments.args), *arguments.kwargs.items())
+    }
     for path, module in trace.named_modules(model):
         for name, value in (_torch.own_weights(module) | vars(module)).items():
             if name not in BOOKKEEPING:

@@ -10,6 +10,7 @@ from typing import Any
 from torch import nn
 
 from dp_patch import _python, _torch
+from dp_patch._common.arguments import Arguments
 from dp_patch._common.values import MISSING
 from dp_patch._patching import AnyFunction
 from dp_patch._wrapper import machine, methods, ways
@@ -205,9 +206,13 @@ def _as_exact_call(function: AnyFunction, wrapper: Any) -> AnyFunction:
         alive = reference()
         if not ways.steps_are_exact():  # any more
             return method(*args, **kwargs)
+        placement = listed
         if alive is not None and (alive.module is module or id(module) in _torch.modules_by_id(alive.module)):
-            return methods.call_exactly(alive.module, method, args, kwargs, machine.placement_for_method(alive))
-        return methods.call_exactly(module, method, args, kwargs, machine.fitted_for_method(listed, module))
+            module = alive.module
+            placement = machine.listed_placement(alive)
+        return methods.call_exactly(
+            module, method, Arguments(args, kwargs), machine.fitted_for_method(placement, module)
+        )
 
     return call
 

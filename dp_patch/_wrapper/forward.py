@@ -10,7 +10,7 @@ from torch import nn
 from dp_patch import _torch
 from dp_patch._choice import choose
 from dp_patch._common import options
-from dp_patch._common.arguments import map_arguments
+from dp_patch._common.arguments import Arguments, map_arguments
 from dp_patch._common.placement import Placement, check_devices
 from dp_patch._common.values import MISSING
 from dp_patch._common.warnings import EXACT_REMEDY, advising, exact_remedy
@@ -31,9 +31,9 @@ from dp_patch._wrapper.ways import Way
 
 Wrapper: TypeAlias = "nn.DataParallel[Any]"
 
-# What a framework runs in place of a wrapper's forward: (wrapper, args, kwargs) -> output. It must not refer to that
-# wrapper. An attribute of the wrapper would end up in its pickles.
-drivers: weakref.WeakKeyDictionary[nn.Module, Callable[[Wrapper, Any, Any], Any]] = weakref.WeakKeyDictionary()
+# What a framework runs in place of a wrapper's forward. It must not refer to that wrapper.
+# An attribute of the wrapper would end up in its pickles.
+drivers: weakref.WeakKeyDictionary[nn.Module, Callable[[Wrapper, Arguments], Any]] = weakref.WeakKeyDictionary()
 
 
 def forward(wrapped: AnyFunction, wrapper: Wrapper, /, *args: Any, **kwargs: Any) -> Any:
@@ -52,35 +52,36 @@ def _forward(wrapped: AnyFunction, wrapper: Wrapper, args: Any, kwargs: Any) -> 
         return model(*args, **kwargs)  # nested: the outer wrapper has split the batch already
     if len(wrapper.device_ids) < 2 and not _torch.is_recorded(model) and _suits_stock(wrapper, model):
         return wrapped(wrapper, *args, **kwargs)
+    arguments = Arguments(args, kwargs)
     with _torch.profiled("DataParallel.forward"):
         if drivers and wrapper in drivers:
-            return drivers[wrapper](wrapper, args, kwargs)
-        return run_forward(wrapper, args, kwargs, ways.of_call())
+            return drivers[wrapper](wrapper, arguments)
+        return run_forward(wrapper, arguments, ways.of_call())
 
 
-def run_forward(wrapper: Wrapper, args: Any, kwargs: Any, way: Way) -> Any:
+def run_forward(wrapper: Wrapper, arguments: Arguments, way: Way) -> Any:
     model = wrapper.module
     if _torch.is_recorded(model):
-        return one_device.record(wrapper, args, kwargs)
-    form = None if way == "replicas" else _form_of(wrapper, model, args, kwargs, way)
-    if form and (output := shortcut.call(model, model, args, kwargs, form, wrapper.src_device_obj)) is not MISSING:
+        return one_device.record(wrapper, arguments)
+    form = None if way == "replicas" else _form_of(wrapper, model, arguments, way)
+    if form and (output := shortcut.call(model, model, arguments, form, wrapper.src_device_obj)) is not MISSING:
         return output
     listed = machine.listed_placement(wrapper)._replace(form=form)
     placement = machine.fitted(listed, model)
     if placement is not listed:
         machine.warn_of_changes(listed, placement, model)
     if len(placement.devices) < 2:
-        return one_device.call(wrapper, args, kwargs, placement)
+        return one_device.call(wrapper, arguments, placement)
     if ways.goes_by_steps(way, wrapper):
         with (
             advising(exact_remedy() if ways.has_own_steps(wrapper) else EXACT_REMEDY),
             contextlib.nullcontext(wrapper) if placement is listed else machine.wrapper_for(wrapper, placement) as own,
         ):
-            return by_steps.forward(own, args, kwargs, placement.no_sync)
-    return run_on_devices(model, args, kwargs, placement, way)
+            return by_steps.forward(own, *arguments, placement.no_sync)
+    return run_on_devices(model, arguments, placement, way)
 
 
-def _form_of(wrapper: Wrapper, model: nn.Module, args: Any, kwargs: Any, way: Way) -> Hashable | None:
+def _form_of(wrapper: Wrapper, model: nn.Module, arguments: Arguments, way: Way) -> Hashable | None:
     """The call's key for the shortcut, if it may take that."""
     if not wrapper.device_ids or ways.has_own_steps(wrapper):
         return None
@@ -89,7 +90,7 @@ def _form_of(wrapper: Wrapper, model: nn.Module, args: Any, kwargs: Any, way: Wa
         return None
     settings = way, options.value_of("shares"), module_data.revision, len(wrapper.device_ids), wrapper.dim
     hooks = way == "auto" and _torch.hooks_registered()  # the default has to see whether a new one is for shards
-    return shortcut.form_of(model, args, kwargs, device_0, hooks, *settings)
+    return shortcut.form_of(model, arguments, device_0, hooks, *settings)
 
 
 @_torch.hidden_from_compiler
@@ -114,24 +115,24 @@ def data_parallel(
     if not isinstance(inputs, tuple):
         inputs = () if inputs is None else (inputs,)
     placement = Placement(tuple(_torch.devices_of(ids)), dim, output_device)
-    return run_on_devices(module, inputs, module_kwargs or {}, placement, way)
+    return run_on_devices(module, Arguments(inputs, module_kwargs or {}), placement, way)
 
 
-def run_on_devices(module: nn.Module, args: Any, kwargs: Any, placement: Placement, way: Way) -> Any:
+def run_on_devices(module: nn.Module, arguments: Arguments, placement: Placement, way: Way) -> Any:
     """Where a plain wrapper and ``data_parallel`` reach several devices. ``verify`` wraps this."""
     if way == "replicas":
-        return call_on_replicas(module, None, args, kwargs, placement)
+        return call_on_replicas(module, None, arguments, placement)
     if way == "auto":
-        return choose.call(module, args, kwargs, placement)
+        return choose.call(module, arguments, placement)
     device_0 = placement.devices[0]
     outer = current_mode()
     stays = _torch.output_device_of(placement.output_device, device_0) == device_0
     if outer is not None and outer.scope.splitter.devices[0] == device_0 and stays:
-        return module(*args, **kwargs)  # nested: the outer call shares this out too
+        return arguments.pass_to(module)  # nested: the outer call shares this out too
     model = Model.of(module)
     check_devices(model.weights(), device_0)
-    with on_device_0(args, kwargs, device_0) as (args, kwargs):
-        return exact_call(model, module, args, kwargs, placement)
+    with on_device_0(arguments, device_0) as arguments:
+        return exact_call(model, module, arguments, placement)
 
 
 def scatter(wrapped: AnyFunction, wrapper: Wrapper, /, inputs: Any, kwargs: Any, device_ids: Any) -> Any:

@@ -6,6 +6,7 @@ from typing import Any
 from torch import nn
 
 from dp_patch import _torch
+from dp_patch._common.arguments import Arguments
 from dp_patch._common.placement import Placement
 from dp_patch._exact.call import call as exact_call
 from dp_patch._exact.device_count import DeviceCount
@@ -18,25 +19,24 @@ from dp_patch._wrapper.ways import Way
 
 
 @_torch.hidden_from_compiler
-def call_exactly(module: nn.Module, method: AnyFunction, args: Any, kwargs: Any, placement: Placement) -> Any:
+def call_exactly(module: nn.Module, method: AnyFunction, arguments: Arguments, placement: Placement) -> Any:
     """Run any function that uses ``module`` as an exact call. Where that cannot be, it runs as it is.
 
     It gets its arguments where its caller has put them, and returns on device 0.
     """
     is_nested = current_replica() is not None or current_mode() is not None
     if is_nested or len(placement.devices) < 2 or _torch.is_recorded(module):
-        return method(*args, **kwargs)
+        return arguments.pass_to(method)
     model = Model.of(module)
     if not any(weight.device == placement.devices[0] for weight in model.weights()):
-        return method(*args, **kwargs)
-    chosen = DeviceCount(model, args, kwargs, placement, method=getattr(method, "__name__", "forward"))
-    return exact_call(model, method, args, kwargs, placement._replace(output_device=None), chosen)
+        return arguments.pass_to(method)
+    chosen = DeviceCount(model, arguments, placement, method=getattr(method, "__name__", "forward"))
+    return exact_call(model, method, arguments, placement._replace(output_device=None), chosen)
 
 
 def run_step(
     model: nn.Module,
-    args: Any,
-    kwargs: Any,
+    arguments: Arguments,
     placement: Placement,
     way: Way,
     *,
@@ -49,9 +49,9 @@ def run_step(
         before_gather: converts each replica's output.
     """
     if way == "exact":
-        return call_exactly(model, getattr(model, name), args, kwargs, placement)
+        return call_exactly(model, getattr(model, name), arguments, placement)
 
     def step(replica: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         return before_gather(getattr(replica, name)(*args, **kwargs))
 
-    return call_on_replicas(model, step, args, kwargs, placement)
+    return call_on_replicas(model, step, arguments, placement)

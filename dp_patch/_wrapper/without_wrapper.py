@@ -13,7 +13,7 @@ from torch.nn.utils.parametrize import ParametrizationList
 
 from dp_patch import _torch
 from dp_patch._common import options
-from dp_patch._common.arguments import glance_at
+from dp_patch._common.arguments import Arguments, glance_at
 from dp_patch._common.placement import Placement
 from dp_patch._common.values import MISSING
 from dp_patch._common.warnings import Site, warn_once, was_announced
@@ -66,37 +66,37 @@ def replacement_for(owner: type[nn.Module]) -> AnyFunction:
             placement = placement_for(module)
             if placement is None:
                 return stock(module, *args, **kwargs)
-            return _call_outermost(module, functools.partial(stock, module), args, kwargs, placement)
+            return _call_outermost(module, functools.partial(stock, module), Arguments(args, kwargs), placement)
         finally:
             _thread.is_inside = False
 
     return call
 
 
-def _call_outermost(module: nn.Module, plain: AnyFunction, args: Any, kwargs: Any, placement: Placement) -> Any:
+def _call_outermost(module: nn.Module, plain: AnyFunction, arguments: Arguments, placement: Placement) -> Any:
     """``plain`` is the module's call as it would be without the option."""
     first_node = _torch.next_node_number()
     output = MISSING
     if _is_free_to_share(module, placement):
         device_0 = placement.devices[0]
-        single = _form_of_single_sample(module, args, kwargs, device_0)
-        form = single or shortcut.form_of(module, args, kwargs, device_0, options.value_of("shares"))
+        single = _form_of_single_sample(module, arguments, device_0)
+        form = single or shortcut.form_of(module, arguments, device_0, options.value_of("shares"))
         if form:
-            output = shortcut.call(module, plain, args, kwargs, form, device_0)
+            output = shortcut.call(module, plain, arguments, form, device_0)
         if output is MISSING:
             model = Model.of(module)
             if _holds_wrapper(model):  # which keeps its own devices. The parts beside it decide for themselves.
                 _thread.is_inside = False
-                return plain(*args, **kwargs)
+                return arguments.pass_to(plain)
             if len({parameter.device for parameter in model.parameters.values()}) == 1:
-                return share_out(model, args, kwargs, placement._replace(form=form), plain, single)
+                return share_out(model, arguments, placement._replace(form=form), plain, single)
     if output is MISSING:
-        output = plain(*args, **kwargs)
+        output = arguments.pass_to(plain)
     earlier_calls.note_unshared(module, first_node)
     return output
 
 
-def share_out(model: Model, args: Any, kwargs: Any, placement: Placement, plain: AnyFunction, single: Hashable) -> Any:
+def share_out(model: Model, arguments: Arguments, placement: Placement, plain: AnyFunction, single: Hashable) -> Any:
     """Make an exact call of ``plain``. ``--verify`` wraps this.
 
     Args:
@@ -106,8 +106,8 @@ def share_out(model: Model, args: Any, kwargs: Any, placement: Placement, plain:
     earlier_calls.note_shared(model.source)
     record = record_of(model.source)
     work_before = Counter(record.log.work)
-    chosen = DeviceCount(model, args, kwargs, placement)
-    output = exact_call(model, plain, args, kwargs, placement, chosen)
+    chosen = DeviceCount(model, arguments, placement)
+    output = exact_call(model, plain, arguments, placement, chosen)
     work = Counter(record.log.work) - work_before
     if chosen.count == 1:
         earlier_calls.note_unshared(model.source, first_node)
@@ -116,13 +116,13 @@ def share_out(model: Model, args: Any, kwargs: Any, placement: Placement, plain:
     return output
 
 
-def _form_of_single_sample(module: nn.Module, args: Any, kwargs: Any, device_0: torch.device) -> Hashable:
+def _form_of_single_sample(module: nn.Module, arguments: Arguments, device_0: torch.device) -> Hashable:
     """None if an argument has two rows. The forward may yet make many of the one, perhaps as a number tells it."""
-    tensors, is_complete = glance_at((args, kwargs))
+    tensors, is_complete = glance_at(arguments)
     if not is_complete or any(tensor.ndim and tensor.size(0) > 1 for tensor in tensors):
         return None
-    numbers = [value for value in (*args, *kwargs.values()) if isinstance(value, int)]
-    return shortcut.form_of(module, tensors, {}, device_0, "one row", *numbers)
+    numbers = [value for value in arguments.values() if isinstance(value, int)]
+    return shortcut.form_of(module, Arguments(tensors, {}), device_0, "one row", *numbers)
 
 
 def placement_for(module: nn.Module) -> Placement | None:

@@ -15,6 +15,7 @@ from typing import Any
 import torch
 
 from dp_patch import _torch
+from dp_patch._common.arguments import Arguments
 from dp_patch._common.options import value_of
 from dp_patch._common.snapshot import Snapshot
 from dp_patch._common.warnings import Site, add_note, advising, warn_once
@@ -169,7 +170,7 @@ def _step(name: str, wrapped: AnyFunction, trainer: Any, /, *args: Any, **kwargs
             stack.callback(forward.drivers.pop, wrapper, None)
             forward.drivers[wrapper] = functools.partial(_drive, trainer.accelerator, state)
         if may_fall_back:
-            return _first_step(functools.partial(wrapped, trainer), trainer, state, args, kwargs)
+            return _first_step(functools.partial(wrapped, trainer), trainer, state, Arguments(args, kwargs))
         return wrapped(trainer, *args, **kwargs)
 
 
@@ -183,8 +184,9 @@ def _snapshot_of(model: Any, device_0: torch.device) -> Snapshot:
     return snapshot
 
 
-def _first_step(step: AnyFunction, trainer: Any, state: _TrainerState, args: Any, kwargs: Any) -> Any:
+def _first_step(step: AnyFunction, trainer: Any, state: _TrainerState, arguments: Arguments) -> Any:
     """Try exact calls. If a native kernel is refused their tensors, take the step back and repeat it on replicas."""
+    args, kwargs = arguments
     model = _torch.model_in(trainer.model)
     snapshot = _snapshot_of(model, trainer.args.device)
     try:  # on copies of the inputs, from which a step may pop the labels
@@ -198,7 +200,7 @@ def _first_step(step: AnyFunction, trainer: Any, state: _TrainerState, args: Any
     del snapshot
     state.way = _Way.FOR_KERNELS
     try:
-        result = step(*args, **kwargs)
+        result = arguments.pass_to(step)
     except Exception as error:
         state.way = _Way.EXACT
         add_note(
@@ -222,22 +224,22 @@ def _way_of(trainer: Any) -> _Way:
     return _states[trainer].way if trainer in _states else _Way.STOCK
 
 
-def _drive(accelerator: Any, state: _TrainerState, wrapper: Any, args: Any, kwargs: Any) -> Any:
+def _drive(accelerator: Any, state: _TrainerState, wrapper: Any, arguments: Arguments) -> Any:
     syncs = accelerator.sync_gradients or accelerator.gradient_state.plugin_kwargs.get("sync_each_batch", False)
     with no_sync(wrapper) if torch.is_grad_enabled() and not syncs else contextlib.nullcontext():
         if not accelerator.native_amp:
-            return _call_model(state.way, wrapper, args, kwargs)
+            return _call_model(state.way, wrapper, arguments)
         # The trainer leaves mixed precision to accelerate, to which it never shows a wrapped model.
         with accelerator.autocast():
-            output = _call_model(state.way, wrapper, args, kwargs)
+            output = _call_model(state.way, wrapper, arguments)
         return importlib.import_module("accelerate.utils").convert_to_fp32(output)
 
 
-def _call_model(way: _Way, wrapper: Any, args: Any, kwargs: Any) -> Any:
+def _call_model(way: _Way, wrapper: Any, arguments: Arguments) -> Any:
     if way is _Way.FOR_KERNELS:
         with advising(_DECLARE):
-            return one_loss.call_on_replicas(wrapper, args, kwargs)
-    return forward.run_forward(wrapper, args, kwargs, "exact" if way is _Way.EXACT else "replicas")
+            return one_loss.call_on_replicas(wrapper, arguments)
+    return forward.run_forward(wrapper, arguments, "exact" if way is _Way.EXACT else "replicas")
 
 
 def _with_one_loss(wrapped: AnyFunction, trainer: Any, /, *args: Any, **kwargs: Any) -> Any:

@@ -6,6 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
+from dp_patch._common.arguments import Arguments
 from dp_patch._exact.entries import run_whole
 from dp_patch._exact.rowwise import rowwise
 from dp_patch._integrations import for_exact_calls
@@ -38,5 +39,5 @@ def _attend(name: str, function: AnyFunction, /, *args: Any, **kwargs: Any) -> A
     mask = args[4] if len(args) > 4 else kwargs.get("attention_mask")
     # FlexAttention's block mask and the bounds of packed sequences go by positions in the whole batch.
     if not isinstance(mask, Tensor | None) or kwargs.get("cu_seq_lens_q") is not None:
-        return run_whole(name, function, args, kwargs, code=function)
+        return run_whole(name, function, Arguments(args, kwargs), code=function)
     return rowwise(function)(*args, **kwargs)

@@ -11,22 +11,23 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dp_patch._common.arguments import tensors_among
+from dp_patch._common.arguments import Arguments, tensors_among
 from dp_patch._wrapper import forward, machine
 
 _COUNT = "num_items_in_batch"
 _NO_LABEL = -100
 
 
-def call_on_replicas(wrapper: Any, args: Any, kwargs: Any) -> Any:
-    labels = _labels_by_shard(wrapper, args, kwargs)
+def call_on_replicas(wrapper: Any, arguments: Arguments) -> Any:
+    kwargs = arguments.kwargs
+    labels = _labels_by_shard(wrapper, arguments)
     if labels is None:
-        return forward.run_forward(wrapper, args, kwargs, "replicas")
+        return forward.run_forward(wrapper, arguments, "replicas")
     total = labels.sum().clamp(min=1)
     if kwargs.get(_COUNT) is not None:
         # Scatter gives each shard its entry. One without labels must not divide by zero.
-        kwargs = {**kwargs, _COUNT: kwargs[_COUNT] * labels.clamp(min=1) / total}
-    output = forward.run_forward(wrapper, args, kwargs, "replicas")
+        arguments = arguments._replace(kwargs=kwargs | {_COUNT: kwargs[_COUNT] * labels.clamp(min=1) / total})
+    output = forward.run_forward(wrapper, arguments, "replicas")
     if isinstance(output, Mapping) and "loss" in output:
         output["loss"] = _weighted(output["loss"], labels / total)  # type: ignore[index]
     elif type(output) is tuple and kwargs.get("labels") is not None:  # then transformers puts the loss first
@@ -34,13 +35,13 @@ def call_on_replicas(wrapper: Any, args: Any, kwargs: Any) -> Any:
     return output
 
 
-def _labels_by_shard(wrapper: Any, args: Any, kwargs: Any) -> Tensor | None:
+def _labels_by_shard(wrapper: Any, arguments: Arguments) -> Tensor | None:
     """How many labels each shard has, or else how many rows. None if the batch is not split."""
     devices = machine.placement_for_method(wrapper).devices
-    tensors = [tensor for tensor in tensors_among((args, kwargs)) if tensor.ndim > wrapper.dim]
+    tensors = [tensor for tensor in tensors_among(arguments) if tensor.ndim > wrapper.dim]
     if not tensors or len(devices) < 2:
         return None
-    labels = kwargs.get("labels")
+    labels = arguments.kwargs.get("labels")
     if any(tensor is labels for tensor in tensors):
         is_counted = labels.transpose(0, wrapper.dim).to(devices[0]) != _NO_LABEL
     else:

@@ -5,6 +5,7 @@ from typing import Any
 from torch import Tensor
 
 import dp_patch
+from dp_patch._common.arguments import Arguments
 from dp_patch._common.placement import Placement
 from dp_patch._wrapper import methods
 from dp_patch._wrapper.no_sync import is_inside_no_sync
@@ -27,10 +28,10 @@ def is_manual(strategy: Any, method: str) -> bool:
     return method == "training_step" and not strategy.lightning_module.automatic_optimization
 
 
-def run_step(strategy: Any, method: str, args: Any, kwargs: Any, way: Way, **how: Any) -> Any:
+def run_step(strategy: Any, method: str, arguments: Arguments, way: Way, **how: Any) -> Any:
     placement = Placement(tuple(strategy.parallel_devices), no_sync=is_inside_no_sync(strategy))
     with getattr(strategy.precision_plugin, STEPS[method])():
-        return methods.run_step(strategy.lightning_module, args, kwargs, placement, way, name=method, **how)
+        return methods.run_step(strategy.lightning_module, arguments, placement, way, name=method, **how)
 
 
 def with_mean_loss(output: Any) -> Any:

@@ -9,6 +9,7 @@ from typing import Any
 
 from dp_patch import _torch
 from dp_patch._common import warnings
+from dp_patch._common.arguments import Arguments
 from dp_patch._integrations.lightning import run
 from dp_patch._patching import AnyFunction, Patches
 from dp_patch._torch import DataParallel
@@ -72,7 +73,7 @@ def _step(
         args = strategy.lightning_module.transfer_batch_to_device(args, strategy.root_device, 0)
     if to_double := getattr(type(strategy.model), "_move_float_tensors_to_double", None):  # precision=64
         args, kwargs = to_double((args, kwargs))
-    return run.run_step(strategy, method, args, kwargs, "exact")
+    return run.run_step(strategy, method, Arguments(args, kwargs), "exact")
 
 
 def _batch_to_device(base: Any, wrapped: AnyFunction, strategy: Any, /, *args: Any, **kwargs: Any) -> Any:

@@ -11,6 +11,7 @@ import torch
 from lightning_utilities.core.apply_func import apply_to_collection
 
 import dp_patch
+from dp_patch._common.arguments import Arguments
 from dp_patch._integrations.lightning import run
 from dp_patch._patching import Patches
 from dp_patch._wrapper import ways
@@ -68,7 +69,7 @@ def _strategy_class(strategies: Any) -> Any:
                     "Call dp_patch.enable(), or make a Trainer with another strategy."
                 )
             way = ways.of_step(is_manual=run.is_manual(self, method))
-            output = run.run_step(self, method, args, kwargs, way, before_gather=_with_vectors)
+            output = run.run_step(self, method, Arguments(args, kwargs), way, before_gather=_with_vectors)
             return run.with_mean_loss(output) if way == "replicas" and method == "training_step" else output
 
         training_step = functools.partialmethod(_step, "training_step")
