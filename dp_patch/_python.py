@@ -10,8 +10,9 @@ import traceback
 import weakref
 from collections.abc import Callable, Hashable, Iterator
 from types import FrameType, FunctionType, ModuleType
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, TypeVar
 
+Decorated = TypeVar("Decorated", bound=Callable[..., Any])
 Lock: TypeAlias = "threading.RLock"
 
 _locks: weakref.WeakSet[Any] = weakref.WeakSet()

@@ -50,7 +50,7 @@ class Record:
             warnings.warn_once(
                 warnings.Site(type(self.source())),
                 "runs on replicas, which ignore `shares` and divide the batch evenly",
-                f"Only exact calls follow it. {warnings.exact_remedy()}",
+                f"Only exact calls follow it. {warnings.EXACT_REMEDY}",
                 topic="shares",
             )
         with LOCK:

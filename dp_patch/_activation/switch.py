@@ -7,13 +7,12 @@ import threading
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from types import ModuleType
-from typing import Any, TypeVar, cast
+from typing import Any, cast
 
 from dp_patch import _integrations, _python
 from dp_patch._activation import at_exit
 from dp_patch._common import options as _options
-
-Function = TypeVar("Function", bound=Callable[..., Any])
+from dp_patch._python import Decorated
 
 _lock = _python.fork_safe_lock()
 _patched = False
@@ -90,7 +89,7 @@ class Switch:
             else:
                 _switch_to(entry.earlier)
 
-    def __call__(self, function: Function) -> Function:
+    def __call__(self, function: Decorated) -> Decorated:
         if inspect.isclass(function):
             raise TypeError(f"dp_patch cannot decorate the class {function.__name__}. Decorate its methods instead.")
 
@@ -109,7 +108,7 @@ class Switch:
         wrapper = generator if inspect.isgeneratorfunction(function) else plain
         if inspect.iscoroutinefunction(function):
             wrapper = coroutine
-        return cast(Function, functools.update_wrapper(wrapper, function))
+        return cast(Decorated, functools.update_wrapper(wrapper, function))
 
 
 def enabled(**options: Any) -> Switch:

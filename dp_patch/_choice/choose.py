@@ -71,9 +71,9 @@ class _WrapperCall:
         self.placement = placement
         self.record = record_of(source)
         with LOCK:
-            holder = module_data.holder_of(source)
-            holder.choices = holder.choices or _Choices()
-        self.choices: _Choices = holder.choices
+            data = module_data.own_data(source)
+            data.choices = data.choices or _Choices()
+        self.choices: _Choices = data.choices
         self.kind, self.rows = kinds.kind_of(self.model, arguments, placement, self.choices.words)
 
 

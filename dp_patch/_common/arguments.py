@@ -11,6 +11,7 @@ from operator import is_not
 from types import ModuleType
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
@@ -110,6 +111,11 @@ class _Walk:
 def _is_data_object(value: object) -> bool:
     """Functions, classes and modules, torch's as well as Python's, are not entered."""
     return not callable(value) and not issubclass(type(value), ModuleType)
+
+
+def moved_to(value: Any, device: torch.device) -> Any:
+    """``value`` with its tensors on ``device``. Those on another kind of device, such as the host, stay there."""
+    return map_arguments(lambda tensor: tensor.to(device) if tensor.device.type == device.type else tensor, value)
 
 
 def tensors_among(value: Any, *, in_objects: bool = False) -> list[Tensor]:

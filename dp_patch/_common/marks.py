@@ -16,11 +16,9 @@ class Marks(set[str]):
     points at, so it can be exchanged.
     """
 
-    __slots__ = ("is_rowwise",)
-
     def __init__(self, names: Iterable[str] = ()) -> None:
         super().__init__(names)
-        self.is_rowwise: bool = isinstance(names, Marks) and names.is_rowwise
+        self.is_rowwise: bool = getattr(names, "is_rowwise", False)
 
     def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[Any, ...]:
         return set, (list(self),)
@@ -40,5 +38,4 @@ def mark_rowwise(module: nn.Module) -> None:
 
 
 def is_marked_rowwise(module: nn.Module) -> bool:
-    marks = vars(module).get(_torch.NON_PERSISTENT)
-    return isinstance(marks, Marks) and marks.is_rowwise
+    return getattr(vars(module).get(_torch.NON_PERSISTENT), "is_rowwise", False)

@@ -211,11 +211,6 @@ def refill(container: Any, contents: Any) -> bool:
     return True
 
 
-def moved_to(tensor: Tensor, device: torch.device) -> Tensor:
-    """Move a tensor to ``device``, unless it is on another kind of device, such as the host."""
-    return tensor if tensor.device.type != device.type else tensor.to(device)
-
-
 def weighted_mean(values: Sequence[Any], weights: Sequence[float]) -> Any:
     """The mean of numbers, or of tensors on one device. Equal values give exactly that value."""
     first = values[0]

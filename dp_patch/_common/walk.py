@@ -131,11 +131,6 @@ def tensors_in(value: Any) -> dict[Path, Tensor]:
     return {path: item for path, item in found.items() if is_tensor(item)}
 
 
-def map_tensors(value: Any, function: Callable[[Tensor], Any]) -> Any:
-    """``value`` with ``function`` applied to its tensors, through tuples, lists and dicts."""
-    return map_leaves(value, lambda path, item: function(item) if is_tensor(item) else item)
-
-
 def zip_items(values: Sequence[Any]) -> dict[Any, tuple[Any, ...]] | None:
     """For containers of one type with the same keys: their items, by key. None for any other values."""
     if not (is_container(values[0]) and have_same_keys(values)):

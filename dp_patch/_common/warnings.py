@@ -1,4 +1,4 @@
-"""Announcing guesses, once each, with a remedy that applies."""
+"""Announcing guesses, once each, with a remedy."""
 
 import contextlib
 import sys
@@ -12,7 +12,10 @@ from dp_patch import _python
 from dp_patch._common import options
 
 _NOT_THE_USERS = ("dp_patch", "torch", "contextlib", "copy")
-EXACT_REMEDY = 'dp_patch.enable(mode="exact") gives one device\'s result.'
+EXACT_REMEDY = (
+    "For one device's result, use dp_patch's mode=\"exact\" with a plain DataParallel. A subclass that runs the steps "
+    "itself, a hand-written loop and a Lightning step with a *_step_end hook stay on replicas in every mode."
+)
 
 
 class DataParallelWarning(UserWarning):
@@ -47,35 +50,13 @@ class Site(NamedTuple):
 _announced: weakref.WeakKeyDictionary[type, set[tuple[str, str]]] = weakref.WeakKeyDictionary()
 _postponed: ContextVar[list[Callable[[], None]] | None] = ContextVar("postponed", default=None)
 _is_rehearsal = ContextVar("is_rehearsal", default=False)
-_remedy: ContextVar[str | None] = ContextVar("remedy", default=None)
-
-
-@contextlib.contextmanager
-def advising(remedy: str) -> Iterator[None]:
-    """Say how the replicas in this block could be replaced by an exact call. The outermost block knows best."""
-    token = _remedy.set(_remedy.get() or remedy)
-    try:
-        yield
-    finally:
-        _remedy.reset(token)
-
-
-def exact_remedy() -> str:
-    """The way from the running replicas to one device's result. Unless told otherwise, the program has made them."""
-    return _remedy.get() or exact_after("call a plain DataParallel instead of the subclass or the hand-written loop")
-
-
-def exact_after(change: str) -> str:
-    """The remedy for code that stays on replicas in every mode, until this change is made."""
-    mode = "" if options.value_of("mode") == "exact" else ', and use mode="exact"'
-    return f"For one device's result, {change}{mode}."
 
 
 def warn_stays_on_replicas(kind: type, reason: str) -> None:
     """In exact mode, where the user expects one device's result."""
     if options.value_of("mode") == "exact":
         problem = f"stays on replicas in exact mode, because {reason}. What looks across the batch sees one shard"
-        warn_once(Site(kind), problem, exact_remedy(), topic="stays on replicas")
+        warn_once(Site(kind), problem, "For one device's result, do without that.", topic="stays on replicas")
 
 
 @contextlib.contextmanager
@@ -112,7 +93,7 @@ def warn_once(site: Site, problem: str, remedy: str, *, topic: str = "") -> None
 
 
 def warn_guess(site: Site, problem: str, advice: str) -> None:
-    warn_once(site, problem, f"{exact_remedy()} {advice}")
+    warn_once(site, problem, f"{EXACT_REMEDY} {advice}")
 
 
 def _now_or_later(announce: Callable[[], None]) -> None:

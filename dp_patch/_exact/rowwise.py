@@ -7,7 +7,7 @@ import operator
 import sys
 import types
 import weakref
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import nn
@@ -18,18 +18,17 @@ from dp_patch._common.marks import is_marked_rowwise, mark_rowwise
 from dp_patch._exact.on_rows import call_on_rows
 from dp_patch._exact.scope import current_scope
 from dp_patch._patching import Patches
+from dp_patch._python import Decorated
 from dp_patch._sharded.operands import Function
 from dp_patch._sharded.scope import OUTSIDE
 from dp_patch._sharded.tensor import live
-
-Declared = TypeVar("Declared", bound=Function)
 
 declared_classes: "weakref.WeakSet[type]" = weakref.WeakSet()
 _watched: "weakref.WeakSet[type]" = weakref.WeakSet()  # the classes of module that are declared, or have such instances
 _in_force: list[Patches] = []  # while an exact call runs
 
 
-def rowwise(function: Declared) -> Declared:
+def rowwise(function: Decorated) -> Decorated:
     """Declare that a function or module treats the rows of its tensors independently. It also serves as a decorator.
 
     An exact call then runs it on each device's part, instead of gathering the batch for it. Elsewhere nothing changes.

@@ -12,14 +12,8 @@ import torch
 from torch import Tensor
 
 from dp_patch._common.arguments import Arguments, map_arguments, tensors_among
-from dp_patch._common.values import moved_to
 from dp_patch._replicas.running import RunningReplica
 from dp_patch._replicas.state.batch import Batch
-
-
-def moved(value: Any, device: torch.device) -> Any:
-    """``value`` with its tensors on ``device``. Those on the host stay there."""
-    return map_arguments(lambda tensor: moved_to(tensor, device), value)
 
 
 def frozen(value: Any) -> Any:

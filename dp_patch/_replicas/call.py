@@ -7,7 +7,6 @@ from torch import nn
 
 from dp_patch._common.arguments import Arguments
 from dp_patch._common.placement import Placement
-from dp_patch._common.warnings import EXACT_REMEDY, advising
 from dp_patch._replicas.bind_weights import bind_weights
 from dp_patch._replicas.copy_attributes.send import copy_attributes
 from dp_patch._replicas.gather import gather
@@ -18,7 +17,6 @@ from dp_patch._replicas.scatter import scatter, warn_if_nothing_was_split
 from dp_patch._replicas.write_back import record_baseline, write_back
 
 
-@advising(EXACT_REMEDY)
 def call(
     source: nn.Module,
     function: Callable[..., Any] | None,

@@ -15,7 +15,7 @@ from dp_patch import _torch
 from dp_patch._common.placement import Placement
 from dp_patch._common.values import fields_of, is_atomic, is_tensor, rebuild
 from dp_patch._common.walk import zip_items
-from dp_patch._common.warnings import add_note, exact_remedy
+from dp_patch._common.warnings import EXACT_REMEDY, add_note
 from dp_patch._patching import without_our_wrapper
 from dp_patch._replicas.scatter import needs_only_copying
 from dp_patch._replicas.state.batch import PerReplica
@@ -76,5 +76,5 @@ def _join_leaves(stock: Callable[..., Any], target_device: Any, dim: int, parts:
             raise TypeError(f"The replicas returned different values, {first!r:.40} and {parts[-1]!r:.40}.")
         return stock(parts, target_device, dim)
     except Exception as error:
-        add_note(error, f"dp_patch: {place}, a {type(first).__name__}, cannot be joined. {exact_remedy()}")
+        add_note(error, f"dp_patch: {place}, a {type(first).__name__}, cannot be joined. {EXACT_REMEDY}")
         raise

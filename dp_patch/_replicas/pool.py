@@ -213,10 +213,10 @@ def pool_of(source: nn.Module) -> Pool:
     """For a call that is about to start."""
     record = _record.record_of(source)
     with LOCK:
-        holder = module_data.holder_of(source)
-        if holder.pool is None:
-            holder.pool = Pool(source, record)
-        return holder.pool  # type: ignore[no-any-return]
+        data = module_data.own_data(source)
+        if data.pool is None:
+            data.pool = Pool(source, record)
+        return data.pool  # type: ignore[no-any-return]
 
 
 def find_pool(record: _record.Record) -> Pool | None:

@@ -1,6 +1,5 @@
 """One replica of a module tree. See Note [The life of a replica] in ``pool``."""
 
-import contextlib
 import functools
 import weakref
 from collections import OrderedDict
@@ -12,8 +11,8 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 
 from dp_patch import _python, _torch
+from dp_patch._common.arguments import map_arguments
 from dp_patch._common.values import MISSING, identical
-from dp_patch._common.walk import TooLarge, map_tensors
 from dp_patch._replicas.layout import ModuleLayout, table_of
 from dp_patch._replicas.references import Translator
 from dp_patch._replicas.replica_dicts import Parameters, ReplicaDict
@@ -186,8 +185,7 @@ class Replica:
             own_dict = self.dicts[position]
             self.baseline[position] = {}
             for name in own_dict.keys() - _OWN_TABLES.keys() - self.parameter_tables[position].keys():
-                with contextlib.suppress(TooLarge):
-                    own_dict[name] = map_tensors(own_dict[name], _without_history)
+                own_dict[name] = map_arguments(_without_history, own_dict[name])
 
     def clear(self) -> bool:
         """Let go of everything that belongs to one call. Returns whether it can serve another."""

@@ -16,7 +16,7 @@ from dp_patch._common.arguments import Arguments
 from dp_patch._common.placement import Placement, check_devices
 from dp_patch._common.values import Path, has_axis, is_tensor, lengths_on
 from dp_patch._common.walk import TooLarge, map_leaves, tensors_in, zip_leaves
-from dp_patch._common.warnings import add_note, exact_remedy, warn_once
+from dp_patch._common.warnings import EXACT_REMEDY, add_note, warn_once
 from dp_patch._patching import without_our_wrapper
 from dp_patch._replicas.replica_set import ReplicaSet
 from dp_patch._replicas.state.batch import Batch, PerReplica, Shard
@@ -56,7 +56,7 @@ def warn_if_nothing_was_split(replica_set: ReplicaSet, shards: PerReplica, outpu
         alike = (equal_constants(own) or (is_tensor(own[0]) and not own[0].ndim) for own in zip_leaves(shards))
         if options.is_like_stock() and all(alike):
             problem = f"ran on {len(shards)} devices, each with the same arguments, since none of them could be split"
-            remedy = f"The outputs are repeated that often. {exact_remedy()}"
+            remedy = f"The outputs are repeated that often. {EXACT_REMEDY}"
             warn_once(replica_set.site(), problem, remedy, topic="unsplit")
 
 
@@ -97,7 +97,7 @@ def split(
     except Exception as error:
         odd = [describe(path) for path in tensors_in(value) if path not in rows]
         problem = f"{', '.join(odd)} cannot be split along dim {dim}" if odd else "the arguments cannot be split"
-        add_note(error, f"dp_patch: {problem} for replicas. {exact_remedy()}")
+        add_note(error, f"dp_patch: {problem} for replicas. {EXACT_REMEDY}")
         raise
     if not scalars:
         return result
@@ -126,7 +126,7 @@ def _plan(
         raise ValueError(
             f"The arguments split into different numbers of shards on {devices} devices, so rows would be dropped: "
             f"{listed}. Give them all the batch's length along dim {dim}. To send one whole to every device, "
-            f"pass it as `tensor.unsqueeze({dim})`, or register it as a buffer. {exact_remedy()}"
+            f"pass it as `tensor.unsqueeze({dim})`, or register it as a buffer. {EXACT_REMEDY}"
         )
     shards = max(longer.values(), default=1)
     repeated = {path: torch.cat([tensors[path]] * shards, dim) for path in rows if rows[path] == 1 and shards > 1}

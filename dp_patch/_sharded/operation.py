@@ -161,9 +161,9 @@ class Operation:
         self.preparations.append(plan)
         return dataclasses.replace(like, slot=len(self.operands) + len(self.preparations) - 1)
 
-    def share(self, axes: Mapping[Key, Axes], *, broadcasts: bool = False, optional: bool = False) -> Plan:
+    def share(self, axes: Mapping[Key, Axes], **how: bool) -> Plan:
         """The plan that runs on the parts and joins their results. ``axes`` must list every tensor argument."""
-        return self.assembled(self.align(axes, broadcasts=broadcasts, optional=optional))
+        return self.assembled(self.align(axes, **how))
 
     def align(self, axes: Mapping[Key, Axes], *, broadcasts: bool = False, optional: bool = False) -> Sharing:
         """Choose how to share out the call, and replace each operand by what the parts need of it."""

@@ -146,9 +146,6 @@ class PerPart:
     moves_no_rows: bool = False
 
 
-Computed = PerPart  # its name in rules, beside `Listed`
-
-
 class Listed(PerPart):
     """Values that are known already."""
 

@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.fx import _symbolic_trace
 from torch.utils import _python_dispatch
 
+from dp_patch import _python
 from dp_patch._torch.modes import Context, dispatch_modes, function_modes, push_function_mode
 
 _C: Any = torch._C
@@ -71,7 +72,7 @@ def is_tracing_symbolically() -> bool:
     return bool(_symbolic_trace._is_fx_tracing_flag)  # type: ignore[attr-defined]
 
 
-def hidden_from_compiler(function: Callable[..., Any]) -> Callable[..., Any]:
+def hidden_from_compiler(function: _python.Decorated) -> _python.Decorated:
     """``function``, run as plain Python even inside ``torch.compile``, without paying to import the compiler."""
     hidden: list[Callable[..., Any]] = []
 
@@ -83,7 +84,7 @@ def hidden_from_compiler(function: Callable[..., Any]) -> Callable[..., Any]:
             hidden.append(never_compiled(function))
         return hidden[0](*args, **kwargs)
 
-    return call
+    return call  # type: ignore[return-value]
 
 
 # Compiled code passes the compiler's callback through it.

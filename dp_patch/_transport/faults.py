@@ -2,33 +2,30 @@
 
 import functools
 import itertools
-from collections.abc import Callable
-from typing import ParamSpec, TypeVar
+from typing import Any
 
 import torch
 
 from dp_patch import _torch
+from dp_patch._python import Decorated
 from dp_patch._transport.streams import is_capturing
-
-_Arguments = ParamSpec("_Arguments")
-_Result = TypeVar("_Result")
 
 _IN_TRANSFER = "_dp_patch_in_transfer"
 _PROBE_LENGTH = 8
 
 
-def transfer(function: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Result]:
+def transfer(function: Decorated) -> Decorated:
     """Mark a function that only moves tensors between devices. Whatever it raises is a fault of the machine."""
 
     @functools.wraps(function)
-    def marking_errors(*args: _Arguments.args, **kwargs: _Arguments.kwargs) -> _Result:
+    def marking_errors(*args: Any, **kwargs: Any) -> Any:
         try:
             return function(*args, **kwargs)
         except Exception as error:
             setattr(error, _IN_TRANSFER, True)
             raise
 
-    return marking_errors
+    return marking_errors  # type: ignore[return-value]
 
 
 def is_fault_of_machine(error: BaseException) -> bool:

@@ -16,10 +16,6 @@ _FOR_EXACT_CALLS = (
     "An exact call should not differ. If a function there is declared with dp_patch.rowwise, it looks across the "
     "batch: remove that declaration. Otherwise please report this as a fault in dp_patch."
 )
-_FOR_REPLICAS = (
-    f"{EXACT_REMEDY}\nSome code stays on replicas in every mode: a wrapper with steps of its own, one whose "
-    "forward does not call super().forward(), and a step that has a *_step_end hook."
-)
 _MOST_NAMED = 3
 
 
@@ -88,11 +84,11 @@ def with_fault(call: ComparedCall, pair: Pair, faults: list[Place]) -> Verdict:
         text += f"  {kind}: {first} (and {len(others)} more)\n" if others else f"  {kind}: {first}\n"
     if trace.drawing:
         text += "Another module draws random numbers. If those reach this one unseen, they may be the cause.\n"
-    return Verdict(False, text + (_FOR_EXACT_CALLS if pair.got.was_exact else _FOR_REPLICAS), path)
+    return Verdict(False, text + (_FOR_EXACT_CALLS if pair.got.was_exact else EXACT_REMEDY), path)
 
 
 def fails(call: ComparedCall, error: Exception) -> Verdict:
-    remedy = _FOR_REPLICAS if call.way == "replicas" else ""
+    remedy = EXACT_REMEDY if call.way == "replicas" else ""
     text = f"{_title(call)}: the call works on one device, but fails on several.\n{_text_of(error)}{remedy}"
     return Verdict(False, text.rstrip())
 

@@ -13,7 +13,6 @@ from dp_patch._common import options
 from dp_patch._common.arguments import Arguments, map_arguments
 from dp_patch._common.placement import Placement, check_devices
 from dp_patch._common.values import MISSING
-from dp_patch._common.warnings import EXACT_REMEDY, advising, exact_remedy
 from dp_patch._exact import shortcut
 from dp_patch._exact.arguments import on_device_0
 from dp_patch._exact.call import call as exact_call
@@ -73,10 +72,7 @@ def run_forward(wrapper: Wrapper, arguments: Arguments, way: Way) -> Any:
     if len(placement.devices) < 2:
         return one_device.call(wrapper, arguments, placement)
     if ways.goes_by_steps(way, wrapper):
-        with (
-            advising(exact_remedy() if ways.has_own_steps(wrapper) else EXACT_REMEDY),
-            contextlib.nullcontext(wrapper) if placement is listed else machine.wrapper_for(wrapper, placement) as own,
-        ):
+        with contextlib.nullcontext(wrapper) if placement is listed else machine.wrapper_for(wrapper, placement) as own:
             return by_steps.forward(own, *arguments, placement.no_sync)
     return run_on_devices(model, arguments, placement, way)
 
@@ -110,8 +106,7 @@ def data_parallel(
     way = ways.of_call()
     ids = _torch.all_device_ids() if device_ids is None else device_ids
     if not ids or len(ids) < 2 or is_replica(module) or ways.goes_by_steps(way):
-        with advising(EXACT_REMEDY):
-            return wrapped(module, inputs, device_ids, output_device, dim, module_kwargs)
+        return wrapped(module, inputs, device_ids, output_device, dim, module_kwargs)
     if not isinstance(inputs, tuple):
         inputs = () if inputs is None else (inputs,)
     placement = Placement(tuple(_torch.devices_of(ids)), dim, output_device)

@@ -75,10 +75,10 @@ def test_a_missing_dependency_prints_one_message_and_the_program_runs(installed,
 
 def test_a_torch_that_cannot_be_patched_prints_one_message_and_still_imports(installed, new_environment):
     environment = new_environment(copy_of=installed)
-    damage = "import wrapt; wrapt.register_post_import_hook(lambda torch: vars(torch).pop('_foreach_norm', 0), 'torch')"
+    damage = "import wrapt; wrapt.register_post_import_hook(lambda torch: vars(torch).pop('_int_mm', 0), 'torch')"
     (environment.site_packages / "b_damage.pth").write_text(damage)
     script = f"import torch; assert not hasattr(torch.nn.DataParallel.forward, '__wrapped__'); {ENABLED}"
-    assert_one_message(environment.execute(script, DP_PATCH="1"), "torch._foreach_norm", "lacks")
+    assert_one_message(environment.execute(script, DP_PATCH="1"), "torch._int_mm", "lacks")
 
 
 def test_it_works_when_wrapt_is_in_a_folder_that_python_adds_later(installed, new_environment):

@@ -335,7 +335,7 @@ def test_in_exact_mode_a_step_end_hook_is_named_as_what_keeps_replicas(devices):
         module = type("Module", (Regression,), hooks)
         run(lambda make_trainer: fitted(module(), make_trainer()), 2, lambda: dp_patch.enabled(mode="exact"))
 
-    with pytest.raises(dp_patch.DataParallelWarning, match=r"remove the hook training_step_end\.$"):
+    with pytest.raises(dp_patch.DataParallelWarning, match="because of the hook training_step_end"):
         fit(training_step_end=lambda self, losses: losses.mean())
     fit()
 

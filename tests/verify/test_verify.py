@@ -303,7 +303,7 @@ def test_a_subclass_a_wrapped_part_and_a_bare_model_can_be_verified(patched):
 def test_with_dp_patch_disabled_it_judges_stock(devices):
     assert dp_patch.verify(nn.DataParallel(layers(noise=DROPOUT["dropout"]), devices), rows())
     counts = model_with(lambda self, x: (put(self, "calls", self.calls + 1), x)[1], calls=0)
-    assert_says(dp_patch.verify(nn.DataParallel(counts, devices), rows()), "stock", "`calls` is 0", "dp_patch.enable")
+    assert_says(dp_patch.verify(nn.DataParallel(counts, devices), rows()), "stock", "`calls` is 0", "use dp_patch")
 
 
 def too_large(h):
@@ -646,14 +646,8 @@ class CallsSuper(nn.DataParallel):
 
 
 @in_both_modes
-@pytest.mark.parametrize(
-    ("wrapper", "advice", "mended"),
-    [
-        (OwnGather, "a wrapper with steps of its own", nn.DataParallel),
-        (OwnForward, "does not call super().forward()", CallsSuper),
-    ],
-)
-def test_a_wrapper_that_stays_on_replicas_is_told_what_to_change(devices, mode, wrapper, advice, mended):
+@pytest.mark.parametrize(("wrapper", "mended"), [(OwnGather, nn.DataParallel), (OwnForward, CallsSuper)])
+def test_a_wrapper_that_stays_on_replicas_is_told_what_to_change(devices, mode, wrapper, mended):
     report = verify(layers(centre=centre), devices, mode, wrapper=wrapper)
-    assert_says(report, "(replicas)", advice)
+    assert_says(report, "(replicas)", "A subclass that runs the steps itself")
     assert_agrees(verify(layers(centre=centre), devices, "exact", wrapper=mended))

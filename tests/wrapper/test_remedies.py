@@ -13,7 +13,7 @@ from torch.nn import parallel
 import dp_patch
 
 pytestmark = [pytest.mark.distinct_devices, pytest.mark.filterwarnings("ignore::DeprecationWarning")]
-ENABLE = 'dp_patch.enable(mode="exact")'
+EXACT = 'mode="exact" with a plain DataParallel'
 
 
 def advice_from(run, mode):
@@ -124,7 +124,7 @@ def assert_exact_mode_helps(words, make, arguments, devices, **options):
         return nn.DataParallel(model, devices, **options)
 
     advice = advice_from(lambda: run(wrap), "replicas")
-    assert words in advice and ENABLE in advice
+    assert words in advice and EXACT in advice
     assert advice_from(lambda: assert_equal(run(wrap), run(lambda model: model)), "exact") == ""
 
 
@@ -161,7 +161,7 @@ def test_each_remedy_for_repeated_draws(devices):
         noise = nn.DataParallel(model_with(lambda self, x: torch.rand_like(x)), devices)(rows())
         assert not torch.equal(*noise.chunk(2)), "repeated"
 
-    assert all(words in advice_from(draw, "replicas") for words in (ENABLE, "a seed of its own", "repeated"))
+    assert all(words in advice_from(draw, "replicas") for words in (EXACT, "a seed of its own", "repeated"))
     assert advice_from(draw, "exact") == advice_from(lambda: draw(own_seeds=True), "replicas") == ""
 
 
@@ -169,7 +169,7 @@ def test_the_function_is_told_to_use_exact_mode_too(devices):
     def run():
         parallel.data_parallel(ON_REPLICAS["only a shard of each"][0](), rows(), devices)
 
-    assert ENABLE in advice_from(run, "replicas") and advice_from(run, "exact") == ""
+    assert EXACT in advice_from(run, "replicas") and advice_from(run, "exact") == ""
 
 
 def test_an_error_of_a_lone_replica_is_not_blamed_on_shards(devices):
@@ -181,11 +181,9 @@ def test_an_error_of_a_lone_replica_is_not_blamed_on_shards(devices):
 @pytest.mark.parametrize("words", [words for words in ON_REPLICAS if words != "none of them could be split"])
 def test_code_written_for_replicas_is_told_what_would_work(words, wrap, devices):
     make, arguments = ON_REPLICAS[words]
-    in_auto, in_exact = (
-        advice_from(lambda: train(wrap(make(), devices), arguments), mode) for mode in ("auto", "exact")
-    )
-    assert words in in_auto and "call a plain DataParallel" in in_auto and ENABLE not in in_auto
-    assert words in in_exact and 'mode="exact"' not in in_exact
+    for mode in ("auto", "exact"):
+        advice = advice_from(lambda: train(wrap(make(), devices), arguments), mode)
+        assert words in advice and EXACT in advice and "stay on replicas in every mode" in advice
 
 
 @pytest.mark.parametrize("wrap", [WithOwnGather, by_hand])

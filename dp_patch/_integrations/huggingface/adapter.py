@@ -18,7 +18,7 @@ from dp_patch import _torch
 from dp_patch._common.arguments import Arguments
 from dp_patch._common.options import value_of
 from dp_patch._common.snapshot import Snapshot
-from dp_patch._common.warnings import Site, add_note, advising, warn_once
+from dp_patch._common.warnings import Site, add_note, warn_once
 from dp_patch._integrations.huggingface import gpu_count, one_loss, wrapped_model
 from dp_patch._patching import AnyFunction, Patches
 from dp_patch._sharded.native import is_refusal
@@ -31,7 +31,6 @@ from dp_patch._wrapper.no_sync import no_sync
 _SCALING = ("compute_loss", "get_batch_samples", "_get_num_items_in_batch")
 _STEPS = ("training_step", "prediction_step")
 _ONE_SHARD = "where what looks across the batch sees one shard"
-_DECLARE = "For one device's result, give dp_patch.rowwise() the function or layer that calls the native kernel."
 
 
 class _Way(enum.Enum):
@@ -212,7 +211,8 @@ def _first_step(step: AnyFunction, trainer: Any, state: _TrainerState, arguments
         "calls a native kernel that cannot take the tensors of an exact call. So the Trainer has repeated its step on "
         f"replicas and stays there, {_ONE_SHARD}"
     )
-    warn_once(Site(type(model)), problem, _DECLARE, topic="native kernel")
+    remedy = "For one device's result, give dp_patch.rowwise() the function or layer that calls the native kernel."
+    warn_once(Site(type(model)), problem, remedy, topic="native kernel")
     return result
 
 
@@ -237,8 +237,7 @@ def _drive(accelerator: Any, state: _TrainerState, wrapper: Any, arguments: Argu
 
 def _call_model(way: _Way, wrapper: Any, arguments: Arguments) -> Any:
     if way is _Way.FOR_KERNELS:
-        with advising(_DECLARE):
-            return one_loss.call_on_replicas(wrapper, arguments)
+        return one_loss.call_on_replicas(wrapper, arguments)
     return forward.run_forward(wrapper, arguments, "exact" if way is _Way.EXACT else "replicas")
 
 
@@ -259,4 +258,4 @@ def _generating_step(wrapped: AnyFunction, trainer: Any, /, model: Any, *args: A
     if _way_of(trainer) is not _Way.EXACT or not isinstance(model, DataParallel):
         return wrapped(trainer, model, *args, **kwargs)
     step = functools.partial(wrapped, trainer, model)
-    return methods.call_exactly(model.module, step, args, kwargs, machine.placement_for_method(model))
+    return methods.call_exactly(model.module, step, Arguments(args, kwargs), machine.placement_for_method(model))

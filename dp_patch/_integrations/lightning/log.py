@@ -10,9 +10,10 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from dp_patch._common.arguments import moved_to
 from dp_patch._common.values import weighted_mean
 from dp_patch._integrations import deferred
-from dp_patch._integrations.deferred import Action, Arguments, Calls, DeferredCall, Replay, frozen, moved
+from dp_patch._integrations.deferred import Action, Arguments, Calls, DeferredCall, Replay, frozen
 from dp_patch._patching import AnyFunction
 from dp_patch._replicas.running import current_replica
 
@@ -73,7 +74,7 @@ def _log_once(calls: Calls, shared: Replay) -> None:
         weights = sizes if any(sizes) else weights
     whole = shared.whole(first.tensors[0], first.values[0]) if isinstance(options["value"], Tensor) else None
     if whole is None:
-        values = moved([call.arguments.kwargs["value"] for call in calls], module.device)
+        values = moved_to([call.arguments.kwargs["value"] for call in calls], module.device)
         whole = _reduce(values, weights, options.get("reduce_fx", "mean"))
     first.method(module, **options | {"value": whole})
 

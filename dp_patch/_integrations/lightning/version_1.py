@@ -61,13 +61,10 @@ def _step(
     if ways.of_step(is_for_shards=is_for_shards, is_manual=is_manual) == "replicas":
         if (wrapper := _wrapper_of(strategy)) is not None:
             forward.drivers[wrapper] = functools.partial(forward.run_forward, way="replicas")
-        with contextlib.ExitStack() as stack:
-            if is_inside_no_sync(strategy):
-                stack.enter_context(no_sync(wrapper))
-            if is_for_shards:  # name what keeps it on replicas, since that is not the mode
-                obstacle = f"the hook {method}_end" if has_step_end else "the strategy's own DataParallel"
-                stack.enter_context(warnings.advising(warnings.exact_after(f"remove {obstacle}")))
-                warnings.warn_stays_on_replicas(type(strategy.lightning_module), f"of {obstacle}")
+        if is_for_shards:
+            obstacle = f"the hook {method}_end" if has_step_end else "the strategy's own DataParallel"
+            warnings.warn_stays_on_replicas(type(strategy.lightning_module), f"of {obstacle}")
+        with no_sync(wrapper) if is_inside_no_sync(strategy) else contextlib.nullcontext():
             return wrapped(strategy, *args, **kwargs)
     if is_manual:
         args = strategy.lightning_module.transfer_batch_to_device(args, strategy.root_device, 0)

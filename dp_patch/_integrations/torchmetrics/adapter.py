@@ -11,8 +11,9 @@ from torch import Tensor, nn
 from torchmetrics import Metric
 
 from dp_patch import _python
+from dp_patch._common.arguments import moved_to
 from dp_patch._integrations import deferred
-from dp_patch._integrations.deferred import Arguments, frozen, moved
+from dp_patch._integrations.deferred import Arguments, frozen
 from dp_patch._integrations.torchmetrics import replay
 from dp_patch._patching import AnyFunction, Patches
 from dp_patch._replicas.running import current_replica
@@ -59,7 +60,7 @@ def _call(source: Any, replica: Callable[[], Any], method: str, /, *args: Any, *
     if running is None:  # on a thread of the user's own, or recomputed for a checkpoint
         with _python.lock_for("metric", id(source)):
             result = replay.call_source(source, method, call.arguments)
-        return moved(result, replay.device_of(replica()))
+        return moved_to(result, replay.device_of(replica()))
     result = None
     if method in ("forward", "compute"):
         with_history = method == "compute"
@@ -100,7 +101,7 @@ class _StandIn:
         own = {name: self._private(value) for name, value in attributes.items()}
         made.__setstate__({**own, CHILDREN: children, BUFFERS: buffers})
         if isinstance(made, Metric):
-            made._defaults = moved(made._defaults, self._device)
+            made._defaults = moved_to(made._defaults, self._device)
             vars(made)["forward"] = functools.partial(self._forward, made.forward)
         return made
 
@@ -110,9 +111,9 @@ class _StandIn:
 
     def _private(self, value: Any) -> Any:
         if isinstance(value, Tensor):
-            return moved(value, self._device).clone()
+            return moved_to(value, self._device).clone()
         if type(value) is list:
-            return list(moved(value, self._device))
+            return list(moved_to(value, self._device))
         return value.copy() if type(value) in (dict, set) else value
 
     def _forward(self, forward: AnyFunction, /, *args: Any, **kwargs: Any) -> Any:

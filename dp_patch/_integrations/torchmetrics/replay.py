@@ -11,9 +11,10 @@ from torch import Tensor
 from torchmetrics import CatMetric, MaxMetric, MeanMetric, Metric, MinMetric, SumMetric
 
 from dp_patch import _torch
+from dp_patch._common.arguments import moved_to
 from dp_patch._common.values import rebuild, weighted_mean
 from dp_patch._common.walk import zip_items
-from dp_patch._integrations.deferred import Action, Arguments, Calls, Replay, moved
+from dp_patch._integrations.deferred import Action, Arguments, Calls, Replay
 from dp_patch._replicas.state.axes import sizes_along
 from dp_patch._replicas.state.batch import Sizes
 
@@ -83,7 +84,7 @@ def _update_by_shard(calls: Calls, sizes: Sizes) -> None:
 
 
 def call_source(metric: Any, method: str, arguments: Arguments) -> Any:
-    args, kwargs = moved(arguments, device_of(metric))
+    args, kwargs = moved_to(arguments, device_of(metric))
     return getattr(metric, method)(*args, **kwargs)
 
 
@@ -103,7 +104,7 @@ def _join(shards: list[Arguments], metric: Any, sizes: Sizes, dim: int) -> Argum
     device_0 = device_of(metric)
     leaves = [[*shard.args, *shard.kwargs.values()] for shard in shards]
     if all(isinstance(leaf, numbers.Number) or getattr(leaf, "ndim", None) == 0 for leaf in chain(*leaves)):
-        return _aggregate(moved(shards, device_0), metric, sizes)
+        return _aggregate(moved_to(shards, device_0), metric, sizes)
     lengths: set[Sizes] = set()
     joined: Arguments = _concatenate(shards, sizes, dim, device_0, lengths)
     # Flattened or masked rows will do, unless each may be a single sample without its batch axis.
@@ -122,7 +123,7 @@ def _concatenate(parts: list[Any], sizes: Sizes, dim: int, device_0: torch.devic
         if (own_sizes := sizes_along(parts, axis)) is None:
             raise _Unjoinable
         lengths.add(own_sizes)
-        return torch.cat(moved(parts, device_0), axis)
+        return torch.cat(moved_to(parts, device_0), axis)
     if type(first) is list and tuple(map(len, parts)) == sizes:
         lengths.add(sizes)
         return list(chain(*parts))

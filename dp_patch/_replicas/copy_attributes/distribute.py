@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from dp_patch._common.values import Path, fields_of, is_array, is_tensor, moved_to
+from dp_patch._common.arguments import moved_to
+from dp_patch._common.values import Path, fields_of, is_array, is_tensor
 from dp_patch._common.walk import map_leaves, tensors_in
 from dp_patch._common.warnings import Site
 from dp_patch._replicas.state.axes import Axes, existing_axis, split_error

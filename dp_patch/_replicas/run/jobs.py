@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from dp_patch import _python, _torch
-from dp_patch._common.warnings import add_note, exact_remedy
+from dp_patch._common.warnings import EXACT_REMEDY, add_note
 from dp_patch._replicas.run import workers
 from dp_patch._replicas.running import RunningReplica, current
 from dp_patch._replicas.state.batch import Devices, Shard
@@ -20,12 +20,14 @@ from dp_patch._replicas.state.batch import Devices, Shard
 observer: ContextVar[Callable[..., Any] | None] = ContextVar("observer", default=None)
 
 _DEVICE_MISMATCH = "same device|different device|on device|on the CPU or on the same|should be the same"
-_ABOUT_DEVICES = """dp_patch: each replica runs on a device of its own, which may be the cause. {remedy}
+_ABOUT_DEVICES = f"""dp_patch: each replica runs on a device of its own, which may be the cause.
+  {EXACT_REMEDY}
   If a list or dict of the model holds tensors, give each replica its own: dp_patch.declare(net, name="local")
   If it holds layers, they are not replicated. Keep them in an nn.ModuleList or nn.ModuleDict.
   If an attribute refers to the model but must stay on device 0: dp_patch.declare(net, name="stock")"""
 _SHAPE_MISMATCH = "size|shape|dimension|broadcast|out of bounds|index out of range in"
-_ABOUT_SHAPES = """dp_patch: each replica gets only a shard of each tensor argument, which may be the cause. {remedy}
+_ABOUT_SHAPES = f"""dp_patch: each replica gets only a shard of each tensor argument, which may be the cause.
+  {EXACT_REMEDY}
   If an attribute has a row for each sample, split it along that axis: dp_patch.declare(net, name=dp_patch.Split(dim))
   If the forward keeps such a value from call to call, reset it when the batch size changes."""
 
@@ -121,6 +123,6 @@ def note_usual_causes(error: BaseException) -> None:
     # The message that stock builds has the whole traceback in it. Its source lines must not count.
     message = re.split(rf"\n(?:\S+\.)?{type(error).__name__}: ", str(error))[-1]
     if re.search(_DEVICE_MISMATCH, message, re.IGNORECASE):
-        add_note(error, _ABOUT_DEVICES.format(remedy=exact_remedy()))
+        add_note(error, _ABOUT_DEVICES)
     elif re.search(_SHAPE_MISMATCH, message, re.IGNORECASE):
-        add_note(error, _ABOUT_SHAPES.format(remedy=exact_remedy()))
+        add_note(error, _ABOUT_SHAPES)

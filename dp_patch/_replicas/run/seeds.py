@@ -12,7 +12,7 @@ import torch
 
 from dp_patch import _torch
 from dp_patch._common import options
-from dp_patch._common.warnings import exact_remedy, warn_once
+from dp_patch._common.warnings import EXACT_REMEDY, warn_once
 from dp_patch._replicas.replica_set import ReplicaSet
 from dp_patch._replicas.state.batch import Devices
 from dp_patch._transport.streams import is_capturing
@@ -49,5 +49,5 @@ def seeded(replica_set: ReplicaSet, devices: Devices) -> Iterator[None]:
     yield
     if len(before) == 2 and before[0] == before[1] and before[0] not in map(_torch.state_bytes, generators):
         problem = "drew the same random numbers on several devices, because they have one seed"
-        remedy = f"Noise and dropout masks then repeat from shard to shard. {exact_remedy()}"
+        remedy = f"Noise and dropout masks then repeat from shard to shard. {EXACT_REMEDY}"
         warn_once(replica_set.site(), problem, f"{remedy} Or give each device a seed of its own.", topic="seed")

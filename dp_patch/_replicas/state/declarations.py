@@ -39,14 +39,14 @@ def declare(module_or_class: nn.Module | type[nn.Module], /, **rules: str | Spli
             _by_class.setdefault(target, {}).update(parsed)
         else:
             for module in _torch.modules_of(target):
-                own = module_data.holder_of(module).data
+                own = module_data.own_data(module)
                 (own.declared if module is target else own.inherited).update(parsed)
         module_data.announce_change()
 
 
 def has_declarations(modules: Collection[nn.Module]) -> bool:
     """The rules that adapters provide do not count."""
-    if any(own and (own.declared or own.inherited) for own in map(module_data.find_data, modules)):
+    if any(own.declared or own.inherited for own in map(module_data.find_data, modules)):
         return True
     return any(rules and any(isinstance(module, kind) for module in modules) for kind, rules in list(_by_class.items()))
 
@@ -55,8 +55,7 @@ def unmatched(model: nn.Module) -> Iterator[tuple[str, str, Rule]]:
     """The module's path, the name and the rule of each declaration in a model that covers no attribute."""
     modules = dict(_torch.named_modules(model))
     for path, module in modules.items():
-        own = module_data.find_data(module)
-        for name, rule in own.declared.items() if own else ():
+        for name, rule in module_data.find_data(module).declared.items():
             if not any(_has(member, name) for member in _torch.modules_of(module)):
                 yield path, name, rule
     for kind, rules in list(_by_class.items()):
@@ -88,7 +87,7 @@ def provide_rules(kind: type, provider: Provider) -> Callable[[], None]:
 def rules_for(module: nn.Module, from_ancestors: Mapping[str, Rule]) -> tuple[Mapping[str, Rule], Mapping[str, Rule]]:
     """A module's rules, and those that it passes on to its descendants. The nearest declaration wins."""
     own = module_data.find_data(module)
-    passed_on = {**own.inherited, **from_ancestors, **own.declared} if own else from_ancestors
+    passed_on = {**own.inherited, **from_ancestors, **own.declared}
     defaults: dict[str, Rule] = {}
     for kind, provider in _providers:
         if isinstance(module, kind):

@@ -1,13 +1,12 @@
 """Giving up the replicas' values, so that the source holds only plain tensors on device 0."""
 
-import contextlib
 from collections.abc import Iterable
 from typing import Any
 
 from torch import Tensor, nn
 
-from dp_patch._common.values import MISSING, refill
-from dp_patch._common.walk import TooLarge, map_tensors
+from dp_patch._common.arguments import replace_tensors
+from dp_patch._common.values import MISSING
 from dp_patch._common.warnings import Site, warn_once
 from dp_patch._replicas.state import module_data
 from dp_patch._sharded.tensor import Sharded, is_stand_in, whole_of
@@ -39,10 +38,7 @@ def join_stored_shards() -> None:
 def _make_plain(module: nn.Module, name: str, detach: bool) -> None:
     attributes = vars(module)
     site = Site(type(module), "", name)
-    with contextlib.suppress(TooLarge):
-        value = map_tensors(attributes[name], lambda tensor: _plain(tensor, site, detach))
-        if not refill(attributes[name], value):
-            attributes[name] = value
+    attributes[name] = replace_tensors(lambda tensor: _plain(tensor, site, detach), attributes[name])
 
 
 def _plain(tensor: Any, site: Site, detach: bool) -> Tensor:

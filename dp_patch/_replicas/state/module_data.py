@@ -4,7 +4,6 @@ import contextlib
 import copy
 import weakref
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
 from typing import Any
 
 from torch import nn
@@ -28,24 +27,47 @@ def announce_change() -> None:
     revision += 1
 
 
-@dataclass(eq=False)
-class ModuleData:
-    """What is known about one module's attributes.
+class ModuleData(Marks):
+    """What is known of one module, in the same place as its marks. It may lead back to the module, and dies with it.
+
+    Args:
+        names: the set whose place it takes. Of another module's data, it takes over the rules and the axes.
 
     Attributes:
         inherited: the rules of its ancestors, which may lie outside the wrapper.
         stored: the replicas' own values.
         written: the names to which replicas have written anything but a constant.
+        pool, choices: for a source, its idle replicas, and what the default has found out about it.
     """
 
-    declared: dict[str, Rule] = field(default_factory=dict)
-    inherited: dict[str, Rule] = field(default_factory=dict)
-    axes: dict[str, Axes] = field(default_factory=dict)
-    stored: dict[str, StoredValue] = field(default_factory=dict)
-    written: set[str] = field(default_factory=set)
+    pool: Any = None
+    choices: Any = None
+    owner: "weakref.ref[nn.Module] | None" = None
 
-    def __deepcopy__(self, memo: object) -> "ModuleData":
-        return ModuleData(dict(self.declared), dict(self.inherited), copy.deepcopy(self.axes))
+    def __init__(self, names: Any = ()) -> None:
+        super().__init__(names)
+        self.declared: dict[str, Rule] = dict(getattr(names, "declared", ()))
+        self.inherited: dict[str, Rule] = dict(getattr(names, "inherited", ()))
+        self.axes: dict[str, Axes] = copy.deepcopy(getattr(names, "axes", {}))
+        self.stored: dict[str, StoredValue] = {}
+        self.written: set[str] = set()
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "ModuleData":
+        """It is copied before the module's own attributes, so here we can see to it that they lose their graphs."""
+        duplicate = ModuleData(self)
+        if self.owner is None or (owner := self.owner()) is None:
+            return duplicate
+        for value in map(vars(owner).get, self.written):
+            for tensor in (*tensors_in(value).values(), *hidden_in(value)):
+                if is_tensor(tensor) and not tensor.is_leaf and id(tensor) not in memo:
+                    memo[id(tensor)] = copy.deepcopy(tensor.detach(), memo)
+        if id(owner) in memo and stored_of(owner):
+            duplicate.stored = dict(_copies_of_stored(owner, memo))
+            with_stored[id(memo[id(owner)])] = memo[id(owner)]
+        return duplicate
+
+
+_NOTHING_KNOWN = ModuleData()
 
 
 # The modules for which replicas have stored values, by id.
@@ -55,33 +77,6 @@ with_stored: "weakref.WeakValueDictionary[int, nn.Module]" = weakref.WeakValueDi
 def modules_with_stored() -> list[nn.Module]:
     """``values()`` would raise if another model's thread added one meanwhile."""
     return [module for reference in with_stored.valuerefs() if (module := reference()) is not None]
-
-
-class _DataHolder(Marks):
-    """What is known of a module, in the same place as its marks. It may lead back to the module, and dies with it."""
-
-    __slots__ = ("choices", "data", "owner", "pool")
-
-    def __init__(self, names: Any = ()) -> None:
-        super().__init__(names)
-        self.data = ModuleData()
-        self.pool: Any = None
-        self.choices: Any = None
-        self.owner: weakref.ref[nn.Module] | None = None
-
-    def __deepcopy__(self, memo: dict[int, Any]) -> "_DataHolder":
-        """It is copied before the module's own attributes, so here we can see to it that they lose their graphs."""
-        owner = self.owner() if self.owner else None
-        for value in map(vars(owner).get, self.data.written) if owner is not None else ():
-            for tensor in (*tensors_in(value).values(), *hidden_in(value)):
-                if is_tensor(tensor) and not tensor.is_leaf and id(tensor) not in memo:
-                    memo[id(tensor)] = copy.deepcopy(tensor.detach(), memo)
-        duplicate = _DataHolder(self)
-        duplicate.data = copy.deepcopy(self.data)
-        if owner is not None and (new_owner := memo.get(id(owner))) is not None and stored_of(owner):
-            duplicate.data.stored = dict(_copies_of_stored(owner, memo))
-            with_stored[id(new_owner)] = new_owner
-        return duplicate
 
 
 def _copies_of_stored(module: nn.Module, memo: dict[int, Any]) -> Iterator[tuple[str, StoredValue]]:
@@ -99,31 +94,27 @@ def _copies_of_stored(module: nn.Module, memo: dict[int, Any]) -> Iterator[tuple
                 del memo[half_made]
 
 
-def find_data(module: nn.Module) -> ModuleData | None:
-    holder = vars(module).get(_torch.NON_PERSISTENT)
-    return holder.data if type(holder) is _DataHolder else None
+def find_data(module: nn.Module) -> ModuleData:
+    """For reading only."""
+    data = vars(module).get(_torch.NON_PERSISTENT)
+    return data if type(data) is ModuleData else _NOTHING_KNOWN
 
 
-def holder_of(module: nn.Module) -> _DataHolder:
-    """The module's own, which is made if it has none."""
+def own_data(module: nn.Module) -> ModuleData:
+    """It is made if the module has none, or shares another's, as after ``copy.copy``."""
     with LOCK:  # a module may be part of several models
-        holder = vars(module).get(_torch.NON_PERSISTENT, ())
-        if type(holder) is not _DataHolder:
-            holder = _DataHolder(holder)
-        elif holder.owner and holder.owner() is not module:  # `copy.copy` shares it
-            shared = holder
-            holder = _DataHolder(shared)
-            holder.data = copy.deepcopy(shared.data)
-        holder.owner = weakref.ref(module)
-        vars(module)[_torch.NON_PERSISTENT] = holder
-    return holder
+        data = find_data(module)
+        if data is _NOTHING_KNOWN or (data.owner and data.owner() is not module):
+            data = vars(module)[_torch.NON_PERSISTENT] = ModuleData(vars(module).get(_torch.NON_PERSISTENT, ()))
+        data.owner = weakref.ref(module)
+    return data
 
 
 def stored_of(module: nn.Module) -> dict[str, StoredValue]:
     """The replicas' values behind what the module shows. Those that the user has replaced are dropped."""
     if with_stored.get(id(module)) is not module:
         return {}
-    stored = holder_of(module).data.stored
+    stored = own_data(module).stored
     for name, own in stored.copy().items():
         if not own.is_behind(vars(module).get(name, MISSING)):
             stored.pop(name, None)
@@ -137,7 +128,7 @@ def stored_in(positions: Mapping[int, int]) -> dict[tuple[int, str], StoredValue
 
 
 def note_write(module: nn.Module, name: str, stored: StoredValue | None) -> None:
-    data = holder_of(module).data
+    data = own_data(module)
     data.written.add(name)
     if stored is None:
         data.stored.pop(name, None)
@@ -148,12 +139,11 @@ def note_write(module: nn.Module, name: str, stored: StoredValue | None) -> None
 
 
 def axes_of(module: nn.Module, name: str) -> Axes:
-    axes = holder_of(module).data.axes
+    axes = own_data(module).axes
     return axes.get(name) or axes.setdefault(name, Axes())
 
 
 def batch_axes_of(module: nn.Module, name: str) -> Axes | None:
     """What was learned about an attribute, if it is known to have a batch axis."""
-    data = find_data(module)
-    axes = data.axes.get(name) if data else None
+    axes = find_data(module).axes.get(name)
     return axes if axes and axes.known else None

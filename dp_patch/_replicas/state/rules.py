@@ -10,18 +10,17 @@ from typing import Any
 
 import torch
 
+from dp_patch._common.arguments import moved_to
 from dp_patch._common.values import (
     MISSING,
     is_array,
     is_container,
     is_tensor,
-    moved_to,
     rebuild,
     shallow_copy,
     weighted_mean,
 )
-from dp_patch._common.walk import TooLarge, map_tensors
-from dp_patch._common.warnings import Site, exact_remedy
+from dp_patch._common.warnings import EXACT_REMEDY, Site
 from dp_patch._replicas.state.batch import PerReplica
 
 # (the value before the call, the replicas' values, their weights) -> the value after it
@@ -125,14 +124,13 @@ def reduce(rule: Rule, site: Site, old: Any, parts: PerReplica, weights: Sequenc
     assert rule.reduce
     try:
         return _combine(rule.reduce, device_0, old, parts, weights)
-    except (TooLarge, RecursionError, TypeError, ValueError) as error:
+    except (RecursionError, TypeError, ValueError) as error:
         problem = f'{site} is declared "{rule.label}", but its values cannot be reduced: {error!r}'
-        raise ValueError(f"{problem}. Choose another rule. {exact_remedy()}") from None
+        raise ValueError(f"{problem}. Choose another rule. {EXACT_REMEDY}") from None
 
 
 def _combine(reduction: Reduction, device_0: torch.device, old: Any, parts: PerReplica, weights: Sequence[int]) -> Any:
     combine = functools.partial(_combine, reduction, device_0)
-    to_device_0 = functools.partial(moved_to, device=device_0)
     is_set = [not _is_unset(part) for part in parts]
     if not any(is_set):
         return parts[0]
@@ -142,7 +140,7 @@ def _combine(reduction: Reduction, device_0: torch.device, old: Any, parts: PerR
     if not is_container(first):
         if len(shapes := set(map(_shape_of, parts)) - {()}) > 1:
             raise ValueError(f"the replicas left shapes {sorted(shapes)}")
-        return reduction(old, map_tensors(parts, to_device_0), weights)
+        return reduction(old, moved_to(parts, device_0), weights)
     if any(type(part) is not type(first) for part in parts):
         raise TypeError("the replicas left values of different types")
     before = old if type(old) is type(first) else None
@@ -155,7 +153,7 @@ def _combine(reduction: Reduction, device_0: torch.device, old: Any, parts: PerR
     lengths = set(map(len, parts))
     if reduction is _sum and before is not None and min(lengths) >= len(before) < max(lengths):  # it has grown
         appended = [item for part in parts[1:] for item in part[len(before) :]]
-        return type(first)([*first, *map_tensors(appended, to_device_0)])
+        return type(first)([*first, *moved_to(appended, device_0)])
     olds = before if before is not None and len(before) in lengths else [MISSING] * len(first)
     columns = zip(olds, *parts, strict=True)  # which refuses sequences of different lengths
     return rebuild(first, [combine(item, column, weights) for item, *column in columns])

@@ -13,7 +13,8 @@ import torch
 from torch import Tensor
 
 from dp_patch import _torch
-from dp_patch._common.values import MISSING, identical, moved_to, weighted_mean
+from dp_patch._common.arguments import moved_to
+from dp_patch._common.values import MISSING, identical, weighted_mean
 from dp_patch._replicas.state.axes import sizes_along
 from dp_patch._replicas.state.batch import Batch, Devices
 from dp_patch._replicas.state.edits import ContentWatch, EditDetector
@@ -100,11 +101,11 @@ class StoredTensor:
     def _joined(self, device_0: torch.device) -> Tensor:
         parts = self.parts
         if self.axis is not None and len(parts) > 1 and sizes_along(parts, self.axis):
-            return torch.cat([moved_to(part, device_0) for part in parts], self.axis)
+            return torch.cat(moved_to(list(parts), device_0), self.axis)
         if not self.is_mean:
             return parts[0]
         weights = self.batch.weights if self.batch.replicas == len(parts) else (1,) * len(parts)
-        return weighted_mean([moved_to(part, device_0) for part in parts], weights)  # type: ignore[no-any-return]
+        return weighted_mean(moved_to(list(parts), device_0), weights)  # type: ignore[no-any-return]
 
 
 def _marks_of(parts: Sequence[Tensor]) -> list[tuple[Any, ...]]:

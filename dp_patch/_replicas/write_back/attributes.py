@@ -8,8 +8,9 @@ import torch
 from torch import Tensor
 
 from dp_patch import _torch
+from dp_patch._common.arguments import map_arguments
 from dp_patch._common.values import MISSING, Path, has_axis, identical, is_atomic, is_mutable, is_tensor, refill
-from dp_patch._common.walk import TooLarge, map_tensors, tensors_in, visit, warn_too_large
+from dp_patch._common.walk import TooLarge, tensors_in, visit, warn_too_large
 from dp_patch._replicas.layout import attributes_of
 from dp_patch._replicas.references import Tracer
 from dp_patch._replicas.replica import Changes
@@ -260,7 +261,7 @@ class AttributeWrites:
         state = self._set.snapshot
         source = self._set.sources[position]
         if position in self._set.module_layout.scripted:
-            value = map_tensors(value, whole_of)
+            value = map_arguments(whole_of, value)
             setattr(source, name, value)
         else:
             if value is MISSING:

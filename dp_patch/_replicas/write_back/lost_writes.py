@@ -12,7 +12,7 @@ from torch import Tensor
 
 from dp_patch import _torch
 from dp_patch._common.values import Path, is_dict, is_tensor
-from dp_patch._common.warnings import exact_remedy, warn_guess, warn_once
+from dp_patch._common.warnings import EXACT_REMEDY, warn_guess, warn_once
 from dp_patch._replicas.replica_set import ReplicaSet, SentValue
 from dp_patch._replicas.running import RunningReplica
 from dp_patch._replicas.tables import Key
@@ -78,7 +78,7 @@ def check_parameters(replica_set: ReplicaSet, running: Sequence[RunningReplica])
         if not _agree([own.replica.parameters[place].detach() for own in running]):
             replica_set.note(key, "a parameter that was edited differently on each device; device 0's is kept", "first")
             problem = f"edits {replica_set.site(key)} in place, with different results on different devices"
-            warn_once(replica_set.site(), f"{problem}. Only device 0's edit is kept", exact_remedy(), topic="edit")
+            warn_once(replica_set.site(), f"{problem}. Only device 0's edit is kept", EXACT_REMEDY, topic="edit")
         # Only now: a filter that makes an error of the warning must refuse the edit every time.
         replica_set.tracker.compared_edits.add(edit)
 

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from dp_patch import _torch
 from dp_patch._sharded.operation import EVERYWHERE, Axes, Key, Operation
-from dp_patch._sharded.plans import SUMMED, Assemble, Computed, Listed, NoRule, OnParts, Plan
+from dp_patch._sharded.plans import SUMMED, Assemble, Listed, NoRule, OnParts, PerPart, Plan
 from dp_patch._sharded.rules.along_dim import along
 from dp_patch._sharded.rules.helpers import AUTOCAST_PRODUCT, WEIGHT_AND_BIAS
 from dp_patch._sharded.table import all_but, broadcast, define, dims_of, leading, ndim_of, rule
@@ -108,7 +108,7 @@ def grouped_product(operation: Operation) -> Plan:
         part_ends = (all_ends[first : last + 1] - start).clamp_(max=len(part))
         return operation.function(part.contiguous(), matrices, part_ends)
 
-    bounds = Computed(lambda call: [call.gathered(call[ends]).tolist()] * len(partition.sizes))  # takes a sync
+    bounds = PerPart(lambda call: [call.gathered(call[ends]).tolist()] * len(partition.sizes))  # takes a sync
     args = [*map(operation.get, range(3)), Listed(partition.starts), bounds]
     return OnParts(product, partition, args, {}, Assemble(*sharing))
 

@@ -18,7 +18,7 @@ from torch import Generator, Tensor
 from dp_patch._sharded import geometry, movement, randomness
 from dp_patch._sharded.operands import find
 from dp_patch._sharded.operation import Operation
-from dp_patch._sharded.plans import Assemble, Computed, NoRule, OperatorCall, Plan, Sharing, first_operand
+from dp_patch._sharded.plans import Assemble, NoRule, OperatorCall, PerPart, Plan, Sharing, first_operand
 from dp_patch._sharded.rules.along_dim import along
 from dp_patch._sharded.rules.helpers import call_once
 from dp_patch._sharded.rules.pointwise import pointwise
@@ -69,7 +69,7 @@ def _on_rows(operation: Operation, axes: Callable[[int], Any]) -> Plan:
             ]
         return assemble(results, call)
 
-    operation.set(0, Computed(packed))
+    operation.set(0, PerPart(packed))
     operation.target = None
     return operation.on_parts(sharing.partition, in_layout)
 
