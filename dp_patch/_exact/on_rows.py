@@ -11,7 +11,7 @@ from dp_patch._common.arguments import Arguments, map_arguments, tensors_among
 from dp_patch._common.values import has_axis
 from dp_patch._exact import entries, part_modules
 from dp_patch._exact.part_values import PartValues
-from dp_patch._exact.scope import current_scope, paused
+from dp_patch._exact.scope import CallScope, current_scope, paused
 from dp_patch._sharded import randomness
 from dp_patch._sharded.operands import Function, find, map_operands
 from dp_patch._sharded.partition import Partition, Tensors
@@ -57,11 +57,15 @@ def call_on_rows(function: Function, name: str, arguments: Arguments, module: nn
         return result
 
     with paused():
-        for tensor in tensors:
-            values.for_parts(tensor, is_argument=True)
-        if members:
-            copies += [part_modules.ModuleCopies(members, values, index) for index in range(len(partition.ranks))]
-        results = randomness.draw_in_users_code(partition, run_part)
+        try:
+            for tensor in tensors:
+                values.for_parts(tensor, is_argument=True)
+            if members:
+                copies += [part_modules.ModuleCopies(members, values, index) for index in range(len(partition.ranks))]
+            results = randomness.draw_in_users_code(partition, run_part)
+        finally:
+            if isinstance(scope, CallScope):
+                scope.weights.expose()
         values.write_back()
         result = values.joined(results)
         part_modules.write_back(members, copies, values)

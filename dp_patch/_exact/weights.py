@@ -164,6 +164,11 @@ class Weights:
                 self._columns = {id(source): column for column, source in enumerate(sources)}
         return self._reduction if self._columns.keys() >= set(keys) else None
 
+    def expose(self) -> None:
+        """Take note that the program's own code has had copies, and not only torch's operators."""
+        if self.transport and self.transport.kept:
+            self.transport.kept.expose()
+
     def note_write(self, storage: int | None, tensor: Tensor) -> None:
         """Step 7 of the note: for the tensor itself if it is a weight, and for all weights on that memory."""
         if self.transport is None:

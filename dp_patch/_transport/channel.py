@@ -106,6 +106,7 @@ class Transport:
         """For replicas: copies of all parameters for each device after the first, aligned as stock's would be."""
         if self.kept is None or len(devices) == 1:
             return self.send_buffers(sources, devices)
+        self.kept.expose()
         found = self.check_kept()
         others = len(devices) - 1
         offsets = dict(zip(map(id, sources), offsets_in_stock(sources), strict=True))

@@ -61,12 +61,15 @@ class _Comparison:
         # Flat views, where there are such, spare each check a call for each copy.
         self._rows = [[copy.view(-1) if copy.is_contiguous() else copy for copy in row] for row in rows]
         self._plan = Plan(self._rows[0])
+        self._of_copies: Tensor | None = None  # their fingerprints on device 0, with a row for each device
 
-    def changed(self, sources: Sequence[Tensor]) -> list[int]:
-        """The ids of the sources that differ."""
+    def changed(self, sources: Sequence[Tensor], *, are_exposed: bool) -> list[int]:
+        """The ids of the sources that differ. If nobody can have written to the copies, they are read only once."""
         expected = self._plan.fingerprints(sources)
-        found = list(map(self._plan.fingerprints, self._rows))  # all are started before the first is waited for
-        differs = (torch.stack([own.to(expected.device) for own in found]) != expected).any(0).tolist()  # the host sync
+        if are_exposed or self._of_copies is None:
+            found = list(map(self._plan.fingerprints, self._rows))  # all are started before the first is waited for
+            self._of_copies = torch.stack([own.to(expected.device) for own in found])
+        differs = (self._of_copies != expected).any(0).tolist()  # the host sync
         return [id(sources[position]) for position in compress(self._plan.order, differs)]
 
 
@@ -82,6 +85,7 @@ class KeptCopies:
         self._streams = CurrentStreams(devices)
         self._entries: dict[int, Kept] = {}  # by the id of their source
         self._comparison: _Comparison | None = None
+        self._are_exposed = False
         self._may_pin = False  # copies were dropped, whose buckets others may keep alive
         self._lock = _python.fork_safe_lock()  # its own, so that no other model waits for this one's devices
         with LOCK:
@@ -93,6 +97,10 @@ class KeptCopies:
 
     def serves(self, devices: Devices) -> bool:
         return list(devices) == self._devices[: len(devices)] and self._streams.are_current()
+
+    def expose(self) -> None:
+        """Take note that the program's own code gets the copies. It may write to them, now or at any later time."""
+        self._are_exposed = True
 
     def check(self, sources: Mapping[int, Tensor]) -> tuple[dict[int, Kept], list[int]]:
         """The copies that are up to date, and the ids of the sources that have changed. It takes one host sync.
@@ -113,7 +121,7 @@ class KeptCopies:
                 return {}, []
             weights = [sources[key] for key in self._entries]
             self._comparison = self._comparison or _Comparison(self._entries.values())
-            changed = self._comparison.changed(weights)
+            changed = self._comparison.changed(weights, are_exposed=self._are_exposed)
             self.forget(changed)
             if self._may_pin:
                 self._unpin()
@@ -152,6 +160,7 @@ class KeptCopies:
             entries = dict(other._entries)  # without its lock, so as not to wait for its devices
             found = missing & entries.keys()
             if found and other._devices == self._devices and other._streams.are_current():
+                self._are_exposed = other._are_exposed = True  # either model's code may get them
                 self._comparison = None
                 self._entries.update((key, entries[key]) for key in found)
                 missing -= found
