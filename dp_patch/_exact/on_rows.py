@@ -13,7 +13,7 @@ from dp_patch._exact import entries, part_modules
 from dp_patch._exact.part_values import PartValues
 from dp_patch._exact.scope import CallScope, current_scope, paused
 from dp_patch._sharded import randomness
-from dp_patch._sharded.operands import Function, find, map_operands
+from dp_patch._sharded.operands import Function, find, is_dense, map_operands
 from dp_patch._sharded.partition import Partition, Tensors
 from dp_patch._sharded.scope import Scope
 from dp_patch._sharded.table import RULES
@@ -74,7 +74,7 @@ def call_on_rows(function: Function, name: str, arguments: Arguments, module: nn
 
 def _sharing_of(tensors: Tensors, scope: Scope) -> tuple[int, Partition] | None:
     """The axis of the rows, and their partition. Where a tensor happens to be split must not decide what a row is."""
-    if _torch.is_transforming():
+    if _torch.is_transforming() or not all(map(is_dense, tensors)):
         return None
     splitter = scope.splitter
     dim = splitter.dim if splitter else 0

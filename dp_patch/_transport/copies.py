@@ -84,7 +84,9 @@ def _stock_buckets(tensors: Sequence[Tensor]) -> list[list[int]]:
 
 def moved(tensor: Tensor, device: torch.device) -> Tensor:
     """Like ``tensor.to(device)``, without sending the repeats of an expanded tensor. For values, not for graphs."""
-    return without_repeats(tensor).to(device).expand(tensor.shape) if 0 in tensor.stride() else tensor.to(device)
+    if tensor.layout is torch.strided and 0 in tensor.stride():
+        return without_repeats(tensor).to(device).expand(tensor.shape)
+    return tensor.to(device)
 
 
 def without_repeats(tensor: Tensor) -> Tensor:

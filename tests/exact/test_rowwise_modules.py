@@ -399,3 +399,24 @@ def test_compiled_code_that_closes_over_a_weight_is_right(devices):
 def test_its_table_stays_whole_though_it_is_the_argument_too(exact):
     memory = dp_patch.rowwise(model_with(lambda self, queries: queries @ self.keys.T, keys=rows()))
     assert_equal(nn.DataParallel(memory, exact)(memory.keys), memory.keys @ memory.keys.T)
+
+
+def test_a_sparse_attribute_reaches_each_part(devices):
+    if not (is_simulated(rows()) or torch.version.cuda):
+        pytest.skip("fakecuda cannot copy a sparse tensor from one device to another")
+
+    def make():
+        part = new_class(lambda self, h: (self.links @ kernel(h, self.weight).T).T)()
+        part.links = torch.eye(WIDTH).roll(1, 0).to_sparse().cuda()
+        return dp_patch.rowwise(part)
+
+    assert not assert_exact(steps(make), devices).gathers
+
+
+@pytest.mark.parametrize("length", [WIDTH, ROWS])
+def test_with_a_sparse_argument_it_runs_on_whole_tensors(length, devices):
+    def forward(self, x):
+        return self.part(self.layer(x), torch.eye(length, WIDTH).to_sparse().cuda())
+
+    kind = dp_patch.rowwise(new_class(lambda self, h, links: h + links.to_dense().sum()))
+    assert assert_exact(steps(kind, forward), devices).gathers
