@@ -140,6 +140,7 @@ def without_nccl(devices, monkeypatch):
 
     unavailable.__module__ = "torch.cuda.nccl"
     monkeypatch.delattr(torch._C, "_nccl_all_reduce", raising=False)
+    monkeypatch.setattr("dp_patch._torch.HAS_NCCL", False)
     monkeypatch.setattr(torch.cuda.nccl, "is_available", unavailable)
 
 

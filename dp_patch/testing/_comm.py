@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._prims_common import suggest_memory_format
 from torch._utils import _flatten_dense_tensors, _reorder_tensors_as, _take_tensors, _unflatten_dense_tensors
 from torch.nn.parallel import _functions
 
@@ -53,14 +54,12 @@ def _scatter(
 def _gather(tensors: Sequence[Tensor], dim: int, destination: int) -> Tensor:
     shape = list(tensors[0].shape)
     shape[dim] = sum(tensor.size(dim) for tensor in tensors)
-    is_channels_last = all(
-        tensor.is_contiguous(memory_format=torch.channels_last) and not tensor.is_contiguous() for tensor in tensors
-    )
+    formats = set(map(suggest_memory_format, tensors))
     out = torch.empty(
         shape,
         dtype=tensors[0].dtype,
         device="cpu" if destination == -1 else torch.device("cuda", destination),
-        memory_format=torch.channels_last if is_channels_last else torch.contiguous_format,
+        memory_format=formats.pop() if len(formats) == 1 else torch.contiguous_format,
     )
     start = 0
     for index, tensor in enumerate(tensors):

@@ -507,8 +507,9 @@ def test_if_replicas_fail_too_the_exact_calls_error_is_raised(gpus, make_trainer
 
     with dp_patch.enabled(), pytest.raises(RuntimeError) as caught:
         make_trainer(llama_with(Kernel(fail)), texts(6), gpus).train()
-    notes = " ".join(caught.value.__notes__)
-    assert "rowwise" in notes and "the user's own" in notes
+    # On a CUDA build of torch the advice is in the message itself.
+    shown = " ".join([str(caught.value), *caught.value.__notes__])
+    assert "rowwise" in shown and "the user's own" in shown
 
 
 def attend(module, query, key, value, attention_mask, scaling=None, **options):
