@@ -87,14 +87,11 @@ def _over_classes(operation: Operation) -> Plan:
     return _reduced(operation, lambda _: operation.share(axes), None if has_probabilities else counted)
 
 
-@rule(
-    "F.multi_margin_loss F.multilabel_margin_loss F.cosine_embedding_loss F.triplet_margin_loss "
-    "F.triplet_margin_with_distance_loss"
-)
+@rule("F.multi_margin_loss F.multilabel_margin_loss F.cosine_embedding_loss F.triplet_margin_loss")
 def _by_sample(operation: Operation) -> Plan:
     """Each operand but the classes' weights has a row for each sample, and there is a loss for each."""
     first = operation.get(0)
-    if first.ndim != 2 or operation.get("distance_function") is not None:  # which may look across the batch
+    if first.ndim != 2:
         raise NoRule
     axes: dict[Key, Axes] = {0: (0, None), "weight": EVERYWHERE}
     for name in ("target", "input2", "positive", "negative"):
@@ -103,6 +100,27 @@ def _by_sample(operation: Operation) -> Plan:
                 raise NoRule
             axes[name] = leading(operand.ndim, 1)
     return _reduced(operation, lambda _: operation.share(axes))
+
+
+@rule("F.triplet_margin_with_distance_loss")
+def _triplets(operation: Operation) -> Plan:
+    distance = operation.get("distance_function")
+    margin = operation.get("margin")
+    if distance is None:
+        return _by_sample(operation)
+    if margin <= 0 or len({operand.ndim for operand in operation.operands}) > 1:
+        raise NoRule
+
+    def losses(call: OperatorCall) -> Any:
+        """The user's function may look across the batch, so it gets the spread tensors themselves."""
+        anchor, positive, negative = call.tensors
+        near = distance(anchor, positive)
+        far = distance(anchor, negative)
+        if operation.get("swap"):
+            far = torch.minimum(far, distance(positive, negative))
+        return (margin + near - far).clamp_min(0)
+
+    return _reduced(operation, lambda _: losses)
 
 
 @rule("F.ctc_loss")
